@@ -1,0 +1,1 @@
+"""Side-by-side benchmarks of rollout_engine and its peers: `python -m bench --help`."""

@@ -1,0 +1,85 @@
+"""The engines under test, and the process that each runs in."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from bench import peers
+from bench.peers import BenchError
+from bench.workers.protocol import Job
+
+OURS = "rollout_engine"
+LABELS = {
+    OURS: "rollout_engine",
+    "openvino-fp32": "OpenVINO GenAI fp32",
+    "openvino-fp16": "OpenVINO GenAI fp16",
+    "llamacpp": "llama.cpp f16",
+    "transformers": "transformers fp32",
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    python: Path
+    module: str  # under bench.workers
+    model: Path
+
+
+def set_up(engine: str, cache: Path, checkpoint: Path) -> Setup:
+    """Installs the engine and converts the checkpoint for it, where the cache lacks them."""
+    if engine == OURS:
+        return Setup(Path(sys.executable), "ours", checkpoint)
+    peer, _, weights = engine.partition("-")
+    if peer == "openvino":
+        model = peers.openvino_model(cache, checkpoint, weights)
+    elif peer == "llamacpp":
+        model = peers.gguf_model(cache, checkpoint)
+    else:
+        model = checkpoint
+    return Setup(peers.environment(cache, peer), peer, model)
+
+
+class WorkerProcess:
+    """A loaded engine. Between jobs it blocks on its pipe, and so leaves the cores to others."""
+
+    def __init__(self, setup: Setup, threads: int) -> None:
+        self._module = setup.module
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [setup.python, "-m", "bench.workers", setup.module, setup.model, str(threads)],
+            cwd=peers.ROOT,
+            env={**os.environ, **peers.NO_TELEMETRY, "OMP_NUM_THREADS": str(threads)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+
+    def wait_until_loaded(self) -> dict[str, str]:
+        """Returns the versions that the worker runs."""
+        return self._reply()
+
+    def run(self, job: Job) -> dict[str, Any]:
+        with suppress(BrokenPipeError):  # the missing reply reports it, with the worker's log
+            print(json.dumps(asdict(job)), file=self._process.stdin, flush=True)
+        return self._reply()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self._log.close()
+
+    def _reply(self) -> dict[str, Any]:
+        assert self._process.stdout is not None
+        if line := self._process.stdout.readline():
+            return dict(json.loads(line))
+        status = self._process.wait()
+        self._log.seek(0)
+        ending = "".join(self._log.readlines()[-20:])
+        raise BenchError(f"the {self._module} worker exited with status {status}:\n{ending}")

@@ -1,0 +1,90 @@
+"""Runs a workload on every engine, taking turns so that the machine's noise falls on all alike."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bench import machine
+from bench.engines import Setup, WorkerProcess
+from bench.peers import BenchError
+from bench.results import Results, Run
+from bench.workers.protocol import Job
+from bench.workloads import WARM_UP, Workload
+
+if TYPE_CHECKING:
+    from bench.checkpoint import Checkpoint
+
+# Well above the rounding of 16-bit weights and caches, and below the error of 8-bit ones.
+MAX_LOGPROB_ERROR = 0.1
+
+
+@dataclass
+class Harness:
+    checkpoint: "Checkpoint"
+    setups: Mapping[str, Setup]
+    results: Results
+    out: Path
+
+    def measure(self, workload: Workload, repeats: Mapping[str, int]) -> None:
+        """Runs each engine `repeats[engine]` times, in a process that serves no other workload."""
+        engines = [engine for engine in self.setups if repeats[engine]]
+        self.results.workloads[workload.name] = workload.describe()
+        self.results.probes.append(machine.measure_limits(self.results.threads))
+        with ExitStack() as stack:
+            workers = {engine: self._start(engine, stack) for engine in engines}
+            for repeat in range(max(repeats.values())):
+                job = workload.job(self.checkpoint, repeat)
+                due = [engine for engine in engines if repeat < repeats[engine]]
+                first = repeat % len(due)  # no engine always goes first
+                for engine in due[first:] + due[:first]:
+                    reply = workers[engine].run(job)
+                    self._record(checked_run(engine, workload.name, repeat, job, reply))
+
+    def _start(self, engine: str, stack: ExitStack) -> WorkerProcess:
+        """Loads and warms an engine, and checks that it computes the model it was given."""
+        process = WorkerProcess(self.setups[engine], self.results.threads)
+        worker = stack.enter_context(closing(process))
+        self.results.versions[engine] = worker.wait_until_loaded()
+        job = WARM_UP.job(self.checkpoint, 0)
+        reply = worker.run(job)
+        if engine not in self.results.logprob_errors:
+            error = self.checkpoint.logprob_error(job, reply["token_ids"], reply["logprobs"])
+            if not error <= MAX_LOGPROB_ERROR:
+                raise BenchError(f"{engine}'s log-probabilities are off by {error:.2g}")
+            self.results.logprob_errors[engine] = error
+        return worker
+
+    def _record(self, run: Run) -> None:
+        self.results.runs.append(run)
+        self.results.save(self.out)
+        turn = f"{run.workload} {run.repeat + 1}/{self.results.repeats}"
+        figures = f"{run.throughput:6.0f} tok/s {run.seconds:6.1f} s {run.peak_mib:6.0f} MiB"
+        print(f"{turn:<10} {run.engine:<15}{figures}", file=sys.stderr, flush=True)
+
+
+def checked_run(engine: str, workload: str, repeat: int, job: Job, reply: dict[str, Any]) -> Run:
+    """Refuses a reply that holds more or less work than the job asked for."""
+    rollouts = reply["token_ids"]
+    lengths = [len(tokens) for tokens in rollouts]
+    expected = len(job.prompts) * job.n
+    if len(rollouts) != expected or len(reply["finish_times"]) != expected:
+        raise BenchError(f"{engine} did not finish exactly {expected} rollouts of {workload}")
+    if [len(logprobs) for logprobs in reply["logprobs"]] != lengths:
+        raise BenchError(f"{engine} did not give one log-probability a token on {workload}")
+    for tokens in rollouts:
+        stops = (i + 1 for i, token in enumerate(tokens) if token in job.stop_ids)
+        if len(tokens) != (due := min([job.max_new_tokens, *stops])):
+            raise BenchError(f"{engine} gave {len(tokens)} tokens on {workload}, not {due}")
+    return Run(
+        engine=engine,
+        workload=workload,
+        repeat=repeat,
+        seconds=round(reply["seconds"], 4),
+        peak_mib=round(reply["peak_mib"], 1),
+        prompt_lengths=[len(prompt) for prompt in job.prompts],
+        lengths=[lengths[i : i + job.n] for i in range(0, expected, job.n)],
+        finish_times=[round(moment, 3) for moment in reply["finish_times"]],
+    )

@@ -1,0 +1,49 @@
+"""What the machine is, and how fast it can multiply and read."""
+
+import os
+import platform
+import subprocess
+import tempfile
+from pathlib import Path
+
+from bench.peers import BenchError
+from bench.roofline import Limits
+
+PROBE = Path(__file__).with_name("probe.c")
+FLAGS = ("-O3", "-march=native", "-fopenmp", "-ffp-contract=fast")
+NOTABLE_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve")
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def describe() -> dict[str, str]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    features = (fields.get("flags") or fields.get("Features", "")).split()
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return {
+        "cpu": fields.get("model name") or platform.machine(),
+        "family_model": f"{fields.get('cpu family', '?')}/{fields.get('model', '?')}",
+        "features": " ".join(name for name in NOTABLE_FEATURES if name in features),
+        "cores": str(usable_cores()),
+        "memory": f"{memory / 2**30:.0f} GiB",
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    }
+
+
+def measure_limits(threads: int) -> Limits:
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder) / "probe"
+        variables = {**os.environ, "OMP_NUM_THREADS": str(threads), "OMP_PROC_BIND": "spread"}
+        try:
+            subprocess.check_call([os.environ.get("CC", "cc"), *FLAGS, PROBE, "-o", binary])
+            gflops, gb_per_second = subprocess.check_output([binary], env=variables).split()
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise BenchError(f"the probe needs a C compiler with OpenMP: {error}") from error
+    return Limits(float(gflops), float(gb_per_second))

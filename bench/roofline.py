@@ -1,0 +1,74 @@
+"""The least time in which a machine could produce given rollouts.
+
+Each step costs the larger of its arithmetic at the peak fp32 rate and its reads at the streaming
+rate. The ideal engine prefills all prompts in one step, then decodes every live rollout in each
+later one. It reads weights in the checkpoint's type and an fp32 cache, reads a prompt's cache once
+for its whole group, and computes logits only where it samples. Everything else is free.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+KV_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    gflops: float
+    gb_per_second: float
+
+    def seconds(self, flops: float, read_bytes: float) -> float:
+        return max(flops / self.gflops, read_bytes / self.gb_per_second) / 1e9
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    weight_bytes: int
+
+    @property
+    def body_weights(self) -> int:
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim  # q and o, k and v
+        return self.layers * self.hidden * (attention + 3 * self.intermediate)
+
+    @property
+    def head_weights(self) -> int:
+        return self.vocab * self.hidden
+
+    def flops(self, rows: int, sampled_rows: int, attended: int) -> int:
+        """`attended` counts pairs of a query and a key, each a product with k and one with v."""
+        attention = 2 * self.layers * self.heads * self.head_dim * attended
+        return 2 * (self.body_weights * rows + self.head_weights * sampled_rows + attention)
+
+    def read_bytes(self, cached_tokens: int) -> int:
+        cache = 2 * self.layers * self.kv_heads * self.head_dim * cached_tokens * KV_BYTES
+        return (self.body_weights + self.head_weights) * self.weight_bytes + cache
+
+
+def least_seconds(
+    shape: ModelShape,
+    limits: Limits,
+    prompt_lengths: Sequence[int],
+    lengths: Sequence[Sequence[int]],
+) -> float:
+    """`lengths[g][i]` is the number of tokens that rollout `i` of prompt `g` generated."""
+    causal_pairs = sum(p * (p + 1) // 2 for p in prompt_lengths)
+    prefill = shape.flops(sum(prompt_lengths), len(prompt_lengths), causal_pairs)
+    total = limits.seconds(prefill, shape.read_bytes(0))
+
+    # Prefill yields each rollout's first token; step t feeds its t-th and yields the next.
+    for t in range(1, max(map(max, lengths))):
+        rows = attended = cached = 0
+        for prompt, group in zip(prompt_lengths, lengths, strict=True):
+            if live := sum(length > t for length in group):
+                rows += live
+                attended += live * (prompt + t)
+                cached += prompt + live * t
+        total += limits.seconds(shape.flops(rows, rows, attended), shape.read_bytes(cached))
+    return total

@@ -1,0 +1,158 @@
+"""The benchmark harness's arithmetic and bookkeeping. Nothing here is timed or needs a peer."""
+
+import argparse
+import math
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pytest
+
+from bench import report
+from bench.__main__ import capped, main, parse_cap
+from bench.engines import OURS
+from bench.harness import checked_run
+from bench.peers import BenchError
+from bench.results import Results, Run
+from bench.roofline import Limits, ModelShape, least_seconds
+from bench.summary import lead, percentile, summarise, tail_time
+from bench.workers.protocol import Job
+from bench.workers.sampling import sample
+from bench.workloads import WORKLOADS
+
+SMOLLM2 = ModelShape(30, 576, 1536, heads=9, kv_heads=3, head_dim=64, vocab=49152, weight_bytes=2)
+# 7 body weights, 5 head weights, 4 flops a query-key pair and 8 bytes a cached token.
+UNIT = ModelShape(1, 1, 1, heads=1, kv_heads=1, head_dim=1, vocab=5, weight_bytes=2)
+
+
+def tail_run(engine: str, repeat: int, seconds: float) -> Run:
+    return Run(engine, "tail", repeat, seconds, 500 + repeat, [128], [[128, 128]], [seconds] * 2)
+
+
+@pytest.fixture
+def results() -> Results:
+    seconds = {"llamacpp": [4.0, 4.0, 4.0], OURS: [8.0, 1.6, 2.0], "transformers": [16.0]}
+    return Results(
+        date="2026-01-01",
+        model="model",
+        shape=SMOLLM2,
+        hardware={"cpu": "cpu"},
+        threads=2,
+        repeats=3,
+        workloads={"tail": WORKLOADS["tail"].describe()},
+        logprob_errors={OURS: 1e-5},
+        probes=[Limits(190, 30), Limits(180, 33)],
+        runs=[tail_run(e, i, s) for e, times in seconds.items() for i, s in enumerate(times)],
+    )
+
+
+def test_percentiles_are_moments_at_which_a_rollout_finished() -> None:
+    times = [float(t) for t in range(128, 0, -1)]
+    assert [percentile(times, p) for p in (50, 90, 99, 100)] == [64, 116, 127, 128]
+    assert percentile([3.0], 50) == 3.0
+
+
+def test_tail_time_starts_when_nine_in_ten_have_finished() -> None:
+    assert tail_time([1.0] * 8 + [2.0, 9.0]) == 7.0
+    assert tail_time([5.0, 5.0]) == 0.0
+
+
+def test_shape_counts_the_weights_of_smollm2() -> None:
+    norms = (2 * 30 + 1) * 576
+    assert SMOLLM2.body_weights + SMOLLM2.head_weights + norms == 134_515_008
+
+
+def test_roofline_prefills_once_and_drops_finished_rollouts() -> None:
+    prefill = 3 * 14 + 10 + 6 * 4
+    decode = (2 * 24 + 2 * 4 * 4) + (24 + 5 * 4)
+    seconds = least_seconds(UNIT, Limits(1e-9, math.inf), [3], [[3, 2, 1]])
+    assert seconds == pytest.approx(prefill + decode)
+
+
+def test_roofline_reads_a_shared_prompt_once() -> None:
+    cached_tokens = (3 + 2 * 1) + (3 + 1 * 2)
+    seconds = least_seconds(UNIT, Limits(math.inf, 1e-9), [3], [[3, 2, 1]])
+    assert seconds == pytest.approx(3 * 24 + 8 * cached_tokens)
+
+
+def test_roofline_takes_the_binding_limit_of_each_step() -> None:
+    # Prefill is 76 flops against 24 bytes; the one decode step is 40 flops against 56 bytes.
+    assert least_seconds(UNIT, Limits(1e-9, 1e-9), [3], [[2]]) == pytest.approx(76 + 56)
+
+
+def test_summary_takes_medians_and_compares_with_the_best_peer(results: Results) -> None:
+    summaries = summarise(results, "tail")
+    ours = summaries[0]
+    assert (ours.engine, ours.throughput, ours.slowest, ours.fastest) == (OURS, 128, 32, 160)
+    assert (ours.p99, ours.peak_mib) == (2.0, 502)
+    assert results.limits == Limits(190, 33)
+    assert ours.share_of_limit == pytest.approx(128 / ours.limit)
+    assert lead(summaries) == (2.0, "llamacpp")
+    assert lead(summaries[:1]) is None
+    assert lead(summaries[1:]) is None
+
+
+def test_report_shows_the_ratio_and_how_often_each_engine_ran(results: Results) -> None:
+    text = " ".join(report.render(results).split())
+    assert "2.00x the best peer, llama.cpp f16" in text
+    assert "| rollout_engine | 3 | 128 | 32-160 |" in text
+    assert "| transformers fp32 | 1 | 16 |" in text
+
+
+def test_saved_results_load_and_redraw(results: Results, tmp_path: Path) -> None:
+    saved, picture = tmp_path / "results.json", tmp_path / "plot.png"
+    results.save(saved)
+    assert Results.load(saved) == results
+    main(["--redraw", str(saved), "--plot", str(picture)])
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+    saved.write_text('{"format_version": 0}')
+    with pytest.raises(SystemExit, match="format version"):
+        main(["--redraw", str(saved)])
+
+
+def test_the_lowest_matching_cap_wins() -> None:
+    caps = [parse_cap(text) for text in ("transformers=1", "step=2", "transformers:step=0")]
+    pairs = [(e, w) for e in (OURS, "transformers") for w in ("tail", "step")]
+    assert [capped(3, caps, *pair) for pair in pairs] == [3, 2, 1, 0]
+
+
+@pytest.mark.parametrize("text", ["step", "step=-1", "steps=1", "step:tail=1"])
+def test_malformed_caps_are_refused(text: str) -> None:
+    with pytest.raises(argparse.ArgumentTypeError):
+        parse_cap(text)
+
+
+def test_prompts_are_reproducible_and_new_in_each_repeat() -> None:
+    checkpoint: Any = SimpleNamespace(ordinary_ids=range(10, 1000))
+    first, again, second = (WORKLOADS["group"].job(checkpoint, repeat) for repeat in (0, 0, 1))
+    assert first == again
+    assert first.prompts != second.prompts
+    assert [len(prompt) for prompt in first.prompts] == [128] * 8
+
+
+def test_a_run_must_do_exactly_the_work_asked() -> None:
+    def check(job: Job, rollouts: list[list[int]]) -> Run:
+        reply = {"token_ids": rollouts, "logprobs": rollouts, "finish_times": [1.0] * len(rollouts)}
+        return checked_run(OURS, "step", 0, job, reply | {"seconds": 1.0, "peak_mib": 1.0})
+
+    job = Job([[7]], n=2, max_new_tokens=3, stop_ids=[2], seed=0)
+    assert check(job, [[5, 2], [5, 5, 5]]).lengths == [[2, 3]]
+    for wrong in ([[5, 2]], [[5, 2], [5, 5]], [[5, 2], [2, 5, 5]], [[5, 2], [5, 5, 5, 2]]):
+        with pytest.raises(BenchError):
+            check(job, wrong)
+    with pytest.raises(BenchError):
+        check(replace(job, stop_ids=[]), [[5, 2], [5, 5, 5]])
+
+
+def test_the_sampler_for_llamacpp_inverts_the_distribution() -> None:
+    logits = np.random.default_rng(0).normal(size=700).astype(np.float32)
+    probabilities = np.exp(logits.astype(np.float64))
+    probabilities /= probabilities.sum()
+    middles = np.cumsum(probabilities) - probabilities / 2
+    tokens, logprobs = zip(*(sample(logits, middle) for middle in middles), strict=True)
+    assert tokens == tuple(range(700))
+    assert logprobs == pytest.approx(np.log(probabilities), abs=1e-5)
+    assert sample(logits, math.nextafter(1.0, 0.0))[0] == 699
