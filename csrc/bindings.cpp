@@ -1,0 +1,117 @@
+// rollout_engine._native. It takes NumPy views, not tensors, so one build serves every torch.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/program.h"
+#include "cpu/sampler.h"
+
+namespace py = pybind11;
+using namespace rollout;
+
+// Arrays are borrowed as they are: a conversion would leave us holding a temporary.
+namespace pybind11::detail {
+
+template <class T>
+std::optional<array_t<T, array::c_style>> borrow(handle source, int dimensions) {
+  if (!array_t<T, array::c_style>::check_(source)) return {};
+  auto view = reinterpret_borrow<array_t<T, array::c_style>>(source);
+  if (view.ndim() != dimensions || !view.writeable()) return {};
+  return view;
+}
+
+template <class T>
+struct type_caster<Span<T>> {
+  PYBIND11_TYPE_CASTER(Span<T>, const_name("contiguous 1-D array"));
+  bool load(handle source, bool) {
+    auto view = borrow<T>(source, 1);
+    if (view) value = {view->mutable_data(), view->shape(0)};
+    return view.has_value();
+  }
+};
+
+template <class T>
+struct type_caster<Grid<T>> {
+  PYBIND11_TYPE_CASTER(Grid<T>, const_name("contiguous 2-D array"));
+  bool load(handle source, bool) {
+    auto view = borrow<T>(source, 2);
+    if (view) value = {view->mutable_data(), view->shape(0), view->shape(1)};
+    return view.has_value();
+  }
+};
+
+}  // namespace pybind11::detail
+
+namespace {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Keeps the arguments at these places, counted from 2, alive as long as the object.
+template <size_t... Places, class Class, class Function>
+void def_keeping(Class& type, const char* name, Function function) {
+  type.def(name, function, py::keep_alive<1, Places>()...);
+}
+
+void bind_program(py::module_& module) {
+  py::class_<Program> program(module, "Program");
+  program.def(py::init<Device&>(), py::keep_alive<1, 2>());
+  program.def("run", &Program::run, WithoutGil());
+  def_keeping<2, 3, 4>(program, "embed", &Program::embed);
+  def_keeping<2, 3, 4>(program, "linear", &Program::linear);
+  def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
+  def_keeping<2, 3, 6, 7, 9>(program, "attention", &Program::attention);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  PYBIND11_NUMPY_DTYPE(Segment, first_page, first_position, length, first_row, rows, first_shift);
+  PYBIND11_NUMPY_DTYPE(Draw, key, top_p, min_p, inverse_temperature, repetition_penalty,
+                       presence_penalty, frequency_penalty, top_k, top_logprobs, position,
+                       prompt_length, history_row, first_banned, banned_count);
+
+  module.attr("PAGE_SIZE") = kPageSize;
+#if defined(_OPENMP)
+  module.attr("THREADING") = "OpenMP";
+#else
+  module.attr("THREADING") = "std::thread";
+#endif
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const KernelTable* table : supported_kernels()) names.push_back(table->name);
+    return names;
+  });
+
+  py::enum_<WeightType>(module, "WeightType")
+      .value("float32", WeightType::kFloat32)
+      .value("bfloat16", WeightType::kBFloat16)
+      .value("float16", WeightType::kFloat16);
+
+  py::class_<Device>(module, "Device").def(py::init<const std::string&, int>());
+
+  py::class_<Matrix>(module, "Matrix")
+      .def(py::init<Device&, int, int, WeightType, bool>(), py::keep_alive<1, 2>())
+      .def_property_readonly("storage_bytes", &Matrix::storage_bytes)
+      .def("bind", &Matrix::bind, py::keep_alive<1, 2>())
+      .def("write_rows", &Matrix::write_rows, WithoutGil())
+      .def("write_bias", &Matrix::write_bias);
+
+  py::class_<KvCache>(module, "KvCache")
+      .def(py::init<Device&, Grid<float>, Grid<float>, int, int>(), py::keep_alive<1, 2>(),
+           py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
+      .def_static("head_floats", &KvCache::head_floats)
+      .def("plan", &KvCache::plan)
+      .def("copy_pages", &KvCache::copy_pages, WithoutGil());
+
+  bind_program(module);
+
+  module.def(
+      "sample",
+      [](Device& device, Grid<float> logits, Span<Draw> draws, Grid<int32_t> history,
+         Span<int32_t> banned, Span<int32_t> always_banned, Span<int32_t> tokens,
+         Grid<float> logprobs, Grid<int32_t> top_tokens, Grid<float> top_logprobs) {
+        sample(device, {logits, draws, history, banned, always_banned, tokens, logprobs, top_tokens,
+                        top_logprobs});
+      },
+      WithoutGil());
+}

@@ -1,0 +1,95 @@
+// What one instruction set provides: single-threaded tasks over plain structs.
+//
+// Each instruction set is its own translation unit with its own compiler flags. Only plain data
+// crosses this boundary, so the linker can never hand AVX-512 code to a caller on an older chip.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace rollout {
+
+constexpr int kPageSize = 16;  // tokens in a page of the KV cache
+constexpr int kMaxHeadDim = 1024;
+constexpr int kCacheLine = 64;
+
+static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+enum class WeightType { kFloat32, kBFloat16, kFloat16 };
+
+// Weights as [panel][input][2 * lanes]: a panel holds two vectors of outputs for every input.
+// In a gated matrix the first vector is the gate's and the second the up projection's.
+// bfloat16 interleaves the two, so that one shift and one mask widen them.
+struct Panels {
+  const char* data;
+  const float* bias;  // [panel][2 * lanes], or null
+  int64_t panel_bytes;
+  int inputs;
+  int outputs;
+  WeightType type;
+  bool gated;
+};
+
+// One layer of the cache, as [page][kv head][keys | values]. Keys are [dim][slot] and values
+// [dim / 16][slot][16], so both of attention's products read 16-float rows in sequence.
+struct AttentionLayer {
+  float* pages;
+  const float* rotary;      // [position][cos | sin], head_dim floats a row
+  const float* query_norm;  // [head_dim], or null
+  const float* key_norm;
+  int64_t head_floats;  // keys and values of one head in one page
+  int heads;
+  int kv_heads;
+  int head_dim;
+  int window;  // 0 when a row sees all earlier keys
+  float norm_eps;
+};
+
+// A segment, narrowed to the rows of one tile.
+struct Visit {
+  const int32_t* pages;
+  const int32_t* shifts;  // one per row, or null
+  int first_position;
+  int length;
+  int first_row;
+  int rows;
+};
+
+// Consecutive rows that attend together, so that a page they share is read once.
+struct RowTile {
+  const Visit* visits;
+  int visit_count;
+  int first_row;
+  int rows;
+};
+
+struct KernelTable {
+  const char* name;
+  int lanes;
+
+  // y[:, outputs of the panel] = x @ panel, for `rows` rows.
+  void (*matmul)(const Panels& weights, int panel, const float* x, int rows, float* y);
+  void (*embed)(const Panels& weights, int token, float* y);
+  // residual += x unless x is null; y = norm(residual) * weight.
+  void (*add_rms_norm)(const float* x, float* residual, const float* weight, int size, float eps,
+                       float* y);
+
+  void (*store_kv)(const AttentionLayer& layer, const float* qkv, int kv_head, int position,
+                   int slot);
+  size_t (*attend_scratch_bytes)(const AttentionLayer& layer, const RowTile& tile);
+  void (*attend)(const AttentionLayer& layer, const RowTile& tile, int kv_head,
+                 const int32_t* positions, const float* qkv, float* y, char* scratch);
+
+  // Below, z = (logits - peak) * scale.
+  float (*peak)(const float* logits, int size);
+  double (*sum_exp)(const float* logits, int size, float peak, float scale);
+  int (*noisy_argmax)(const float* logits, int size, float peak, float scale, uint64_t key,
+                      uint32_t position);
+};
+
+extern const KernelTable kPortableKernels;
+extern const KernelTable kAvx2Kernels;
+extern const KernelTable kAvx512Kernels;
+
+}  // namespace rollout

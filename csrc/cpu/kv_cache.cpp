@@ -1,0 +1,168 @@
+#include "cpu/kv_cache.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/check.h"
+
+namespace rollout {
+
+KvCache::KvCache(Device& device, Grid<float> storage, Grid<float> rotary, int heads, int kv_heads)
+    : device_(device), storage_(storage), rotary_(rotary), heads_(heads), kv_heads_(kv_heads) {
+  require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "kv_heads must divide heads");
+  require(rotary.columns > 0 && rotary.columns % 2 == 0 && rotary.columns <= kMaxHeadDim,
+          "head_dim must be even and at most 1024");
+  page_floats_ = kv_heads * head_floats(rotary.columns);
+  page_count_ = storage.columns / page_floats_;
+}
+
+AttentionLayer KvCache::layer(int index) const {
+  require(index >= 0 && index < storage_.rows, "the cache has no such layer");
+  AttentionLayer layer{};
+  layer.pages = storage_.row(index);
+  layer.rotary = rotary_.data;
+  layer.head_floats = head_floats(rotary_.columns);
+  layer.heads = heads_;
+  layer.kv_heads = kv_heads_;
+  layer.head_dim = rotary_.columns;
+  return layer;
+}
+
+void KvCache::plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> pages,
+                   Span<Segment> segments, Span<int32_t> shifts) {
+  positions_.clear();  // a refused plan leaves nothing to run
+  require(slots.size == positions.size, "each row needs one position and one slot");
+  for (int32_t position : positions) {
+    require(position >= 0 && position < rotary_.rows, "a position lies outside the context");
+  }
+  for (int32_t slot : slots) {
+    require(slot >= 0 && slot / kPageSize < page_count_, "a slot lies outside the cache");
+  }
+  slots_.assign(slots.begin(), slots.end());
+  pages_.assign(pages.begin(), pages.end());
+  shifts_.assign(shifts.begin(), shifts.end());
+  for (const Segment& segment : segments) check_segment(segment, positions);
+
+  cut_tiles(positions.size, segments);
+  list_visits(segments);
+  const AttentionLayer shape = layer(0);
+  scratch_bytes_ = 0;
+  for (const RowTile& tile : tiles_) {
+    scratch_bytes_ = std::max(scratch_bytes_, device_.kernels().attend_scratch_bytes(shape, tile));
+  }
+  positions_.assign(positions.begin(), positions.end());
+}
+
+void KvCache::check_segment(const Segment& segment, Span<int32_t> positions) const {
+  const auto within = [](int64_t first, int64_t count, int64_t size) {
+    return first >= 0 && count >= 0 && first + count <= size;
+  };
+  const int64_t pages = ceil_div(segment.length, kPageSize);
+  require(segment.rows > 0 && within(segment.first_row, segment.rows, positions.size),
+          "a segment's rows lie outside the step");
+  require(within(segment.first_position, segment.length, rotary_.rows),
+          "a segment's keys lie outside the context");
+  require(within(segment.first_page, pages, pages_.size()),
+          "a segment runs past the list of pages");
+  for (int64_t i = 0; i < pages; ++i) {
+    require(within(pages_[segment.first_page + i], 1, page_count_),
+            "a page lies outside the cache");
+  }
+  if (segment.first_shift < 0) return;
+  require(within(segment.first_shift, segment.rows, shifts_.size()),
+          "a segment runs past the list of shifts");
+  for (int row = 0; row < segment.rows; ++row) {
+    const int64_t position = positions[segment.first_row + row];
+    require(std::abs(position - shifts_[segment.first_shift + row]) < rotary_.rows,
+            "a shifted position lies outside the context");
+  }
+}
+
+// Rows that share a segment form a cluster, and a cluster is cut into even tiles.
+void KvCache::cut_tiles(int rows, Span<Segment> segments) {
+  constexpr int kTileQueries = 48;  // enough to hide the read of a page behind its arithmetic
+  std::vector<int> reach(rows);     // the end of the longest segment that starts at each row
+  for (const Segment& s : segments) {
+    reach[s.first_row] = std::max(reach[s.first_row], s.first_row + s.rows);
+  }
+  const int threads = device_.threads();
+  for (int height = std::max(1, kTileQueries * kv_heads_ / heads_);; height = (height + 1) / 2) {
+    tiles_.clear();
+    for (int begin = 0, end; begin < rows; begin = end) {
+      end = begin + 1;
+      for (int row = begin; row < end; ++row) end = std::max(end, reach[row]);
+      const int64_t size = end - begin, count = ceil_div(size, height);
+      for (int64_t i = 0; i < count; ++i) {
+        const int first = size * i / count, last = size * (i + 1) / count;
+        tiles_.push_back({nullptr, 0, begin + first, last - first});
+      }
+    }
+    // Share less only when a few large tasks would leave threads idle.
+    const int64_t tasks = tiles_.size() * kv_heads_;
+    if (height == 1 || 8 * tasks >= 7 * round_up(tasks, threads)) return;
+  }
+}
+
+void KvCache::list_visits(Span<Segment> segments) {
+  std::vector<int> tile_of;
+  for (size_t t = 0; t < tiles_.size(); ++t) tile_of.insert(tile_of.end(), tiles_[t].rows, t);
+  const auto for_each_overlap = [&](auto function) {
+    for (const Segment& s : segments) {
+      for (int t = tile_of[s.first_row]; t <= tile_of[s.first_row + s.rows - 1]; ++t) {
+        function(s, tiles_[t]);
+      }
+    }
+  };
+
+  size_t total = 0;
+  for_each_overlap([&](const Segment&, RowTile& tile) { ++tile.visit_count, ++total; });
+  visits_.resize(total);
+  const Visit* next = visits_.data();
+  for (RowTile& tile : tiles_) {
+    tile.visits = next;
+    next += tile.visit_count;
+    tile.visit_count = 0;
+  }
+  for_each_overlap([&](const Segment& s, RowTile& tile) {
+    const int begin = std::max(s.first_row, tile.first_row);
+    const int end = std::min(s.first_row + s.rows, tile.first_row + tile.rows);
+    const int32_t* shifts =
+        s.first_shift < 0 ? nullptr : &shifts_[s.first_shift + begin - s.first_row];
+    visits_[tile.visits - visits_.data() + tile.visit_count++] = {
+        pages_.data() + s.first_page, shifts, s.first_position, s.length, begin, end - begin};
+  });
+}
+
+void KvCache::attend(Worker& worker, const AttentionLayer& layer, Grid<float> qkv, float* y) const {
+  const KernelTable& kernels = device_.kernels();
+  // Tasks go head by head, so a thread reads the keys that it wrote and has just read.
+  const int64_t tiles = tiles_.size();
+  worker.for_each(tiles * kv_heads_, [&](int64_t task) {
+    const RowTile& tile = tiles_[task % tiles];
+    for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
+      kernels.store_kv(layer, qkv.row(row), task / tiles, positions_[row], slots_[row]);
+    }
+  });
+  worker.for_each(tiles * kv_heads_, [&](int64_t task) {
+    kernels.attend(layer, tiles_[task % tiles], task / tiles, positions_.data(), qkv.data, y,
+                   worker.scratch());
+  });
+}
+
+void KvCache::copy_pages(Grid<int32_t> copies) {
+  require(copies.columns == 2, "a copy is a source page and a target page");
+  for (int32_t page : Span<int32_t>{copies.data, 2 * copies.rows}) {
+    require(page >= 0 && page < page_count_, "a page lies outside the cache");
+  }
+  device_.run(0, [&](Worker& worker) {
+    worker.for_each(storage_.rows, [&](int64_t layer) {
+      float* pages = storage_.row(layer);
+      for (int64_t i = 0; i < copies.rows; ++i) {
+        std::memmove(pages + copies.row(i)[1] * page_floats_,
+                     pages + copies.row(i)[0] * page_floats_, page_floats_ * sizeof(float));
+      }
+    });
+  });
+}
+
+}  // namespace rollout

@@ -1,0 +1,55 @@
+// The paged KV cache, and the plan of which rows write and read which pages in the current step.
+#pragma once
+
+#include <vector>
+
+#include "cpu/buffer.h"
+#include "cpu/device.h"
+
+namespace rollout {
+
+// Mirrors SEGMENT in rollout_engine/kernels/layout.py, which documents the fields.
+struct Segment {
+  int32_t first_page, first_position, length, first_row, rows, first_shift;
+};
+
+class KvCache {
+ public:
+  static int64_t head_floats(int head_dim) {
+    return (head_dim + round_up(head_dim, kPageSize)) * kPageSize;
+  }
+
+  // `storage` is [layer][page * kv head * head_floats]; `rotary` is [position][head_dim].
+  KvCache(Device& device, Grid<float> storage, Grid<float> rotary, int heads, int kv_heads);
+
+  // Checks every index and cuts the rows into tiles, once for all layers.
+  void plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> pages,
+            Span<Segment> segments, Span<int32_t> shifts);
+  // Each row of `copies` is (source page, target page).
+  void copy_pages(Grid<int32_t> copies);
+
+  AttentionLayer layer(int index) const;
+  const Device& device() const { return device_; }
+  int64_t planned_rows() const { return positions_.size(); }
+  size_t scratch_bytes() const { return scratch_bytes_; }
+
+  // Stores the rows' keys and values, then attends.
+  void attend(Worker& worker, const AttentionLayer& layer, Grid<float> qkv, float* y) const;
+
+ private:
+  void check_segment(const Segment& segment, Span<int32_t> positions) const;
+  void cut_tiles(int rows, Span<Segment> segments);
+  void list_visits(Span<Segment> segments);
+
+  Device& device_;
+  Grid<float> storage_, rotary_;
+  int heads_, kv_heads_;
+  int64_t page_floats_, page_count_;
+
+  std::vector<int32_t> positions_, slots_, pages_, shifts_;
+  std::vector<RowTile> tiles_;
+  std::vector<Visit> visits_;
+  size_t scratch_bytes_ = 0;
+};
+
+}  // namespace rollout

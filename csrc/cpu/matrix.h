@@ -1,0 +1,41 @@
+// A weight matrix, packed into the panels that the matmul reads (see Panels).
+#pragma once
+
+#include <vector>
+
+#include "cpu/buffer.h"
+#include "cpu/device.h"
+
+namespace rollout {
+
+class Matrix {
+ public:
+  // A gated matrix has 2 * outputs rows: the gate's, then the up projection's.
+  Matrix(Device& device, int outputs, int inputs, WeightType type, bool gated);
+
+  int64_t storage_bytes() const { return panel_count_ * panels_.panel_bytes; }
+  // `storage` must be zeroed: the last panel's spare columns are multiplied too.
+  void bind(Span<uint8_t> storage);
+
+  // `rows` holds the raw bytes of rows of the matrix's own type.
+  void write_rows(int first_row, Grid<uint8_t> rows);
+  void write_bias(int first_row, Span<float> bias);
+
+  const Device& device() const { return device_; }
+  const Panels& panels() const { return panels_; }
+  int panel_count() const { return panel_count_; }
+
+ private:
+  int element_bytes() const { return panels_.type == WeightType::kFloat32 ? 4 : 2; }
+  int64_t column_of(int row) const;
+  void check_rows(int first_row, int64_t count) const;
+
+  Device& device_;
+  const int lanes_;
+  int panel_count_;
+  Panels panels_{};
+  uint8_t* storage_ = nullptr;
+  std::vector<float> bias_;
+};
+
+}  // namespace rollout

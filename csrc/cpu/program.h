@@ -1,0 +1,44 @@
+// A recorded list of operations, replayed for any number of rows in one parallel region.
+//
+// The model is Python. Recording its calls once takes the interpreter, and the waking of threads,
+// out of every step. The buffers must outlive the program.
+#pragma once
+
+#include <functional>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "cpu/buffer.h"
+#include "cpu/device.h"
+#include "cpu/kv_cache.h"
+#include "cpu/matrix.h"
+
+namespace rollout {
+
+class Program {
+ public:
+  explicit Program(Device& device) : device_(device) {}
+
+  void embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y);
+  void linear(Grid<float> x, const Matrix& matrix, Grid<float> y);
+  void add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,
+                    float eps, Grid<float> y);
+  void attention(Grid<float> qkv, const KvCache& cache, int layer, int window,
+                 std::optional<Span<float>> query_norm, std::optional<Span<float>> key_norm,
+                 float eps, Grid<float> y);
+
+  void run(int64_t rows);
+
+ private:
+  void use(Grid<float> buffer, int64_t columns);
+  void use(const Matrix& matrix) const;
+
+  Device& device_;
+  int64_t max_rows_ = std::numeric_limits<int32_t>::max();
+  // Checks of what changes between runs. Each returns the scratch that its operation needs.
+  std::vector<std::function<size_t(int64_t rows)>> checks_;
+  std::vector<std::function<void(Worker&, int64_t rows)>> operations_;
+};
+
+}  // namespace rollout

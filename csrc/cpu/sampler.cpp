@@ -1,0 +1,210 @@
+#include "cpu/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "cpu/check.h"
+#include "cpu/noise.h"
+#include "cpu/truncation.h"
+
+namespace rollout {
+namespace {
+
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
+
+// softmax(logits * scale), held as the two numbers that normalise it.
+struct Softmax {
+  Span<const float> logits;
+  float peak, scale;
+  double total;
+
+  float z(float logit) const { return (logit - peak) * scale; }
+  float logprob(int token) const { return z(logits[token]) - std::log(total); }
+  bool is_valid() const { return total >= 1; }  // false for NaN; the peak alone adds 1
+};
+
+struct Choice {
+  int token;
+  float logprob;
+};
+
+bool is_penalised(const Draw& draw) {
+  return draw.repetition_penalty != 1 || draw.presence_penalty != 0 || draw.frequency_penalty != 0;
+}
+
+class RowSampler {
+ public:
+  static size_t scratch_bytes(int64_t vocabulary) {
+    return vocabulary * (sizeof(Candidate) + sizeof(float) + sizeof(int32_t));
+  }
+
+  RowSampler(const KernelTable& kernels, const SampleBatch& batch, int64_t row, char* scratch)
+      : kernels_(kernels),
+        batch_(batch),
+        row_(row),
+        draw_(batch.draws[row]),
+        size_(batch.logits.columns),
+        candidates_(reinterpret_cast<Candidate*>(scratch)),
+        edited_(reinterpret_cast<float*>(candidates_ + size_)),
+        counts_(reinterpret_cast<int32_t*>(edited_ + size_)) {}
+
+  void run() const {
+    batch_.tokens[row_] = -1;
+    const float* logits = batch_.logits.row(row_);
+    const Softmax raw = softmax(logits, kernels_.peak(logits, size_), 1);
+    if (!raw.is_valid()) return;
+
+    const bool greedy = draw_.inverse_temperature == 0;
+    const float scale = greedy ? 1 : draw_.inverse_temperature;
+    const Softmax tempered = scale == 1 ? raw : softmax(logits, raw.peak, scale);
+    Softmax processed = tempered;
+    if (is_penalised(draw_) || draw_.banned_count || batch_.always_banned.size) {
+      edit(logits);
+      processed = softmax(edited_, kernels_.peak(edited_, size_), scale);
+      if (!processed.is_valid()) return;
+    }
+
+    const Choice choice = greedy ? choose_greedily(processed) : choose(processed);
+    batch_.tokens[row_] = choice.token;
+    float* logprobs = batch_.logprobs.row(row_);
+    logprobs[0] = choice.logprob;
+    logprobs[1] = raw.logprob(choice.token);
+    logprobs[2] = tempered.logprob(choice.token);
+    if (draw_.top_logprobs) report_top(raw);
+  }
+
+ private:
+  Softmax softmax(const float* logits, float peak, float scale) const {
+    return {{logits, size_}, peak, scale, kernels_.sum_exp(logits, size_, peak, scale)};
+  }
+
+  // Penalties, then masks, on a copy.
+  void edit(const float* logits) const {
+    std::copy_n(logits, size_, edited_);
+    if (is_penalised(draw_)) penalise(logits);
+    for (int i = 0; i < draw_.banned_count; ++i) {
+      edited_[batch_.banned[draw_.first_banned + i]] = kMasked;
+    }
+    for (int32_t token : batch_.always_banned) edited_[token] = kMasked;
+  }
+
+  void penalise(const float* logits) const {
+    const Span<int32_t> seen{batch_.history.row(draw_.history_row),
+                             draw_.prompt_length + draw_.position};
+    for (int32_t token : seen) counts_[token] = 0;
+    for (int64_t i = draw_.prompt_length; i < seen.size; ++i) ++counts_[seen[i]];
+    for (int32_t token : seen) {
+      float logit = logits[token];
+      logit = logit > 0 ? logit / draw_.repetition_penalty : logit * draw_.repetition_penalty;
+      if (counts_[token]) {
+        logit -= draw_.frequency_penalty * counts_[token] + draw_.presence_penalty;
+      }
+      edited_[token] = logit;
+    }
+  }
+
+  static Choice choose_greedily(const Softmax& p) {
+    return {int(std::find(p.logits.begin(), p.logits.end(), p.peak) - p.logits.data), 0};
+  }
+
+  Choice choose(const Softmax& p) const {
+    if (!has_top_k() && draw_.top_p >= 1 && draw_.min_p <= 0) {
+      const int token =
+          kernels_.noisy_argmax(p.logits.data, size_, p.peak, p.scale, draw_.key, draw_.position);
+      return {token, p.logprob(token)};
+    }
+    Softmax kept{p.logits, p.peak, p.scale, 0};
+    double best = kMasked;
+    int winner = 0;
+    for (const Candidate& c : truncate(p)) {
+      if (c.mass < draw_.min_p) continue;  // the peak's mass is 1
+      kept.total += c.mass;
+      const double score = p.z(c.logit) + token_noise(draw_.key, draw_.position, c.token);
+      if (score > best || (score == best && c.token < winner)) best = score, winner = c.token;
+    }
+    return {winner, kept.logprob(winner)};
+  }
+
+  bool has_top_k() const { return draw_.top_k > 0 && draw_.top_k < size_; }
+
+  // The tokens that top-k and top-p keep, with their masses.
+  Span<Candidate> truncate(const Softmax& p) const {
+    Span<Candidate> kept = has_top_k() ? select_best(p.logits, draw_.top_k, kMasked, candidates_)
+                                       : select_best(p.logits, size_, floor_of(p), candidates_);
+    double total = 0;
+    for (Candidate& c : kept) total += c.mass = std::exp(p.z(c.logit));
+    if (draw_.top_p >= 1) return kept;
+    return select_nucleus(kept, draw_.top_p * (has_top_k() ? total : p.total));
+  }
+
+  // A logit that no kept token reaches down to. Tokens with under (1 - top_p) / size of the mass
+  // each cannot, even together, be needed to reach top_p.
+  float floor_of(const Softmax& p) const {
+    const double least_mass = std::max(draw_.min_p, (1 - draw_.top_p) * p.total / size_);
+    return std::nextafter(float(p.peak + (std::log(least_mass) - 1e-3) / p.scale), kMasked);
+  }
+
+  void report_top(const Softmax& raw) const {
+    const Span<Candidate> top = select_best(raw.logits, draw_.top_logprobs, kMasked, candidates_);
+    std::sort(top.begin(), top.end(), ranks_before);
+    for (int64_t i = 0; i < top.size; ++i) {
+      batch_.top_tokens.row(row_)[i] = top[i].token;
+      batch_.top_logprobs.row(row_)[i] = raw.logprob(top[i].token);
+    }
+  }
+
+  const KernelTable& kernels_;
+  const SampleBatch& batch_;
+  const int64_t row_;
+  const Draw& draw_;
+  const int64_t size_;
+  Candidate* const candidates_;
+  float* const edited_;
+  int32_t* const counts_;
+};
+
+void check(const SampleBatch& batch) {
+  const int64_t rows = batch.logits.rows, size = batch.logits.columns;
+  const auto check_tokens = [&](Span<int32_t> tokens) {
+    for (int32_t token : tokens) {
+      require(token >= 0 && token < size, "a token lies outside the vocabulary");
+    }
+  };
+  require(size > 0 && batch.draws.size == rows && batch.tokens.size == rows &&
+              batch.logprobs.rows == rows && batch.logprobs.columns == 3 &&
+              batch.top_tokens.rows == rows && batch.top_logprobs.rows == rows &&
+              batch.top_tokens.columns == batch.top_logprobs.columns,
+          "the sampler's arrays differ in shape");
+  check_tokens(batch.always_banned);
+  for (const Draw& draw : batch.draws) {
+    require(draw.inverse_temperature >= 0 && std::isfinite(draw.inverse_temperature) &&
+                draw.top_p > 0 && draw.top_p <= 1 && draw.min_p >= 0 && draw.min_p <= 1,
+            "a sampling parameter is out of range");
+    require(draw.top_logprobs >= 0 && draw.top_logprobs <= batch.top_tokens.columns,
+            "top_logprobs exceeds its array");
+    require(draw.first_banned >= 0 && draw.banned_count >= 0 &&
+                int64_t(draw.first_banned) + draw.banned_count <= batch.banned.size,
+            "a draw runs past the list of banned tokens");
+    check_tokens({batch.banned.data + draw.first_banned, draw.banned_count});
+    if (!is_penalised(draw)) continue;
+    const int64_t seen = int64_t(draw.prompt_length) + draw.position;
+    require(draw.history_row >= 0 && draw.history_row < batch.history.rows &&
+                draw.prompt_length >= 0 && draw.position >= 0 && seen <= batch.history.columns,
+            "a draw runs past its history");
+    check_tokens({batch.history.row(draw.history_row), seen});
+  }
+}
+
+}  // namespace
+
+void sample(Device& device, const SampleBatch& batch) {
+  check(batch);
+  device.run(RowSampler::scratch_bytes(batch.logits.columns), [&](Worker& worker) {
+    worker.for_each(batch.logits.rows, [&](int64_t row) {
+      RowSampler(device.kernels(), batch, row, worker.scratch()).run();
+    });
+  });
+}
+
+}  // namespace rollout

@@ -1,0 +1,301 @@
+// Paged attention over segments, for one tile of rows and one KV head.
+//
+// Two passes: all scores and their maximum, then the weighted sum of values. Nothing is rescaled
+// on the way, and each sum runs over a row's keys in order with masked keys adding an exact zero.
+// So a row's bits depend neither on its tile nor on where its pages are cut into segments.
+#pragma once
+
+#include "cpu/simd/norm.h"
+#include "cpu/simd/tile.h"
+
+namespace rollout {
+namespace {
+
+constexpr int kPageVectors = kPageSize / kLanes;
+constexpr int kQueryRows = 12 / kPageVectors;
+constexpr int kBlockPages = 4;  // pages whose values and weights stay in L1 together
+using PageRow = Float32Row<kPageVectors>;
+
+// Normalises a query or key head if the model asks, and rotates it to `position`.
+void prepare_head(const AttentionLayer& layer, const float* head, const float* norm, int position,
+                  float scale, float* __restrict out) {
+  float normed[kMaxHeadDim];
+  if (norm) {
+    rms_norm(head, norm, layer.head_dim, layer.norm_eps, normed);
+    head = normed;
+  }
+  const int half = layer.head_dim / 2;
+  const float* cos = layer.rotary + int64_t(position) * layer.head_dim;
+  const float* sin = cos + half;
+  for (int i = 0; i < half; ++i) {
+    out[i] = (head[i] * cos[i] - head[half + i] * sin[i]) * scale;
+    out[half + i] = (head[half + i] * cos[i] + head[i] * sin[i]) * scale;
+  }
+}
+
+ROLLOUT_INLINE float* keys_of(const AttentionLayer& layer, int64_t page, int kv_head) {
+  return layer.pages + (page * layer.kv_heads + kv_head) * layer.head_floats;
+}
+
+void store_kv(const AttentionLayer& layer, const float* qkv, int kv_head, int position, int slot) {
+  const int dim = layer.head_dim, offset = slot % kPageSize;
+  const float* key = qkv + (layer.heads + kv_head) * dim;
+  const float* value = key + layer.kv_heads * dim;
+  float* keys = keys_of(layer, slot / kPageSize, kv_head);
+  float* values = keys + dim * kPageSize + offset * kPageSize;
+
+  float rotated[kMaxHeadDim];
+  prepare_head(layer, key, layer.key_norm, position, 1, rotated);
+  for (int d = 0; d < dim; ++d) keys[d * kPageSize + offset] = rotated[d];
+  for (int d = 0; d < round_up(dim, kPageSize); d += kLanes) {
+    store(values + d / kPageSize * kPageSize * kPageSize + d % kPageSize,
+          load_some(value + min(d, dim), dim - d));
+  }
+}
+
+// The keys [begin, end) of a segment.
+struct KeyRange {
+  int begin, end;
+};
+
+// One page, and the queries of the tile that read it.
+struct PageRead {
+  const float* keys;
+  float* scores;  // [query][kPageSize]
+  int visit;
+  int first_key;
+  int key_count;  // later slots may hold anything, so their values are never read
+};
+
+template <int Rows>
+__attribute__((noinline)) void score_tile(const float* queries, int dim, const float* keys,
+                                          Lookahead& lookahead, float* scores) {
+  Tile<Rows, PageRow> tile;
+  tile.clear();
+  tile.accumulate(queries, dim, keys, dim, lookahead);
+  tile.for_each([&](Floats sum, int r, int v) { store(scores + r * kPageSize + v * kLanes, sum); });
+}
+
+// Adds a block of pages to 16 dimensions of `Rows` outputs.
+template <int Rows>
+__attribute__((noinline)) void weigh_tile(const PageRead* reads, int count, int score_offset,
+                                          int value_offset, Lookahead* lookaheads, float* outputs,
+                                          int stride) {
+  Tile<Rows, PageRow> tile;
+  tile.for_each([&](Floats& sum, int r, int v) { sum = load(outputs + r * stride + v * kLanes); });
+  for (int i = 0; i < count; ++i) {
+    tile.accumulate(reads[i].scores + score_offset, kPageSize, reads[i].keys + value_offset,
+                    reads[i].key_count, lookaheads[i]);
+  }
+  tile.for_each([&](Floats sum, int r, int v) { store(outputs + r * stride + v * kLanes, sum); });
+}
+
+class TileAttention {
+ public:
+  // With a null `scratch`, only scratch_bytes() may be called.
+  TileAttention(const AttentionLayer& layer, const RowTile& tile, char* scratch)
+      : layer_(layer),
+        tile_(tile),
+        group_(layer.heads / layer.kv_heads),
+        dim_(layer.head_dim),
+        padded_dim_(round_up(dim_, kPageSize)),
+        scratch_(scratch) {
+    int64_t pages = 0, scores = 0;
+    for (int v = 0; v < tile.visit_count; ++v) {
+      const int64_t count = ceil_div(tile.visits[v].length, kPageSize);
+      pages += count;
+      scores += count * kPageSize * tile.visits[v].rows * group_;
+    }
+    const int queries = tile.rows * group_;
+    queries_ = take<float>(queries * dim_);
+    outputs_ = take<float>(queries * padded_dim_);
+    peaks_ = take<Floats>(queries);
+    totals_ = take<Floats>(queries);
+    visible_ = take<KeyRange>(tile.rows);
+    reads_ = take<PageRead>(pages);
+    scores_ = take<float>(scores);
+  }
+
+  size_t scratch_bytes() const { return used_; }
+
+  void run(int kv_head, const int32_t* positions, const float* qkv, float* y) {
+    const int queries = tile_.rows * group_;
+    positions_ = positions;
+    list_pages(kv_head);
+
+    for (int q = 0; q < queries; ++q) peaks_[q] = splat(-kInfinity);
+    for (int i = 0; i < read_count_; ++i) {
+      const Visit& visit = tile_.visits[reads_[i].visit];
+      if (i == 0 || reads_[i].visit != reads_[i - 1].visit) prepare_queries(visit, kv_head, qkv);
+      score_page(visit, i);
+    }
+
+    for (int q = 0; q < queries; ++q) {
+      peaks_[q] = splat(max_lanes(peaks_[q]));
+      totals_[q] = Floats{};
+    }
+    memset(outputs_, 0, sizeof(float) * queries * padded_dim_);
+    for (int i = 0, count; i < read_count_; i += count) {
+      const int limit = min(kBlockPages, read_count_ - i);
+      for (count = 1; count < limit && reads_[i + count].visit == reads_[i].visit;) ++count;
+      weigh_block(tile_.visits[reads_[i].visit], i, count);
+    }
+
+    for (int q = 0; q < queries; ++q) {
+      const int64_t row = tile_.first_row + q / group_;
+      float* out = y + (row * layer_.heads + kv_head * group_ + q % group_) * dim_;
+      const float scale = 1 / sum_lanes(totals_[q]);
+      for (int d = 0; d < dim_; ++d) out[d] = outputs_[q * padded_dim_ + d] * scale;
+    }
+  }
+
+ private:
+  template <class T>
+  T* take(int64_t count) {
+    T* taken = scratch_ ? reinterpret_cast<T*>(scratch_ + used_) : nullptr;
+    used_ += round_up(count * sizeof(T), kCacheLine);
+    return taken;
+  }
+
+  int query_position(const Visit& visit, int row) const {
+    return positions_[visit.first_row + row] - (visit.shifts ? visit.shifts[row] : 0);
+  }
+
+  KeyRange visible_keys(const Visit& visit, int row) const {
+    const int end = query_position(visit, row) - visit.first_position + 1;
+    return {layer_.window ? max(0, end - layer_.window) : 0, min(end, visit.length)};
+  }
+
+  int first_query(const Visit& visit) const { return (visit.first_row - tile_.first_row) * group_; }
+
+  // Lists the pages in which some row sees a key, in the order of the segments.
+  void list_pages(int kv_head) {
+    float* scores = scores_;
+    for (int v = 0; v < tile_.visit_count; ++v) {
+      const Visit& visit = tile_.visits[v];
+      KeyRange any{visit.length, 0};
+      for (int row = 0; row < visit.rows; ++row) {
+        const KeyRange keys = visible_keys(visit, row);
+        any = {min(any.begin, keys.begin), max(any.end, keys.end)};
+      }
+      if (any.begin >= any.end) continue;
+      for (int key = any.begin / kPageSize * kPageSize; key < any.end; key += kPageSize) {
+        reads_[read_count_++] = {keys_of(layer_, visit.pages[key / kPageSize], kv_head), scores, v,
+                                 key, min(kPageSize, any.end - key)};
+        scores += visit.rows * group_ * kPageSize;
+      }
+    }
+  }
+
+  // The task reads the keys of every page and then the values; `index` counts through both.
+  const float* upcoming(int index) const {
+    if (index < read_count_) return reads_[index].keys;
+    return reads_[min(index - read_count_, read_count_ - 1)].keys + dim_ * kPageSize;
+  }
+
+  void prepare_queries(const Visit& visit, int kv_head, const float* qkv) {
+    const int64_t stride = (layer_.heads + 2 * layer_.kv_heads) * dim_;
+    const float scale = 1 / sqrtf(dim_);
+    for (int row = 0; row < visit.rows; ++row) {
+      visible_[row] = visible_keys(visit, row);
+      const float* heads = qkv + (visit.first_row + row) * stride + kv_head * group_ * dim_;
+      for (int h = 0; h < group_; ++h) {
+        prepare_head(layer_, heads + h * dim_, layer_.query_norm,
+                     max(0, query_position(visit, row)), scale,
+                     queries_ + (row * group_ + h) * dim_);
+      }
+    }
+  }
+
+  void score_page(const Visit& visit, int index) {
+    const PageRead& read = reads_[index];
+    const int queries = visit.rows * group_;
+    Lookahead lookahead(upcoming(index + 1), 0, ceil_div(queries, kQueryRows));
+    for_each_tile<kQueryRows>(queries, [&](auto height, int first) {
+      score_tile<decltype(height)::value>(queries_ + first * dim_, dim_, read.keys, lookahead,
+                                          read.scores + first * kPageSize);
+    });
+
+    float* scores = read.scores;
+    Floats* peak = peaks_ + first_query(visit);
+    for (int row = 0, group = group_; row < visit.rows; ++row) {
+      const int begin = visible_[row].begin - read.first_key;
+      const int end = visible_[row].end - read.first_key;
+      const bool masked = begin > 0 || end < kPageSize;
+      for (int h = 0; h < group; ++h, ++peak) {
+        Floats best = *peak;
+        for (int key = 0; key < kPageSize; key += kLanes, scores += kLanes) {
+          Floats score = load(scores);
+          if (masked) {
+            const Ints keys = lane_indices() + key;
+            score = (keys >= begin) & (keys < end) ? score : splat(-kInfinity);
+            store(scores, score);
+          }
+          best = max(best, score);
+        }
+        *peak = best;
+      }
+    }
+  }
+
+  void weigh_block(const Visit& visit, int index, int count) {
+    const PageRead* reads = reads_ + index;
+    const int queries = visit.rows * group_, first = first_query(visit);
+    for (int q = 0; q < queries; ++q) {
+      const Floats peak = peaks_[first + q];
+      Floats total = totals_[first + q];
+      for (int i = 0; i < count; ++i) {
+        float* scores = reads[i].scores + q * kPageSize;
+        ROLLOUT_UNROLL
+        for (int key = 0; key < kPageSize; key += kLanes) {
+          const Floats weight = exp_nonpositive(load(scores + key) - peak);
+          store(scores + key, weight);
+          total += weight;
+        }
+      }
+      totals_[first + q] = total;
+    }
+
+    const int next = read_count_ + index + count, passes = ceil_div(queries, kQueryRows);
+    Lookahead lookaheads[kBlockPages] = {{upcoming(next), 0, passes},
+                                         {upcoming(next + 1), 0, passes},
+                                         {upcoming(next + 2), 0, passes},
+                                         {upcoming(next + 3), 0, passes}};
+    for_each_tile<kQueryRows>(queries, [&](auto height, int q) {
+      for (int d = 0; d < dim_; d += kPageSize) {
+        weigh_tile<decltype(height)::value>(reads, count, q * kPageSize, (dim_ + d) * kPageSize,
+                                            lookaheads, outputs_ + (first + q) * padded_dim_ + d,
+                                            padded_dim_);
+      }
+    });
+  }
+
+  const AttentionLayer& layer_;
+  const RowTile& tile_;
+  const int group_;  // query heads for each KV head
+  const int dim_, padded_dim_;
+  const int32_t* positions_ = nullptr;
+
+  char* scratch_;
+  size_t used_ = 0;
+  float* queries_;     // [query of the current visit][dim]
+  KeyRange* visible_;  // [row of the current visit]
+  float* outputs_;     // [query][padded dim]
+  Floats* peaks_;      // [query]
+  Floats* totals_;     // [query]
+  float* scores_;
+  PageRead* reads_;
+  int read_count_ = 0;
+};
+
+size_t attend_scratch_bytes(const AttentionLayer& layer, const RowTile& tile) {
+  return TileAttention(layer, tile, nullptr).scratch_bytes();
+}
+
+void attend(const AttentionLayer& layer, const RowTile& tile, int kv_head, const int32_t* positions,
+            const float* qkv, float* y, char* scratch) {
+  TileAttention(layer, tile, scratch).run(kv_head, positions, qkv, y);
+}
+
+}  // namespace
+}  // namespace rollout

@@ -1,0 +1,18 @@
+// The whole template. A file under isa/ sets ROLLOUT_LANES, includes this and names the result.
+#pragma once
+
+#include "cpu/simd/attention.h"
+#include "cpu/simd/logits.h"
+#include "cpu/simd/matmul.h"
+#include "cpu/simd/norm.h"
+
+namespace rollout {
+namespace {
+
+constexpr KernelTable make_table(const char* name) {
+  return {name,   kLanes, matmul,  embed,       add_rms_norm, store_kv, attend_scratch_bytes,
+          attend, peak,   sum_exp, noisy_argmax};
+}
+
+}  // namespace
+}  // namespace rollout

@@ -1,0 +1,73 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+_Array = NDArray[Any]
+
+PAGE_SIZE: int
+THREADING: str
+
+def instruction_sets() -> list[str]: ...
+
+class WeightType:
+    float32: WeightType
+    bfloat16: WeightType
+    float16: WeightType
+
+class Device:
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+
+class Matrix:
+    storage_bytes: int
+    def __init__(
+        self, device: Device, outputs: int, inputs: int, type: WeightType, gated: bool, /
+    ) -> None: ...
+    def bind(self, storage: _Array, /) -> None: ...
+    def write_rows(self, first_row: int, rows: _Array, /) -> None: ...
+    def write_bias(self, first_row: int, bias: _Array, /) -> None: ...
+
+class KvCache:
+    def __init__(
+        self, device: Device, storage: _Array, rotary: _Array, heads: int, kv_heads: int, /
+    ) -> None: ...
+    @staticmethod
+    def head_floats(head_dim: int, /) -> int: ...
+    def plan(
+        self, positions: _Array, slots: _Array, pages: _Array, segments: _Array, shifts: _Array, /
+    ) -> None: ...
+    def copy_pages(self, copies: _Array, /) -> None: ...
+
+class Program:
+    def __init__(self, device: Device, /) -> None: ...
+    def embed(self, tokens: _Array, table: Matrix, y: _Array, /) -> None: ...
+    def linear(self, x: _Array, matrix: Matrix, y: _Array, /) -> None: ...
+    def add_rms_norm(
+        self, x: _Array | None, residual: _Array, weight: _Array, eps: float, y: _Array, /
+    ) -> None: ...
+    def attention(
+        self,
+        qkv: _Array,
+        cache: KvCache,
+        layer: int,
+        window: int,
+        query_norm: _Array | None,
+        key_norm: _Array | None,
+        eps: float,
+        y: _Array,
+        /,
+    ) -> None: ...
+    def run(self, rows: int, /) -> None: ...
+
+def sample(
+    device: Device,
+    logits: _Array,
+    draws: _Array,
+    history: _Array,
+    banned: _Array,
+    always_banned: _Array,
+    tokens: _Array,
+    logprobs: _Array,
+    top_tokens: _Array,
+    top_logprobs: _Array,
+    /,
+) -> None: ...

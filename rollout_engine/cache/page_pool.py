@@ -1,0 +1,74 @@
+"""Reference-counted pages."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+from rollout_engine.cache.prefix_index import PrefixIndex
+
+
+class PagePool:
+    """Each page is in one state: untouched, free, held, or idle (unheld but still in the index).
+
+    An untouched page costs no memory on a CPU, so one is taken only when nothing is free and at
+    most `idle_limit` pages are idle. Memory is therefore bounded by the most pages ever held at
+    once, plus `idle_limit`.
+    """
+
+    def __init__(self, capacity: int, idle_limit: int, index: PrefixIndex) -> None:
+        self.capacity = capacity
+        self._idle_limit = idle_limit
+        self._index = index
+        self._references: list[int] = []  # of the touched pages
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
+
+    @property
+    def touched(self) -> int:
+        return len(self._references)
+
+    @property
+    def held(self) -> int:
+        return len(self._references) - len(self._free) - len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return self.capacity - self.held
+
+    def count_idle(self, pages: Iterable[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def allocate(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        elif len(self._idle) > self._idle_limit or self.touched == self.capacity:
+            page, _ = self._idle.popitem(last=False)
+            self._index.forget(page)
+        else:
+            page = self.touched
+            self._references.append(0)
+        self._references[page] = 1
+        return page
+
+    def retain(self, pages: Iterable[int], times: int = 1) -> None:
+        for page in pages:
+            self._references[page] += times
+            self._idle.pop(page, None)
+
+    def release(self, pages: list[int]) -> None:
+        # Last page first: it is evicted first, as it is useless without the earlier ones.
+        for page in reversed(pages):
+            self._references[page] -= 1
+            if self._references[page] == 0:
+                if page in self._index:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+
+    def audit(self, held: Iterable[int]) -> None:
+        """Asserts that `held`, with a page once for each holder, is exactly what is held."""
+        counts = Counter(held)
+        assert counts == {page: count for page, count in enumerate(self._references) if count}
+        assert sorted([*counts, *self._free, *self._idle]) == list(range(self.touched))
+        assert all(page in self._index for page in self._idle)
+        assert not any(page in self._index for page in self._free)
+        assert self.touched <= self.capacity

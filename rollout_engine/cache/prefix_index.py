@@ -1,0 +1,57 @@
+"""Finds the full pages that already hold the start of a sequence."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Chain(NamedTuple):
+    """How far a sequence is known to the index: a number of pages, and a digest of their tokens."""
+
+    pages: int = 0
+    digest: bytes = b""
+
+
+class PrefixIndex:
+    """Maps the digest of all tokens up to the end of a page to that page.
+
+    Kernels are batch-invariant, so equal tokens mean equal bits, whoever computed them.
+    """
+
+    def __init__(self, page_size: int) -> None:
+        self._page_size = page_size
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._digest_of
+
+    def match(self, tokens: NDArray[np.int32]) -> tuple[list[int], Chain]:
+        pages: list[int] = []
+        chain = Chain()
+        while (chain.pages + 1) * self._page_size <= len(tokens):
+            longer = self._extend(chain, tokens)
+            if longer.digest not in self._page_of:
+                break
+            pages.append(self._page_of[longer.digest])
+            chain = longer
+        return pages, chain
+
+    def publish(self, chain: Chain, tokens: NDArray[np.int32], pages: NDArray[np.int32]) -> Chain:
+        """Adds the full pages of `tokens` that lie beyond `chain`."""
+        for page in pages[chain.pages : len(tokens) // self._page_size].tolist():
+            chain = self._extend(chain, tokens)
+            if chain.digest not in self._page_of:
+                self._page_of[chain.digest] = page
+                self._digest_of[page] = chain.digest
+        return chain
+
+    def forget(self, page: int) -> None:
+        del self._page_of[self._digest_of.pop(page)]
+
+    def _extend(self, chain: Chain, tokens: NDArray[np.int32]) -> Chain:
+        start = chain.pages * self._page_size
+        content = chain.digest + tokens[start : start + self._page_size].tobytes()
+        return Chain(chain.pages + 1, hashlib.blake2b(content, digest_size=16).digest())

@@ -1,0 +1,165 @@
+"""Options of an engine and of a call, checked when they are made."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollout_engine.errors import ArgumentError
+from rollout_engine.validation import boolean, choice, integer, is_list, items, real, wrong_type
+
+MAX_GROUP_SIZE = 2**20
+MAX_ROLLOUTS_PER_CALL = 2**22
+MAX_STOPS = 2**16
+MAX_STOP_CHARACTERS = 4096
+MAX_TOP_LOGPROBS = 1024
+_MAX_INT32 = 2**31 - 1
+_MAX_SEED = 2**64 - 1
+_MAX_SCALE = 1e6  # of temperatures and penalties: keeps fp32 logits finite
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+class _Checked:
+    def _check(self, name: str, check: Callable[..., Any], *limits: Any, **options: Any) -> None:
+        object.__setattr__(self, name, check(name, getattr(self, name), *limits, **options))
+
+    def _check_optional(self, name: str, check: Callable[..., Any], *limits: Any) -> None:
+        if getattr(self, name) is not None:
+            self._check(name, check, *limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(_Checked):
+    """How an engine runs. Only `backend`, `dtype` and `max_model_len` can change a result.
+
+    None asks for the default that docs/api.md states.
+    """
+
+    device: str = "auto"
+    backend: str = "auto"
+    dtype: str = "auto"
+    kv_dtype: str | None = None
+    memory_fraction: float = 0.5
+    kv_cache_tokens: int | None = None
+    prefix_cache_tokens: int | None = None
+    max_model_len: int | None = None
+    tensor_parallel_size: int = 1
+    batch_invariant: bool = True
+    max_running: int | None = None
+    max_step_tokens: int | None = None
+    threads: int | None = None
+    speculation: str = "auto"
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        self._check("device", _device)
+        self._check("backend", choice, ("auto", "cpu", "cuda", "reference"))
+        self._check("dtype", _dtype)
+        self._check_optional("kv_dtype", _dtype)
+        self._check("memory_fraction", real, 0, 1, above=True)
+        self._check_optional("kv_cache_tokens", integer, 1, _MAX_INT32 - 15)
+        self._check_optional("prefix_cache_tokens", integer, 0, _MAX_INT32)
+        self._check_optional("max_model_len", integer, 2, _MAX_INT32)
+        self._check("tensor_parallel_size", integer, 1, 1024)
+        self._check("batch_invariant", boolean)
+        self._check_optional("max_running", integer, 1, MAX_GROUP_SIZE)
+        self._check_optional("max_step_tokens", integer, 1, 2**20)
+        self._check_optional("threads", integer, 1, 1024)
+        self._check("speculation", choice, ("auto", "off", "always"))
+        self._check_optional("seed", integer, 0, _MAX_SEED)
+        self._refuse_what_is_missing()
+
+    def _refuse_what_is_missing(self) -> None:
+        for name, missing, instead in (
+            ("device", self.device.startswith("cuda"), "'cpu'"),
+            ("backend", self.backend == "cuda", "'cpu'"),
+            ("dtype", self.dtype == "fp8", "'auto', 'float32', 'bfloat16' or 'float16'"),
+            ("kv_dtype", self.kv_dtype not in (None, "auto", "float32"), "'float32'"),
+            ("tensor_parallel_size", self.tensor_parallel_size > 1, "1"),
+        ):
+            if missing:
+                raise ArgumentError(
+                    f"{name}={getattr(self, name)!r} is not supported by this version; "
+                    f"use {instead}"
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(_Checked):
+    """The keywords of `generate_group`. docs/sampling.md defines each."""
+
+    n: int = 1
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    first_index: int = 0
+    prefix: Sequence[int] = ()
+    top_logprobs: int = 0
+
+    def __post_init__(self) -> None:
+        self._check("n", integer, 1, MAX_GROUP_SIZE)
+        self._check_optional("max_new_tokens", integer, 1, 2**63 - 1)
+        self._check("min_new_tokens", integer, 0, _MAX_INT32)
+        self._check("temperature", real, 0, _MAX_SCALE)
+        self._check("top_p", real, 0, 1, above=True)
+        self._check_optional("top_k", integer, -1, _MAX_INT32)
+        self._check("min_p", real, 0, 1)
+        self._check("repetition_penalty", real, 1 / _MAX_SCALE, _MAX_SCALE)
+        self._check("presence_penalty", real, -_MAX_SCALE, _MAX_SCALE)
+        self._check("frequency_penalty", real, -_MAX_SCALE, _MAX_SCALE)
+        self._check("stop", _stop_strings)
+        self._check("stop_token_ids", _token_ids, MAX_STOPS)
+        self._check("ignore_eos", boolean)
+        self._check_optional("seed", integer, 0, _MAX_SEED)
+        self._check("first_index", integer, 0, 2**63 - 1)
+        self._check("prefix", _token_ids, 2**24)
+        self._check("top_logprobs", integer, 0, MAX_TOP_LOGPROBS)
+        if self.max_new_tokens is None:
+            return
+        for name, count in (("min_new_tokens", self.min_new_tokens), ("prefix", len(self.prefix))):
+            if count > self.max_new_tokens:
+                raise ArgumentError(
+                    f"{name} ({count} tokens) exceeds max_new_tokens ({self.max_new_tokens})"
+                )
+
+
+def _device(name: str, value: Any) -> str:
+    device = str(value)  # takes a torch.device too
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise ArgumentError(f"{name} must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    return device
+
+
+def _dtype(name: str, value: Any) -> str:
+    return choice(name, str(value).removeprefix("torch."), ("auto", *DTYPES, "fp8"))
+
+
+def _token_ids(name: str, value: Any, limit: int) -> tuple[int, ...]:
+    ids = [] if value is None else items(name, value, limit)
+    return tuple(integer(f"each id in {name}", token, 0, _MAX_INT32) for token in ids)
+
+
+def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    strings = items(name, value, MAX_STOPS) if is_list(value) else [value]
+    for string in strings:
+        if not isinstance(string, str):
+            raise wrong_type(name, "a string or a list of strings", string)
+        if not 0 < len(string) <= MAX_STOP_CHARACTERS:
+            raise ArgumentError(
+                f"each string in {name} must have 1 to {MAX_STOP_CHARACTERS:,} characters, "
+                f"got {len(string):,}"
+            )
+    return tuple(strings)

@@ -1,0 +1,47 @@
+"""The cores and memory that this process may use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1]
+    for folder in _cgroups(root, "cpu"):
+        quota = _read(folder / "cpu.max") or [
+            *_read(folder / "cpu.cfs_quota_us"),
+            *_read(folder / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and quota[0].isdigit():  # "max" and -1 mean no limit
+            # Rounded down: threads that spin at a barrier would use up a partial core's quota.
+            limits.append(max(1, math.floor(int(quota[0]) / int(quota[1]))))
+    return min(limits)
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """In bytes."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for folder in _cgroups(root, "memory"):
+        words = _read(folder / "memory.max") + _read(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in words if word.isdigit()]
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control groups (v1 and v2) and their ancestors, whose limits bind it too."""
+    for entry in _read(root / "proc/self/cgroup"):
+        _, _, rest = entry.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _read(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

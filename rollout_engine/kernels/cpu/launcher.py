@@ -1,0 +1,68 @@
+"""Runs native operations at once, or records them to replay as one program."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout_engine import _native
+from rollout_engine.kernels.cpu.memory import Arena
+from rollout_engine.kernels.protocol import RowFunction
+
+
+class _Recording:
+    """A program and its buffers. A result that the model drops is reused, so it stays in cache."""
+
+    def __init__(self, device: _native.Device) -> None:
+        self.program = _native.Program(device)
+        self._arena = Arena()
+        self._dropped: defaultdict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
+
+    def buffer(self, shape: tuple[int, int]) -> Tensor:
+        dropped = self._dropped[shape]
+        array = dropped.pop() if dropped else self._arena.zeros(shape, np.float32)
+        tensor = torch.from_numpy(array)
+        weakref.finalize(tensor, dropped.append, array)
+        return tensor
+
+
+class Launcher:
+    def __init__(self, device: _native.Device) -> None:
+        self._device = device
+        self._recording: _Recording | None = None
+
+    def launch(self, operation: Callable[..., None], shape: tuple[int, int], *args: Any) -> Tensor:
+        """Calls a method of `Program` whose last argument is its result, of `shape`."""
+        if self._recording:
+            program, result = self._recording.program, self._recording.buffer(shape)
+        else:
+            program = _native.Program(self._device)
+            result = torch.empty(shape, dtype=torch.float32, device="cpu")
+        # detach() shares the memory but not the tensor, whose death frees a recorded buffer.
+        views = (a.detach().numpy() if isinstance(a, Tensor) else a for a in (*args, result))
+        operation(program, *views)
+        if not self._recording:
+            program.run(shape[0])
+        return result
+
+    def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
+        inputs = np.zeros_like(example.numpy())
+        self._recording = _Recording(self._device)
+        try:
+            program = self._recording.program
+            outputs = function(torch.from_numpy(inputs))
+        finally:
+            self._recording = None
+
+        def replay(x: Tensor) -> Tensor:
+            rows = len(x)
+            inputs[:rows] = x.numpy()
+            program.run(rows)
+            return outputs[:rows]
+
+        return replay

@@ -1,0 +1,38 @@
+"""Memory from the operating system: zeroed, free until touched, and on huge pages if allowed."""
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_CHUNK_BYTES = 64 << 20
+_ALIGNMENT = 64
+
+
+class Arena:
+    """Packs arrays into large mappings, each unmapped when its last array is collected.
+
+    A decode step streams all the weights, so with 4 kB pages it would wait on the TLB.
+    """
+
+    def __init__(self) -> None:
+        self._free: NDArray[np.uint8] = np.zeros(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > _CHUNK_BYTES // 2:
+            return _map(size).view(dtype).reshape(shape)
+        if size > len(self._free):
+            self._free = _map(_CHUNK_BYTES)
+        taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        return taken.view(dtype).reshape(shape)
+
+
+def _map(size: int) -> NDArray[np.uint8]:
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or no huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)

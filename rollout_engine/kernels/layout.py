@@ -1,0 +1,39 @@
+"""Where a step's rows write and read the KV cache. Plain arrays, the same for every back end."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_SIZE = 16
+
+Ints = NDArray[np.int32]
+Records = NDArray[Any]
+
+NO_SHIFT = -1
+
+# A run of pages and the consecutive rows that read it. A row at position p with shift s rotates its
+# query to p - s and sees the keys at positions up to p - s. One softmax spans all of a row's
+# segments, in the order in which they are listed.
+SEGMENT = np.dtype(
+    [
+        ("first_page", np.int32),  # index into Layout.pages
+        ("first_position", np.int32),  # of the first key
+        ("length", np.int32),  # in keys
+        ("first_row", np.int32),
+        ("rows", np.int32),
+        ("first_shift", np.int32),  # index of `rows` entries of Layout.shifts, or NO_SHIFT
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All rows write their keys and values before any row reads."""
+
+    positions: Ints  # [rows]
+    slots: Ints  # [rows]: page * PAGE_SIZE + offset
+    pages: Ints
+    segments: Records
+    shifts: Ints = field(default_factory=lambda: np.zeros(0, np.int32))

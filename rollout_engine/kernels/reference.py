@@ -1,0 +1,159 @@
+"""The kernels in plain torch: slow, short, and not batch-invariant. The others are tested on it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout
+from rollout_engine.kernels.noise import token_noise
+from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Matrix, RowFunction
+from rollout_engine.kernels.sampling import Draws, Samples
+
+
+class ReferenceMatrix:
+    def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool) -> None:
+        self.gated = gated
+        self.weight = torch.zeros(outputs * (2 if gated else 1), inputs, dtype=dtype)
+        self.bias = torch.zeros(len(self.weight), dtype=torch.float32)
+
+    def write_rows(self, first_row: int, rows: Tensor) -> None:
+        self.weight[first_row : first_row + len(rows)] = rows
+
+    def write_bias(self, first_row: int, bias: Tensor) -> None:
+        self.bias[first_row : first_row + len(bias)] = bias
+
+
+class ReferenceCache:
+    def __init__(self, shape: CacheShape, pages: int, rotary: Tensor) -> None:
+        self._shape = shape
+        self._rotary = rotary
+        size = (shape.layers, pages, PAGE_SIZE, 2, shape.kv_heads, shape.head_dim)
+        self._pages = torch.empty(size, dtype=torch.float32)
+
+    def plan(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def copy_pages(self, copies: Ints) -> None:
+        for source, target in copies.tolist():
+            self._pages[:, target] = self._pages[:, source]
+
+    def attention(
+        self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
+    ) -> Tensor:
+        shape, layout, pages = self._shape, self._layout, self._pages[layer]
+        heads = qkv.view(len(qkv), -1, shape.head_dim)
+        q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        if norm:
+            q, k = _rms_norm(q, norm.query, norm.eps), _rms_norm(k, norm.key, norm.eps)
+        positions = torch.from_numpy(layout.positions)
+        slots = torch.from_numpy(layout.slots)
+        pages.flatten(0, 1)[slots] = torch.stack([self._rotate(k, positions), v], dim=1)
+
+        scores: list[list[Tensor]] = [[] for _ in qkv]
+        values: list[list[Tensor]] = [[] for _ in qkv]
+        for first_page, start, length, first_row, rows, first_shift in layout.segments.tolist():
+            ids = layout.pages[first_page : first_page - (-length // PAGE_SIZE)].tolist()
+            kv = pages[ids].flatten(0, 1)[:length]
+            k, v = kv.repeat_interleave(shape.heads // shape.kv_heads, dim=2).unbind(1)
+            at = positions[first_row : first_row + rows]
+            if first_shift != NO_SHIFT:
+                at = at - torch.from_numpy(layout.shifts[first_shift : first_shift + rows])
+            rotated = self._rotate(q[first_row : first_row + rows], at.clamp(min=0))
+            score = torch.einsum("rhd,khd->rhk", rotated, k) * shape.head_dim**-0.5
+            distance = at[:, None, None] - torch.arange(start, start + length)
+            hidden = (distance < 0) | (distance >= (window or len(self._rotary)))
+            for row, row_score in enumerate(score.masked_fill(hidden, -torch.inf), first_row):
+                scores[row].append(row_score)
+                values[row].append(v)
+        outputs = [
+            torch.einsum("hk,khd->hd", torch.cat(s, dim=1).softmax(1), torch.cat(v))
+            for s, v in zip(scores, values, strict=True)
+        ]
+        return torch.stack(outputs).flatten(1)
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        cos, sin = self._rotary[positions, None].chunk(2, dim=-1)
+        low, high = x.chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+class ReferenceKernels:
+    def new_matrix(
+        self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False
+    ) -> ReferenceMatrix:
+        return ReferenceMatrix(outputs, inputs, dtype, gated)
+
+    def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> ReferenceCache:
+        return ReferenceCache(shape, pages, rotary)
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        assert isinstance(table, ReferenceMatrix)
+        return table.weight[tokens].float()
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        assert isinstance(matrix, ReferenceMatrix)
+        y = functional.linear(x, matrix.weight.float(), matrix.bias)
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=-1)
+            return functional.silu(gate) * up
+        return y
+
+    def add_rms_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    ) -> Tensor:
+        if x is not None:
+            residual += x
+        return _rms_norm(residual, weight, eps)
+
+    def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
+        return torch.autocast("cpu", enabled=False)(function)
+
+    def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
+        for row, draw in enumerate(draws.rows):
+            scale = float(draw["inverse_temperature"])
+            raw = logits[row].double().log_softmax(0)
+            edited = _penalise(logits[row], draw, draws.history)
+            edited[draws.banned[draw["first_banned"] :][: draw["banned_count"]]] = -torch.inf
+            edited[always_banned] = -torch.inf
+            if raw.isnan().any() or not edited.max().isfinite():
+                continue
+            if scale == 0:
+                token, logprob, tempered = int(edited.argmax()), 0.0, raw
+            else:
+                z = _truncate(edited, draw)
+                noise = token_noise(int(draw["key"]), int(draw["position"]), len(z))
+                token = int((z + torch.from_numpy(noise)).argmax())
+                logprob, tempered = float(z.log_softmax(0)[token]), (raw * scale).log_softmax(0)
+            out.tokens[row] = token
+            out.logprobs[row] = logprob, raw[token], tempered[token]
+            top = logits[row].argsort(descending=True, stable=True)[: draw["top_logprobs"]]
+            out.top_tokens[row, : len(top)] = top.numpy()
+            out.top_logprobs[row, : len(top)] = raw[top].numpy()
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def _penalise(logits: Tensor, draw: np.void, history: Ints) -> Tensor:
+    prompt_length = draw["prompt_length"]
+    seen = torch.from_numpy(history[draw["history_row"], : prompt_length + draw["position"]])
+    penalty = float(draw["repetition_penalty"])
+    edited = logits.clone()
+    edited[seen] = torch.where(logits > 0, logits / penalty, logits * penalty)[seen]
+    counts = seen[prompt_length:].bincount(minlength=len(logits)).float()
+    presence, frequency = float(draw["presence_penalty"]), float(draw["frequency_penalty"])
+    return edited - (frequency * counts + presence * counts.sign())
+
+
+def _truncate(logits: Tensor, draw: np.void) -> Tensor:
+    """Tempered logits with a peak of 0, and -inf where top-k, top-p or min-p drops a token."""
+    z = ((logits - logits.max()) * float(draw["inverse_temperature"])).double()
+    order = logits.argsort(descending=True, stable=True)
+    if draw["top_k"]:
+        z[order[draw["top_k"] :]] = -torch.inf
+    if draw["top_p"] < 1:
+        ranked = z[order].softmax(0)
+        z[order[ranked.cumsum(0) - ranked >= draw["top_p"]]] = -torch.inf
+    return z.masked_fill(z.exp() < draw["min_p"], -torch.inf)

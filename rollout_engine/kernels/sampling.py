@@ -1,0 +1,61 @@
+"""What a sampler takes and returns. Plain arrays, the same for every back end."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout_engine.kernels.layout import Ints, Records
+
+INVALID_TOKEN = -1  # drawn from logits that hold NaN or infinity
+
+# One token to draw.
+DRAW = np.dtype(
+    [
+        ("key", np.uint64),  # of the rollout's noise
+        ("top_p", np.float64),
+        ("min_p", np.float64),
+        ("inverse_temperature", np.float32),  # 0 is greedy
+        ("repetition_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("top_k", np.int32),  # 0 is off
+        ("top_logprobs", np.int32),
+        ("position", np.int32),  # in the completion
+        ("prompt_length", np.int32),
+        ("history_row", np.int32),  # the prompt and the completion so far, for penalties
+        ("first_banned", np.int32),  # index into Draws.banned
+        ("banned_count", np.int32),
+    ],
+    align=True,
+)
+
+
+@dataclass(frozen=True)
+class Draws:
+    rows: Records
+    history: Ints  # [history rows, tokens]
+    banned: Ints
+
+
+@dataclass(frozen=True)
+class Samples:
+    tokens: Ints  # [rows]
+    logprobs: NDArray[np.float32]  # [rows, 3]: sampled, raw, tempered
+    top_tokens: Ints  # [rows, largest top_logprobs], padded with INVALID_TOKEN
+    top_logprobs: NDArray[np.float32]
+
+    @classmethod
+    def empty(cls, draws: Draws) -> "Samples":
+        rows, top = len(draws.rows), draws.rows["top_logprobs"].max(initial=0)
+        return cls(
+            np.full(rows, INVALID_TOKEN, np.int32),
+            np.zeros((rows, 3), np.float32),
+            np.full((rows, top), INVALID_TOKEN, np.int32),
+            np.zeros((rows, top), np.float32),
+        )
+
+    def __getitem__(self, rows: slice) -> "Samples":
+        return Samples(
+            self.tokens[rows], self.logprobs[rows], self.top_tokens[rows], self.top_logprobs[rows]
+        )

@@ -1,0 +1,115 @@
+"""Opens a checkpoint in a folder or on the Hugging Face hub."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from rollout_engine.errors import CheckpointError
+from rollout_engine.models.checkpoint import Checkpoint, StoredTensor
+from rollout_engine.models.spec import ModelSpec, check_model_type
+from rollout_engine.validation import wrong_type
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_DOWNLOADS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def open_pretrained(name_or_folder: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+    if not isinstance(name_or_folder, str | os.PathLike):
+        raise wrong_type("the model", "a name on the hub or a folder", name_or_folder)
+    folder = Path(name_or_folder).expanduser()
+    if not folder.is_dir():
+        folder = _download(os.fspath(name_or_folder), revision)
+    config = _read_config(folder)
+    generation = folder / "generation_config.json"
+    return Checkpoint(
+        config=config,
+        generation_config=_read_json(generation) if generation.exists() else {},
+        tensors=_list_tensors(folder),
+        tokenizer=_read_tokenizer(folder),
+    )
+
+
+@contextmanager
+def _failing_as(problem: str) -> Iterator[None]:
+    # The libraries that read these files raise many types, some without the file's name.
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{problem}: {error}") from error
+
+
+def _download(name: str, revision: str | None) -> Path:
+    with _failing_as(f"{name!r} is not a folder, and could not be fetched from the hub"):
+        fetch = partial(snapshot_download, name, revision=revision)
+        # Refuse an architecture before downloading its weights.
+        ModelSpec.from_config(_read_config(Path(fetch(allow_patterns=["config.json"]))))
+        return Path(fetch(allow_patterns=_DOWNLOADS))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with _failing_as(f"cannot read {path}"):
+        return dict(json.loads(path.read_bytes()))
+
+
+def _read_config(folder: Path) -> Any:
+    path = folder / "config.json"
+    stored = _read_json(path)
+    check_model_type(stored.get("model_type"))
+    with _failing_as(f"cannot read {path}"):
+        config = AutoConfig.for_model(**stored)
+    if "rope_parameters" in stored and config.rope_scaling is None:
+        # Saved by transformers 5 and read by 4, which would quietly use the default rope.
+        config.rope_scaling = stored["rope_parameters"]
+        config.rope_theta = stored["rope_parameters"].get("rope_theta", config.rope_theta)
+    return config
+
+
+def _read_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        return None
+    with _failing_as(f"cannot read the tokenizer in {folder}"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.exists():
+        with _failing_as(f"cannot read {index}"):
+            return [folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
+    raise CheckpointError(
+        f"{folder} has no {single.name} or {index.name}. Pickled weights (pytorch_model.bin) are "
+        "not read: load them with transformers and use RolloutEngine.from_model"
+    )
+
+
+def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    tensors = {}
+    for path in _weight_files(folder):
+        with _failing_as(f"{path} is missing, truncated or damaged"), safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 (not iterable)
+                header = file.get_slice(name)
+                dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
+                read = partial(_read_tensor, path, name)
+                tensors[name] = StoredTensor(tuple(header.get_shape()), dtype, read)
+    return tensors
+
+
+def _read_tensor(path: Path, name: str) -> Tensor:
+    # Opened anew for each tensor: an open file keeps what was read from it resident.
+    with _failing_as(f"cannot read {name} from {path}"), safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor

@@ -1,0 +1,82 @@
+"""What the engine needs to know of an architecture, read from a transformers config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rollout_engine.errors import CheckpointError
+from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.models.rope import Rope
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    cache_shape: CacheShape
+    windows: tuple[int | None, ...]  # the sliding window of each layer
+    context: int
+    rope: Rope
+    norm_eps: float
+    head_norm: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+
+    @classmethod
+    def from_config(cls, config: Any) -> "ModelSpec":
+        kind = config.model_type
+        check_model_type(kind)
+        if getattr(config, "quantization_config", None):
+            raise CheckpointError("quantised checkpoints (quantization_config) are not supported")
+        if config.hidden_act not in ("silu", "swish"):
+            raise CheckpointError(f"hidden_act={config.hidden_act!r} is not supported; silu is")
+        if getattr(config, "is_causal", True) is False:
+            raise CheckpointError("is_causal=False is not supported")
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        if heads % kv_heads or head_dim % 2:
+            raise CheckpointError(
+                f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads}), "
+                f"and head_dim ({head_dim}) must be even"
+            )
+        attention_bias = kind in ("llama", "qwen3") and config.attention_bias
+        return cls(
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            intermediate_size=config.intermediate_size,
+            cache_shape=CacheShape(config.num_hidden_layers, heads, kv_heads, head_dim),
+            windows=_windows(config),
+            context=config.max_position_embeddings,
+            rope=Rope.from_config(config, head_dim),
+            norm_eps=config.rms_norm_eps,
+            head_norm=kind == "qwen3",
+            qkv_bias=attention_bias or kind == "qwen2",
+            output_bias=attention_bias,
+            mlp_bias=kind == "llama" and config.mlp_bias,
+        )
+
+
+def check_model_type(kind: object) -> None:
+    if kind not in MODEL_TYPES:
+        raise CheckpointError(
+            f"the architecture {kind!r} is not supported; supported: {', '.join(MODEL_TYPES)}"
+        )
+
+
+def _windows(config: Any) -> tuple[int | None, ...]:
+    layers = range(config.num_hidden_layers)
+    if config.model_type == "llama":
+        return tuple(None for _ in layers)
+    if config.model_type == "mistral":
+        return tuple(config.sliding_window for _ in layers)
+    window = config.sliding_window if config.use_sliding_window else None
+    kinds = getattr(config, "layer_types", None)
+    if kinds is None:
+        return tuple(window if layer >= config.max_window_layers else None for layer in layers)
+    window_of = {"full_attention": None, "sliding_attention": window}
+    if unknown := set(kinds) - set(window_of):
+        raise CheckpointError(f"layer_types {sorted(unknown)} are not supported")
+    return tuple(window_of[kind] for kind in kinds)

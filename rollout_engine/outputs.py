@@ -1,0 +1,136 @@
+"""What the engine returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+if TYPE_CHECKING:
+    import torch
+
+FinishReason = Literal["stop", "length", "pruned", "aborted"]
+
+
+@dataclass(kw_only=True)
+class Rollout:
+    """One sample. The lists have an entry for each new token, the one that ended it included."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    """Under the distribution really sampled from; 0.0 when greedy."""
+    raw_logprobs: list[float]
+    """Log-softmax of the model's untouched logits."""
+    tempered_logprobs: list[float]
+    """After temperature alone, which is what a trainer recomputes; the raw ones when greedy."""
+    versions: list[int]
+    """The version of the weights that sampled each token."""
+    text: str | None
+    """Without special tokens, cut before a stop string. None without a tokenizer."""
+    finish_reason: FinishReason
+    index: int
+    """The index that keyed its noise."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """When asked for: the likeliest ids at each position, best first, with raw log-probabilities."""
+    survival_probability: float = 1.0
+    reused_tokens: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class GroupTensors(Mapping[str, "torch.Tensor"]):
+    """A group as padded CPU tensors, a row for each rollout. Read by attribute or by key."""
+
+    input_ids: torch.Tensor
+    """[n, context + longest]: the prompt, any `prefix`, the completion, then padding."""
+    attention_mask: torch.Tensor
+    completion_ids: torch.Tensor
+    """[n, longest], like all below: the last columns of `input_ids`."""
+    completion_mask: torch.Tensor
+    logprobs: torch.Tensor
+    raw_logprobs: torch.Tensor
+    tempered_logprobs: torch.Tensor
+    versions: torch.Tensor
+    """-1 in the padding."""
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        tensor: torch.Tensor = vars(self)[name]
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return (item.name for item in fields(self))
+
+    def __len__(self) -> int:
+        return len(fields(self))
+
+
+@dataclass(kw_only=True)
+class Group:
+    """The rollouts of one prompt."""
+
+    prompt_ids: list[int]
+    seed: int
+    rollouts: list[Rollout]
+    prefix_ids: list[int] = field(default_factory=list)
+    """The `prefix` that the rollouts went on from. They do not repeat it."""
+    pad_token_id: int = 0
+
+    def __len__(self) -> int:
+        return len(self.rollouts)
+
+    def __iter__(self) -> Iterator[Rollout]:
+        return iter(self.rollouts)
+
+    @overload
+    def __getitem__(self, index: int) -> Rollout: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Rollout]: ...
+    def __getitem__(self, index: int | slice) -> Rollout | list[Rollout]:
+        return self.rollouts[index]
+
+    def to_tensors(self) -> GroupTensors:
+        """Pads on the right. Masks come from lengths, so an end token equal to the pad counts."""
+        import torch
+
+        longest = max(len(rollout.token_ids) for rollout in self)
+
+        def padded(rows: list[list[Any]], fill: float, dtype: torch.dtype) -> torch.Tensor:
+            filled = [row + [fill] * (longest - len(row)) for row in rows]
+            return torch.tensor(filled, dtype=dtype, device="cpu")
+
+        ids = padded([r.token_ids for r in self], self.pad_token_id, torch.int64)
+        mask = padded([[1] * len(r.token_ids) for r in self], 0, torch.int64)
+        context = ids.new_tensor(self.prompt_ids + self.prefix_ids).expand(len(self), -1)
+        return GroupTensors(
+            input_ids=torch.cat([context, ids], dim=1),
+            attention_mask=torch.cat([torch.ones_like(context), mask], dim=1),
+            completion_ids=ids,
+            completion_mask=mask,
+            logprobs=padded([r.logprobs for r in self], 0.0, torch.float32),
+            raw_logprobs=padded([r.raw_logprobs for r in self], 0.0, torch.float32),
+            tempered_logprobs=padded([r.tempered_logprobs for r in self], 0.0, torch.float32),
+            versions=padded([r.versions for r in self], -1, torch.int64),
+        )
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a call has come. Its `progress` callback gets one after every step."""
+
+    finished_rollouts: int
+    total_rollouts: int
+    generated_tokens: int
+
+
+@dataclass
+class Stats:
+    """Running totals since the engine was made."""
+
+    forward_steps: int = 0
+    prefill_tokens: int = 0
+    """Computed, not served from the cache. Includes what is computed again after preemption."""
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+    kv_tokens_in_use: int = 0
+    """Now, not a total: the size of the pages that live sequences hold."""

@@ -1,0 +1,47 @@
+"""From a plan to samples."""
+
+from dataclasses import replace
+
+import torch
+
+from rollout_engine.errors import NumericalError
+from rollout_engine.kernels.layout import PAGE_SIZE, Ints
+from rollout_engine.kernels.sampling import INVALID_TOKEN, Samples
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.scheduling.plan import StepPlan
+from rollout_engine.scheduling.scheduler import Limits
+
+# Logits are the widest activations by far, so they are made and used a few rows at a time.
+_LOGIT_ROWS = 64
+
+
+class Runner:
+    def __init__(self, model: Decoder, limits: Limits, context: int, always_banned: Ints) -> None:
+        spec, kernels = model.spec, model.kernels
+        self._kernels = kernels
+        self._always_banned = always_banned
+        rotary = spec.rope.table(min(context, limits.pages * PAGE_SIZE))
+        cache = self._cache = kernels.new_cache(spec.cache_shape, limits.pages, rotary)
+        tokens = torch.zeros(limits.max_step_tokens, dtype=torch.int32, device="cpu")
+        hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")
+        self._forward = kernels.capture(lambda tokens: model.forward(tokens, cache), tokens)
+        self._logits = kernels.capture(model.logits, hidden)
+
+    def run(self, plan: StepPlan) -> Samples:
+        if len(plan.copies):
+            self._cache.copy_pages(plan.copies)
+        self._cache.plan(plan.layout)
+        hidden = self._forward(torch.from_numpy(plan.tokens))
+
+        samples = Samples.empty(plan.draws)
+        for start in range(0, len(plan.sample_rows), _LOGIT_ROWS):
+            part = slice(start, start + _LOGIT_ROWS)
+            logits = self._logits(hidden.index_select(0, torch.from_numpy(plan.sample_rows[part])))
+            draws = replace(plan.draws, rows=plan.draws.rows[part])
+            self._kernels.sample(logits, draws, self._always_banned, samples[part])
+        if (samples.tokens == INVALID_TOKEN).any():
+            raise NumericalError(
+                "the model's logits hold NaN or infinity, so no token can be drawn; "
+                "check the weights for NaN, or for an overflow in float16"
+            )
+        return samples

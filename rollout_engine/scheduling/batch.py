@@ -1,0 +1,112 @@
+"""The running sequences as arrays, so that planning a step has no loop over them."""
+
+from bisect import bisect_left
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout_engine.kernels.layout import PAGE_SIZE, Ints, Records
+from rollout_engine.kernels.sampling import DRAW
+from rollout_engine.scheduling.sequence import Sequence
+
+rank_of = attrgetter("rank")
+
+
+class Batch:
+    """A sequence is a count of computed tokens catching up with its known tokens.
+
+    Arrays are indexed by a sequence's slot, and grow as sequences get more or longer.
+    """
+
+    def __init__(self) -> None:
+        self.sequences: list[Sequence] = []  # by rank, which keeps siblings together
+        self._order: Ints | None = None
+        self._free_slots: list[int] = []
+
+        self.tokens: Ints = np.zeros((0, 0), np.int32)
+        self.pages: Ints = np.zeros((0, 0), np.int32)
+        self.page_count: Ints = np.zeros(0, np.int32)
+        self.length: Ints = np.zeros(0, np.int32)  # known tokens
+        self.computed: Ints = np.zeros(0, np.int32)  # tokens whose KV is in the pages
+        self.scheduled: Ints = np.zeros(0, np.int32)  # tokens in the current step
+        self.stem_length: Ints = np.zeros(0, np.int32)
+        self.min_length: Ints = np.zeros(0, np.int32)  # below it, stop ids are banned
+        self.draws: Records = np.zeros(0, DRAW)
+
+    def __len__(self) -> int:
+        return len(self.sequences)
+
+    @property
+    def order(self) -> Ints:
+        """The slots of `sequences`."""
+        if self._order is None:
+            self._order = np.array([sequence.slot for sequence in self.sequences], np.int32)
+        return self._order
+
+    def add(self, sequence: Sequence, pages: list[int], computed: int) -> None:
+        if not self._free_slots:
+            self._add_slots()
+        self._widen(len(pages))
+        slot = sequence.slot = self._free_slots.pop()
+        self.sequences.insert(bisect_left(self.sequences, sequence.rank, key=rank_of), sequence)
+        self._order = None
+
+        self.tokens[slot, : sequence.length] = sequence.tokens()
+        self.pages[slot, : len(pages)] = pages
+        self.page_count[slot] = len(pages)
+        self.length[slot] = sequence.length
+        self.computed[slot] = computed
+        self.stem_length[slot] = sequence.stem_length
+        self.min_length[slot] = len(sequence.prompt) + sequence.rules.min_new_tokens
+        self.draws[slot] = sequence.rules.draw
+        self.draws["key"][slot] = sequence.key
+        self.draws["prompt_length"][slot] = len(sequence.prompt)
+        self.draws["history_row"][slot] = slot
+
+    def remove(self, sequence: Sequence) -> None:
+        del self.sequences[bisect_left(self.sequences, sequence.rank, key=rank_of)]
+        self._order = None
+        self._free_slots.append(sequence.slot)
+        sequence.slot = -1
+
+    def pages_of(self, sequence: Sequence) -> list[int]:
+        pages: list[int] = self.pages[sequence.slot, : self.page_count[sequence.slot]].tolist()
+        return pages
+
+    def slots_without_room(self) -> Ints:
+        """Those whose newest token starts a page."""
+        order = self.order
+        slots: Ints = order[self.length[order] > self.page_count[order] * PAGE_SIZE]
+        return slots
+
+    def append_pages(self, slots: Ints, pages: list[int]) -> None:
+        self._widen(int(self.page_count[slots].max()) + 1)
+        self.pages[slots, self.page_count[slots]] = pages
+        self.page_count[slots] += 1
+
+    def append_tokens(self, slots: Ints, tokens: Ints) -> None:
+        self.tokens[slots, self.length[slots]] = tokens
+        self.length[slots] += 1
+
+    def _add_slots(self) -> None:
+        old = len(self.length)
+        new = max(8, 2 * old)
+        for name, array in vars(self).items():
+            if isinstance(array, np.ndarray) and not name.startswith("_"):
+                setattr(self, name, _grown(array, (new, *array.shape[1:])))
+        self._free_slots += reversed(range(old, new))
+
+    def _widen(self, pages: int) -> None:
+        # One page more, for a sampled token that has no page yet.
+        if pages >= self.pages.shape[1]:
+            slots, width = len(self.pages), pages + 1 + pages // 2
+            self.pages = _grown(self.pages, (slots, width))
+            self.tokens = _grown(self.tokens, (slots, width * PAGE_SIZE))
+
+
+def _grown(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    grown = np.zeros(shape, array.dtype)
+    grown[tuple(map(slice, array.shape))] = array
+    return grown

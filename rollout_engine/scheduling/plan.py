@@ -1,0 +1,120 @@
+"""One step's work as flat arrays."""
+
+from dataclasses import dataclass
+from itertools import compress
+
+import numpy as np
+
+from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Ints, Layout, Records
+from rollout_engine.kernels.sampling import Draws
+from rollout_engine.scheduling.batch import Batch
+from rollout_engine.scheduling.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    # For the runner.
+    copies: Ints  # [count, (source page, target page)], made first
+    tokens: Ints  # [rows]
+    layout: Layout
+    sample_rows: Ints  # the row that each draw samples from
+    draws: Draws
+
+    # For the scheduler, when the samples come back.
+    drawers: list[Sequence]  # of each draw: running sequences, then their followers
+    drawing_slots: Ints  # of those running sequences
+    leaders: list[Sequence]  # those of them whose followers draw too
+    prefill_tokens: int
+
+
+def build_plan(batch: Batch, copies: list[tuple[int, int]]) -> StepPlan:
+    """Lays out the tokens that `batch.scheduled` grants, sequence after sequence."""
+    order = batch.order
+    slots = order[batch.scheduled[order] > 0]
+    counts, computed = batch.scheduled[slots], batch.computed[slots]
+    row_ends = np.cumsum(counts, dtype=np.int32)
+    row_slots = np.repeat(slots, counts)
+    positions = np.arange(len(row_slots), dtype=np.int32)
+    positions += np.repeat(computed + counts - row_ends, counts)
+    page_numbers, offsets = np.divmod(positions, PAGE_SIZE)
+    pages = batch.pages[slots, : page_numbers.max() + 1]
+    layout = Layout(
+        positions=positions,
+        slots=batch.pages[row_slots, page_numbers] * PAGE_SIZE + offsets,
+        pages=pages.ravel(),
+        segments=_segments(pages, batch.stem_length[slots], computed, counts, row_ends),
+    )
+
+    caught_up = batch.computed[order] + batch.scheduled[order] == batch.length[order]
+    drawing_slots = order[caught_up]
+    drawers = list(compress(batch.sequences, caught_up.tolist()))
+    last_rows = np.cumsum(batch.scheduled[order], dtype=np.int32)[caught_up] - 1
+    draws, banned = _draws(batch, drawing_slots, drawers)
+
+    # A prefill that ends gives its followers their first tokens too, each with its own noise.
+    stems = np.flatnonzero(batch.length[drawing_slots] == batch.stem_length[drawing_slots]).tolist()
+    leaders = [drawers[i] for i in stems if drawers[i].followers]
+    if leaders:
+        sources = [i for i in stems for _ in drawers[i].followers or ()]
+        followers = [follower for leader in leaders for follower in leader.followers or ()]
+        theirs = draws[sources]
+        theirs["key"] = [follower.key for follower in followers]
+        draws = np.concatenate([draws, theirs], dtype=draws.dtype)
+        last_rows = np.concatenate([last_rows, last_rows[sources]])
+        drawers += followers
+
+    return StepPlan(
+        copies=np.array(copies, np.int32).reshape(-1, 2),
+        tokens=batch.tokens[row_slots, positions],
+        layout=layout,
+        sample_rows=last_rows,
+        draws=Draws(draws, batch.tokens, banned),
+        drawers=drawers,
+        drawing_slots=drawing_slots,
+        leaders=leaders,
+        prefill_tokens=len(positions) - (len(drawing_slots) - len(stems)),
+    )
+
+
+def _segments(pages: Ints, stem_length: Ints, computed: Ints, counts: Ints, ends: Ints) -> Records:
+    """A segment for each run of sequences with the same stem, then one for each one's own pages."""
+    sequences, width = pages.shape
+    index = np.arange(sequences)
+    first_rows = ends - counts
+    shared = np.minimum(stem_length, computed) // PAGE_SIZE
+    # A page stands for every token up to its end, so the last shared page identifies a stem.
+    anchors = np.where(shared > 0, pages[index, shared - 1], -1)
+    firsts = np.flatnonzero(np.concatenate([[True], anchors[1:] != anchors[:-1]]))
+    run_ends = np.append(first_rows[firsts[1:]], ends[-1])
+    firsts, run_ends = firsts[shared[firsts] > 0], run_ends[shared[firsts] > 0]
+
+    segments = np.zeros(len(firsts) + sequences, SEGMENT)
+    segments["first_shift"] = NO_SHIFT
+    stems, own = segments[: len(firsts)], segments[len(firsts) :]
+    stems["first_page"] = firsts * width
+    stems["length"] = shared[firsts] * PAGE_SIZE
+    stems["first_row"] = first_rows[firsts]
+    stems["rows"] = run_ends - first_rows[firsts]
+    own["first_page"] = index * width + shared
+    own["first_position"] = shared * PAGE_SIZE
+    own["length"] = computed + counts - shared * PAGE_SIZE
+    own["first_row"] = first_rows
+    own["rows"] = counts
+    return segments
+
+
+def _draws(batch: Batch, slots: Ints, sequences: list[Sequence]) -> tuple[Records, Ints]:
+    """The sequences' next draws, and the stop ids that `min_new_tokens` still bans."""
+    draws = batch.draws.take(slots)
+    draws["position"] = batch.length[slots] - draws["prompt_length"]
+    banned: list[int] = []
+    young = np.flatnonzero(batch.length[slots] < batch.min_length[slots])
+    if len(young):
+        stop_ids = [sequences[i].rules.stop_ids for i in young.tolist()]
+        starts = {}
+        for ids in set(stop_ids):
+            starts[ids] = len(banned)
+            banned += ids
+        draws["first_banned"][young] = [starts[ids] for ids in stop_ids]
+        draws["banned_count"][young] = list(map(len, stop_ids))
+    return draws, np.array(banned, np.int32)

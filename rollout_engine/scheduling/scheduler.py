@@ -1,0 +1,220 @@
+"""Continuous batching over a paged cache: first come, first served."""
+
+import heapq
+from collections import deque
+from dataclasses import dataclass
+from itertools import compress, count
+
+import numpy as np
+
+from rollout_engine.cache.page_pool import PagePool
+from rollout_engine.cache.prefix_index import PrefixIndex
+from rollout_engine.kernels.layout import PAGE_SIZE
+from rollout_engine.kernels.sampling import INVALID_TOKEN, Samples
+from rollout_engine.outputs import Stats
+from rollout_engine.scheduling.batch import Batch, rank_of
+from rollout_engine.scheduling.plan import StepPlan, build_plan
+from rollout_engine.scheduling.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    pages: int
+    idle_pages: int
+    max_running: int
+    max_step_tokens: int
+
+
+class Scheduler:
+    """Call `schedule`, run the plan, and `commit` its samples; or `reset` if anything failed.
+
+    Every sequence must fit in the pool alone. Then it finishes: pages are always taken from the
+    highest rank, so the running sequence of lowest rank is never stopped.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.stats = Stats()
+        self._ranks = count()
+        self.reset()
+
+    def reset(self) -> None:
+        """Drops every sequence and cached prefix. Safe wherever an exception struck."""
+        self._index = PrefixIndex(PAGE_SIZE)
+        self.pool = PagePool(self.limits.pages, self.limits.idle_pages, self._index)
+        self._batch = Batch()
+        self._waiting: list[tuple[int, Sequence]] = []  # a heap
+        self._heirs: deque[Sequence] = deque()  # those waiting with inherited pages, by rank
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._batch or self._waiting)
+
+    def add(self, siblings: list[Sequence]) -> None:
+        """Queues sequences with the same tokens and rules. The first prefills for all."""
+        for sequence in siblings:
+            sequence.rank = next(self._ranks)
+        siblings[0].followers = siblings[1:]
+        self._enqueue(siblings[0])
+
+    def schedule(self) -> StepPlan:
+        self._make_room()
+        budget = self._continue_running()
+        copies = self._admit_waiting(budget)
+        return build_plan(self._batch, copies)
+
+    def commit(self, plan: StepPlan, samples: Samples) -> list[Sequence]:
+        """Returns the sequences that finished."""
+        batch, drawers = self._batch, plan.drawers
+        batch.computed[batch.order] += batch.scheduled[batch.order]
+        batch.append_tokens(plan.drawing_slots, samples.tokens[: len(plan.drawing_slots)])
+        ended = map(Sequence.append, drawers, samples.tokens.tolist(), *samples.logprobs.T.tolist())
+        finished = list(compress(drawers, ended))
+        if samples.top_tokens.size:
+            _record_top_logprobs(drawers, samples)
+
+        for leader in plan.leaders:
+            self._fork(leader)
+        for sequence in finished:
+            if sequence.slot >= 0:
+                self._stop_running(sequence)
+
+        self.stats.forward_steps += 1
+        self.stats.prefill_tokens += plan.prefill_tokens
+        self.stats.generated_tokens += len(drawers)
+        return finished
+
+    def audit(self) -> None:
+        """Asserts that the pool's counts are those of the pages that sequences really hold."""
+        running = [page for s in self._batch.sequences for page in self._batch.pages_of(s)]
+        waiting = [page for _, s in self._waiting for page in s.inherited or ()]
+        self.pool.audit(running + waiting)
+
+    def _make_room(self) -> None:
+        """Gives a page to each running sequence that needs one, preempting others if it must."""
+        batch = self._batch
+        while len(slots := batch.slots_without_room()) > self.pool.available:
+            last = batch.sequences[-1]
+            if self._heirs and (len(batch) == 1 or self._heirs[-1].rank > last.rank):
+                self._disinherit_last()
+            else:
+                self._stop_running(last)
+                self._enqueue(last)
+                self.stats.preemptions += 1
+        if len(slots):
+            batch.append_pages(slots, [self.pool.allocate() for _ in range(len(slots))])
+
+    def _continue_running(self) -> int:
+        """Shares the step's tokens out by rank, and returns how many are left."""
+        batch, order = self._batch, self._batch.order
+        pending = batch.length[order] - batch.computed[order]
+        ahead = np.cumsum(pending) - pending
+        granted = np.minimum(pending, np.maximum(self.limits.max_step_tokens - ahead, 0))
+        batch.scheduled[order] = granted
+        in_stem = batch.computed[order] < batch.stem_length[order]
+        for i in np.flatnonzero(in_stem).tolist():
+            self._publish_scheduled(batch.sequences[i])
+        return self.limits.max_step_tokens - int(granted.sum())
+
+    def _admit_waiting(self, budget: int) -> list[tuple[int, int]]:
+        """Starts sequences by rank while tokens, slots and pages last. Returns pages to copy."""
+        batch = self._batch
+        copies: list[tuple[int, int]] = []
+        free_slots = self.limits.max_running - len(batch)
+        while self._waiting and budget > 0 and free_slots > 0:
+            _, sequence = self._waiting[0]
+            if sequence.inherited is None:
+                started = self._start_from_index(sequence)
+            else:
+                started = self._start_from_inheritance(sequence, sequence.inherited, copies)
+            if started:
+                heapq.heappop(self._waiting)
+                granted = min(budget, sequence.length - int(batch.computed[sequence.slot]))
+                batch.scheduled[sequence.slot] = granted
+                self._publish_scheduled(sequence)
+                budget -= granted
+                free_slots -= 1 + len(sequence.followers or ())
+            elif batch:
+                break
+            else:
+                self._disinherit_last()
+        # Only now, so that no page is both a source and a target.
+        self.pool.release([source for source, _ in copies])
+        return copies
+
+    def _start_from_index(self, sequence: Sequence) -> bool:
+        # The last token is always computed, for its logits.
+        shared, chain = self._index.match(sequence.tokens()[:-1])
+        missing = _pages_for(sequence.length) - len(shared)
+        if not self._can_spare(missing + self.pool.count_idle(shared)):
+            return False
+        self.pool.retain(shared)
+        sequence.chain = chain
+        own = [self.pool.allocate() for _ in range(missing)]
+        self._batch.add(sequence, shared + own, computed=len(shared) * PAGE_SIZE)
+        return True
+
+    def _start_from_inheritance(
+        self, sequence: Sequence, pages: list[int], copies: list[tuple[int, int]]
+    ) -> bool:
+        """Shares the stem's full pages. Its next token goes into a copy of the partial one."""
+        if not self._can_spare(1):
+            return False
+        full = sequence.stem_length // PAGE_SIZE
+        own = self.pool.allocate()
+        copies += [(partial, own) for partial in pages[full:]]
+        self._heirs.popleft()
+        sequence.inherited = None
+        self._batch.add(sequence, [*pages[:full], own], computed=sequence.stem_length)
+        return True
+
+    def _can_spare(self, pages: int) -> bool:
+        # A page in reserve for each running sequence, or the newcomer is soon preempted again.
+        return pages + len(self._batch) <= self.pool.available
+
+    def _fork(self, leader: Sequence) -> None:
+        """Hands the prefill that just ended to the followers that it did not already finish."""
+        heirs = [follower for follower in leader.followers or () if not follower.finish_reason]
+        leader.followers = None
+        pages = self._batch.pages_of(leader)
+        self.pool.retain(pages, times=len(heirs))
+        for heir in heirs:
+            heir.inherited, heir.chain = pages, leader.chain
+            self._enqueue(heir)
+        self._heirs = deque(sorted([*self._heirs, *heirs], key=rank_of))
+
+    def _disinherit_last(self) -> None:
+        heir = self._heirs.pop()
+        self.pool.release(heir.inherited or [])
+        heir.inherited = None
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        """Gives its pages back. They stay in the index, for its own resumption or a next turn."""
+        self._publish(sequence, int(self._batch.computed[sequence.slot]))
+        self.pool.release(self._batch.pages_of(sequence))
+        self._batch.remove(sequence)
+
+    def _publish_scheduled(self, sequence: Sequence) -> None:
+        # Before they are computed: rows write before any reads, so this very step can share them.
+        slot = sequence.slot
+        self._publish(sequence, int(self._batch.computed[slot] + self._batch.scheduled[slot]))
+
+    def _publish(self, sequence: Sequence, length: int) -> None:
+        tokens, pages = self._batch.tokens[sequence.slot], self._batch.pages[sequence.slot]
+        sequence.chain = self._index.publish(sequence.chain, tokens[:length], pages)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        heapq.heappush(self._waiting, (sequence.rank, sequence))
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def _record_top_logprobs(sequences: list[Sequence], samples: Samples) -> None:
+    rows = zip(sequences, samples.top_tokens.tolist(), samples.top_logprobs.tolist(), strict=True)
+    for sequence, tokens, logprobs in rows:
+        if sequence.top_logprobs is not None:
+            top = dict(zip(tokens, logprobs, strict=True))
+            top.pop(INVALID_TOKEN, None)
+            sequence.top_logprobs.append(top)

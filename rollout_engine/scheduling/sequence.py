@@ -1,0 +1,74 @@
+"""One rollout on its way through the scheduler."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rollout_engine.cache.prefix_index import Chain
+from rollout_engine.kernels.layout import Ints, Records
+from rollout_engine.outputs import FinishReason
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Rules:
+    """How sequences sample and stop."""
+
+    draw: Records  # a DRAW with the fields that are the same for all of them
+    stop_ids: frozenset[int] = frozenset()
+    min_new_tokens: int = 0
+    ends_in_stop_string: Callable[[list[int]], bool] | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    prompt: Ints
+    rules: Rules
+    key: int  # of its noise
+    max_new_tokens: int
+    completion: list[int]  # starts as the caller's prefix, which has no log-probabilities
+    logprobs: list[float] = field(default_factory=list)
+    raw_logprobs: list[float] = field(default_factory=list)
+    tempered_logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] | None = None
+    finish_reason: FinishReason | None = None
+
+    # The scheduler's.
+    rank: int = 0  # lower runs first, and is preempted last
+    slot: int = -1  # in the Batch, while it runs
+    chain: Chain = field(default_factory=Chain)
+    followers: "list[Sequence] | None" = None  # siblings that wait for its prefill
+    inherited: list[int] | None = None  # pages of that prefill, held until it starts to run
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.completion)
+
+    @property
+    def stem_length(self) -> int:
+        """The tokens that it was given, and so shares with its siblings."""
+        return self.length - len(self.logprobs)
+
+    def tokens(self) -> Ints:
+        return np.concatenate([self.prompt, np.array(self.completion, np.int32)])
+
+    def append(self, token: int, logprob: float, raw: float, tempered: float) -> bool:
+        """Records a sampled token; True if it was the last."""
+        self.completion.append(token)
+        self.logprobs.append(logprob)
+        self.raw_logprobs.append(raw)
+        self.tempered_logprobs.append(tempered)
+        return self.check_finished()
+
+    def check_finished(self) -> bool:
+        completion, rules = self.completion, self.rules
+        if len(completion) > rules.min_new_tokens and (
+            completion[-1] in rules.stop_ids
+            or (rules.ends_in_stop_string and rules.ends_in_stop_string(completion))
+        ):
+            self.finish_reason = "stop"
+        elif len(completion) >= self.max_new_tokens:
+            self.finish_reason = "length"
+        else:
+            return False
+        return True

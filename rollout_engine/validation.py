@@ -1,0 +1,64 @@
+"""Checks of single arguments. Each returns the plain Python value, or names what is wrong."""
+
+import operator
+import reprlib
+from collections.abc import Collection
+from numbers import Real
+from typing import Any
+
+from rollout_engine.errors import ArgumentError, ArgumentTypeError
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool):
+        raise wrong_type(name, "an integer", value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise wrong_type(name, "an integer", value) from None
+    if not low <= number <= high:
+        raise ArgumentError(f"{name} must be from {low:,} to {high:,}, got {reprlib.repr(number)}")
+    return number
+
+
+def real(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
+    """A number in [low, high], or in (low, high] with `above`. NaN is in neither."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise wrong_type(name, "a number", value)
+    number: Any = value
+    if not low <= number <= high or (above and number == low):
+        limits = f"above {low:g} and at most" if above else f"from {low:g} to"
+        raise ArgumentError(f"{name} must be {limits} {high:g}, got {reprlib.repr(value)}")
+    return float(number)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise wrong_type(name, "True or False", value)
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ArgumentError(f"{name} must be one of {listed}, got {reprlib.repr(value)}")
+    return value
+
+
+def items(name: str, value: Any, limit: int) -> list[Any]:
+    """The elements of a list, tuple, set, array or tensor."""
+    if not is_list(value):
+        raise wrong_type(name, "a list", value)
+    if len(value) > limit:
+        raise ArgumentError(f"{name} has {len(value):,} items; the limit is {limit:,}")
+    return list(value.tolist() if hasattr(value, "tolist") else value)
+
+
+def is_list(value: Any) -> bool:
+    if isinstance(value, str | bytes | bytearray) or hasattr(value, "keys"):
+        return False
+    return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+
+
+def wrong_type(name: str, expected: str, value: Any) -> ArgumentTypeError:
+    return ArgumentTypeError(f"{name} must be {expected}, got {reprlib.repr(value)}")

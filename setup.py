@@ -1,0 +1,67 @@
+"""Builds rollout_engine._native. Everything else is in pyproject.toml."""
+
+import os
+import platform
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pybind11.setup_helpers import Pybind11Extension
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+# Contraction would let the compiler round one tile shape differently from another.
+FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-Wno-psabi"]
+
+# Only these files get more than the baseline instruction set, so a build runs on any processor.
+INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
+MACROS: list[tuple[str, str | None]] = []
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", *INSTRUCTION_SETS["avx2"]]
+    if os.environ.get("ROLLOUT_ENGINE_EMULATE_AVX512"):  # for tests: 16 lanes on any processor
+        INSTRUCTION_SETS["avx512"] = []
+        MACROS.append(("ROLLOUT_EMULATE_AVX512", None))
+
+
+class BuildNative(build_ext):
+    compiler: Any
+
+    def build_extension(self, ext: Extension) -> None:
+        ext.extra_objects = [
+            self.compiler.compile(
+                [f"csrc/cpu/isa/{name}.cpp"],
+                output_dir=self.build_temp,
+                include_dirs=ext.include_dirs,
+                extra_postargs=[*ext.extra_compile_args, *flags],
+            )[0]
+            for name, flags in INSTRUCTION_SETS.items()
+        ]
+        if self.has_openmp():
+            ext.extra_compile_args.append("-fopenmp")
+            ext.extra_link_args.append("-fopenmp")
+        super().build_extension(ext)
+
+    def has_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.c")
+            probe.write_text("#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n")
+            try:
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"])
+            except (CompileError, LinkError):
+                return False
+        return True
+
+
+native = Pybind11Extension(
+    "rollout_engine._native",
+    ["csrc/bindings.cpp", *sorted(map(str, Path("csrc/cpu").glob("*.cpp")))],
+    depends=sorted(str(path) for path in Path("csrc").rglob("*") if path.is_file()),
+    include_dirs=["csrc"],
+    define_macros=MACROS,
+    extra_compile_args=FLAGS,
+    cxx_std=17,
+)
+setup(ext_modules=[native], cmdclass={"build_ext": BuildNative})
