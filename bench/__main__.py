@@ -14,7 +14,7 @@ from bench.results import Results
 from bench.workloads import WORKLOADS
 
 Cap = tuple[frozenset[str], int]  # an engine, a workload or both, and the most repeats they get
-DEFAULT_CAPS = ["transformers=1"]
+DEFAULT_CAPS = ["transformers=1", "llamacpp:step=1"]  # minutes a run, and far from the best peer
 
 
 def parse_cap(text: str) -> Cap:

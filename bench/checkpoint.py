@@ -16,6 +16,7 @@ FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 
 class Checkpoint:
     def __init__(self, model: str) -> None:
+        transformers.utils.logging.disable_progress_bar()
         if Path(model).is_dir():
             self.folder = Path(model).resolve()
             self.name = self.folder.name  # results carry no local paths

@@ -22,6 +22,9 @@ LABELS = {
     "llamacpp": "llama.cpp f16",
     "transformers": "transformers fp32",
 }
+# Has malloc ask for huge pages, worth about a tenth to the peers where memory is the limit.
+# Our engine runs without it, as its users get it.
+PEER_VARIABLES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,13 @@ class Setup:
     python: Path
     module: str  # under bench.workers
     model: Path
+    variables: dict[str, str]
 
 
 def set_up(engine: str, cache: Path, checkpoint: Path) -> Setup:
     """Installs the engine and converts the checkpoint for it, where the cache lacks them."""
     if engine == OURS:
-        return Setup(Path(sys.executable), "ours", checkpoint)
+        return Setup(Path(sys.executable), "ours", checkpoint, {})
     peer, _, weights = engine.partition("-")
     if peer == "openvino":
         model = peers.openvino_model(cache, checkpoint, weights)
@@ -42,7 +46,7 @@ def set_up(engine: str, cache: Path, checkpoint: Path) -> Setup:
         model = peers.gguf_model(cache, checkpoint)
     else:
         model = checkpoint
-    return Setup(peers.environment(cache, peer), peer, model)
+    return Setup(peers.environment(cache, peer), peer, model, PEER_VARIABLES)
 
 
 class WorkerProcess:
@@ -51,10 +55,11 @@ class WorkerProcess:
     def __init__(self, setup: Setup, threads: int) -> None:
         self._module = setup.module
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        variables = {**setup.variables, "OMP_NUM_THREADS": str(threads)}
         self._process = subprocess.Popen(
             [setup.python, "-m", "bench.workers", setup.module, setup.model, str(threads)],
             cwd=peers.ROOT,
-            env={**os.environ, **peers.NO_TELEMETRY, "OMP_NUM_THREADS": str(threads)},
+            env={**os.environ, **peers.NO_TELEMETRY, **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from bench.engines import LABELS, OURS
 from bench.report import headline
@@ -18,7 +19,8 @@ def draw(results: Results, path: Path) -> None:
     panels = {name: s for name in results.workloads if (s := summarise(results, name))}
     columns = min(len(panels), 2)
     rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(10, 0.7 + rows * (0.85 + 0.3 * len(engines))), layout="constrained")
+    layout = ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.1)
+    figure = Figure(figsize=(10, 0.9 + rows * (1.0 + 0.3 * len(engines))), layout=layout)
     for index, (name, summaries) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, columns, index + 1)
         _bars(axes, engines, summaries, results.repeats)

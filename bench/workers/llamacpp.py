@@ -30,6 +30,7 @@ class Engine:
         }
         params = llama.llama_model_default_params()
         params.n_gpu_layers = 0
+        params.load_mode = llama.LLAMA_LOAD_MODE_NONE  # a mapped file would miss the huge pages
         self._model = llama.llama_model_load_from_file(model.encode(), params)
         if not self._model:
             raise RuntimeError(f"llama.cpp could not load {model}")
@@ -51,6 +52,7 @@ class Engine:
         # cells of other sequences. This pair was the fastest and the smallest of the four.
         params.kv_unified = True
         params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        # Room for the worst case, since a full cache is an error. llama.cpp touches all of it.
         params.n_ctx = sum(map(len, job.prompts)) + sequences * job.max_new_tokens
         self._context = llama.llama_init_from_model(self._model, params)
         if not self._context:

@@ -61,8 +61,9 @@ class Engine:
     def _submit(self, job: Job, index: int) -> Any:
         config = openvino_genai.GenerationConfig()
         config.do_sample = True
-        config.temperature, config.top_p, config.top_k = 1.0, 1.0, 0
-        config.logprobs = 1
+        config.temperature = 1.0  # top-k and top-p are off by default
+        # `logprobs` stays 0: sampling reports its token's log-probability anyway, as the harness
+        # checks, and the flag only adds a pass over the logits.
         config.num_return_sequences = job.n
         config.max_new_tokens = job.max_new_tokens
         config.ignore_eos = not job.stop_ids
