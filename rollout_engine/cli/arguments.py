@@ -1,0 +1,113 @@
+"""The commands and their flags. Defaults and limits belong to the engine, not to this file."""
+
+import argparse
+from typing import Any, NoReturn
+
+Flags = dict[str, dict[str, Any]]
+
+
+def _int(help: str) -> dict[str, Any]:
+    return {"type": int, "metavar": "N", "help": help}
+
+
+def _float(help: str) -> dict[str, Any]:
+    return {"type": float, "metavar": "X", "help": help}
+
+
+def _ids(help: str) -> dict[str, Any]:
+    return {"type": int, "nargs": "+", "action": "extend", "metavar": "ID", "help": help}
+
+
+SAMPLING: Flags = {
+    "n": _int("rollouts for each prompt (default: 1)"),
+    "max_new_tokens": _int("longest rollout (default: up to the context limit)"),
+    "min_new_tokens": _int("no stop before this many tokens"),
+    "seed": _int("default: a fresh one, recorded in the output"),
+    "temperature": _float("0 is greedy (default: 1)"),
+    "top_p": _float("keep the likeliest tokens up to this total probability"),
+    "top_k": _int("keep this many of the likeliest tokens"),
+    "min_p": _float("drop tokens below this share of the top probability"),
+    "repetition_penalty": _float("1 is off"),
+    "presence_penalty": _float("0 is off"),
+    "frequency_penalty": _float("0 is off"),
+    "stop": {"action": "append", "metavar": "TEXT", "help": "a stop string; may be repeated"},
+    "stop_token_ids": _ids("ids that end a rollout"),
+    "ignore_eos": {"action": "store_true", "help": "go on past end-of-sequence tokens"},
+    "first_index": _int("index of the first rollout, to split a group over runs"),
+    "prefix": _ids("completion ids so far, to go on from"),
+    "top_logprobs": _int("record this many of the likeliest tokens at each step"),
+}
+
+ENGINE: Flags = {
+    "device": {"help": "auto, cpu, cuda or cuda:N"},
+    "backend": {"help": "auto, cpu, cuda or reference"},
+    "dtype": {"help": "type of the weights (default: the checkpoint's)"},
+    "kv_dtype": {"metavar": "DTYPE", "help": "type of the KV cache"},
+    "memory_fraction": _float("size of the KV cache, as a share of the device's memory"),
+    "kv_cache_tokens": _int("size of the KV cache, in tokens"),
+    "prefix_cache_tokens": _int("cap on idle cached prefixes"),
+    "max_model_len": _int("context limit (default: the model's)"),
+    "max_running": _int("sequences in one step"),
+    "max_step_tokens": _int("tokens in one step"),
+    "threads": _int("CPU threads (default: the usable cores)"),
+    "tensor_parallel_size": _int("devices to split the model over"),
+    "batch_invariant": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "keep results independent of batching (default: on)",
+    },
+    "speculation": {"metavar": "MODE", "help": "auto, off or always"},
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="rollout-engine", description="Sample rollouts from a language model.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    generate = commands.add_parser(
+        "generate",
+        help="sample a group of rollouts for each prompt",
+        usage="%(prog)s --model MODEL (--prompts FILE | --prompt TEXT) [options]",
+        allow_abbrev=False,  # or every new flag could break someone's script
+    )
+    _add_generate_flags(generate)
+    info = commands.add_parser("info", help="show the back end, instruction set and versions")
+    info.add_argument("--json", action="store_true", help="print a JSON object")
+    for command in (generate, info):
+        command.add_argument("--traceback", action="store_true", help="show where an error arose")
+    return parser
+
+
+def given(args: argparse.Namespace, flags: Flags) -> dict[str, Any]:
+    """Those of `flags` that the user set, as keywords."""
+    return {name: value for name in flags if (value := getattr(args, name)) is not None}
+
+
+def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("input")
+    group.add_argument("--model", required=True, help="a Hugging Face model name or a folder")
+    source = group.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "--prompts", metavar="FILE", help="JSON Lines, JSON, Parquet or text; - is standard input"
+    )
+    source.add_argument("--prompt", metavar="TEXT", help="a single prompt")
+    layout = group.add_mutually_exclusive_group()
+    layout.add_argument("--column", metavar="NAME", help="the column that holds the prompts")
+    layout.add_argument("--plain", action="store_true", help="take each line of FILE literally")
+    group.add_argument("--chat", action="store_true", help="send text prompts as a user message")
+
+    group = parser.add_argument_group("output")
+    group.add_argument("--out", metavar="FILE", help="default: standard output")
+    group.add_argument(
+        "--format", choices=("jsonl", "text"), default="jsonl", help="default: jsonl"
+    )
+    group.add_argument("--quiet", action="store_true", help="no progress bar or summary")
+
+    for title, flags in (("sampling", SAMPLING), ("engine", ENGINE)):
+        group = parser.add_argument_group(title)
+        for name, spec in flags.items():
+            spellings = ["-n", "--n"] if name == "n" else ["--" + name.replace("_", "-")]
+            group.add_argument(*spellings, default=None, **spec)

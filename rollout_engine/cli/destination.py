@@ -1,0 +1,106 @@
+"""Where results go: standard output, a stream, or a file that is replaced whole."""
+
+import errno
+import os
+import secrets
+import shutil
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from rollout_engine.cli.errors import InputError
+
+_DESCRIPTORS = ("/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
+
+class Destination:
+    """Checked when made, untouched until `write`: a run that dies early leaves nothing behind."""
+
+    def __init__(self, path: str | None, protect: str | None = None) -> None:
+        self._path = None if path in ("-", "/dev/stdout") else path
+        self._is_stream = False
+        if self._path is not None:
+            with self._naming_errors():
+                self._check(self._path, protect)
+
+    def write(self, lines: Iterable[str]) -> None:
+        data = (f"{line}\n".encode() for line in lines)
+        with self._naming_errors(), self._open() as file:
+            file.writelines(data)
+
+    def _check(self, path: str, protect: str | None) -> None:
+        if os.path.isdir(path) or not os.path.basename(path):
+            raise InputError(f"--out needs a file name, not the folder {path!r}")
+        with suppress(FileNotFoundError):
+            status = os.stat(path)
+            if not os.access(path, os.W_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            is_file = stat.S_ISREG(status.st_mode)
+            self._is_stream = not is_file or path.startswith(_DESCRIPTORS)
+            if is_file and protect is not None and _is_same(status, protect):
+                raise InputError(f"--out {path} is the prompt file; choose another name")
+        if not self._is_stream:
+            with _scratch_beside(Path(os.path.realpath(path))) as probe:
+                probe.touch()
+
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        if self._path is None:
+            yield from _standard_output()
+        elif self._is_stream:
+            with open(self._path, "ab") as file:
+                yield file
+        else:
+            yield from _replacement(Path(os.path.realpath(self._path)))
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        """Blame the path that the user gave, not the scratch file."""
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            name = self._path or "standard output"
+            raise InputError(f"cannot write {name}: {error.strerror}") from error
+
+
+def _is_same(status: os.stat_result, source: str) -> bool:
+    try:
+        return os.path.samestat(status, os.stat(0 if source == "-" else source))
+    except OSError:  # the reader reports a missing prompt file
+        return False
+
+
+def _standard_output() -> Iterator[BinaryIO]:
+    try:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+    except OSError:
+        # Python flushes again at exit, and would complain a second time.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        raise
+
+
+def _replacement(target: Path) -> Iterator[BinaryIO]:
+    with _scratch_beside(target) as scratch:
+        with scratch.open("xb") as file:
+            with suppress(FileNotFoundError, PermissionError):  # a new file; a disk without modes
+                shutil.copymode(target, scratch)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(target)
+
+
+@contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    scratch = target.with_name(f".rollout-engine-{secrets.token_hex(8)}.tmp")
+    try:
+        yield scratch
+    finally:
+        scratch.unlink(missing_ok=True)
