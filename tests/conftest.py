@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from tiny import EOS, make_model, make_tokenizer
+
+from rollout_engine import RolloutEngine, _native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"instruction sets: {', '.join(_native.instruction_sets())}"
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def instruction_set(request, monkeypatch):
+    """Runs a test on each instruction set that this processor has."""
+    monkeypatch.setenv("ROLLOUT_ENGINE_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(params=[*_native.instruction_sets(), "reference"])
+def backend(request, monkeypatch):
+    """The same, and on the reference back end."""
+    if request.param == "reference":
+        return "reference"
+    monkeypatch.setenv("ROLLOUT_ENGINE_ISA", request.param)
+    return "cpu"
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return make_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model():
+    return make_model(eos_token_id=EOS, pad_token_id=EOS)
+
+
+@pytest.fixture
+def engine(model, tokenizer):
+    with RolloutEngine.from_model(model, tokenizer) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory, model, tokenizer):
+    folder = tmp_path_factory.mktemp("tiny")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

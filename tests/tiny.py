@@ -1,0 +1,81 @@
+"""Tiny random models, a byte-level tokenizer, and transformers as the oracle."""
+
+import copy
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOLERANCE = 2e-4
+EOS = 256
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def make_model(kind="llama", seed=0, dtype=torch.float32, **overrides):
+    """No size fits a vector width, and no norm or bias keeps its neutral initial value."""
+    settings = {
+        "vocab_size": 258,
+        "hidden_size": 60,
+        "intermediate_size": 77,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    if kind == "qwen3":
+        settings["head_dim"] = 18
+    config = AutoConfig.for_model(kind, **settings | copy.deepcopy(overrides))
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.data = (noise * 0.2 + ("norm" in name)).to(dtype)
+    return model
+
+
+def make_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>", "<|start|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        eos_token="<|end|>",
+        pad_token="<|end|>",
+        chat_template=CHAT_TEMPLATE,
+        clean_up_tokenization_spaces=False,
+    )
+
+
+def random_ids(length, seed=0, vocab_size=256):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(vocab_size, (length,), generator=generator).tolist()
+
+
+@torch.no_grad()
+def oracle_logits(model, prompt, completion):
+    """The logits from which each token of the completion was drawn."""
+    return model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1].double()
+
+
+def picked(logprobs, tokens):
+    return logprobs[range(len(tokens)), tokens].tolist()
+
+
+def largest_error(model, group):
+    """Of raw_logprobs against transformers in fp32."""
+    model = model if model.dtype == torch.float32 else copy.deepcopy(model).float()
+    errors = []
+    for rollout in group:
+        logprobs = oracle_logits(model, group.prompt_ids, rollout.token_ids).log_softmax(-1)
+        expected = picked(logprobs, rollout.token_ids)
+        errors += [abs(a - b) for a, b in zip(expected, rollout.raw_logprobs, strict=True)]
+    return torch.tensor(errors).max().item()  # NaN if any is
