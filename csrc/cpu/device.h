@@ -15,6 +15,15 @@ namespace rollout {
 // The instruction sets that this processor runs, best first.
 std::vector<const KernelTable*> supported_kernels();
 
+struct Part {
+  int64_t first, count;
+};
+
+inline Part even_part(int64_t total, int64_t parts, int64_t index) {
+  const int64_t first = total * index / parts;
+  return {first, total * (index + 1) / parts - first};
+}
+
 class Worker;
 
 class Device {
@@ -61,11 +70,11 @@ class Worker {
     device_.claimed_[(phase_ + 1) % 2][index_].value.store(0, std::memory_order_relaxed);
     for (int turn = 0; turn < team_size_; ++turn) {
       const int owner = (index_ + turn) % team_size_;
-      const int64_t begin = count * owner / team_size_, end = count * (owner + 1) / team_size_;
+      const Part share = even_part(count, team_size_, owner);
       std::atomic<int>& claimed = device_.claimed_[phase_ % 2][owner].value;
-      while (begin + claimed.load(std::memory_order_relaxed) < end) {
-        const int64_t next = begin + claimed.fetch_add(1, std::memory_order_relaxed);
-        if (next < end) task(next);
+      while (claimed.load(std::memory_order_relaxed) < share.count) {
+        const int next = claimed.fetch_add(1, std::memory_order_relaxed);
+        if (next < share.count) task(share.first + next);
       }
     }
     wait_for_team();

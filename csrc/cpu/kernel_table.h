@@ -68,8 +68,9 @@ struct KernelTable {
   const char* name;
   int lanes;
 
-  // y[:, outputs of the panel] = x @ panel, for `rows` rows.
-  void (*matmul)(const Panels& weights, int panel, const float* x, int rows, float* y);
+  // y[:, outputs of the panels] = x @ panels, for 1 to panels_per_task(rows) panels.
+  int (*panels_per_task)(int rows);
+  void (*matmul)(const Panels& weights, int first, int count, const float* x, int rows, float* y);
   void (*embed)(const Panels& weights, int token, float* y);
   // residual += x unless x is null; y = norm(residual) * weight.
   void (*add_rms_norm)(const float* x, float* residual, const float* weight, int size, float eps,

@@ -93,8 +93,8 @@ void KvCache::cut_tiles(int rows, Span<Segment> segments) {
       for (int row = begin; row < end; ++row) end = std::max(end, reach[row]);
       const int64_t size = end - begin, count = ceil_div(size, height);
       for (int64_t i = 0; i < count; ++i) {
-        const int first = size * i / count, last = size * (i + 1) / count;
-        tiles_.push_back({nullptr, 0, begin + first, last - first});
+        const Part part = even_part(size, count, i);
+        tiles_.push_back({nullptr, 0, int(begin + part.first), int(part.count)});
       }
     }
     // Share less only when a few large tasks would leave threads idle.

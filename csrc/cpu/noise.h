@@ -14,22 +14,22 @@ constexpr uint32_t kTokenStream = 0;
 // Below gumbel() of every word.
 constexpr float kLowestNoise = -3.14f;
 
-// Philox4x32-10 (Salmon et al., 2011) at the counter (stream, position, block, 0).
-static inline void philox(uint64_t key, uint32_t stream, uint32_t position, uint32_t block,
-                          uint32_t* words) {
-  uint32_t c0 = stream, c1 = position, c2 = block, c3 = 0;
-  uint32_t k0 = uint32_t(key), k1 = uint32_t(key >> 32);
+// Philox4x32-10 (Salmon et al., 2011), in place. A Word is 64 bits wide, or a vector of such, and
+// only its low half counts; multiply(word, factor) is the full product of that half.
+template <class Word, class Multiply>
+static inline __attribute__((always_inline)) void philox(uint64_t key, Word (&c)[4],
+                                                         Multiply multiply) {
+  uint64_t k0 = key, k1 = key >> 32;
 #pragma GCC unroll 10
   for (int round = 0; round < 10; ++round) {
-    const uint64_t p0 = uint64_t(0xD2511F53u) * c0, p1 = uint64_t(0xCD9E8D57u) * c2;
-    c0 = uint32_t(p1 >> 32) ^ c1 ^ k0;
-    c1 = uint32_t(p1);
-    c2 = uint32_t(p0 >> 32) ^ c3 ^ k1;
-    c3 = uint32_t(p0);
+    const Word p0 = multiply(c[0], 0xD2511F53u), p1 = multiply(c[2], 0xCD9E8D57u);
+    c[0] = (p1 >> 32) ^ (c[1] ^ k0);
+    c[1] = p1;
+    c[2] = (p0 >> 32) ^ (c[3] ^ k1);
+    c[3] = p0;
     k0 += 0x9E3779B9u;
     k1 += 0xBB67AE85u;
   }
-  words[0] = c0, words[1] = c1, words[2] = c2, words[3] = c3;
 }
 
 // Small words give large noise: floats are dense near 0, so the tail that lets rare tokens win
@@ -40,9 +40,9 @@ static inline double gumbel(uint32_t word) {
 }
 
 static inline double token_noise(uint64_t key, uint32_t position, int token) {
-  uint32_t words[4];
-  philox(key, kTokenStream, position, token / 4, words);
-  return gumbel(words[token % 4]);
+  uint64_t words[4] = {kTokenStream, position, uint64_t(token / 4), 0};
+  philox(key, words, [](uint32_t word, uint64_t factor) { return word * factor; });
+  return gumbel(uint32_t(words[token % 4]));
 }
 
 }  // namespace rollout

@@ -58,15 +58,17 @@ void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {
   use(matrix);
   use(x, matrix.panels().inputs);
   use(y, matrix.panels().outputs);
-  operations_.push_back(
-      [=, &matrix, matmul = device_.kernels().matmul](Worker& worker, int64_t rows) {
-        const int64_t panels = matrix.panel_count(), blocks = row_blocks(rows, x.columns);
-        worker.for_each(blocks * panels, [&](int64_t task) {
-          const int64_t block = task / panels;
-          const int64_t begin = rows * block / blocks, end = rows * (block + 1) / blocks;
-          matmul(matrix.panels(), task % panels, x.row(begin), end - begin, y.row(begin));
-        });
-      });
+  operations_.push_back([=, &matrix](Worker& worker, int64_t rows) {
+    const KernelTable& kernels = matrix.device().kernels();
+    const int64_t panels = matrix.panel_count(), blocks = row_blocks(rows, x.columns);
+    const int64_t fewest = ceil_div(panels, kernels.panels_per_task(rows));
+    const int64_t runs = std::min(panels, round_up(fewest, matrix.device().threads()));
+    worker.for_each(blocks * runs, [&](int64_t task) {
+      const auto [row, height] = even_part(rows, blocks, task / runs);
+      const auto [panel, count] = even_part(panels, runs, task % runs);
+      kernels.matmul(matrix.panels(), panel, count, x.row(row), height, y.row(row));
+    });
+  });
 }
 
 void Program::add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,

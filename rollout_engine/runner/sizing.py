@@ -9,7 +9,7 @@ from rollout_engine.scheduling.scheduler import Limits
 
 _MAX_RUNNING = 256
 _MAX_STEP_TOKENS = 1024
-_PREFIX_CACHE_BYTES = 128 << 20
+_PREFIX_CACHE_BYTES = 96 << 20
 _MAX_PAGES = 2**31 // PAGE_SIZE - 1  # slots are 32-bit
 
 

@@ -210,7 +210,7 @@ class TileAttention {
   void score_page(const Visit& visit, int index) {
     const PageRead& read = reads_[index];
     const int queries = visit.rows * group_;
-    Lookahead lookahead(upcoming(index + 1), 0, ceil_div(queries, kQueryRows));
+    Lookahead lookahead(upcoming(index + 1), ceil_div(queries, kQueryRows));
     for_each_tile<kQueryRows>(queries, [&](auto height, int first) {
       score_tile<decltype(height)::value>(queries_ + first * dim_, dim_, read.keys, lookahead,
                                           read.scores + first * kPageSize);
@@ -257,10 +257,10 @@ class TileAttention {
     }
 
     const int next = read_count_ + index + count, passes = ceil_div(queries, kQueryRows);
-    Lookahead lookaheads[kBlockPages] = {{upcoming(next), 0, passes},
-                                         {upcoming(next + 1), 0, passes},
-                                         {upcoming(next + 2), 0, passes},
-                                         {upcoming(next + 3), 0, passes}};
+    Lookahead lookaheads[kBlockPages] = {{upcoming(next), passes},
+                                         {upcoming(next + 1), passes},
+                                         {upcoming(next + 2), passes},
+                                         {upcoming(next + 3), passes}};
     for_each_tile<kQueryRows>(queries, [&](auto height, int q) {
       for (int d = 0; d < dim_; d += kPageSize) {
         weigh_tile<decltype(height)::value>(reads, count, q * kPageSize, (dim_ + d) * kPageSize,

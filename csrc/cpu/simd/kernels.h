@@ -10,8 +10,9 @@ namespace rollout {
 namespace {
 
 constexpr KernelTable make_table(const char* name) {
-  return {name,   kLanes, matmul,  embed,       add_rms_norm, store_kv, attend_scratch_bytes,
-          attend, peak,   sum_exp, noisy_argmax};
+  return {name,   kLanes,       panels_per_task, matmul,
+          embed,  add_rms_norm, store_kv,        attend_scratch_bytes,
+          attend, peak,         sum_exp,         noisy_argmax};
 }
 
 }  // namespace

@@ -33,6 +33,26 @@ double sum_exp(const float* logits, int size, float peak, float scale) {
   return total;
 }
 
+// The random words of a block of tokens.
+ROLLOUT_INLINE void fill_words(uint64_t key, uint64_t position, int first, uint32_t* words) {
+  constexpr int kCounters = kLogitBlock / 4, kWidth = kLanes / 2;
+  static constexpr uint64_t kSteps[8] = {0, 1, 2, 3, 4, 5, 6, 7};
+  uint64_t pairs[2][kCounters];  // words 0 and 1 of each counter, and words 2 and 3
+  for (int i = 0; i < kCounters; i += kWidth) {
+    const Longs blocks = load<Longs>(kSteps) + uint64_t(first / 4 + i);
+    Longs c[4] = {Longs{} + kTokenStream, Longs{} + position, blocks, Longs{}};
+    philox(key, c, multiply_low);
+    for (int half = 0; half < 2; ++half) {
+      const Longs pair = (c[2 * half] & 0xffffffff) | c[2 * half + 1] << 32;
+      memcpy(&pairs[half][i], &pair, sizeof pair);
+    }
+  }
+  for (int i = 0; i < kCounters; ++i) {
+    memcpy(words + 4 * i, &pairs[0][i], 8);
+    memcpy(words + 4 * i + 2, &pairs[1][i], 8);
+  }
+}
+
 // An upper bound of gumbel(word) without a logarithm. The noise is at most -log(v), and a float's
 // bits, read as an integer, lie on a chord under its log2. The last term covers rounding.
 ROLLOUT_INLINE Floats noise_bound(Words words) {
@@ -50,9 +70,7 @@ int noisy_argmax(const float* logits, int size, float peak, float scale, uint64_
   for (int first = 0; first < size; first += kLogitBlock) {
     const int count = min(kLogitBlock, size - first);
     uint32_t words[kLogitBlock];
-    for (int i = 0; i < kLogitBlock / 4; ++i) {
-      philox(key, kTokenStream, position, first / 4 + i, words + 4 * i);
-    }
+    fill_words(key, position, first, words);
     float bounds[kLogitBlock];
     Floats highest = splat(-kInfinity);
     for (int i = 0; i < count; i += kLanes) {

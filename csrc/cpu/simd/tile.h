@@ -22,7 +22,10 @@ struct Float32Row {
 struct BFloat16Row {
   static constexpr int kVectors = 2, kBytes = 2 * kLanes * 2;
   static ROLLOUT_INLINE void read(const char* row, Floats* out) {
-    const Words pairs = load<Words>(row);
+    Words pairs = load<Words>(row);
+#if defined(ROLLOUT_INTRINSIC)
+    asm("" : "+v"(pairs));  // one load, not one for each use
+#endif
     out[0] = Floats(pairs << 16);
     out[1] = Floats(pairs & 0xffff0000u);
   }
@@ -42,13 +45,17 @@ struct Lookahead {
   intptr_t step;
 
   // Requests bytes from `start` at the rate that `passes` passes over an operand consume them.
-  Lookahead(const void* start, intptr_t offset, int passes)
-      : address(uintptr_t(start) + offset), step((kCacheLine + passes - 1) / passes) {}
+  Lookahead(const void* start, int passes)
+      : address(uintptr_t(start)), step((kCacheLine + passes - 1) / passes) {}
 
   ROLLOUT_INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
     address += step;
   }
+};
+
+struct NoLookahead {
+  void advance() {}
 };
 
 template <int Rows, class Reader>
@@ -70,30 +77,43 @@ struct Tile {
   }
 
   // sums[r] += a[r * stride + k] * b[k] for k in [0, depth)
+  template <class Ahead>
   ROLLOUT_INLINE void accumulate(const float* a, int64_t stride, const void* b, int depth,
-                                 Lookahead& lookahead) {
-    constexpr int kUnroll = 4;
+                                 Ahead& lookahead) {
+    constexpr int kUnroll = 8;
     const char* row = static_cast<const char*>(b);
-    Lookahead ahead = lookahead;
-    for (; depth >= kUnroll; depth -= kUnroll, a += kUnroll, row += kUnroll * Reader::kBytes) {
+    const float* inputs[Rows];
+    ROLLOUT_UNROLL
+    for (int r = 0; r < Rows; ++r) inputs[r] = a + r * stride;
+    Ahead ahead = lookahead;
+    for (; depth >= kUnroll; depth -= kUnroll) {
       ROLLOUT_UNROLL
       for (int line = 0; line < kUnroll * Reader::kBytes / kCacheLine; ++line) ahead.advance();
-      ROLLOUT_UNROLL
-      for (int k = 0; k < kUnroll; ++k) add_products(a + k, stride, row + k * Reader::kBytes);
+      add_products<kUnroll>(inputs, row);
     }
-    for (; depth > 0; --depth, ++a, row += Reader::kBytes) add_products(a, stride, row);
+    for (; depth > 0; --depth) add_products<1>(inputs, row);
     lookahead = ahead;
   }
 
  private:
-  ROLLOUT_INLINE void add_products(const float* a, int64_t stride, const char* row) {
-    Floats b[kVectors];
-    Reader::read(row, b);
+  template <int Depth>
+  ROLLOUT_INLINE void add_products(const float** inputs, const char*& row) {
+    ROLLOUT_UNROLL
+    for (int k = 0; k < Depth; ++k, row += Reader::kBytes) {
+      Floats b[kVectors];
+      Reader::read(row, b);
+      ROLLOUT_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Floats factor = splat(inputs[r][k]);
+        ROLLOUT_UNROLL
+        for (int v = 0; v < kVectors; ++v) fma_into(sums[r][v], factor, b[v]);
+      }
+    }
     ROLLOUT_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Floats factor = splat(a[r * stride]);
-      ROLLOUT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = fma(factor, b[v], sums[r][v]);
+      inputs[r] += Depth;
+      // Hides the stride, or GCC keeps an offset for every (row, k) and spills them.
+      asm("" : "+r"(inputs[r]));
     }
   }
 };

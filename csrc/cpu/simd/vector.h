@@ -30,6 +30,8 @@
 // Accumulators stay in registers only if every loop over them is unrolled early.
 #define ROLLOUT_UNROLL _Pragma("GCC unroll 16")
 
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed words are little-endian");
+
 namespace rollout {
 namespace {
 
@@ -39,6 +41,7 @@ constexpr float kInfinity = __builtin_inff();
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
 
 ROLLOUT_INLINE int min(int a, int b) { return a < b ? a : b; }
 ROLLOUT_INLINE int max(int a, int b) { return a > b ? a : b; }
@@ -80,6 +83,18 @@ ROLLOUT_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// sum = fma(a, b, sum), in the register that holds `sum`. Left to choose among the forms of the
+// instruction, GCC moves accumulators around and spills from a tile that needs every register.
+ROLLOUT_INLINE void fma_into(Floats& sum, Floats a, Floats b) {
+#if defined(ROLLOUT_INTRINSIC)
+  Floats result = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+  sum = result;
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
 ROLLOUT_INLINE Floats load_float16(const void* source) {
 #if defined(ROLLOUT_INTRINSIC)
   using Packed = long long __attribute__((vector_size(2 * kLanes)));
@@ -92,6 +107,16 @@ ROLLOUT_INLINE Floats load_float16(const void* source) {
   const Words normal = (magnitude << 13) + ((127 - 15) << 23);
   const Words finite = magnitude < 0x400 ? subnormal : normal;
   return Floats((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (half >> 15 << 31));
+#endif
+}
+
+// The 64-bit products of the low halves.
+ROLLOUT_INLINE Longs multiply_low(Longs words, uint64_t factor) {
+#if defined(ROLLOUT_INTRINSIC)
+  using Native = long long __attribute__((vector_size(4 * kLanes)));
+  return Longs(ROLLOUT_INTRINSIC(mul_epu32)(Native(words), Native(Longs{} + factor)));
+#else
+  return (words & 0xffffffff) * factor;
 #endif
 }
 
