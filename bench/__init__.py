@@ -1,1 +1,3 @@
 """Side-by-side benchmarks of rollout_engine and its peers: `python -m bench --help`."""
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import machine, peers, plot, report
+from bench import MODEL, machine, peers, plot, report
 from bench.engines import LABELS, set_up
 from bench.harness import Harness
 from bench.results import Results
 from bench.workloads import WORKLOADS
+from rollout_engine.host import usable_cores
 
 Cap = tuple[frozenset[str], int]  # an engine, a workload or both, and the most repeats they get
 DEFAULT_CAPS = ["transformers=1", "llamacpp:step=1"]  # minutes a run, and far from the best peer
@@ -40,7 +41,7 @@ def positive(text: str) -> int:
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add("--model", default=MODEL, help="a hub name or a folder")
     for flag, names in (("--engines", list(LABELS)), ("--workloads", list(WORKLOADS))):
         add(flag, nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     add("--repeats", type=positive, default=3, help="default: %(default)s")
@@ -53,7 +54,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help="fewer repeats for an ENGINE, a WORKLOAD or an ENGINE:WORKLOAD; 0 skips it, and the "
         f"flag alone lifts the default, {' '.join(DEFAULT_CAPS)}",
     )
-    add("--threads", type=positive, default=machine.usable_cores(), help="default: %(default)s")
+    add("--threads", type=positive, default=usable_cores(), help="default: %(default)s")
     add("--out", type=Path, default="build/bench/results.json", help="default: %(default)s")
     add("--plot", type=Path, default="build/bench/throughput.png", help="default: %(default)s")
     add("--cache", type=Path, default=peers.default_cache(), help="for peers and converted models")

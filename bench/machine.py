@@ -8,16 +8,11 @@ from pathlib import Path
 
 from bench.peers import BenchError
 from bench.roofline import Limits
+from rollout_engine.host import usable_cores, usable_memory
 
 PROBE = Path(__file__).with_name("probe.c")
 FLAGS = ("-O3", "-march=native", "-fopenmp", "-ffp-contract=fast")
 NOTABLE_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve")
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def describe() -> dict[str, str]:
@@ -25,13 +20,12 @@ def describe() -> dict[str, str]:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
     features = (fields.get("flags") or fields.get("Features", "")).split()
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return {
         "cpu": fields.get("model name") or platform.machine(),
         "family_model": f"{fields.get('cpu family', '?')}/{fields.get('model', '?')}",
         "features": " ".join(name for name in NOTABLE_FEATURES if name in features),
         "cores": str(usable_cores()),
-        "memory": f"{memory / 2**30:.0f} GiB",
+        "memory": f"{usable_memory() / 2**30:.0f} GiB",
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
     }

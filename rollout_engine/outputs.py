@@ -31,7 +31,7 @@ class Rollout:
     index: int
     """The index that keyed its noise."""
     top_logprobs: list[dict[int, float]] | None = None
-    """When asked for: the likeliest ids at each position, best first, with raw log-probabilities."""
+    """If asked for: each position's likeliest ids, best first, with raw log-probabilities."""
     survival_probability: float = 1.0
     reused_tokens: int = 0
 

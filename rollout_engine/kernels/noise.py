@@ -1,4 +1,4 @@
-"""Addressed noise, as docs/sampling.md defines it. Seeds must keep their meaning: never change it."""
+"""Addressed noise, as docs/sampling.md defines it. Users' seeds depend on every detail."""
 
 import hashlib
 import struct

@@ -107,7 +107,11 @@ class ReferenceKernels:
         return _rms_norm(residual, weight, eps)
 
     def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
-        return torch.autocast("cpu", enabled=False)(function)
+        def in_fp32(x: Tensor) -> Tensor:
+            with torch.autocast("cpu", enabled=False):  # the caller's trainer may have it on
+                return function(x)
+
+        return in_fp32
 
     def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
         for row, draw in enumerate(draws.rows):

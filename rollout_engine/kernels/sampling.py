@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from rollout_engine.kernels.layout import Ints, Records
 
 INVALID_TOKEN = -1  # drawn from logits that hold NaN or infinity
+LOGPROB_BYTES = 12  # of a row of Samples.logprobs
 
 # One token to draw.
 DRAW = np.dtype(
@@ -54,6 +55,10 @@ class Samples:
             np.full((rows, top), INVALID_TOKEN, np.int32),
             np.zeros((rows, top), np.float32),
         )
+
+    def packed_logprobs(self) -> list[bytes]:
+        rows: list[bytes] = self.logprobs.view(f"V{LOGPROB_BYTES}").ravel().tolist()
+        return rows
 
     def __getitem__(self, rows: slice) -> "Samples":
         return Samples(

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
@@ -52,10 +52,10 @@ def _failing_as(problem: str) -> Iterator[None]:
 
 def _download(name: str, revision: str | None) -> Path:
     with _failing_as(f"{name!r} is not a folder, and could not be fetched from the hub"):
-        fetch = partial(snapshot_download, name, revision=revision)
+        config = hf_hub_download(name, "config.json", revision=revision)
         # Refuse an architecture before downloading its weights.
-        ModelSpec.from_config(_read_config(Path(fetch(allow_patterns=["config.json"]))))
-        return Path(fetch(allow_patterns=_DOWNLOADS))
+        ModelSpec.from_config(_read_config(Path(config).parent))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADS))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import islice
 from os.path import commonprefix
 
+from rollout_engine.errors import ArgumentError
 from rollout_engine.requests.vocabulary import Vocabulary
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # how part of a character decodes
@@ -15,11 +16,15 @@ class StopStrings:
     """Stateless, so it gives the same answer for a rollout that was resumed or preempted."""
 
     def __init__(self, stops: Sequence[str], vocabulary: Vocabulary) -> None:
+        if vocabulary.tokenizer is None:
+            raise ArgumentError("stop needs a tokenizer, and this engine has none")
         self._stops = stops
         self._decode = vocabulary.decode
         self._silent = set(vocabulary.special_ids.values())
         self._window = max(len(stop.encode(errors="replace")) for stop in stops) + _MARGIN_TOKENS
-        self._last_characters = {_INCOMPLETE, *(stop[-1] for stop in stops)}
+        self._last_characters = {stop[-1] for stop in stops}
+        if not all(map(str.isascii, self._last_characters)):
+            self._last_characters.add(_INCOMPLETE)
         self._can_end: dict[int, bool] = {}
 
     def __call__(self, completion: list[int]) -> bool:

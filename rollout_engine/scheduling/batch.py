@@ -1,5 +1,6 @@
 """The running sequences as arrays, so that planning a step has no loop over them."""
 
+from array import array
 from bisect import bisect_left
 from operator import attrgetter
 from typing import Any
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from rollout_engine.kernels.layout import PAGE_SIZE, Ints, Records
 from rollout_engine.kernels.sampling import DRAW
 from rollout_engine.scheduling.sequence import Sequence
+
+Slots = NDArray[np.intp]  # the type that indexes without a conversion
 
 rank_of = attrgetter("rank")
 
@@ -22,7 +25,7 @@ class Batch:
 
     def __init__(self) -> None:
         self.sequences: list[Sequence] = []  # by rank, which keeps siblings together
-        self._order: Ints | None = None
+        self._order = array("i")
         self._free_slots: list[int] = []
 
         self.tokens: Ints = np.zeros((0, 0), np.int32)
@@ -39,19 +42,18 @@ class Batch:
         return len(self.sequences)
 
     @property
-    def order(self) -> Ints:
+    def order(self) -> Slots:
         """The slots of `sequences`."""
-        if self._order is None:
-            self._order = np.array([sequence.slot for sequence in self.sequences], np.int32)
-        return self._order
+        return np.array(self._order, np.intp)
 
     def add(self, sequence: Sequence, pages: list[int], computed: int) -> None:
         if not self._free_slots:
             self._add_slots()
         self._widen(len(pages))
         slot = sequence.slot = self._free_slots.pop()
-        self.sequences.insert(bisect_left(self.sequences, sequence.rank, key=rank_of), sequence)
-        self._order = None
+        place = bisect_left(self.sequences, sequence.rank, key=rank_of)
+        self.sequences.insert(place, sequence)
+        self._order.insert(place, slot)
 
         self.tokens[slot, : sequence.length] = sequence.tokens()
         self.pages[slot, : len(pages)] = pages
@@ -66,8 +68,8 @@ class Batch:
         self.draws["history_row"][slot] = slot
 
     def remove(self, sequence: Sequence) -> None:
-        del self.sequences[bisect_left(self.sequences, sequence.rank, key=rank_of)]
-        self._order = None
+        place = bisect_left(self.sequences, sequence.rank, key=rank_of)
+        del self.sequences[place], self._order[place]
         self._free_slots.append(sequence.slot)
         sequence.slot = -1
 
@@ -75,27 +77,27 @@ class Batch:
         pages: list[int] = self.pages[sequence.slot, : self.page_count[sequence.slot]].tolist()
         return pages
 
-    def slots_without_room(self) -> Ints:
+    def slots_without_room(self) -> Slots:
         """Those whose newest token starts a page."""
         order = self.order
-        slots: Ints = order[self.length[order] > self.page_count[order] * PAGE_SIZE]
+        slots: Slots = order[self.length[order] > self.page_count[order] * PAGE_SIZE]
         return slots
 
-    def append_pages(self, slots: Ints, pages: list[int]) -> None:
+    def append_pages(self, slots: Slots, pages: list[int]) -> None:
         self._widen(int(self.page_count[slots].max()) + 1)
         self.pages[slots, self.page_count[slots]] = pages
         self.page_count[slots] += 1
 
-    def append_tokens(self, slots: Ints, tokens: Ints) -> None:
+    def append_tokens(self, slots: Slots, tokens: Ints) -> None:
         self.tokens[slots, self.length[slots]] = tokens
         self.length[slots] += 1
 
     def _add_slots(self) -> None:
         old = len(self.length)
         new = max(8, 2 * old)
-        for name, array in vars(self).items():
-            if isinstance(array, np.ndarray) and not name.startswith("_"):
-                setattr(self, name, _grown(array, (new, *array.shape[1:])))
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                setattr(self, name, _grown(value, (new, *value.shape[1:])))
         self._free_slots += reversed(range(old, new))
 
     def _widen(self, pages: int) -> None:
@@ -106,7 +108,7 @@ class Batch:
             self.tokens = _grown(self.tokens, (slots, width * PAGE_SIZE))
 
 
-def _grown(array: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    grown = np.zeros(shape, array.dtype)
-    grown[tuple(map(slice, array.shape))] = array
+def _grown(old: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    grown = np.zeros(shape, old.dtype)
+    grown[tuple(map(slice, old.shape))] = old
     return grown

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Ints, Layout, Records
 from rollout_engine.kernels.sampling import Draws
-from rollout_engine.scheduling.batch import Batch
+from rollout_engine.scheduling.batch import Batch, Slots
 from rollout_engine.scheduling.sequence import Sequence
 
 
@@ -22,7 +22,7 @@ class StepPlan:
 
     # For the scheduler, when the samples come back.
     drawers: list[Sequence]  # of each draw: running sequences, then their followers
-    drawing_slots: Ints  # of those running sequences
+    drawing_slots: Slots  # of those running sequences
     leaders: list[Sequence]  # those of them whose followers draw too
     prefill_tokens: int
 
@@ -30,7 +30,8 @@ class StepPlan:
 def build_plan(batch: Batch, copies: list[tuple[int, int]]) -> StepPlan:
     """Lays out the tokens that `batch.scheduled` grants, sequence after sequence."""
     order = batch.order
-    slots = order[batch.scheduled[order] > 0]
+    scheduled = batch.scheduled[order]
+    slots = order[scheduled > 0]
     counts, computed = batch.scheduled[slots], batch.computed[slots]
     row_ends = np.cumsum(counts, dtype=np.int32)
     row_slots = np.repeat(slots, counts)
@@ -45,10 +46,10 @@ def build_plan(batch: Batch, copies: list[tuple[int, int]]) -> StepPlan:
         segments=_segments(pages, batch.stem_length[slots], computed, counts, row_ends),
     )
 
-    caught_up = batch.computed[order] + batch.scheduled[order] == batch.length[order]
+    caught_up = batch.computed[order] + scheduled == batch.length[order]
     drawing_slots = order[caught_up]
     drawers = list(compress(batch.sequences, caught_up.tolist()))
-    last_rows = np.cumsum(batch.scheduled[order], dtype=np.int32)[caught_up] - 1
+    last_rows = np.cumsum(scheduled, dtype=np.int32)[caught_up] - 1
     draws, banned = _draws(batch, drawing_slots, drawers)
 
     # A prefill that ends gives its followers their first tokens too, each with its own noise.
@@ -103,7 +104,7 @@ def _segments(pages: Ints, stem_length: Ints, computed: Ints, counts: Ints, ends
     return segments
 
 
-def _draws(batch: Batch, slots: Ints, sequences: list[Sequence]) -> tuple[Records, Ints]:
+def _draws(batch: Batch, slots: Slots, sequences: list[Sequence]) -> tuple[Records, Ints]:
     """The sequences' next draws, and the stop ids that `min_new_tokens` still bans."""
     draws = batch.draws.take(slots)
     draws["position"] = batch.length[slots] - draws["prompt_length"]

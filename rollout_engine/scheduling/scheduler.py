@@ -65,10 +65,10 @@ class Scheduler:
 
     def commit(self, plan: StepPlan, samples: Samples) -> list[Sequence]:
         """Returns the sequences that finished."""
-        batch, drawers = self._batch, plan.drawers
-        batch.computed[batch.order] += batch.scheduled[batch.order]
+        batch, order, drawers = self._batch, self._batch.order, plan.drawers
+        batch.computed[order] += batch.scheduled[order]
         batch.append_tokens(plan.drawing_slots, samples.tokens[: len(plan.drawing_slots)])
-        ended = map(Sequence.append, drawers, samples.tokens.tolist(), *samples.logprobs.T.tolist())
+        ended = map(Sequence.append, drawers, samples.tokens.tolist(), samples.packed_logprobs())
         finished = list(compress(drawers, ended))
         if samples.top_tokens.size:
             _record_top_logprobs(drawers, samples)

@@ -7,6 +7,7 @@ import numpy as np
 
 from rollout_engine.cache.prefix_index import Chain
 from rollout_engine.kernels.layout import Ints, Records
+from rollout_engine.kernels.sampling import LOGPROB_BYTES
 from rollout_engine.outputs import FinishReason
 
 
@@ -27,9 +28,7 @@ class Sequence:
     key: int  # of its noise
     max_new_tokens: int
     completion: list[int]  # starts as the caller's prefix, which has no log-probabilities
-    logprobs: list[float] = field(default_factory=list)
-    raw_logprobs: list[float] = field(default_factory=list)
-    tempered_logprobs: list[float] = field(default_factory=list)
+    packed_logprobs: bytearray = field(default_factory=bytearray)  # one append a token, no floats
     top_logprobs: list[dict[int, float]] | None = None
     finish_reason: FinishReason | None = None
 
@@ -47,17 +46,20 @@ class Sequence:
     @property
     def stem_length(self) -> int:
         """The tokens that it was given, and so shares with its siblings."""
-        return self.length - len(self.logprobs)
+        return self.length - len(self.packed_logprobs) // LOGPROB_BYTES
 
     def tokens(self) -> Ints:
         return np.concatenate([self.prompt, np.array(self.completion, np.int32)])
 
-    def append(self, token: int, logprob: float, raw: float, tempered: float) -> bool:
+    def logprobs(self) -> list[list[float]]:
+        """The sampled, raw and tempered log-probabilities of the new tokens."""
+        rows = np.frombuffer(self.packed_logprobs, np.float32).reshape(-1, 3)
+        return [column.tolist() for column in rows.T]
+
+    def append(self, token: int, logprobs: bytes) -> bool:
         """Records a sampled token; True if it was the last."""
         self.completion.append(token)
-        self.logprobs.append(logprob)
-        self.raw_logprobs.append(raw)
-        self.tempered_logprobs.append(tempered)
+        self.packed_logprobs += logprobs
         return self.check_finished()
 
     def check_finished(self) -> bool:

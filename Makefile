@@ -1,0 +1,55 @@
+# Each target first makes .venv and builds the extension, if they are out of date.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find csrc -type f) setup.py pyproject.toml
+PINS := third_party/requirements-dev.txt
+
+.PHONY: demo test lint bench test-full test-avx512-emulated test-oldest
+
+demo: .venv/.engine
+	$(BIN)/rollout-engine generate --model HuggingFaceTB/SmolLM2-135M-Instruct \
+		--prompts examples/prompts.jsonl -n 4 --max-new-tokens 96 --temperature 0.7 --seed 0 \
+		--format text
+
+test: .venv/.dev
+	$(BIN)/pytest -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(shell find csrc -type f)
+
+bench: .venv/.dev
+	$(BIN)/python -m bench $(ARGS)
+
+test-full: test test-avx512-emulated test-oldest
+
+# The 16-lane kernels in plain vector code, on any x86 processor, under the sanitizers.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+test-avx512-emulated: .venv/.dev
+	rm -rf build/emulated
+	ROLLOUT_ENGINE_EMULATE_AVX512=1 CPPFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" \
+		$(BIN)/python setup.py -q build --force --build-base build/emulated \
+		--build-lib build/emulated/lib
+	cd build/emulated/lib && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(CURDIR)/$(BIN)/python -m pytest -o pythonpath= --capture=sys \
+		$(addprefix $(CURDIR)/tests/test_,kernels.py noise.py models.py one_rule.py sampler.py) \
+		-k "not rare and not counts_fit and not (test_the_one_rule and not avx512)"
+
+# An installed wheel beside the oldest transformers that pyproject.toml allows.
+test-oldest:
+	$(PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install -q -r third_party/requirements-oldest.txt .
+	build/oldest/bin/pytest -q -o pythonpath= --ignore tests/test_bench.py
+
+.venv/.engine: $(NATIVE) $(PINS)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c $(PINS) -e .
+	touch $@
+
+.venv/.dev: .venv/.engine
+	$(BIN)/pip install -q -r $(PINS)
+	touch $@

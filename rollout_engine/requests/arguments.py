@@ -1,0 +1,55 @@
+"""A call's prompts as a list, and its keywords as parameters for each of them."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, SamplingParams
+from rollout_engine.errors import ArgumentError, ArgumentTypeError, PromptError
+from rollout_engine.validation import is_list, items, wrong_type
+
+_PER_PROMPT = ("n", "seed", "max_new_tokens")
+
+
+def list_prompts(prompts: Any) -> list[Any]:
+    if (
+        isinstance(prompts, str | bytes)
+        or hasattr(prompts, "keys")
+        or not isinstance(prompts, Iterable)
+    ):
+        raise wrong_type("prompts", "a list of prompts (generate_group takes one)", prompts)
+    listed = list(islice(prompts, MAX_ROLLOUTS_PER_CALL + 1))
+    _check_total(len(listed))
+    return listed
+
+
+def split_params(
+    keywords: dict[str, Any], prompts: int
+) -> tuple[SamplingParams, list[SamplingParams]]:
+    """What all prompts have in common, and each prompt's own parameters."""
+    lists = {
+        name: items(name, keywords[name], MAX_ROLLOUTS_PER_CALL)
+        for name in _PER_PROMPT
+        if is_list(keywords.get(name))
+    }
+    for name, values in lists.items():
+        if len(values) != prompts:
+            raise ArgumentError(f"{name} has {len(values)} values for {prompts} prompts")
+    common = SamplingParams(**{k: v for k, v in keywords.items() if k not in lists})
+    per_prompt = [common] * prompts
+    for index, row in enumerate(zip(*lists.values(), strict=True)):
+        try:
+            per_prompt[index] = replace(common, **dict(zip(lists, row, strict=True)))
+        except (ArgumentError, ArgumentTypeError) as error:
+            raise PromptError(index, str(error)) from None
+    _check_total(sum(params.n for params in per_prompt))
+    return common, per_prompt
+
+
+def _check_total(rollouts: int) -> None:
+    if rollouts > MAX_ROLLOUTS_PER_CALL:
+        raise ArgumentError(
+            f"prompts times n gives {rollouts:,} rollouts or more; "
+            f"the limit for one call is {MAX_ROLLOUTS_PER_CALL:,}"
+        )
