@@ -26,11 +26,13 @@ bench: .venv/.dev
 
 test-full: test test-avx512-emulated test-oldest
 
-# The 16-lane kernels in plain vector code, on any x86 processor, under the sanitizers.
+# The 16-lane kernels in plain vector code, on any x86 processor. The same build tries the
+# threads that serve without OpenMP, and runs under the sanitizers.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 test-avx512-emulated: .venv/.dev
 	rm -rf build/emulated
-	ROLLOUT_ENGINE_EMULATE_AVX512=1 CPPFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" \
+	ROLLOUT_ENGINE_EMULATE_AVX512=1 ROLLOUT_ENGINE_NO_OPENMP=1 \
+		CPPFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" \
 		$(BIN)/python setup.py -q build --force --build-base build/emulated \
 		--build-lib build/emulated/lib
 	cd build/emulated/lib && ASAN_OPTIONS=detect_leaks=0 \

@@ -38,7 +38,7 @@ class BuildNative(build_ext):
             )[0]
             for name, flags in INSTRUCTION_SETS.items()
         ]
-        if self.has_openmp():
+        if not os.environ.get("ROLLOUT_ENGINE_NO_OPENMP") and self.has_openmp():
             ext.extra_compile_args.append("-fopenmp")
             ext.extra_link_args.append("-fopenmp")
         super().build_extension(ext)

@@ -228,7 +228,7 @@ class TileAttention {
           Floats score = load(scores);
           if (masked) {
             const Ints keys = lane_indices() + key;
-            score = (keys >= begin) & (keys < end) ? score : splat(-kInfinity);
+            score = ((keys >= begin) & (keys < end)) ? score : splat(-kInfinity);
             store(scores, score);
           }
           best = max(best, score);
