@@ -45,7 +45,7 @@ test-avx512-emulated: .venv/.dev
 test-oldest:
 	$(PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install -q -r third_party/requirements-oldest.txt .
-	build/oldest/bin/pytest -q -o pythonpath= --ignore tests/test_bench.py
+	cd build/oldest && bin/pytest -q -o pythonpath= ../../tests --ignore ../../tests/test_bench.py
 
 .venv/.engine: $(NATIVE) $(PINS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -44,7 +44,13 @@ struct type_caster<Grid<T>> {
 
 namespace {
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+// At exit, Python ends a daemon thread by unwinding it from where it retakes the GIL. Through the
+// noexcept destructor of py::gil_scoped_release, that would abort the process.
+struct ReleasedGil {
+  PyThreadState* state = PyEval_SaveThread();
+  ~ReleasedGil() noexcept(false) { PyEval_RestoreThread(state); }
+};
+using WithoutGil = py::call_guard<ReleasedGil>;
 
 // Keeps the arguments at these places, counted from 2, alive as long as the object.
 template <size_t... Places, class Class, class Function>

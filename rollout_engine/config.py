@@ -1,11 +1,12 @@
 """Options of an engine and of a call, checked when they are made."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any, TypeVar
 
-from rollout_engine.errors import ArgumentError
+from rollout_engine.errors import ArgumentError, ArgumentTypeError
 from rollout_engine.validation import boolean, choice, integer, is_list, items, real, wrong_type
 
 MAX_GROUP_SIZE = 2**20
@@ -20,7 +21,22 @@ _MAX_SCALE = 1e6  # of temperatures and penalties: keeps fp32 logits finite
 DTYPES = ("float32", "bfloat16", "float16")
 
 
+_Self = TypeVar("_Self", bound="_Checked")
+
+
+@dataclass(frozen=True)
 class _Checked:
+    @classmethod
+    def from_keywords(cls: type[_Self], keywords: Mapping[str, Any]) -> _Self:
+        """None means the default, as in trainers' configs."""
+        known = [field.name for field in fields(cls)]
+        for name in keywords.keys() - known:
+            hint = "".join(
+                f"; did you mean {near!r}?" for near in get_close_matches(name, known, 1)
+            )
+            raise ArgumentTypeError(f"unknown keyword {name!r}{hint}")
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
+
     def _check(self, name: str, check: Callable[..., Any], *limits: Any, **options: Any) -> None:
         object.__setattr__(self, name, check(name, getattr(self, name), *limits, **options))
 
@@ -146,13 +162,11 @@ def _dtype(name: str, value: Any) -> str:
 
 
 def _token_ids(name: str, value: Any, limit: int) -> tuple[int, ...]:
-    ids = [] if value is None else items(name, value, limit)
-    return tuple(integer(f"each id in {name}", token, 0, _MAX_INT32) for token in ids)
+    ids = items(name, value, limit) if is_list(value) else [value]
+    return tuple(integer(f"an id in {name}", token, 0, _MAX_INT32) for token in ids)
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
-    if value is None:
-        return ()
     strings = items(name, value, MAX_STOPS) if is_list(value) else [value]
     for string in strings:
         if not isinstance(string, str):

@@ -70,7 +70,7 @@ class RolloutEngine:
         self._capacity = Capacity(context, limits.pages * PAGE_SIZE)
         self._scheduler = Scheduler(limits)
         self._runner: Runner | None = Runner(model, limits, context, self._vocabulary.unknown_ids)
-        self._seeds = random.Random(config.seed)
+        self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._lock = threading.RLock()
         self._in_call = False
 
@@ -79,13 +79,13 @@ class RolloutEngine:
         cls, name_or_folder: str | os.PathLike[str], *, revision: str | None = None, **options: Any
     ) -> "RolloutEngine":
         """Loads a model from the Hugging Face hub or a folder. `options` are `EngineConfig`'s."""
-        config = EngineConfig(**options)
+        config = EngineConfig.from_keywords(options)
         return cls(open_pretrained(name_or_folder, revision), config)
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any = None, **options: Any) -> "RolloutEngine":
         """Copies the weights of a transformers model. `options` are `EngineConfig`'s."""
-        config = EngineConfig(**options)
+        config = EngineConfig.from_keywords(options)
         return cls(Checkpoint.from_model(model, tokenizer), config)
 
     def generate_group(

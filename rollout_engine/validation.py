@@ -23,6 +23,8 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 def real(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
     """A number in [low, high], or in (low, high] with `above`. NaN is in neither."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real):
         raise wrong_type(name, "a number", value)
     number: Any = value

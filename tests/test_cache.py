@@ -65,6 +65,15 @@ def test_a_second_turn_reuses_the_first(engine):
     assert prefilled(engine, [PROMPT + first.token_ids + [5, 6]]) == 102 - 96
 
 
+def test_second_turns_do_not_evict_each_other(model):
+    engine = RolloutEngine.from_model(model, prefix_cache_tokens=20 * PAGE_SIZE)
+    groups = engine.generate_groups(
+        [random_ids(70, seed) for seed in range(20)], max_new_tokens=30, ignore_eos=True
+    )
+    turns = [group.prompt_ids + group[0].token_ids + [5] * 20 for group in groups]
+    assert prefilled(engine, turns) == 20 * (120 - 96)
+
+
 def test_the_oldest_prefix_is_evicted_from_its_end(model):
     engine = RolloutEngine.from_model(model, kv_cache_tokens=7 * PAGE_SIZE)
     prefilled(engine, [PROMPT])

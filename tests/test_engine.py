@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -23,13 +24,27 @@ def test_every_form_of_prompt(engine, tokenizer):
     expected = engine.generate_group(ids, **SHORT)
     assert expected.prompt_ids == ids
     assert expected[0].text == tokenizer.decode(expected[0].token_ids, skip_special_tokens=True)
-    for form in ("héllo", tuple(ids), np.array(ids), torch.tensor(ids), torch.tensor([ids])):
+    for form in (
+        "héllo",
+        tokenizer("héllo"),
+        tuple(ids),
+        np.array(ids),
+        torch.tensor(ids),
+        torch.tensor([ids]),
+    ):
         assert engine.generate_group(form, **SHORT) == expected
     for batch in (torch.tensor([ids]), np.array([ids]), iter([ids])):
         assert engine.generate_groups(batch, **SHORT) == [expected]
     chat = engine.generate_group([{"role": "user", "content": "hi"}], **SHORT)
     assert tokenizer.decode(chat.prompt_ids) == "<|start|>user\nhi<|end|><|start|>assistant\n"
     assert engine.generate_groups([]) == []
+
+
+def test_keywords_as_trainers_pass_them(engine):
+    expected = engine.generate_group(PROMPT, temperature=0.5, stop_token_ids=[9], **SHORT)
+    unset = dict.fromkeys(["n", "top_p", "min_p", "repetition_penalty", "stop", "prefix"])
+    keywords = {"temperature": torch.tensor(0.5), "stop_token_ids": np.int64(9)}
+    assert engine.generate_group(PROMPT, **unset, **keywords, **SHORT) == expected
 
 
 def test_a_seed_gives_distinct_rollouts_however_they_are_asked_for(engine):
@@ -180,6 +195,22 @@ def test_closing_frees_the_model_at_once(model):
     engine.close()
     with pytest.raises(EngineStateError, match="closed"):
         engine.generate_group(PROMPT)
+
+
+FORK = """
+engine = RolloutEngine.from_pretrained(sys.argv[1], threads=2)
+def generate(seed):
+    return engine.generate_group("a", n=2, max_new_tokens=5, seed=seed)
+expected = generate(0)
+with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+    same, first, second = pool.map_async(generate, [0, None, None], chunksize=1).get(60)
+assert same == expected and first.seed != second.seed
+"""
+
+
+def test_forked_workers_generate_and_get_their_own_seeds(tiny_folder):
+    script = f"import multiprocessing, sys\nfrom rollout_engine import RolloutEngine\n{FORK}"
+    subprocess.run([sys.executable, "-c", script, tiny_folder], check=True, cwd=tiny_folder)
 
 
 def test_results_and_errors_cross_processes(engine):

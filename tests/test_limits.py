@@ -35,7 +35,8 @@ from rollout_engine import PromptError, RolloutEngine
         ({"stop": [""]}, "stop"),
         ({"stop": [5]}, "stop"),
         ({"stop_token_ids": [258]}, "258 in stop_token_ids"),
-        ({"stop_token_ids": 5}, "stop_token_ids must be a list"),
+        ({"stop_token_ids": "5"}, "stop_token_ids must be an integer"),
+        ({"stop": "<|start|>user"}, "can never match"),
         ({"ignore_eos": "no"}, "ignore_eos"),
         ({"seed": -1}, "seed"),
         ({"seed": 2**64}, "seed"),
@@ -45,7 +46,7 @@ from rollout_engine import PromptError, RolloutEngine
         ({"prefix": [1] * 256}, "prefix exceed the context"),
         ({"top_logprobs": 10**6}, "top_logprobs"),
         ({"progress": True}, "progress"),
-        ({"temprature": 1}, "temprature"),
+        ({"max_tokens": 1}, "max_tokens.*did you mean .max_new_tokens"),
     ],
 )
 def test_bad_keywords(engine, keywords, named):

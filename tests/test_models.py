@@ -97,6 +97,7 @@ def test_yarn_reaches_past_the_stated_context_when_asked():
     ("kind", "overrides", "named"),
     [
         ("gemma", {"head_dim": 10}, "gemma"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"partial_rotary_factor": 0.6}, "partial_rotary_factor"),

@@ -11,7 +11,7 @@ from rollout_engine.requests.stop_strings import StopStrings
 from rollout_engine.requests.vocabulary import Vocabulary
 
 PROMPT = random_ids(9)
-WORDS = ["▁the", "▁cat", "s", "▁", "at", "</", "answer", ">.", "<0xC3>", "<0xA9>"]
+WORDS = ["▁the", "▁cat", "s", "▁", "at", "</", "answer", ">.", "<0xC3>", "<0xA9>", "<0x0A>"]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def word_tokenizer():
     "stop", [["cats"], ["</answer>"], ["s "], ["e c"], ["ans"], ["sé"], ["the cat", "cat", "ss"]]
 )
 def test_a_stop_string_ends_at_the_token_that_completes_it(word_tokenizer, stop):
-    engine = RolloutEngine.from_model(make_model(vocab_size=11), word_tokenizer)
+    engine = RolloutEngine.from_model(make_model(vocab_size=12), word_tokenizer)
     keywords = {"n": 30, "max_new_tokens": 200, "temperature": 9.0, "seed": 0}
     free = engine.generate_group([0], **keywords)
     stopped = engine.generate_group([0], stop=stop, **keywords)
@@ -58,8 +58,15 @@ def test_a_stop_string_in_bytes_between_special_tokens(model, tokenizer):
     assert [end for end in range(1, len(ids) + 1) if stops(ids[:end])] == [len(ids) - 3]
 
 
+@pytest.mark.parametrize("stop", ["é", "éé", "ééé\n", "\n"])
+def test_a_stop_string_after_a_long_run_of_fallback_bytes(word_tokenizer, stop):
+    model = make_model(vocab_size=len(word_tokenizer))
+    stops = StopStrings([stop], Vocabulary.of(Checkpoint.from_model(model, word_tokenizer)))
+    assert stops([8, 9] * 20 + [10] * stop.endswith("\n"))
+
+
 def test_a_stop_string_may_start_in_the_prefix(word_tokenizer):
-    engine = RolloutEngine.from_model(make_model(vocab_size=11), word_tokenizer)
+    engine = RolloutEngine.from_model(make_model(vocab_size=12), word_tokenizer)
     group = engine.generate_group(
         [0], n=99, prefix=[1], stop="cats", max_new_tokens=2, temperature=9.0, seed=0
     )
@@ -96,7 +103,7 @@ def test_ignore_eos_keeps_other_stops():
 
 @pytest.mark.parametrize("stops", [{}, {"stop_token_ids": [1, 2]}, {"stop": ["t", "s"]}])
 def test_nothing_stops_before_min_new_tokens(word_tokenizer, stops):
-    engine = RolloutEngine.from_model(make_model(vocab_size=11, eos_token_id=3), word_tokenizer)
+    engine = RolloutEngine.from_model(make_model(vocab_size=12, eos_token_id=3), word_tokenizer)
     group = engine.generate_group(
         [0], n=80, min_new_tokens=10, max_new_tokens=30, temperature=9.0, seed=0, **stops
     )

@@ -7,6 +7,7 @@
 
 #if defined(_OPENMP)
 #include <omp.h>
+#include <pthread.h>
 #endif
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -30,6 +31,12 @@ class FloatMode {
  private:
   std::fenv_t saved_;
 };
+
+#if defined(_OPENMP)
+// OpenMP's threads do not survive a fork, and a child would wait for them for ever.
+bool forked = false;
+[[maybe_unused]] const int kWatchingForks = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+#endif
 
 void relax() {
 #if defined(__x86_64__)
@@ -82,14 +89,16 @@ void Device::run(size_t scratch_bytes, const std::function<void(Worker&)>& body)
   };
 #if defined(_OPENMP)
   // OpenMP only lends the threads: they are torch's, so two pools never spin against each other.
+  if (!forked) {
 #pragma omp parallel num_threads(threads_)
-  work(omp_get_thread_num(), omp_get_num_threads());
-#else
+    work(omp_get_thread_num(), omp_get_num_threads());
+    return;
+  }
+#endif
   std::vector<std::thread> helpers;
   for (int index = 1; index < threads_; ++index) helpers.emplace_back(work, index, threads_);
   work(0, threads_);
   for (std::thread& helper : helpers) helper.join();
-#endif
 }
 
 // A step has hundreds of these, microseconds apart, so spin. Yield soon, in case the thread that

@@ -9,15 +9,15 @@ from rollout_engine.cache.prefix_index import PrefixIndex
 class PagePool:
     """Each page is in one state: untouched, free, held, or idle (unheld but still in the index).
 
-    An untouched page costs no memory on a CPU, so one is taken only when nothing is free and at
-    most `idle_limit` pages are idle. Memory is therefore bounded by the most pages ever held at
-    once, plus `idle_limit`.
+    An untouched page costs no memory on a CPU, so the pool touches no more than the most pages
+    ever held at once, plus `idle_limit`. Within that bound it evicts nothing.
     """
 
     def __init__(self, capacity: int, idle_limit: int, index: PrefixIndex) -> None:
         self.capacity = capacity
         self._idle_limit = idle_limit
         self._index = index
+        self._most_held = 0
         self._references: list[int] = []  # of the touched pages
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
@@ -38,9 +38,10 @@ class PagePool:
         return sum(page in self._idle for page in pages)
 
     def allocate(self) -> int:
+        self._most_held = max(self._most_held, self.held + 1)
         if self._free:
             page = self._free.pop()
-        elif len(self._idle) > self._idle_limit or self.touched == self.capacity:
+        elif self.touched >= min(self.capacity, self._most_held + self._idle_limit):
             page, _ = self._idle.popitem(last=False)
             self._index.forget(page)
         else:

@@ -69,7 +69,7 @@ def _read_config(folder: Path) -> Any:
     check_model_type(stored.get("model_type"))
     with _failing_as(f"cannot read {path}"):
         config = AutoConfig.for_model(**stored)
-    if "rope_parameters" in stored and config.rope_scaling is None:
+    if "rope_parameters" in stored and getattr(config, "rope_scaling", None) is None:
         # Saved by transformers 5 and read by 4, which would quietly use the default rope.
         config.rope_scaling = stored["rope_parameters"]
         config.rope_theta = stored["rope_parameters"].get("rope_theta", config.rope_theta)

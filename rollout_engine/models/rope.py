@@ -23,7 +23,8 @@ class Rope:
 
     @classmethod
     def from_config(cls, config: Any, head_dim: int) -> "Rope":
-        parameters = config.rope_scaling or {}  # in transformers 5, an alias of rope_parameters
+        # In transformers 5, rope_scaling is an alias of rope_parameters.
+        parameters = getattr(config, "rope_scaling", None) or {}
         kind = parameters.get("rope_type", parameters.get("type", "default"))
         if kind != "default" and kind not in _SCALED_TYPES:
             raise CheckpointError(

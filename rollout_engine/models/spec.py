@@ -70,12 +70,12 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     layers = range(config.num_hidden_layers)
     if config.model_type == "llama":
         return tuple(None for _ in layers)
+    kinds = getattr(config, "layer_types", None) or ()
     if config.model_type == "mistral":
+        if config.sliding_window and set(kinds) - {"sliding_attention"}:
+            raise CheckpointError("mistral with mixed layer_types (Ministral) is not supported")
         return tuple(config.sliding_window for _ in layers)
     window = config.sliding_window if config.use_sliding_window else None
-    kinds = getattr(config, "layer_types", None)
-    if kinds is None:
-        return tuple(window if layer >= config.max_window_layers else None for layer in layers)
     window_of = {"full_attention": None, "sliding_attention": window}
     if unknown := set(kinds) - set(window_of):
         raise CheckpointError(f"layer_types {sorted(unknown)} are not supported")

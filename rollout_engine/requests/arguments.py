@@ -36,7 +36,7 @@ def split_params(
     for name, values in lists.items():
         if len(values) != prompts:
             raise ArgumentError(f"{name} has {len(values)} values for {prompts} prompts")
-    common = SamplingParams(**{k: v for k, v in keywords.items() if k not in lists})
+    common = SamplingParams.from_keywords({k: v for k, v in keywords.items() if k not in lists})
     per_prompt = [common] * prompts
     for index, row in enumerate(zip(*lists.values(), strict=True)):
         try:

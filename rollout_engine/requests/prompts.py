@@ -19,6 +19,8 @@ MAX_CHARACTERS_PER_TOKEN = 64
 
 
 def encode_prompt(prompt: Any, vocabulary: Vocabulary, context: int) -> Ints:
+    if isinstance(prompt, Mapping) and "input_ids" in prompt:
+        prompt = prompt["input_ids"]  # a tokenizer's whole result
     if not isinstance(prompt, str) and (not is_list(prompt) or isinstance(prompt, set | frozenset)):
         raise wrong_type("a prompt", "a string, a list of chat messages or token ids", prompt)
     if getattr(prompt, "ndim", 1) == 2 and len(prompt) == 1:
