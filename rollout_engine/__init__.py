@@ -1,6 +1,7 @@
 """Fast, reproducible rollouts for reinforcement learning on language models."""
 
 from importlib import import_module
+from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
 from rollout_engine.config import EngineConfig, SamplingParams
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from rollout_engine.info import system_info
 
 __version__ = "0.1.0"
+
+# After `pip install .`, a program run in the clone imports this folder, which lacks the extension.
+__path__ = extend_path(__path__, __name__)
 
 __all__ = [
     "ArgumentError",
