@@ -54,7 +54,7 @@ class RolloutEngine:
             backend=backend,
             dtype=str(model.parameters.dtype),
             kv_dtype="float32",
-            kv_cache_tokens=limits.pages * PAGE_SIZE,
+            kv_cache_tokens=limits.pool_tokens,
             prefix_cache_tokens=limits.idle_pages * PAGE_SIZE,
             max_model_len=context,
             max_running=limits.max_running,
@@ -67,7 +67,7 @@ class RolloutEngine:
         """The version of the weights."""
 
         self._vocabulary = Vocabulary.of(checkpoint)
-        self._capacity = Capacity(context, limits.pages * PAGE_SIZE)
+        self._capacity = Capacity(context, limits.pool_tokens)
         self._scheduler = Scheduler(limits)
         self._runner: Runner | None = Runner(model, limits, context, self._vocabulary.unknown_ids)
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)

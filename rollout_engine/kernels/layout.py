@@ -37,3 +37,7 @@ class Layout:
     pages: Ints
     segments: Records
     shifts: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout
+from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, pages_for
 from rollout_engine.kernels.noise import token_noise
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Matrix, RowFunction
 from rollout_engine.kernels.sampling import Draws, Samples
@@ -53,7 +53,7 @@ class ReferenceCache:
         scores: list[list[Tensor]] = [[] for _ in qkv]
         values: list[list[Tensor]] = [[] for _ in qkv]
         for first_page, start, length, first_row, rows, first_shift in layout.segments.tolist():
-            ids = layout.pages[first_page : first_page - (-length // PAGE_SIZE)].tolist()
+            ids = layout.pages[first_page : first_page + pages_for(length)].tolist()
             kv = pages[ids].flatten(0, 1)[:length]
             k, v = kv.repeat_interleave(shape.heads // shape.kv_heads, dim=2).unbind(1)
             at = positions[first_row : first_row + rows]

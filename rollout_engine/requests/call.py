@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
@@ -148,6 +149,9 @@ class Call:
             text = text[: len(text) - self._stop_strings.overhang(sequence.completion)]
         if self._params.prefix:
             # Decoded with the prefix, which may end inside a character or before a space.
-            before = self._vocabulary.decode(list(self._params.prefix))
-            text = text[len(commonprefix([text, before])) :]
+            text = text[len(commonprefix([text, self._prefix_text])) :]
         return text
+
+    @cached_property
+    def _prefix_text(self) -> str:
+        return self._vocabulary.decode(list(self._params.prefix))

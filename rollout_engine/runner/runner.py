@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from rollout_engine.errors import NumericalError
-from rollout_engine.kernels.layout import PAGE_SIZE, Ints
+from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.sampling import INVALID_TOKEN, Samples
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.scheduling.plan import StepPlan
@@ -20,7 +20,7 @@ class Runner:
         spec, kernels = model.spec, model.kernels
         self._kernels = kernels
         self._always_banned = always_banned
-        rotary = spec.rope.table(min(context, limits.pages * PAGE_SIZE))
+        rotary = spec.rope.table(min(context, limits.pool_tokens))
         cache = self._cache = kernels.new_cache(spec.cache_shape, limits.pages, rotary)
         tokens = torch.zeros(limits.max_step_tokens, dtype=torch.int32, device="cpu")
         hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")

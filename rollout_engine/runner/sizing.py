@@ -3,7 +3,7 @@
 from rollout_engine.config import EngineConfig
 from rollout_engine.errors import ArgumentError
 from rollout_engine.host import usable_memory
-from rollout_engine.kernels.layout import PAGE_SIZE
+from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.scheduling.scheduler import Limits
 
@@ -43,7 +43,7 @@ def scheduler_limits(config: EngineConfig, spec: ModelSpec, context: int) -> Lim
             f"kv_cache_tokens is {config.kv_cache_tokens}, but this machine's "
             f"{memory / 2**30:.1f} GiB hold at most {memory // token_bytes} tokens of this model"
         )
-    pages = min(max(1, -(-tokens // PAGE_SIZE)), _MAX_PAGES)
+    pages = min(max(1, pages_for(tokens)), _MAX_PAGES)
     step_tokens = config.max_step_tokens or max(_MAX_STEP_TOKENS, max_running)
     return Limits(
         pages=pages,

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollout_engine.cache.page_pool import PagePool
 from rollout_engine.cache.prefix_index import PrefixIndex
-from rollout_engine.kernels.layout import PAGE_SIZE
+from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
 from rollout_engine.kernels.sampling import INVALID_TOKEN, Samples
 from rollout_engine.outputs import Stats
 from rollout_engine.scheduling.batch import Batch, rank_of
@@ -23,6 +23,10 @@ class Limits:
     idle_pages: int
     max_running: int
     max_step_tokens: int
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.pages * PAGE_SIZE
 
 
 class Scheduler:
@@ -145,7 +149,7 @@ class Scheduler:
     def _start_from_index(self, sequence: Sequence) -> bool:
         # The last token is always computed, for its logits.
         shared, chain = self._index.match(sequence.tokens()[:-1])
-        missing = _pages_for(sequence.length) - len(shared)
+        missing = pages_for(sequence.length) - len(shared)
         if not self._can_spare(missing + self.pool.count_idle(shared)):
             return False
         self.pool.retain(shared)
@@ -205,10 +209,6 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         heapq.heappush(self._waiting, (sequence.rank, sequence))
-
-
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
 
 
 def _record_top_logprobs(sequences: list[Sequence], samples: Samples) -> None:
