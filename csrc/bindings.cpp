@@ -75,7 +75,8 @@ PYBIND11_MODULE(_native, module) {
   PYBIND11_NUMPY_DTYPE(Segment, first_page, first_position, length, first_row, rows, first_shift);
   PYBIND11_NUMPY_DTYPE(Draw, key, top_p, min_p, inverse_temperature, repetition_penalty,
                        presence_penalty, frequency_penalty, top_k, top_logprobs, position,
-                       prompt_length, history_row, first_banned, banned_count, given);
+                       prompt_length, history_row, first_banned, banned_count, offered,
+                       offered_token, bar);
 
   module.attr("PAGE_SIZE") = kPageSize;
 #if defined(_OPENMP)

@@ -8,6 +8,7 @@ import random
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import islice
+from typing import Any
 
 import small_model
 import torch
@@ -39,12 +40,11 @@ def train(settings: Settings) -> None:
         evaluate(engine, settings, log, step=0)
         for step in range(1, settings.steps + 1):
             problems = list(islice(stream, settings.prompts_per_step))
+            keywords = sampling(settings, step, fresh_seed=rng.getrandbits(64))
             picture = settings.timeline if step == 1 else None
             recording = engine.record_timeline() if picture else nullcontext()
             with log.timed("rollout"), recording as timeline:
-                groups, rewards = roll_out(
-                    engine, problems, settings, n=settings.group_size, seed=rng.getrandbits(64)
-                )
+                groups, rewards = roll_out(engine, problems, settings, **keywords)
             if timeline and picture:
                 timeline.save(picture)
             with log.timed("training"):
@@ -71,17 +71,24 @@ def epochs(problems: list[Problem], rng: random.Random) -> Iterator[Problem]:
         yield from rng.sample(problems, len(problems))
 
 
+def sampling(settings: Settings, step: int, fresh_seed: int) -> dict[str, Any]:
+    """A training step's keywords. By default its rollouts owe nothing to earlier ones."""
+    keywords = {"n": settings.group_size, "seed": fresh_seed, "lenience": settings.lenience}
+    if settings.refresh is not None:
+        epoch = (step - 1) * settings.prompts_per_step // settings.training_prompts
+        keywords |= {"seed": settings.seed, "epoch": epoch, "refresh": settings.refresh}
+    return keywords
+
+
 def roll_out(
-    engine: RolloutEngine, problems: list[Problem], settings: Settings, *, n: int, seed: int
+    engine: RolloutEngine, problems: list[Problem], settings: Settings, **keywords: Any
 ) -> tuple[list[Group], Tensor]:
     """A group for each problem, and the rewards as [problems, n]."""
     groups = engine.generate_groups(
         [problem.prompt for problem in problems],
-        n=n,
         max_new_tokens=settings.max_new_tokens,
         temperature=settings.temperature,
-        seed=seed,
-        refresh=0,  # evaluation keeps one seed on purpose
+        **keywords,
     )
     rewards = [
         [reward(problem, r.text or "", finished=r.finish_reason == "stop") for r in group]
@@ -119,7 +126,10 @@ def learn(
 def evaluate(engine: RolloutEngine, settings: Settings, log: RunLog, step: int) -> None:
     problems = draw(settings.task, settings.evaluate_on, settings.held_out_prompts)
     with log.timed("evaluation"):
-        groups, rewards = roll_out(engine, problems, settings, n=settings.held_out_samples, seed=0)
+        one_seed = {"seed": 0, "refresh": 0}  # on purpose: nothing is learnt from these
+        groups, rewards = roll_out(
+            engine, problems, settings, n=settings.held_out_samples, **one_seed
+        )
     # Over prompts, since the samples of one prompt are not independent of each other.
     error = rewards.mean(1).std().item() / len(problems) ** 0.5
     log.write("evaluation", step=step, **summarise(groups, rewards), standard_error=error)
@@ -133,6 +143,7 @@ def summarise(groups: list[Group], rewards: Tensor) -> dict[str, float]:
         "mean_length": sum(lengths) / len(rollouts),
         "max_length": max(lengths),
         "cut_off": sum(rollout.finish_reason == "length" for rollout in rollouts) / len(rollouts),
+        "reused": sum(rollout.reused_tokens for rollout in rollouts) / sum(lengths),
     }
 
 

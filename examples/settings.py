@@ -26,6 +26,8 @@ class Settings:
     evaluate_every: int
     evaluate_on: Split = "held-out"
     seed: int = 0
+    refresh: float | None = None  # if set, all steps have one seed
+    lenience: float | None = None
     log: Path | None = None
     save: Path | None = None
     timeline: Path | None = None
@@ -69,6 +71,8 @@ def parse(arguments: Sequence[str] | None = None) -> Settings:
     add("--model", choices=DEFAULTS, default=SMOLLM2, help="default: SmolLM2")
     add("--seed", type=_integer(0), help="of the prompts' order and the rollouts (default: 0)")
     add("--steps", type=_integer(1), help="optimiser steps (default: the model's)")
+    add("--refresh", type=_real(0, 1), help="keep one seed, and renew this share in each epoch")
+    add("--lenience", type=_real(1e-6, 1e6), help="reuse the last epoch's rollouts; biased")
     add("--evaluate-on", choices=("held-out", "tuning"), help="the split (default: held-out)")
     add("--log", type=_file, metavar="FILE", help="write each step's figures as JSON Lines")
     add("--save", type=_folder, metavar="FOLDER", help="write the trained model")
@@ -84,6 +88,15 @@ def _integer(least: int) -> Callable[[str], int]:
         return int(text)
 
     return convert
+
+
+def _real(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is not from {least:g} to {most:g}")
+        return float(text)
+
+    return number
 
 
 # Paths are checked now, so that a mistake does not cost a run.

@@ -1,5 +1,6 @@
 """Options of an engine and of a call, checked when they are made."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -40,9 +41,11 @@ class _Checked:
     def _check(self, name: str, check: Callable[..., Any], *limits: Any, **options: Any) -> None:
         object.__setattr__(self, name, check(name, getattr(self, name), *limits, **options))
 
-    def _check_optional(self, name: str, check: Callable[..., Any], *limits: Any) -> None:
+    def _check_optional(
+        self, name: str, check: Callable[..., Any], *limits: Any, **options: Any
+    ) -> None:
         if getattr(self, name) is not None:
-            self._check(name, check, *limits)
+            self._check(name, check, *limits, **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +130,7 @@ class SamplingParams(_Checked):
     top_logprobs: int = 0
     epoch: int = 0
     refresh: float | None = None
+    lenience: float | None = None
 
     def __post_init__(self) -> None:
         self._check("n", integer, 1, MAX_GROUP_SIZE)
@@ -148,6 +152,7 @@ class SamplingParams(_Checked):
         self._check("top_logprobs", integer, 0, MAX_TOP_LOGPROBS)
         self._check("epoch", integer, 0, 2**62)
         self._check_optional("refresh", real, 0, 1)
+        self._check_optional("lenience", real, 0, math.inf, above=True)
         if self.max_new_tokens is None:
             return
         for name, count in (("min_new_tokens", self.min_new_tokens), ("prefix", len(self.prefix))):

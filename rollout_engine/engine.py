@@ -32,6 +32,7 @@ from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.runner.backends import choose_backend, open_backend
 from rollout_engine.runner.sizing import context_length, scheduler_limits
 from rollout_engine.scheduling.scheduler import Scheduler
+from rollout_engine.speculation.history import History
 from rollout_engine.speculation.speculator import Speculator
 from rollout_engine.validation import integer, wrong_type
 
@@ -77,13 +78,13 @@ class RolloutEngine:
         self._capacity = Capacity(context, limits.pool_tokens)
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         runner = backend.new_runner(model, limits, context, self._vocabulary.unknown_ids)
-        drafter = None
-        always = config.speculation == "always"
+        history, mode = History(config.history_tokens), config.speculation
         # Where bits depend on the batch, drafts that follow the clock would vary them by the run.
         invariant = backend.name == "cpu" or (backend.name == "cuda" and config.batch_invariant)
-        if always or (config.speculation == "auto" and invariant):
-            drafter = Speculator(always, config.history_tokens, backend.room.fixed_rows)
-        self._state = State(model, Loop(Scheduler(limits, drafter), runner), config.dtype == "auto")
+        if mode == "auto" and not invariant:
+            mode = "off"
+        scheduler = Scheduler(limits, Speculator(mode, history, backend.room.fixed_rows))
+        self._state = State(model, Loop(scheduler, runner, history), config.dtype == "auto")
         self._seed_watch = SeedWatch()
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
 
@@ -253,6 +254,7 @@ class RolloutEngine:
         self._state.check_ready()
         with phase("prompts"):
             call = Call(prompts, sampling, self._vocabulary, self._capacity, self._fresh_seed)
+            call.offer_earlier_rollouts(self._state.loop.history)
         self._seed_watch.note(call.unrefreshed_keys(), self.stats().weight_updates)
         return Job(call, progress)
 

@@ -34,6 +34,7 @@ class Rollout:
     """If asked for: each position's likeliest ids, best first, with raw log-probabilities."""
     survival_probability: float = 1.0
     reused_tokens: int = 0
+    """The leading tokens that `lenience` kept. They have the current weights' log-probabilities."""
 
 
 @dataclass(frozen=True, eq=False)

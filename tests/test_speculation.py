@@ -16,7 +16,6 @@ from rollout_engine import NumericalError, RolloutEngine, SeedReuseWarning, _nat
 from rollout_engine.scheduling.drafts import Draft
 from rollout_engine.speculation.budget import Acceptance, StepCost
 from rollout_engine.speculation.family import Family
-from rollout_engine.speculation.history import History, Trajectory
 
 PROMPT = random_ids(21)
 CALL = {"n": 3, "max_new_tokens": 100, "ignore_eos": True, "seed": 0}
@@ -175,12 +174,13 @@ def test_the_index_prefers_the_longer_match_and_grows_surer_with_repeats():
     assert index.draft([0, 1, 2, 3], 9, 0.99) == ([], [])
 
 
-def test_the_history_is_bounded_and_forgets_the_oldest_prompt():
-    history = History(capacity=1000)
-    for prompt in (b"a", b"b", b"a", b"c", b"d"):
-        history.record(prompt, 0, Trajectory(np.zeros(200, np.int32), 0, 0))
-    assert [bool(history.of(prompt)) for prompt in (b"a", b"b", b"c", b"d")] == [1, 0, 1, 1]
-    assert history.tokens == 900
+def test_the_history_is_bounded_and_forgets_the_oldest_prompt(model):
+    engine = RolloutEngine.from_model(model, history_tokens=1000)
+    history = engine._state.loop.history
+    for token in (0, 1, 0, 2, 3):
+        engine.generate_group([token], max_new_tokens=200, ignore_eos=True)
+    kept = [history.longest(np.array([token], np.int32)) for token in range(4)]
+    assert kept == [200, None, 200, 200] and history.tokens == 3 * (200 + 64)
 
 
 @pytest.mark.parametrize("fixed_rows", [1.5, 6, 30])

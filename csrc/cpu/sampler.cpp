@@ -58,10 +58,6 @@ class RowSampler {
     const bool greedy = draw_.inverse_temperature == 0;
     const float scale = greedy ? 1 : draw_.inverse_temperature;
     const Softmax tempered = scale == 1 ? raw : softmax(logits, raw.peak, scale);
-    if (draw_.given) {
-      const int token = batch_.history.row(draw_.history_row)[draw_.prompt_length + draw_.position];
-      return report({token, tempered.logprob(token)}, raw, tempered);
-    }
     Softmax processed = tempered;
     if (is_penalised(draw_) || draw_.banned_count || batch_.always_banned.size) {
       edit(logits);
@@ -111,26 +107,38 @@ class RowSampler {
     }
   }
 
-  static Choice choose_greedily(const Softmax& p) {
-    return {int(std::find(p.logits.begin(), p.logits.end(), p.peak) - p.logits.data), 0};
+  bool takes_offer(float logprob) const { return draw_.offered && logprob >= draw_.bar; }
+
+  Choice choose_greedily(const Softmax& p) const {
+    const int best = std::find(p.logits.begin(), p.logits.end(), p.peak) - p.logits.data;
+    if (best != draw_.offered_token && takes_offer(kMasked)) return {draw_.offered_token, kMasked};
+    return {best, 0};
   }
 
   Choice choose(const Softmax& p) const {
-    if (!has_top_k() && draw_.top_p >= 1 && draw_.min_p <= 0) {
-      const int token =
-          kernels_.noisy_argmax(p.logits.data, size_, p.peak, p.scale, draw_.key, draw_.position);
-      return {token, p.logprob(token)};
-    }
+    if (has_top_k() || draw_.top_p < 1 || draw_.min_p > 0) return choose_truncated(p);
+    const int token = takes_offer(p.logprob(draw_.offered_token))
+                          ? draw_.offered_token
+                          : kernels_.noisy_argmax(p.logits.data, size_, p.peak, p.scale, draw_.key,
+                                                  draw_.position);
+    return {token, p.logprob(token)};
+  }
+
+  Choice choose_truncated(const Softmax& p) const {
     Softmax kept{p.logits, p.peak, p.scale, 0};
     double best = kMasked;
     int winner = 0;
+    bool keeps_offer = false;
     for (const Candidate& c : truncate(p)) {
       if (c.mass < draw_.min_p) continue;  // the peak's mass is 1
       kept.total += c.mass;
+      keeps_offer |= c.token == draw_.offered_token;
       const double score = p.z(c.logit) + token_noise(draw_.key, draw_.position, c.token);
       if (score > best || (score == best && c.token < winner)) best = score, winner = c.token;
     }
-    return {winner, kept.logprob(winner)};
+    const Choice offer{draw_.offered_token,
+                       keeps_offer ? kept.logprob(draw_.offered_token) : kMasked};
+    return takes_offer(offer.logprob) ? offer : Choice{winner, kept.logprob(winner)};
   }
 
   bool has_top_k() const { return draw_.top_k > 0 && draw_.top_k < size_; }
@@ -194,13 +202,14 @@ void check(const SampleBatch& batch) {
                 int64_t(draw.first_banned) + draw.banned_count <= batch.banned.size,
             "a draw runs past the list of banned tokens");
     check_tokens({batch.banned.data + draw.first_banned, draw.banned_count});
-    if (!is_penalised(draw) && !draw.given) continue;
-    const int64_t seen = int64_t(draw.prompt_length) + draw.position + (draw.given != 0);
+    require(draw.offered_token >= 0 && draw.offered_token < size,
+            "an offered token lies outside the vocabulary");
+    if (!is_penalised(draw)) continue;
+    const int64_t seen = int64_t(draw.prompt_length) + draw.position;
     require(draw.history_row >= 0 && draw.history_row < batch.history.rows &&
                 draw.prompt_length >= 0 && draw.position >= 0 && seen <= batch.history.columns,
             "a draw runs past its history");
-    const int64_t first = draw.given ? seen - 1 : 0;
-    check_tokens({batch.history.row(draw.history_row) + first, seen - first});
+    check_tokens({batch.history.row(draw.history_row), seen});
   }
 }
 

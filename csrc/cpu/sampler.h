@@ -12,7 +12,8 @@ struct Draw {
   double top_p, min_p;
   float inverse_temperature, repetition_penalty, presence_penalty, frequency_penalty;
   int32_t top_k, top_logprobs, position, prompt_length, history_row, first_banned, banned_count;
-  int32_t given;
+  int32_t offered, offered_token;
+  float bar;
 };
 
 struct SampleBatch {

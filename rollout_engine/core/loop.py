@@ -17,6 +17,7 @@ from rollout_engine.runner.protocol import Runner
 from rollout_engine.scheduling.plan import StepPlan
 from rollout_engine.scheduling.scheduler import Scheduler
 from rollout_engine.scheduling.sequence import Sequence
+from rollout_engine.speculation.history import History
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +37,9 @@ class Loop:
     So one move, `restart`, serves new weights, sleep and recovery from an exception.
     """
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, history: History) -> None:
         self.scheduler = scheduler
+        self.history = history
         self.version = 0
         self.observers: list[Observer] = []
         self._runner: Runner | None = runner
@@ -88,6 +90,7 @@ class Loop:
     def clear_cache(self) -> None:
         with self._recovering():
             self.scheduler.forget_prefixes()
+        self.history.clear()
         if self.scheduler.drafter:
             self.scheduler.drafter.forget()
 
@@ -98,8 +101,7 @@ class Loop:
                 sequence.earlier_versions = sequence.versions(self.version)
         self.version = version
         self.scheduler.totals.weight_updates += 1
-        if self.scheduler.drafter:
-            self.scheduler.drafter.weights_changed()
+        self.history.updates += 1
         with self._recovering():
             if keep_kv:
                 self.scheduler.restart_prefills()
@@ -113,6 +115,7 @@ class Loop:
         for job in list(self._jobs.values()):
             self.abort(job, error)
         self.scheduler.reset()
+        self.history.clear()
         self._runner = self.scheduler.drafter = None
 
     @contextmanager
@@ -211,6 +214,9 @@ class Loop:
         if error is None:
             with phase("results"):
                 job.value = job.work.result(self.version)
+                # Now and in order, so that what it holds does not depend on who finished first.
+                for siblings in job.work.groups if job.work.spans_updates else ():
+                    self.history.record(siblings)
         job.ended = True
         logger.debug("call %d: ended with %s", job.number, repr(error) if error else "its result")
         self._deliver(job)

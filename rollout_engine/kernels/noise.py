@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rollout_engine.kernels.layout import Ints
 
-TOKEN_STREAM = 0
+TOKEN_STREAM, LENIENCE_STREAM = 0, 1
 _LOW = 0xFFFFFFFF
 
 
@@ -25,14 +25,23 @@ def rollout_keys(
     """The 64-bit Philox key of each rollout."""
     group = hashlib.blake2b(struct.pack("<Q", seed), digest_size=8)
     group.update(prompt_ids.astype("<u4").tobytes())
-    keys, share = [], refresh and Fraction(refresh).limit_denominator(10**6)
+    keys, share = [], refresh_share(refresh)
     for index in indices:
         rollout = group.copy()
         rollout.update(struct.pack("<Q", index))
-        if share and (renewals := floor((epoch + index) * share) - floor(index * share)):
-            rollout.update(struct.pack("<Q", renewals))
+        if share and (count := renewals(index, epoch, share)):
+            rollout.update(struct.pack("<Q", count))
         keys.append(int.from_bytes(rollout.digest(), "little"))
     return keys
+
+
+def refresh_share(refresh: float | None) -> Fraction:
+    return Fraction(refresh or 0).limit_denominator(10**6)
+
+
+def renewals(index: int, epoch: int, share: Fraction) -> int:
+    """How often a rollout has had new noise by `epoch`."""
+    return floor((epoch + index) * share) - floor(index * share)
 
 
 def philox(key: int, counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -46,8 +55,18 @@ def philox(key: int, counters: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.stack([c0, c1, c2, c3], axis=1)
 
 
+def uniform(words: NDArray[np.uint64]) -> NDArray[np.float64]:
+    return (words.astype(np.float64) + 0.5) * 2.0**-32
+
+
 def gumbel(words: NDArray[np.uint64]) -> NDArray[np.float64]:
-    return -np.log(-np.log1p(-(words.astype(np.float64) + 0.5) * 2.0**-32))
+    return -np.log(-np.log1p(-uniform(words)))
+
+
+def position_uniforms(key: int, stream: int, positions: int) -> NDArray[np.float64]:
+    counters = np.zeros((positions, 4), np.uint64)
+    counters[:, 0], counters[:, 1] = stream, np.arange(positions)
+    return uniform(philox(key, counters)[:, 0])
 
 
 def token_noise(key: int, position: int, vocab_size: int) -> NDArray[np.float64]:

@@ -144,18 +144,13 @@ class ReferenceKernels:
             if raw.isnan().any() or not edited.max().isfinite():
                 continue
             tempered = (raw * scale).log_softmax(0) if scale else raw
-            if draw["given"]:
-                token = draws.history[draw["history_row"], draw["prompt_length"] + draw["position"]]
-                logprob = float(tempered[token])
-            elif scale == 0:
-                token, logprob = int(edited.argmax()), 0.0
-            else:
-                z = _truncate(edited, draw)
+            z = _truncate(edited, draw)
+            sampled, token = z.log_softmax(0).float(), int(draw["offered_token"])
+            if not (draw["offered"] and sampled[token] >= float(draw["bar"])):
                 noise = token_noise(int(draw["key"]), int(draw["position"]), len(z))
                 token = int((z + torch.from_numpy(noise)).argmax())
-                logprob = float(z.log_softmax(0)[token])
             out.tokens[row] = token
-            out.logprobs[row] = logprob, raw[token], tempered[token]
+            out.logprobs[row] = sampled[token], raw[token], tempered[token]
             top = logits[row].argsort(descending=True, stable=True)[: draw["top_logprobs"]]
             out.top_tokens[row, : len(top)] = top.numpy()
             out.top_logprobs[row, : len(top)] = raw[top].numpy()
@@ -178,10 +173,11 @@ def _penalise(logits: Tensor, draw: np.void, history: Ints) -> Tensor:
 
 def _truncate(logits: Tensor, draw: np.void) -> Tensor:
     """Tempered logits with a peak of 0, and -inf where top-k, top-p or min-p drops a token."""
-    z = ((logits - logits.max()) * float(draw["inverse_temperature"])).double()
+    scale = float(draw["inverse_temperature"])
+    z = ((logits - logits.max()) * (scale or 1)).double()
     order = logits.argsort(descending=True, stable=True)
-    if draw["top_k"]:
-        z[order[draw["top_k"] :]] = -torch.inf
+    if top_k := draw["top_k"] if scale else 1:
+        z[order[top_k:]] = -torch.inf
     if draw["top_p"] < 1:
         ranked = z[order].softmax(0)
         z[order[ranked.cumsum(0) - ranked >= draw["top_p"]]] = -torch.inf

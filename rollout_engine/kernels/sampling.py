@@ -27,7 +27,9 @@ DRAW = np.dtype(
         ("history_row", np.int32),  # the prompt and the completion so far, for penalties
         ("first_banned", np.int32),  # index into Draws.banned
         ("banned_count", np.int32),
-        ("given", np.int32),  # 1 scores the history's token at `position`, under temperature alone
+        ("offered", np.int32),  # 1 takes `offered_token` in place of a draw, if it reaches `bar`
+        ("offered_token", np.int32),
+        ("bar", np.float32),  # a log-probability under the distribution that would be sampled
     ],
     align=True,
 )

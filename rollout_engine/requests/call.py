@@ -11,7 +11,7 @@ from typing import Any
 from rollout_engine.config import SamplingParams
 from rollout_engine.errors import ArgumentError, ArgumentTypeError, PromptError
 from rollout_engine.kernels.layout import Ints
-from rollout_engine.kernels.noise import rollout_keys
+from rollout_engine.kernels.noise import refresh_share, renewals, rollout_keys
 from rollout_engine.outputs import Group, Rollout
 from rollout_engine.requests.arguments import as_list, split_params
 from rollout_engine.requests.prompts import checked_ids, encode_prompt
@@ -19,6 +19,8 @@ from rollout_engine.requests.rules import make_rules
 from rollout_engine.requests.stop_strings import StopStrings
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.scheduling.sequence import Sequence
+from rollout_engine.speculation.history import History
+from rollout_engine.speculation.lenience import lenient_offer
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,24 @@ class Call:
             ]
             self._requests.append(_Request(prompt, seed, sequences))
         self.groups = [request.sequences for request in self._requests]
+
+    def offer_earlier_rollouts(self, history: History) -> None:
+        """If `lenience` asks for it. A rollout whose noise this epoch renews starts afresh."""
+        lenience, epoch = self._params.lenience, self._params.epoch
+        if lenience is None:
+            return
+        if not history.capacity:
+            raise ArgumentError("lenience reuses earlier rollouts, but history_tokens is 0")
+        share = refresh_share(self._params.refresh)
+        for request in self._requests:
+            earlier = history.of(request.prompt)
+            for sequence in request.sequences:
+                index = sequence.index
+                renewed = share and renewals(index, epoch, share) > renewals(
+                    index, epoch - 1, share
+                )
+                if index in earlier and not renewed:
+                    sequence.offer = lenient_offer(sequence, earlier[index], lenience)
 
     def unfinished_siblings(self) -> list[list[Sequence]]:
         """The sequences to run, gathered by prompt so that a repeated one is prefilled once."""
@@ -141,7 +161,7 @@ class Call:
 
     def _rollout(self, sequence: Sequence, version: int) -> Rollout:
         assert sequence.finish_reason
-        sampled, raw, tempered = sequence.logprobs()
+        sampled, raw, tempered = sequence.logprobs().tolist()
         return Rollout(
             token_ids=sequence.completion[len(self._params.prefix) :],
             logprobs=sampled,
@@ -152,6 +172,7 @@ class Call:
             finish_reason=sequence.finish_reason,
             index=sequence.index,
             top_logprobs=sequence.top_logprobs,
+            reused_tokens=sequence.reused,
         )
 
     def _text(self, sequence: Sequence) -> str:

@@ -11,6 +11,15 @@ from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.scheduling.sequence import Rules
 
 _MAX_INVERSE_TEMPERATURE = 1e30  # greedy in effect, and tempered logits stay finite in fp32
+_DISTRIBUTION = (
+    "inverse_temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 def make_rules(
@@ -26,7 +35,9 @@ def make_rules(
     draw["presence_penalty"] = params.presence_penalty
     draw["frequency_penalty"] = params.frequency_penalty
     draw["top_logprobs"] = params.top_logprobs
-    return Rules(draw, _stop_ids(params, vocabulary), params.min_new_tokens, stop_strings)
+    distribution = tuple(float(draw[name]) for name in _DISTRIBUTION)
+    stop_ids = _stop_ids(params, vocabulary)
+    return Rules(draw, stop_ids, params.min_new_tokens, stop_strings, distribution)
 
 
 def _stop_ids(params: SamplingParams, vocabulary: Vocabulary) -> frozenset[int]:

@@ -53,7 +53,7 @@ class ScoreCall:
         """Scores are recorded in one assignment, so none is ever partial."""
 
     def result(self, version: int) -> list[list[float]]:
-        return [sequence.logprobs()[-1] for [sequence] in self.groups]
+        return [sequence.logprobs()[-1].tolist() for [sequence] in self.groups]
 
     def _sequence(self, prompt: Any, completion: Any) -> Sequence:
         context, pool_tokens = self._capacity.context, self._capacity.pool_tokens

@@ -24,10 +24,8 @@ class Drafter(Protocol):
     def propose(self, sequences: list[Sequence], rows: int, room: int) -> list[Draft]:
         """For some of `sequences`: at most `room` tokens in all, beside the step's `rows`."""
 
-    def committed(self, finished: list[Sequence]) -> None:
+    def committed(self) -> None:
         """After every step."""
 
-    def weights_changed(self) -> None: ...
-
     def forget(self) -> None:
-        """All earlier rollouts."""
+        """What it knows of sequences so far."""

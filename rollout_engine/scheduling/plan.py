@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,11 +31,62 @@ class StepPlan:
     prefill_tokens: int
 
 
+class _Points(NamedTuple):
+    """Where draws are made."""
+
+    sequences: list[Sequence]
+    slots: Slots  # of the tokens before them
+    lengths: Ints  # of those tokens
+    rows: Ints | Slots
+
+
 def build_plan(batch: Batch, copies: list[tuple[int, int]], drafts: list[Draft]) -> StepPlan:
     """Lays out the tokens that `batch.scheduled` grants, sequence after sequence."""
     order = batch.order
-    scheduled = batch.scheduled[order]
-    slots = order[scheduled > 0]
+    row_slots, layout = _lay_out(batch, order[batch.scheduled[order] > 0])
+    positions = layout.positions
+
+    own = _caught_up(batch, order)
+    stems = np.flatnonzero(own.lengths == batch.stem_length[own.slots]).tolist()
+    leaders = [own.sequences[i] for i in stems if own.sequences[i].followers]
+    parts, drawers = [own], own.sequences
+    if leaders:
+        parts.append(_followers(own, stems))
+        drawers = drawers + parts[-1].sequences
+    if drafts:
+        drafts.sort(key=lambda draft: draft.sequence.rank)  # as their rows are
+        parts.append(_drafted(batch, drafts, row_slots, positions))
+    draws, banned = _draws(batch, parts)
+    followers = slice(len(own.sequences), len(drawers))
+    draws["key"][followers] = [follower.key for follower in drawers[followers]]
+    sample_rows = [part.rows for part in parts]
+
+    scored: list[tuple[Sequence, int]] = []
+    if batch.unscored[order].any():
+        rows, scores = _score_draws(batch, row_slots, positions)
+        draws = np.concatenate([draws, scores], dtype=draws.dtype)
+        sample_rows.append(rows)
+        counts = np.bincount(row_slots[rows], minlength=len(batch.length))[order].tolist()
+        scored = [pair for pair in zip(batch.sequences, counts, strict=True) if pair[1]]
+
+    decoded = len(own.slots) - len(stems) + sum(len(draft.tokens) for draft in drafts)
+    return StepPlan(
+        copies=np.array(copies, np.int32).reshape(-1, 2),
+        tokens=batch.tokens[row_slots, positions],
+        layout=layout,
+        sample_rows=np.concatenate(sample_rows, dtype=np.int32),
+        draws=Draws(draws, batch.tokens, banned),
+        drawers=drawers,
+        drawing_slots=own.slots,
+        leaders=leaders,
+        drafts=drafts,
+        scored=scored,
+        prefill_tokens=len(positions) - decoded,
+    )
+
+
+def _lay_out(batch: Batch, slots: Slots) -> tuple[Slots, Layout]:
+    """Each row's slot, and what the rows write and read."""
     counts, computed = batch.scheduled[slots], batch.computed[slots]
     row_ends = np.cumsum(counts, dtype=np.int32)
     row_slots = np.repeat(slots, counts)
@@ -42,70 +94,11 @@ def build_plan(batch: Batch, copies: list[tuple[int, int]], drafts: list[Draft])
     positions += np.repeat(computed + counts - row_ends, counts)
     page_numbers, offsets = np.divmod(positions, PAGE_SIZE)
     pages = batch.pages[slots, : page_numbers.max() + 1]
-    layout = Layout(
+    return row_slots, Layout(
         positions=positions,
         slots=batch.pages[row_slots, page_numbers] * PAGE_SIZE + offsets,
         pages=pages.ravel(),
         segments=_segments(pages, batch.stem_length[slots], computed, counts, row_ends),
-    )
-
-    scoring = batch.unscored[order] > 0
-    beyond = batch.computed[order] + scheduled - batch.length[order]  # a draft's tokens
-    caught_up = (beyond >= 0) & ~scoring
-    drawing_slots = order[caught_up]
-    drawers = list(compress(batch.sequences, caught_up.tolist()))
-    last_rows = (np.cumsum(scheduled, dtype=np.int32) - beyond)[caught_up] - 1
-    if drafts:
-        drafts.sort(key=lambda draft: draft.sequence.rank)  # as their rows are
-        draft_rows = np.flatnonzero(positions >= batch.length[row_slots])
-        draws, banned = _draws(
-            batch,
-            np.concatenate([drawing_slots, row_slots[draft_rows]]),
-            np.concatenate([batch.length[drawing_slots], positions[draft_rows] + 1]),
-            drawers + [draft.sequence for draft in drafts for _ in draft.tokens],
-        )
-        draws, draft_draws = draws[: len(drawers)], draws[len(drawers) :]
-    else:
-        draws, banned = _draws(batch, drawing_slots, batch.length[drawing_slots], drawers)
-
-    # A prefill that ends gives its followers their first tokens too, each with its own noise.
-    stems = np.flatnonzero(batch.length[drawing_slots] == batch.stem_length[drawing_slots]).tolist()
-    leaders = [drawers[i] for i in stems if drawers[i].followers]
-    if leaders:
-        sources = [i for i in stems for _ in drawers[i].followers or ()]
-        followers = [follower for leader in leaders for follower in leader.followers or ()]
-        theirs = draws[sources]
-        theirs["key"] = [follower.key for follower in followers]
-        draws = np.concatenate([draws, theirs], dtype=draws.dtype)
-        last_rows = np.concatenate([last_rows, last_rows[sources]])
-        drawers += followers
-
-    if drafts:
-        draws = np.concatenate([draws, draft_draws], dtype=draws.dtype)
-        last_rows = np.concatenate([last_rows, draft_rows], dtype=np.int32)
-
-    scored: list[tuple[Sequence, int]] = []
-    if scoring.any():
-        rows, given = _given_draws(batch, row_slots, positions)
-        draws = np.concatenate([draws, given], dtype=draws.dtype)
-        last_rows = np.concatenate([last_rows, rows], dtype=np.int32)
-        given_counts = np.bincount(row_slots[rows], minlength=len(batch.length))[order].tolist()
-        scored = [pair for pair in zip(batch.sequences, given_counts, strict=True) if pair[1]]
-
-    return StepPlan(
-        copies=np.array(copies, np.int32).reshape(-1, 2),
-        tokens=batch.tokens[row_slots, positions],
-        layout=layout,
-        sample_rows=last_rows,
-        draws=Draws(draws, batch.tokens, banned),
-        drawers=drawers,
-        drawing_slots=drawing_slots,
-        leaders=leaders,
-        drafts=drafts,
-        scored=scored,
-        prefill_tokens=len(positions)
-        - (len(drawing_slots) - len(stems))
-        - sum(len(draft.tokens) for draft in drafts),
     )
 
 
@@ -136,12 +129,39 @@ def _segments(pages: Ints, stem_length: Ints, computed: Ints, counts: Ints, ends
     return segments
 
 
-def _draws(
-    batch: Batch, slots: Slots, lengths: Ints, sequences: list[Sequence]
-) -> tuple[Records, Ints]:
-    """The draws after `lengths` tokens, and the stop ids that `min_new_tokens` still bans."""
+def _caught_up(batch: Batch, order: Slots) -> _Points:
+    """After the last known token of each sequence that gets there in this step."""
+    scheduled = batch.scheduled[order]
+    beyond = batch.computed[order] + scheduled - batch.length[order]  # a draft's tokens
+    drawing = (beyond >= 0) & (batch.unscored[order] == 0)
+    slots = order[drawing]
+    rows = (np.cumsum(scheduled, dtype=np.int32) - beyond)[drawing] - 1
+    return _Points(
+        list(compress(batch.sequences, drawing.tolist())), slots, batch.length[slots], rows
+    )
+
+
+def _followers(own: _Points, stems: list[int]) -> _Points:
+    """A prefill that ends gives its followers their first tokens too."""
+    sources = [i for i in stems for _ in own.sequences[i].followers or ()]
+    followers = [follower for i in stems for follower in own.sequences[i].followers or ()]
+    return _Points(followers, own.slots[sources], own.lengths[sources], own.rows[sources])
+
+
+def _drafted(batch: Batch, drafts: list[Draft], row_slots: Slots, positions: Ints) -> _Points:
+    rows = np.flatnonzero(positions >= batch.length[row_slots])
+    sequences = [draft.sequence for draft in drafts for _ in draft.tokens]
+    return _Points(sequences, row_slots[rows], positions[rows] + 1, rows)
+
+
+def _draws(batch: Batch, parts: list[_Points]) -> tuple[Records, Ints]:
+    """The draws, and the stop ids that `min_new_tokens` still bans."""
+    sequences = [sequence for part in parts for sequence in part.sequences]
+    slots = np.concatenate([part.slots for part in parts])
+    lengths = np.concatenate([part.lengths for part in parts])
     draws = batch.draws.take(slots)
     draws["position"] = lengths - draws["prompt_length"]
+    _add_offers(draws, sequences)
     banned: list[int] = []
     young = np.flatnonzero(lengths < batch.min_length[slots])
     if len(young):
@@ -155,11 +175,21 @@ def _draws(
     return draws, np.array(banned, np.int32)
 
 
-def _given_draws(batch: Batch, row_slots: Slots, positions: Ints) -> tuple[Slots, Records]:
-    """The rows that precede an unscored token, and the draws that score it."""
+def _add_offers(draws: Records, sequences: list[Sequence]) -> None:
+    offers = [(i, sequence.offer) for i, sequence in enumerate(sequences) if sequence.offer]
+    positions = draws["position"].tolist() if offers else []
+    if standing := [(i, offer, positions[i]) for i, offer in offers if positions[i] < offer.end]:
+        rows = [i for i, _, _ in standing]
+        draws["offered"][rows] = 1
+        draws["offered_token"][rows] = [offer.tokens[at] for _, offer, at in standing]
+        draws["bar"][rows] = [offer.bars[at] for _, offer, at in standing]
+
+
+def _score_draws(batch: Batch, row_slots: Slots, positions: Ints) -> tuple[Slots, Records]:
+    """The rows that precede an unscored token, and draws that cannot but take it."""
     following = batch.length[row_slots] - 1 - positions
     rows = np.flatnonzero((following > 0) & (following <= batch.unscored[row_slots]))
     draws = batch.draws.take(row_slots[rows])
-    draws["position"] = positions[rows] + 1 - draws["prompt_length"]
-    draws["given"] = 1
+    draws["offered"], draws["bar"] = 1, -np.inf
+    draws["offered_token"] = batch.tokens[row_slots[rows], positions[rows] + 1]
     return rows, draws

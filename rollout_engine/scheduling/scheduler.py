@@ -156,7 +156,7 @@ class Scheduler:
         self.totals.accepted_tokens += accepted
         self.totals.verifications += len(plan.drafts)
         if self.drafter:
-            self.drafter.committed(finished)
+            self.drafter.committed()
         return finished
 
     def audit(self) -> None:

@@ -5,11 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollout_engine.cache.prefix_index import Chain
 from rollout_engine.kernels.layout import Ints, Records
 from rollout_engine.kernels.sampling import LOGPROB_BYTES
 from rollout_engine.outputs import FinishReason
+from rollout_engine.scheduling.offer import Offer
+
+Distribution = tuple[float, ...]  # the temperature, the truncations and the penalties
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -20,6 +24,7 @@ class Rules:
     stop_ids: frozenset[int] = frozenset()
     min_new_tokens: int = 0
     ends_in_stop_string: Callable[[list[int]], bool] | None = None
+    distribution: Distribution = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +46,7 @@ class Sequence:
     earlier_versions: tuple[int, ...] = ()  # of the tokens from before the last weight update
     job: int = 0
     index: int = 0  # in its group
+    offer: Offer | None = None
     drafting: Any = None  # the drafter's
 
     # The scheduler's.
@@ -69,19 +75,26 @@ class Sequence:
         """The tokens at its end that wait for theirs."""
         return len(self.completion) - self.prefix_length - self.recorded
 
+    @property
+    def reused(self) -> int:
+        """The new tokens that came from its offer."""
+        return min(self.offer.end, len(self.completion)) - self.prefix_length if self.offer else 0
+
     def versions(self, current: int) -> tuple[int, ...]:
         return self.earlier_versions + (current,) * (self.recorded - len(self.earlier_versions))
 
     def tokens(self) -> Ints:
         return np.concatenate([self.prompt, np.array(self.completion, np.int32)])
 
-    def logprobs(self) -> list[list[float]]:
-        """The sampled, raw and tempered log-probabilities of the new tokens."""
-        rows = np.frombuffer(self.packed_logprobs, np.float32).reshape(-1, 3)
-        return [column.tolist() for column in rows.T]
+    def logprobs(self) -> NDArray[np.float32]:
+        """[(sampled, raw, tempered), new tokens]"""
+        # Of a copy: a bytearray that has a view cannot grow.
+        return np.frombuffer(bytes(self.packed_logprobs), np.float32).reshape(-1, 3).T
 
     def append(self, token: int, logprobs: bytes) -> bool:
         """Records a sampled token; True if it was the last."""
+        if self.offer:
+            self.offer.judge(len(self.completion), token, logprobs)
         self.completion.append(token)
         self.packed_logprobs += logprobs
         return self.check_finished()

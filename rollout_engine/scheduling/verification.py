@@ -43,6 +43,8 @@ def accept_drafts(
         for row, guess in enumerate(draft.tokens, first):
             if sequence.finish_reason or guess != sequence.completion[-1]:
                 break
+            if sequence.offer and sequence.offer.end == len(sequence.completion) - 1:
+                break  # the offer has just ended, and the later draws still had it
             draft.accepted += 1
             if sequence.append(tokens[row], logprobs[row]):
                 finished.append(sequence)

@@ -26,7 +26,13 @@ _SETTINGS: tuple[dict[str, float], ...] = (
     {"min_p": 0.2, "top_logprobs": 2},
     {"repetition_penalty": 1.5, "presence_penalty": 0.4, "frequency_penalty": -0.1},
     {"first_banned": 1, "banned_count": 600},
-    {"given": 1, "inverse_temperature": 0.7},
+    {"offered": 1, "offered_token": 9, "bar": -np.inf, "inverse_temperature": 0.7},
+    {"offered": 1, "offered_token": 9, "bar": -1e-3},
+    {"offered": 1, "offered_token": 9, "bar": -60, "top_k": 4000, "presence_penalty": 1},
+    {"offered": 1, "offered_token": 4400, "bar": -60, "top_k": 2},
+    {"offered": 1, "offered_token": 4400, "bar": -60, "min_p": 0.5},
+    {"offered": 1, "offered_token": 9, "bar": -60, "inverse_temperature": 0},
+    {"offered": 1, "offered_token": 11, "bar": -60},
 )
 _ALWAYS_BANNED = np.array([3, 11], np.int32)
 

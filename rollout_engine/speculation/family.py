@@ -1,7 +1,5 @@
 """All that is known of one prompt's rollouts, as a source of drafts."""
 
-from dataclasses import dataclass
-
 from rollout_engine import _native
 from rollout_engine.kernels.layout import Ints
 
@@ -11,37 +9,33 @@ _CONTEXT = _native.SuffixIndex.LONGEST
 _SHARE = 1 << 14
 
 
-@dataclass(eq=False, slots=True)
-class _Track:
-    completion: list[int]  # the live sequence's own list
-    indexed: int = 0
-
-
 class Family:
     """The index is built when a draft is first wanted, so a busy batch pays nothing for it."""
 
     def __init__(self, prompt: Ints, earlier: list[Ints]) -> None:
         self._prompt = prompt
         self._earlier = earlier  # newest first
-        self._tracks: list[_Track] = []
+        self._completions: list[list[int]] = []  # the live sequences' own lists
+        self._indexed: list[int] = []  # of each, how many tokens
         self._index: _native.SuffixIndex | None = None
         self._size = 0
         self._ending: list[int] = prompt[-_CONTEXT:].tolist()
 
     def __len__(self) -> int:
-        return len(self._tracks)
+        return len(self._completions)
 
     def adopt(self, completion: list[int]) -> None:
-        self._tracks.append(_Track(completion))
+        self._indexed.append(0)
+        self._completions.append(completion)
 
     def catch_up(self) -> None:
         if self._index is None or self._size > 4 * _SHARE:
             self._start_index()
-        for track in self._tracks:
-            if (length := len(track.completion)) > track.indexed:
-                start = max(track.indexed, length - _SHARE // len(self._tracks))
-                self._add(self._context(track.completion, start), track.completion[start:])
-                track.indexed = length
+        for i, completion in enumerate(self._completions):
+            if (length := len(completion)) > self._indexed[i]:
+                start = max(self._indexed[i], length - _SHARE // len(self))
+                self._add(self._context(completion, start), completion[start:])
+                self._indexed[i] = length
 
     def drop_index(self) -> None:
         self._index = None
@@ -62,8 +56,7 @@ class Family:
         for tokens in self._earlier:
             self._add(self._ending, tokens[: _SHARE - self._size].tolist())
         self._add([], self._prompt[-_SHARE:].tolist())
-        for track in self._tracks:
-            track.indexed = 0
+        self._indexed = [0] * len(self)
 
     def _add(self, context: list[int], tokens: list[int]) -> None:
         assert self._index

@@ -1,6 +1,5 @@
 """Drafts from a rollout's own earlier trajectory while that holds, and then from its family."""
 
-import hashlib
 import time
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -8,16 +7,14 @@ from operator import itemgetter, mul
 from typing import NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
-import numpy as np
-
 from rollout_engine.scheduling.drafts import Draft
 from rollout_engine.scheduling.sequence import Sequence
 from rollout_engine.speculation.budget import Acceptance, StepCost
 from rollout_engine.speculation.family import Family
-from rollout_engine.speculation.history import History, Trajectory
+from rollout_engine.speculation.history import History, digest_of
+from rollout_engine.speculation.replay import Replay, Replayer
 
 _DEPTH = 16  # of a draft from the index
-_FIRST_CHUNK = 16  # of a trajectory that may differ by now. Later chunks double
 _ALWAYS_FLOOR = 0.1  # in place of the chance at which a row breaks even
 _MOST_USEFUL_CHANCE = 0.85  # where a guess must be likelier, the index has too few to search it
 _FAMILY_SIZE = 256
@@ -25,10 +22,8 @@ _FAMILY_SIZE = 256
 
 @dataclass(eq=False, slots=True)
 class _Source:
-    prompt: bytes  # its digest
     family: Family
-    replay: Trajectory | None  # its own, with the same noise
-    matched: int = 0  # tokens that have followed `replay`
+    replay: Replay | None
 
 
 class _Guess(NamedTuple):
@@ -49,31 +44,36 @@ class _Step(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, always: bool, history_tokens: int, fixed_rows: float) -> None:
-        self.history = History(history_tokens)
-        self._always = always
+    """In mode "off" it drafts only offers, which a caller asks for to save steps."""
+
+    def __init__(self, mode: str, history: History, fixed_rows: float) -> None:
+        self._off, self._always = mode == "off", mode == "always"
+        self._history, self._replayer = history, Replayer(history)
         self._cost, self._acceptance = StepCost(fixed_rows), Acceptance()
         self._families: WeakValueDictionary[bytes, Family] = WeakValueDictionary()
         self._indexed: WeakSet[Family] = WeakSet()
-        self._updates = 0
-        self._replayed, self._departures = 100.0, 1.0  # tokens under changed weights, and misses
         self._step: _Step | None = None
 
     def admit(self, siblings: list[Sequence]) -> None:
+        if self._off and not (siblings := [s for s in siblings if s.offer]):
+            return
         prompt = siblings[0].prompt
-        digest = hashlib.blake2b(prompt.tobytes(), digest_size=16).digest()
-        earlier = self.history.of(digest)
-        family = self._families.get(digest)
+        digest, earlier = digest_of(prompt), self._history.of(prompt)
+        family, shared = self._families.get(digest), None
         for sequence in siblings:
             if family is None or len(family) >= _FAMILY_SIZE:
                 newest = islice(reversed(earlier.values()), _FAMILY_SIZE)
                 family = self._families[digest] = Family(prompt, [t.tokens for t in newest])
-            own = earlier.get(sequence.index)
-            replay = own if own and own.key == sequence.key else None
-            sequence.drafting = _Source(digest, family, replay)
+            if shared is None or shared.family is not family:
+                shared = _Source(family, None)
+            replay = Replay.of(sequence, earlier.get(sequence.index))
+            sequence.drafting = _Source(family, replay) if replay else shared
             family.adopt(sequence.completion)
 
     def propose(self, sequences: list[Sequence], rows: int, room: int) -> list[Draft]:
+        if not sequences:
+            self._step = None
+            return []
         begun = time.perf_counter()
         floor = _ALWAYS_FLOOR if self._always else self._cost.break_even(rows, rows)
         guesses, left = [], room
@@ -81,60 +81,30 @@ class Speculator:
             if left and sequence.drafting.replay and (guess := self._replay(sequence, floor, left)):
                 guesses.append(guess)
                 left -= len(guess.tokens)
-        if left and (self._always or (floor < _MOST_USEFUL_CHANCE and self._cost.affordable)):
+        pays = not self._off and floor < _MOST_USEFUL_CHANCE and self._cost.affordable
+        if left and (pays or self._always):
             guesses += self._search([s for s in sequences if not s.drafting.replay], floor)
         drafts = self._choose(guesses, rows, room)
         now = time.perf_counter()
         self._step = _Step(now, now - begun, rows, rows == len(sequences), guesses, drafts)
         return drafts
 
-    def committed(self, finished: list[Sequence]) -> None:
+    def committed(self) -> None:
         step, self._step = self._step, None
         if step:
             self._learn(step)
-        for sequence in finished:
-            if source := sequence.drafting:
-                # Under several versions, no one policy gives these tokens again.
-                policy = -1 if sequence.earlier_versions else self._policy(sequence)
-                trajectory = Trajectory(
-                    np.array(sequence.completion, np.int32), sequence.key, policy
-                )
-                self.history.record(source.prompt, sequence.index, trajectory)
-                sequence.drafting = None
-
-    def weights_changed(self) -> None:
-        self._updates += 1
 
     def forget(self) -> None:
-        self.history.clear()
         self._families.clear()
 
-    def _policy(self, sequence: Sequence) -> int:
-        rules = sequence.rules
-        return hash((self._updates, rules.draw.tobytes(), rules.stop_ids, rules.min_new_tokens))
-
     def _replay(self, sequence: Sequence, floor: float, room: int) -> _Guess | None:
-        source, completion = sequence.drafting, sequence.completion
-        earlier, start = source.replay.tokens, len(completion)
-        certain = source.replay.policy == self._policy(sequence)
-        departed = completion[source.matched :] != earlier[source.matched : start].tolist()
-        if not certain:
-            self._replayed = self._replayed * 0.999 + start - source.matched
-            self._departures = self._departures * 0.999 + (departed and start <= len(earlier))
-        source.matched = start
-        # The last token needs no draft: the row before it draws it.
-        end = min(len(earlier), sequence.max_new_tokens, start + room + 1) - 1
-        if departed or end <= start:
+        source, start = sequence.drafting, len(sequence.completion)
+        chances = self._replayer.chances(sequence, source.replay, floor, room)
+        if chances is None:
             source.replay = None
             return None
-        if certain:
-            return _Guess(sequence, start, earlier[start:end].tolist(), [1.0] * (end - start), [])
-        survival = max(1 - self._departures / self._replayed, 0)
-        chances = survival ** np.arange(1, min(end - start, max(_FIRST_CHUNK, start)) + 1)
-        chances = chances[chances > floor]
-        return _Guess(
-            sequence, start, earlier[start : start + len(chances)].tolist(), chances.tolist(), []
-        )
+        tokens = source.replay.earlier.tokens[start : start + len(chances)]
+        return _Guess(sequence, start, tokens.tolist(), chances, [])
 
     def _search(self, sequences: list[Sequence], floor: float) -> list[_Guess]:
         families = {sequence.drafting.family for sequence in sequences}

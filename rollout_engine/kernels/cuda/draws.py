@@ -13,7 +13,8 @@ from rollout_engine.kernels.layout import Ints, Records
 from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
 
 DRAW_WORDS, KEY, POSITION = words(DRAW), word(DRAW, "key"), word(DRAW, "position")
-INVERSE_TEMPERATURE, GIVEN = word(DRAW, "inverse_temperature"), word(DRAW, "given")
+INVERSE_TEMPERATURE, BAR = word(DRAW, "inverse_temperature"), word(DRAW, "bar")
+OFFERED, OFFERED_TOKEN = word(DRAW, "offered"), word(DRAW, "offered_token")
 TOP_K, TOP_P, MIN_P = word(DRAW, "top_k"), word(DRAW, "top_p"), word(DRAW, "min_p")
 REPETITION = word(DRAW, "repetition_penalty")
 PRESENCE, FREQUENCY = word(DRAW, "presence_penalty"), word(DRAW, "frequency_penalty")
@@ -38,9 +39,9 @@ class PackedDraws:
         rows = draws.rows.copy()
         rows["first_banned"] += len(always_banned)
         lists = [always_banned, draws.banned]
-        if (reads := is_penalised(rows) | (rows["given"] != 0)).any():
+        if (reads := is_penalised(rows)).any():
             needed, index = np.unique(rows["history_row"][reads], return_inverse=True)
-            lengths = rows["prompt_length"] + rows["position"] + rows["given"]
+            lengths = rows["prompt_length"] + rows["position"]
             history = draws.history[needed, : lengths[reads].max()]
             rows["history_row"][reads] = sum(map(len, lists)) + index * history.shape[1]
             lists.append(history.ravel())

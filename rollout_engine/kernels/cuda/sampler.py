@@ -7,20 +7,20 @@ from torch import Tensor
 
 from rollout_engine.kernels import sampling
 from rollout_engine.kernels.cuda.draws import (
+    BAR,
     DRAW_WORDS,
-    GIVEN,
-    HISTORY,
     INVERSE_TEMPERATURE,
     KEY,
     MIN_P,
+    OFFERED,
+    OFFERED_TOKEN,
     POSITION,
-    PROMPT_LENGTH,
     RESULT_WORDS,
     PackedDraws,
     field,
     is_penalised,
 )
-from rollout_engine.kernels.cuda.language import INFINITY, Pointer, Scalar, blocks, padded
+from rollout_engine.kernels.cuda.language import INFINITY, Block, Pointer, Scalar, blocks, padded
 from rollout_engine.kernels.cuda.noise import LOWEST_NOISE, gumbel, noise_bound, token_words
 from rollout_engine.kernels.cuda.penalties import edit_logits
 from rollout_engine.kernels.cuda.target import Target
@@ -67,9 +67,9 @@ class Sampler:
         if host["top_k"].any() or (host["top_p"] < 1).any():
             find_cutoffs(target, edited, draws, cutoffs)
         reports = target.empty((rows, REPORTS.value, width), torch.float64)
-        common = (logits, edited, draws, peaks, reports)
-        target.launch(_draw, (rows, chunks), *common, cutoffs, CHUNK=chunk, **shape, num_warps=8)
-        target.launch(_choose, (rows,), *common, self._lists, results, results.stride(0), **shape)
+        common = (logits, edited, draws, peaks, reports, cutoffs)
+        target.launch(_draw, (rows, chunks), *common, CHUNK=chunk, **shape, num_warps=8)
+        target.launch(_choose, (rows,), *common, results, results.stride(0), **shape)
         if host["top_logprobs"].any():
             self._add_top_tokens(logits, results[:, RESULT_WORDS:])
 
@@ -114,6 +114,17 @@ def _softmaxes(
 
 
 @triton.jit
+def _truncated(
+    logit: Block, token: Block, peak: Scalar, scale: Scalar, draw: Pointer, cutoff: Scalar
+) -> Block:
+    """Tempered logits with a peak of 0, and -inf where top-k, top-p or min-p drops a token."""
+    z = (logit - peak) * scale
+    dropped = rank_of(logit, token) < cutoff
+    dropped |= tl.exp(z) < field(draw + MIN_P, tl.float64).to(tl.float32)
+    return tl.where(dropped, -INFINITY, z)
+
+
+@triton.jit
 def _draw(
     logits: Pointer,
     edited: Pointer,
@@ -136,10 +147,8 @@ def _draw(
 
     raw = tl.load(logits + at, inside, -INFINITY) - raw_peak
     logit = tl.load(edited + at, inside, -INFINITY)
-    z = (logit - peak) * scale
-    dropped = rank_of(logit, token) < tl.load(cutoffs + row)
-    dropped |= tl.exp(z) < field(draw + MIN_P, tl.float64).to(tl.float32)
-    z = tl.where(dropped | (logit < tl.where(greedy, peak, -INFINITY)), -INFINITY, z)
+    z = _truncated(logit, token, peak, scale, draw, tl.load(cutoffs + row))
+    z = tl.where(logit < tl.where(greedy, peak, -INFINITY), -INFINITY, z)
     tl.store(report + KEPT * CHUNK_BLOCK, tl.sum(tl.sum(tl.exp(z), 1)))
     tl.store(report + RAW * CHUNK_BLOCK, tl.sum(tl.sum(tl.exp(raw), 1)))
     tl.store(report + TEMPERED * CHUNK_BLOCK, tl.sum(tl.sum(tl.exp(raw * scale), 1)))
@@ -162,7 +171,7 @@ def _choose(
     draws: Pointer,
     peaks: Pointer,
     reports: Pointer,
-    lists: Pointer,
+    cutoffs: Pointer,
     results: Pointer,
     result_words: Scalar,
     VOCABULARY: tl.constexpr,
@@ -182,20 +191,23 @@ def _choose(
     scores = tl.load(report + SCORE * CHUNK_BLOCK, inside, -INFINITY)
     winners = tl.load(report + WINNER * CHUNK_BLOCK, inside, 0.0).to(tl.int32)
     token = tl.min(tl.where(inside & (scores == tl.max(scores)), winners, VOCABULARY - 1))
+    edited += row * VOCABULARY
+    sampled = tl.where(greedy, 0.0, (tl.load(edited + token) - peak) * scale - log_kept)
 
-    given = tl.load(draw + GIVEN) != 0
-    in_history = tl.load(draw + HISTORY) + tl.load(draw + PROMPT_LENGTH) + tl.load(draw + POSITION)
-    token = tl.where(given, tl.load(lists + in_history, given, 0), token)
+    offer = tl.load(draw + OFFERED_TOKEN)
+    z = _truncated(tl.load(edited + offer), offer, peak, scale, draw, tl.load(cutoffs + row))
+    of_offer = tl.where(greedy, tl.where(offer == token, 0.0, -INFINITY), z - log_kept)
+    taken = (tl.load(draw + OFFERED) != 0) & (of_offer >= field(draw + BAR, tl.float32))
+    token, sampled = tl.where(taken, offer, token), tl.where(taken, of_offer, sampled)
+
     raw = tl.load(logits + row * VOCABULARY + token) - raw_peak
-    tempered = raw * scale - log_tempered
-    sampled = (tl.load(edited + row * VOCABULARY + token) - peak) * scale - log_kept
-    valid = (log_raw >= 0) & (given | (log_kept >= 0))  # false for NaN; a peak alone adds 1
+    valid = (log_raw >= 0) & (log_kept >= 0)  # false for NaN; a peak alone adds 1
 
     results += row * result_words
     floats = results.to(tl.pointer_type(tl.float32))
     tl.store(results, tl.where(valid, token, INVALID_TOKEN))
-    tl.store(floats + 1, tl.where(given, tempered, tl.where(greedy, 0.0, sampled)))
+    tl.store(floats + 1, sampled)
     tl.store(floats + 2, raw - log_raw)
-    tl.store(floats + 3, tempered)
+    tl.store(floats + 3, raw * scale - log_tempered)
     tl.store(floats + 4, raw_peak)
     tl.store(floats + 5, log_raw)
