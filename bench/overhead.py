@@ -14,7 +14,8 @@ from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.pretrained import open_pretrained
 from rollout_engine.requests.call import Call, Capacity
 from rollout_engine.requests.vocabulary import Vocabulary
-from rollout_engine.scheduling.scheduler import Limits, Scheduler
+from rollout_engine.scheduling.limits import Limits
+from rollout_engine.scheduling.scheduler import Scheduler
 
 RUNNING, GROUP_SIZE, PROMPT_TOKENS, STEPS = 1024, 8, 500, 1500
 LIMITS = Limits(pages=2**18, idle_pages=2**12, max_running=RUNNING, max_step_tokens=8192)

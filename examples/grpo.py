@@ -90,11 +90,15 @@ def roll_out(
         temperature=settings.temperature,
         **keywords,
     )
+    return groups, rewards_of(problems, groups)
+
+
+def rewards_of(problems: list[Problem], groups: list[Group]) -> Tensor:
     rewards = [
         [reward(problem, r.text or "", finished=r.finish_reason == "stop") for r in group]
         for problem, group in zip(problems, groups, strict=True)
     ]
-    return groups, torch.tensor(rewards)
+    return torch.tensor(rewards)
 
 
 def learn(

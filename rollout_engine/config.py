@@ -69,6 +69,9 @@ class EngineConfig(_Checked):
     cuda_graphs: bool = True
     max_running: int | None = None
     max_step_tokens: int | None = None
+    order: str = "longest"
+    chunk_tokens: int = 128
+    swap_tokens: int | None = None
     threads: int | None = None
     speculation: str = "auto"
     history_tokens: int = 2**25
@@ -88,6 +91,9 @@ class EngineConfig(_Checked):
         self._check("cuda_graphs", boolean)
         self._check_optional("max_running", integer, 1, MAX_GROUP_SIZE)
         self._check_optional("max_step_tokens", integer, 1, 2**20)
+        self._check("order", choice, ("longest", "arrival"))
+        self._check("chunk_tokens", integer, 1, _MAX_INT32)
+        self._check_optional("swap_tokens", integer, 0, _MAX_INT32)
         self._check_optional("threads", integer, 1, 1024)
         self._check("speculation", choice, ("auto", "off", "always"))
         self._check("history_tokens", integer, 0, 2**48)

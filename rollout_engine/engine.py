@@ -31,6 +31,7 @@ from rollout_engine.requests.seed_watch import SeedWatch
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.runner.backends import choose_backend, open_backend
 from rollout_engine.runner.sizing import context_length, scheduler_limits
+from rollout_engine.scheduling.ordering import Arrival, LongestFirst
 from rollout_engine.scheduling.scheduler import Scheduler
 from rollout_engine.speculation.history import History
 from rollout_engine.speculation.speculator import Speculator
@@ -54,7 +55,7 @@ class RolloutEngine:
         context = context_length(config, spec)
         weights = checkpoint.weights(config.dtype)
         backend = open_backend(config, spec, weights)
-        limits = scheduler_limits(config, backend.room, context)
+        limits = scheduler_limits(config, backend.room, spec, context)
         with phase("load"):
             model = weights.load(spec, backend.kernels)
 
@@ -69,6 +70,7 @@ class RolloutEngine:
             max_model_len=context,
             max_running=limits.max_running,
             max_step_tokens=limits.max_step_tokens,
+            swap_tokens=limits.swap_pages * PAGE_SIZE,
             threads=config.threads or usable_cores(),
         )
         """The options in force, with the defaults filled in."""
@@ -78,12 +80,10 @@ class RolloutEngine:
         self._capacity = Capacity(context, limits.pool_tokens)
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         runner = backend.new_runner(model, limits, context, self._vocabulary.unknown_ids)
-        history, mode = History(config.history_tokens), config.speculation
-        # Where bits depend on the batch, drafts that follow the clock would vary them by the run.
-        invariant = backend.name == "cpu" or (backend.name == "cuda" and config.batch_invariant)
-        if mode == "auto" and not invariant:
-            mode = "off"
-        scheduler = Scheduler(limits, Speculator(mode, history, backend.room.fixed_rows))
+        history = History(config.history_tokens)
+        drafter = Speculator(_speculation_mode(self.config), history, backend.room.fixed_rows)
+        ordering = LongestFirst(history.longest) if config.order == "longest" else Arrival()
+        scheduler = Scheduler(limits, drafter, ordering)
         self._state = State(model, Loop(scheduler, runner, history), config.dtype == "auto")
         self._seed_watch = SeedWatch()
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
@@ -269,3 +269,9 @@ class RolloutEngine:
 
     def _fresh_seed(self) -> int:
         return self._seeds.getrandbits(_SEED_BITS)
+
+
+def _speculation_mode(config: EngineConfig) -> str:
+    # Where bits depend on the batch, drafts that follow the clock would vary them by the run.
+    invariant = config.backend == "cpu" or (config.backend == "cuda" and config.batch_invariant)
+    return "off" if config.speculation == "auto" and not invariant else config.speculation

@@ -147,3 +147,5 @@ class Stats:
     weight_updates: int = 0
     verifications: int = 0
     """Drafts. Each gives one token more than it had accepted."""
+    swapped_tokens: int = 0
+    """Brought back from the swap space, and so not computed again."""

@@ -4,7 +4,8 @@ import numpy as np
 
 from rollout_engine.kernels.layout import PAGE_SIZE
 from rollout_engine.kernels.sampling import DRAW, Samples
-from rollout_engine.scheduling.scheduler import Limits, Scheduler
+from rollout_engine.scheduling.limits import Limits
+from rollout_engine.scheduling.scheduler import Scheduler
 from rollout_engine.scheduling.sequence import Rules, Sequence
 
 

@@ -57,16 +57,17 @@ def test_one_position_has_the_biased_distribution(p, q, lenience, keywords, expe
 
 
 @pytest.mark.parametrize("speculation", ["off", "always"])
-def test_the_documented_rule_and_then_the_plain_continuation(model, backend, speculation):
-    """With few likely tokens, a refused one is often drawn again."""
-    call = CALL | {"n": 12, "temperature": 0.5}
+def test_the_documented_rule_and_then_the_plain_continuation(backend, speculation):
+    """With so few tokens, a refused one is often drawn again."""
+    model, prompt = make_model(vocab_size=4), random_ids(21, vocab_size=4)
+    call = CALL | {"n": 12, "temperature": 1.5}
     engine = RolloutEngine.from_model(model, backend=backend, speculation=speculation)
-    before = engine.generate_group(PROMPT, seed=0, **call)
-    engine.update_weights(nudged(model, 0.006))
-    after = engine.generate_group(PROMPT, seed=1, lenience=1.1, **call)
-    keys = rollout_keys(1, np.array(PROMPT, np.int32), range(12))
+    before = engine.generate_group(prompt, seed=0, **call)
+    engine.update_weights(nudged(model, 0.04))
+    after = engine.generate_group(prompt, seed=1, lenience=1.1, **call)
+    keys = rollout_keys(1, np.array(prompt, np.int32), range(12))
     for old, new, key in zip(before, after, keys, strict=True):
-        now = engine.score(PROMPT, old.token_ids, temperature=0.5)
+        now = engine.score(prompt, old.token_ids, temperature=1.5)
         words = philox(key, np.array([[1, t, 0, 0] for t in range(60)], np.uint64))[:, 0]
         passes = (words + 0.5) / 2**32 <= 1.1 * np.exp(np.subtract(now, old.logprobs))
         kept = [*passes, False].index(False)
@@ -74,7 +75,7 @@ def test_the_documented_rule_and_then_the_plain_continuation(model, backend, spe
         assert new.logprobs[:kept] == pytest.approx(now[:kept], abs=1e-4 * (backend != "cpu"))
         assert new.versions == [1] * 60
         rest = {"n": 1, "first_index": new.index, "prefix": old.token_ids[:kept], "seed": 1}
-        assert new.token_ids[kept:] == engine.generate_group(PROMPT, **call | rest)[0].token_ids
+        assert new.token_ids[kept:] == engine.generate_group(prompt, **call | rest)[0].token_ids
     redrawn = [
         old.token_ids[new.reused_tokens] == new.token_ids[new.reused_tokens]
         for old, new in zip(before, after, strict=True)

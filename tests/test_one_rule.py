@@ -71,10 +71,16 @@ sampling = st.fixed_dictionaries(
     },
 )
 scheduling = st.fixed_dictionaries(
-    {"threads": st.integers(1, 3), "speculation": st.sampled_from(["always", "auto", "off"])},
+    {
+        "threads": st.integers(1, 3),
+        "speculation": st.sampled_from(["always", "auto", "off"]),
+        "chunk_tokens": st.sampled_from([1, 5, 128]),
+        "swap_tokens": st.sampled_from([1000, 64, 0]),
+    },
     optional={
         "max_running": st.integers(1, 9),
         "max_step_tokens": st.integers(1, 60),
+        "order": st.just("arrival"),
         "prefix_cache_tokens": st.sampled_from([0, 32]),
     },
 )
@@ -131,13 +137,17 @@ def test_the_one_rule(instruction_set, kind, requests, keywords, options, spare_
     assert whole.text.endswith(rest.text)
 
 
+@pytest.mark.parametrize("swap", [0, 512])
 @pytest.mark.parametrize("pool", [96, 112, 160, 256])
-def test_a_pool_that_fits_one_sequence_gives_the_same_results_later(pool):
+def test_a_pool_that_fits_one_sequence_gives_the_same_results_later(pool, swap):
     prompts, keywords = [random_ids(35, seed) for seed in range(3)], {"seed": 0, "ignore_eos": True}
-    engine = RolloutEngine.from_model(*parts("llama"), kv_cache_tokens=pool)
+    engine = RolloutEngine.from_model(
+        *parts("llama"), kv_cache_tokens=pool, chunk_tokens=1, swap_tokens=swap
+    )
     got = audited(engine, prompts, n=4, max_new_tokens=61, **keywords)
     assert got == plain_run("llama", prompts, [4] * 3, [61] * 3, **keywords)
     assert engine.stats().preemptions > 0
+    assert (engine.stats().swapped_tokens > 0) == (swap > 0)
 
 
 def test_a_large_batch_equals_the_plain_run():

@@ -44,6 +44,8 @@ def test_the_one_rule(smollm2):
     prompts = [QUESTION, "Once upon a time"]
     expected = smollm2.generate_groups(prompts, **keywords)
     options = {"threads": 1, "max_running": 3, "max_step_tokens": 11, "kv_cache_tokens": 128}
-    cramped = RolloutEngine.from_pretrained(SMOLLM2, speculation="always", **options)
+    cramped = RolloutEngine.from_pretrained(
+        SMOLLM2, chunk_tokens=1, speculation="always", **options
+    )
     assert cramped.generate_groups(prompts[::-1], **keywords)[::-1] == expected
     assert cramped.stats().preemptions > 0

@@ -26,6 +26,7 @@ class Soak:
         ]
         limits = {"kv_cache_tokens": 128, "max_running": 9, "max_step_tokens": 40}
         limits |= {"speculation": "always", "history_tokens": 2000}
+        limits |= {"chunk_tokens": 2, "swap_tokens": 96}
         self.engine = RolloutEngine.from_model(self.models[0], threads=1, **limits)
         self.rng, self.keep_kv = random.Random(0), keep_kv
         self.asleep, self.has_weights, self.last = False, True, None
@@ -150,6 +151,7 @@ def test_no_page_leaks_and_every_token_is_exact(keep_kv):
     soak.run(2000)
     assert min(soak.seen[kind] for kind in ("stop", "length", "aborted", "mixed")) > 10
     assert soak.engine.stats().preemptions > 10
+    assert soak.engine.stats().swapped_tokens > 10
     assert soak.engine.stats().accepted_tokens > 10
 
 

@@ -49,9 +49,9 @@ class PagePool:
         self._references[page] = 1
         return page
 
-    def retain(self, pages: Iterable[int], times: int = 1) -> None:
+    def retain(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self._references[page] += times
+            self._references[page] += 1
             self._idle.pop(page, None)
 
     def release(self, pages: list[int]) -> None:

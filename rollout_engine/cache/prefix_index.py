@@ -14,6 +14,7 @@ class Chain(NamedTuple):
 
     pages: int = 0
     digest: bytes = b""
+    era: int = 0
 
 
 class PrefixIndex:
@@ -36,9 +37,11 @@ class PrefixIndex:
         """No match will find an earlier page, nor one that an earlier chain publishes later."""
         self._era += 1
 
-    def match(self, tokens: NDArray[np.int32]) -> tuple[list[int], Chain]:
+    def match(self, tokens: NDArray[np.int32], era: int | None = None) -> tuple[list[int], Chain]:
+        """In the current era, unless the sequence brings pages of an earlier one."""
         pages: list[int] = []
-        chain = Chain(0, self._era.to_bytes(_DIGEST_BYTES, "little"))
+        era = self._era if era is None else era
+        chain = Chain(0, era.to_bytes(_DIGEST_BYTES, "little"), era)
         while (chain.pages + 1) * self._page_size <= len(tokens):
             longer = self._extend(chain, tokens)
             if longer.digest not in self._page_of:
@@ -62,4 +65,5 @@ class PrefixIndex:
     def _extend(self, chain: Chain, tokens: NDArray[np.int32]) -> Chain:
         start = chain.pages * self._page_size
         content = chain.digest + tokens[start : start + self._page_size].tobytes()
-        return Chain(chain.pages + 1, hashlib.blake2b(content, digest_size=_DIGEST_BYTES).digest())
+        digest = hashlib.blake2b(content, digest_size=_DIGEST_BYTES).digest()
+        return Chain(chain.pages + 1, digest, chain.era)

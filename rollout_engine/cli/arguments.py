@@ -51,6 +51,9 @@ ENGINE: Flags = {
     "max_model_len": _int("context limit (default: the model's)"),
     "max_running": _int("sequences in one step"),
     "max_step_tokens": _int("tokens in one step"),
+    "order": {"help": "of queued rollouts: longest (expected) first, or by arrival"},
+    "chunk_tokens": _int("growth that each rollout must have room for before another starts"),
+    "swap_tokens": _int("host memory for preempted rollouts, in tokens"),
     "threads": _int("CPU threads (default: the usable cores)"),
     "tensor_parallel_size": _int("devices to split the model over"),
     "batch_invariant": {

@@ -15,7 +15,7 @@ from rollout_engine.models.spec import ModelSpec
 from rollout_engine.runner.host_runner import HostRunner
 from rollout_engine.runner.protocol import Backend
 from rollout_engine.runner.sizing import Room
-from rollout_engine.scheduling.scheduler import Limits
+from rollout_engine.scheduling.limits import Limits
 
 
 def has_gpu() -> bool:

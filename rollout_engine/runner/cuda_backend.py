@@ -19,7 +19,7 @@ from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.tensors import dtype_name
 from rollout_engine.runner.graph_runner import GRAPH_ROWS, LOGIT_ROWS, GraphRunner
 from rollout_engine.runner.sizing import Room
-from rollout_engine.scheduling.scheduler import Limits
+from rollout_engine.scheduling.limits import Limits
 
 _SPARE_PARTIALS = 16384  # spreads 256 rows of 16,384 keys over all the multiprocessors
 _SLACK_BYTES = 1 << 30  # graphs, compiled kernels, cuBLAS, and the allocators' rounding
@@ -77,7 +77,7 @@ class CudaBackend:
     def new_runner(self, model: Decoder, limits: Limits, context: int, banned: Ints) -> GraphRunner:
         rotary = model.spec.rope.table(min(context, limits.pool_tokens))
         cache = self.kernels.new_cache(model.spec.cache_shape, limits.pages, rotary)
-        runner = GraphRunner(model, self._target, cache, banned, self._graphs)
+        runner = GraphRunner(model, self._target, cache, banned, self._graphs, limits.swap_pages)
         if not INTERPRETED:  # where it would take minutes
             runner.capture_all(limits.max_step_tokens)
         return runner

@@ -1,7 +1,7 @@
 """From a plan to samples on a GPU: one copy in, a graph for each size of step, and one wait."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -35,13 +35,20 @@ def bucket(rows: int) -> int:
 
 class GraphRunner:
     def __init__(
-        self, model: Decoder, target: Target, cache: CudaCache, always_banned: Ints, graphs: bool
+        self,
+        model: Decoder,
+        target: Target,
+        cache: CudaCache,
+        always_banned: Ints,
+        graphs: bool,
+        swap_pages: int,
     ) -> None:
         self._model = model
         self._target = target
         self._cache = cache
         self._always_banned = always_banned
         self._graph_rows = GRAPH_ROWS if graphs else 0
+        self._swap_pages = swap_pages
         self._upload = Upload(target, _UPLOAD_WORDS)
         self._graphs: dict[int, tuple[list[int], Step]] = {}  # with the addresses that they read
 
@@ -68,9 +75,18 @@ class GraphRunner:
             self._replay(inputs)
             self._target.wait()
 
+    @cached_property
+    def _swap_space(self) -> Tensor:
+        """Pinned at the first swap, which most runs never make."""
+        return self._cache.new_host_pool(self._swap_pages)
+
     def _queue(self, plan: StepPlan) -> Tensor:
         cache, real = self._cache, len(plan.tokens)
         with phase("forward"):
+            if len(plan.swap_outs):
+                cache.swap_out(self._swap_space, plan.swap_outs)
+            if len(plan.swap_ins):
+                cache.swap_in(self._swap_space, plan.swap_ins)
             levels = cache.library_levels(plan.layout) if real > _LIBRARY_ROWS else None
             in_graph = real <= self._graph_rows and levels is None
             size = bucket(real) if in_graph else real

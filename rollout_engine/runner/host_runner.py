@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from rollout_engine.kernels.layout import Ints
@@ -9,8 +10,8 @@ from rollout_engine.kernels.protocol import HostKernels
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
+from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.plan import StepPlan
-from rollout_engine.scheduling.scheduler import Limits
 
 # Logits are the widest activations by far, so they are made and used a few rows at a time.
 _LOGIT_ROWS = 64
@@ -29,7 +30,9 @@ class HostRunner:
         self._kernels = kernels
         self._always_banned = always_banned
         rotary = spec.rope.table(min(context, limits.pool_tokens))
-        cache = self._cache = kernels.new_cache(spec.cache_shape, limits.pages, rotary)
+        self._pool_pages = limits.pages  # the swap space lies behind them
+        pages = limits.pages + limits.swap_pages
+        cache = self._cache = kernels.new_cache(spec.cache_shape, pages, rotary)
         tokens = torch.zeros(limits.max_step_tokens, dtype=torch.int32, device="cpu")
         hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")
         self._forward = kernels.capture(lambda tokens: model.forward(tokens, cache), tokens)
@@ -37,12 +40,19 @@ class HostRunner:
 
     def run(self, plan: StepPlan) -> Samples:
         with phase("forward"):
-            if len(plan.copies):
-                self._cache.copy_pages(plan.copies)
+            self._move_pages(plan)
             self._cache.plan(plan.layout)
             hidden = self._forward(torch.from_numpy(plan.tokens))
         with phase("sample"):
             return self._sample(hidden, plan)
+
+    def _move_pages(self, plan: StepPlan) -> None:
+        if len(plan.swap_outs):
+            self._cache.copy_pages(plan.swap_outs + np.array([0, self._pool_pages], np.int32))
+        if len(plan.swap_ins):
+            self._cache.copy_pages(plan.swap_ins + np.array([self._pool_pages, 0], np.int32))
+        if len(plan.copies):
+            self._cache.copy_pages(plan.copies)
 
     def _sample(self, hidden: torch.Tensor, plan: StepPlan) -> Samples:
         samples = Samples.empty(plan.draws)

@@ -7,8 +7,8 @@ from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.runner.sizing import Room
+from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.plan import StepPlan
-from rollout_engine.scheduling.scheduler import Limits
 
 
 class Runner(Protocol):

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.errors import ArgumentError
+from rollout_engine.host import usable_memory
 from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
 from rollout_engine.models.spec import ModelSpec
-from rollout_engine.scheduling.scheduler import Limits
+from rollout_engine.scheduling.limits import Limits
 
 _MAX_PAGES = 2**31 // PAGE_SIZE - 1  # slots are 32-bit
 
@@ -22,6 +23,8 @@ class Room:
     max_running: int
     max_step_tokens: int
     fixed_rows: float  # a first guess at where arithmetic overtakes reading the weights
+    swap_bytes: int
+    flops_per_swapped_byte: float  # the arithmetic that takes as long as moving a byte
 
     @classmethod
     def of_host(cls, memory: int, token_bytes: int) -> "Room":
@@ -33,6 +36,8 @@ class Room:
             max_running=256,
             max_step_tokens=1024,
             fixed_rows=6,
+            swap_bytes=0,  # the same memory does more in the pool
+            flops_per_swapped_byte=200e9 / 10e9,
         )
 
     @classmethod
@@ -46,6 +51,9 @@ class Room:
             max_running=512,
             max_step_tokens=8192,
             fixed_rows=200,
+            # Eight ranks may share a host, and torch pins memory in powers of two.
+            swap_bytes=1 << (usable_memory() // 16).bit_length() - 1,
+            flops_per_swapped_byte=400e12 / 25e9,
         )
 
     def step_tokens_for(self, config: EngineConfig) -> int:
@@ -63,7 +71,7 @@ def context_length(config: EngineConfig, spec: ModelSpec) -> int:
     return config.max_model_len
 
 
-def scheduler_limits(config: EngineConfig, room: Room, context: int) -> Limits:
+def scheduler_limits(config: EngineConfig, room: Room, spec: ModelSpec, context: int) -> Limits:
     max_running = config.max_running or room.max_running
     most_tokens = room.free_bytes // room.token_bytes
     idle_tokens = config.prefix_cache_tokens
@@ -89,4 +97,28 @@ def scheduler_limits(config: EngineConfig, room: Room, context: int) -> Limits:
         idle_pages=min(idle_tokens // PAGE_SIZE, pages),
         max_running=max_running,
         max_step_tokens=min(room.step_tokens_for(config), pages * PAGE_SIZE),
+        chunk_tokens=config.chunk_tokens,
+        swap_pages=_swap_pages(config, room, pages),
+        swap_from=_swap_from(room, spec),
     )
+
+
+def _swap_pages(config: EngineConfig, room: Room, pool_pages: int) -> int:
+    if config.swap_tokens is None:
+        return min(room.swap_bytes // (room.token_bytes * PAGE_SIZE), pool_pages)
+    if config.swap_tokens > (most := usable_memory() // room.token_bytes):
+        raise ArgumentError(
+            f"swap_tokens is {config.swap_tokens}, but the host's memory holds at most {most} "
+            "tokens of this model"
+        )
+    return pages_for(config.swap_tokens)
+
+
+def _swap_from(room: Room, spec: ModelSpec) -> int:
+    """The length from which a prefill costs more than moving its pages out and in again."""
+    shape = spec.cache_shape
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
+    # In FLOPs a token and layer: the products take 2 * weights, and attention 2 * queries * length.
+    moving = 2 * room.token_bytes / shape.layers * room.flops_per_swapped_byte
+    return max(0, int((moving - 2 * weights) / (2 * queries)))

@@ -14,7 +14,7 @@ from rollout_engine.scheduling.sequence import Sequence
 
 Slots = NDArray[np.intp]  # the type that indexes without a conversion
 
-rank_of = attrgetter("rank")
+_rank_of = attrgetter("rank")
 
 
 class Batch:
@@ -37,6 +37,8 @@ class Batch:
         self.stem_length: Ints = np.zeros(0, np.int32)
         self.unscored: Ints = np.zeros(0, np.int32)  # 0 unless it is scored, not sampled
         self.min_length: Ints = np.zeros(0, np.int32)  # below it, stop ids are banned
+        self.max_length: Ints = np.zeros(0, np.int32)
+        self.started_at: Ints = np.zeros(0, np.int32)  # its length when it joined the batch
         self.draws: Records = np.zeros(0, DRAW)
 
     def __len__(self) -> int:
@@ -52,7 +54,7 @@ class Batch:
             self._add_slots()
         self._widen(len(pages))
         slot = sequence.slot = self._free_slots.pop()
-        place = bisect_left(self.sequences, sequence.rank, key=rank_of)
+        place = bisect_left(self.sequences, sequence.rank, key=_rank_of)
         self.sequences.insert(place, sequence)
         self._order.insert(place, slot)
 
@@ -64,13 +66,15 @@ class Batch:
         self.stem_length[slot] = sequence.stem_length
         self.unscored[slot] = sequence.unscored
         self.min_length[slot] = len(sequence.prompt) + sequence.rules.min_new_tokens
+        self.max_length[slot] = sequence.max_length
+        self.started_at[slot] = sequence.length
         self.draws[slot] = sequence.rules.draw
         self.draws["key"][slot] = sequence.key
         self.draws["prompt_length"][slot] = len(sequence.prompt)
         self.draws["history_row"][slot] = slot
 
     def remove(self, sequence: Sequence) -> None:
-        place = bisect_left(self.sequences, sequence.rank, key=rank_of)
+        place = bisect_left(self.sequences, sequence.rank, key=_rank_of)
         del self.sequences[place], self._order[place]
         self._free_slots.append(sequence.slot)
         sequence.slot = -1
@@ -84,6 +88,13 @@ class Batch:
         order = self.order
         slots: Slots = order[self.length[order] > self.page_count[order] * PAGE_SIZE]
         return slots
+
+    def pages_to_grow(self, tokens: int) -> int:
+        """Those that its sequences lack for up to `tokens` more each."""
+        order = self.order
+        length = self.length[order]
+        reach = length + np.minimum(self.max_length[order] - length, tokens)
+        return int((-(-reach // PAGE_SIZE) - self.page_count[order]).sum())
 
     def append_pages(self, slots: Slots, pages: list[int]) -> None:
         self._widen(int(self.page_count[slots].max()) + 1)

@@ -13,10 +13,20 @@ from rollout_engine.scheduling.drafts import Draft
 from rollout_engine.scheduling.sequence import Sequence
 
 
+class Moves(NamedTuple):
+    """Source and target pages."""
+
+    swap_outs: list[tuple[int, int]]
+    swap_ins: list[tuple[int, int]]
+    copies: list[tuple[int, int]]
+
+
 @dataclass(frozen=True)
 class StepPlan:
-    # For the runner.
-    copies: Ints  # [count, (source page, target page)], made first
+    # For the runner. It first moves pages, in this order: [count, (source, target)].
+    swap_outs: Ints  # from the pool to the swap space
+    swap_ins: Ints
+    copies: Ints  # within the pool
     tokens: Ints  # [rows]
     layout: Layout
     sample_rows: Ints  # the row that each draw samples from
@@ -40,7 +50,7 @@ class _Points(NamedTuple):
     rows: Ints | Slots
 
 
-def build_plan(batch: Batch, copies: list[tuple[int, int]], drafts: list[Draft]) -> StepPlan:
+def build_plan(batch: Batch, moves: Moves, drafts: list[Draft]) -> StepPlan:
     """Lays out the tokens that `batch.scheduled` grants, sequence after sequence."""
     order = batch.order
     row_slots, layout = _lay_out(batch, order[batch.scheduled[order] > 0])
@@ -70,8 +80,11 @@ def build_plan(batch: Batch, copies: list[tuple[int, int]], drafts: list[Draft])
         scored = [pair for pair in zip(batch.sequences, counts, strict=True) if pair[1]]
 
     decoded = len(own.slots) - len(stems) + sum(len(draft.tokens) for draft in drafts)
+    swap_outs, swap_ins, copies = (np.array(pairs, np.int32).reshape(-1, 2) for pairs in moves)
     return StepPlan(
-        copies=np.array(copies, np.int32).reshape(-1, 2),
+        swap_outs=swap_outs,
+        swap_ins=swap_ins,
+        copies=copies,
         tokens=batch.tokens[row_slots, positions],
         layout=layout,
         sample_rows=np.concatenate(sample_rows, dtype=np.int32),

@@ -1,66 +1,66 @@
-"""Continuous batching over a paged cache: first come, first served."""
+"""Continuous batching over a paged cache."""
 
-import heapq
-from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress, count
 
 import numpy as np
 
 from rollout_engine.cache.page_pool import PagePool
-from rollout_engine.cache.prefix_index import PrefixIndex
 from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.outputs import Stats
-from rollout_engine.scheduling.batch import Batch, rank_of
+from rollout_engine.scheduling.batch import Batch
 from rollout_engine.scheduling.drafts import Drafter
+from rollout_engine.scheduling.limits import Limits
+from rollout_engine.scheduling.ordering import Arrival, Ordering
 from rollout_engine.scheduling.plan import StepPlan, build_plan
-from rollout_engine.scheduling.sequence import Sequence
+from rollout_engine.scheduling.queue import Queue
+from rollout_engine.scheduling.residency import Residency
+from rollout_engine.scheduling.sequence import UNQUEUED, Cohort, Sequence
 from rollout_engine.scheduling.verification import accept_drafts, place_drafts
 
-# Scores go before rollouts: they are brief, and a weight update waits for them.
-_HEAD_START = 2**62
-
-
-@dataclass(frozen=True)
-class Limits:
-    pages: int
-    idle_pages: int
-    max_running: int
-    max_step_tokens: int
-
-    @property
-    def pool_tokens(self) -> int:
-        return self.pages * PAGE_SIZE
+_BATCHES_IN_A_WAVE = 8
+_WAVES_IN_THE_POOL = 4  # of their stems, which waiting siblings hold
 
 
 class Scheduler:
     """Call `schedule`, run the plan, and `commit` its samples; or `reset` if anything failed.
 
-    Every sequence must fit in the pool alone. Then it finishes: pages are always taken from the
-    highest rank, so the running sequence of lowest rank is never stopped.
+    Every sequence must fit in the pool alone. Then all finish: pages are always taken from the last
+    in precedence, so the first is never stopped, and precedence changes only when one ends.
     """
 
-    def __init__(self, limits: Limits, drafter: Drafter | None = None) -> None:
+    def __init__(
+        self, limits: Limits, drafter: Drafter | None = None, ordering: Ordering | None = None
+    ) -> None:
         self.limits = limits
         self.drafter = drafter
         self.totals = Stats()
+        self._ordering = ordering or Arrival()
+        self._queue = Queue(
+            self._ordering,
+            wave_sequences=_BATCHES_IN_A_WAVE * limits.max_running,
+            wave_pages=max(1, limits.pages // _WAVES_IN_THE_POOL),
+        )
         self._ranks = count()
         self.reset()
 
     def reset(self) -> None:
         """Drops every sequence and cached prefix. Safe wherever an exception struck."""
-        self._index = PrefixIndex(PAGE_SIZE)
-        self.pool = PagePool(self.limits.pages, self.limits.idle_pages, self._index)
         self._batch = Batch()
-        self._waiting: list[tuple[int, Sequence]] = []  # a heap, whose top is never aborted
-        self._heirs: deque[Sequence] = deque()  # those waiting with inherited pages, by rank
+        self._residency = Residency(self.limits, self._batch, self.totals)
+        self._queue.clear()
         self._unfinished = 0
+        self._kept_out = False  # the queue's head found no slot or pages, and none has come free
 
     @property
     def busy(self) -> bool:
-        return bool(self._batch or self._waiting)
+        return self._unfinished > 0
+
+    @property
+    def pool(self) -> PagePool:
+        return self._residency.pool
 
     def stats(self) -> Stats:
         running = len(self._batch)
@@ -76,19 +76,19 @@ class Scheduler:
 
         Of those that are nothing but the stem, the first prefills for all.
         """
-        bare = []
+        new = siblings[-1].cohort is UNQUEUED
+        cohort = Cohort() if new else siblings[-1].cohort
+        bare: list[Sequence] = []
+        ready: list[Sequence] = []
         for sequence in siblings:
-            sequence.rank, sequence.slot = next(self._ranks), -1
-            sequence.followers = sequence.inherited = None
-            if sequence.unscored:
-                sequence.rank -= _HEAD_START
-            if sequence.length == sequence.stem_length:
-                bare.append(sequence)
-            else:
-                self._enqueue(sequence)
+            sequence.cohort, sequence.rank = cohort, next(self._ranks)
+            sequence.slot, sequence.followers = -1, None
+            (bare if sequence.length == sequence.stem_length else ready).append(sequence)
+        if new:
+            self._ordering.admit(siblings)
         if bare:
             bare[0].followers = bare[1:]
-            self._enqueue(bare[0])
+        self._queue.add(ready + bare[:1], len(siblings))
         self._unfinished += len(siblings)
 
     def abort(self, sequences: Iterable[Sequence]) -> None:
@@ -99,30 +99,32 @@ class Scheduler:
             sequence.finish_reason = "aborted"
             self._unfinished -= 1
             if sequence.slot >= 0:
-                self._stop_running(sequence)
-            elif sequence.inherited is not None:
-                self._disinherit(sequence)
-        self._heirs = deque(heir for heir in self._heirs if not heir.finish_reason)
-        self._skip_aborted()
+                self._stop(sequence)
+            else:
+                self._queue.remove(sequence)
+                self._residency.drop(sequence)
+        self._tidy()
 
     def forget_prefixes(self) -> None:
         """Running sequences keep their pages, but no later one shares them."""
-        self._index.start_era()
-        self.pool.evict_idle()
+        self._residency.forget_prefixes()
 
     def restart_prefills(self) -> None:
         """Takes the pages of the running sequences that have no log-probability yet."""
         for sequence in [s for s in self._batch.sequences if not s.recorded]:
-            self._preempt(sequence)
+            self._stop(sequence)
+            self._queue.push(sequence)
 
     def schedule(self) -> StepPlan:
+        if self._kept_out and self.limits.swap_pages:
+            self._give_way()
         self._make_room()
-        budget = self._continue_running()
-        copies = self._admit_waiting(budget)
+        self._admit_waiting(self._continue_running())
+        moves = self._residency.take_moves()
         drafts = []
         if self.drafter:
             drafts = place_drafts(self.drafter, self._batch, self.pool, self.limits.max_step_tokens)
-        return build_plan(self._batch, copies, drafts)
+        return build_plan(self._batch, moves, drafts)
 
     def commit(self, plan: StepPlan, samples: Samples) -> list[Sequence]:
         """Returns the sequences that finished."""
@@ -145,9 +147,12 @@ class Scheduler:
             self._fork(leader)
         for sequence in finished:
             if sequence.slot >= 0:
-                self._stop_running(sequence)
+                self._stop(sequence)
+            if self._ordering.finished(sequence):
+                self._queue.reorder(sequence.cohort)
 
         self._unfinished -= len(finished)
+        self._tidy()
         self.totals.forward_steps += 1
         self.totals.prefill_tokens += plan.prefill_tokens
         accepted = sum(draft.accepted for draft in plan.drafts)
@@ -160,21 +165,28 @@ class Scheduler:
         return finished
 
     def audit(self) -> None:
-        """Asserts that the pool's counts are those of the pages that sequences really hold."""
-        running = [page for s in self._batch.sequences for page in self._batch.pages_of(s)]
-        waiting = [page for _, s in self._waiting for page in s.inherited or ()]
-        self.pool.audit(running + waiting)
+        """Asserts that the counts of pages are those that sequences really hold."""
+        self._residency.audit()
+
+    def _give_way(self) -> None:
+        """Swaps out the last running sequence, once it has had a chunk, for a prior one."""
+        batch, precedence = self._batch, self._queue.precedence
+        if not batch or not (head := self._queue.head()):
+            return
+        last = max(batch.sequences, key=precedence)
+        had_chunk = last.length - batch.started_at[last.slot] >= self.limits.chunk_tokens
+        if had_chunk and precedence(head) < precedence(last) and self._residency.can_swap(last):
+            self._preempt(last)
 
     def _make_room(self) -> None:
         """Gives a page to each running sequence that needs one, preempting others if it must."""
-        batch = self._batch
+        batch, precedence = self._batch, self._queue.precedence
         while len(slots := batch.slots_without_room()) > self.pool.available:
-            last = batch.sequences[-1]
-            if self._heirs and (len(batch) == 1 or self._heirs[-1].rank > last.rank):
-                self._disinherit(self._heirs.pop())
+            last, heir = max(batch.sequences, key=precedence), self._residency.last_heir(precedence)
+            if heir and (len(batch) == 1 or precedence(heir) > precedence(last)):
+                self._residency.disinherit(heir)
             else:
                 self._preempt(last)
-                self.totals.preemptions += 1
         if len(slots):
             batch.append_pages(slots, [self.pool.allocate() for _ in range(len(slots))])
 
@@ -187,66 +199,41 @@ class Scheduler:
         batch.scheduled[order] = granted
         in_stem = batch.computed[order] < batch.stem_length[order]
         for i in np.flatnonzero(in_stem).tolist():
-            self._publish_scheduled(batch.sequences[i])
+            self._residency.publish_scheduled(batch.sequences[i])
         return self.limits.max_step_tokens - int(granted.sum())
 
-    def _admit_waiting(self, budget: int) -> list[tuple[int, int]]:
-        """Starts sequences by rank while tokens, slots and pages last. Returns pages to copy."""
-        batch = self._batch
-        copies: list[tuple[int, int]] = []
-        free_slots = self.limits.max_running - len(batch)
-        while self._waiting and budget > 0 and free_slots > 0:
-            _, sequence = self._waiting[0]
-            if sequence.inherited is None:
-                started = self._start_from_index(sequence)
-            else:
-                started = self._start_from_inheritance(sequence, sequence.inherited, copies)
-            if started:
-                heapq.heappop(self._waiting)
-                self._skip_aborted()
+    def _admit_waiting(self, budget: int) -> None:
+        """Starts sequences while tokens and slots last, and each has room for its next chunk."""
+        batch, queue, residency = self._batch, self._queue, self._residency
+        free_slots, promised = self.limits.max_running - len(batch), None
+        self._kept_out = free_slots == 0
+        while budget > 0 and free_slots > 0 and (sequence := queue.head()):
+            if promised is None:
+                promised = batch.pages_to_grow(self.limits.chunk_tokens)
+            reach = min(sequence.length + self.limits.chunk_tokens, sequence.max_length)
+            growth = pages_for(reach) - pages_for(sequence.length)
+            if residency.start(sequence, room=self.pool.available - promised - growth):
+                queue.remove(sequence)
                 granted = min(budget, sequence.length - int(batch.computed[sequence.slot]))
                 batch.scheduled[sequence.slot] = granted
-                self._publish_scheduled(sequence)
+                residency.publish_scheduled(sequence)
                 budget -= granted
-                free_slots -= 1 + len(sequence.followers or ())
+                promised += growth
+                free_slots -= 1 + self._followers_next_in_line(sequence)
             elif batch:
+                self._kept_out = True
                 break
             else:
-                self._disinherit(self._heirs.pop())
-        # Only now, so that no page is both a source and a target.
-        self.pool.release([source for source, _ in copies])
-        return copies
+                heir = residency.last_heir(queue.precedence)
+                assert heir  # nothing else holds pages
+                residency.disinherit(heir)
 
-    def _start_from_index(self, sequence: Sequence) -> bool:
-        # The tokens whose logits are needed are always computed.
-        shared, chain = self._index.match(sequence.tokens()[: -1 - sequence.unscored])
-        missing = pages_for(sequence.length) - len(shared)
-        if not self._can_spare(missing + self.pool.count_idle(shared)):
-            return False
-        self.pool.retain(shared)
-        self.totals.cached_tokens += len(shared) * PAGE_SIZE
-        sequence.chain = chain
-        own = [self.pool.allocate() for _ in range(missing)]
-        self._batch.add(sequence, shared + own, computed=len(shared) * PAGE_SIZE)
-        return True
-
-    def _start_from_inheritance(
-        self, sequence: Sequence, pages: list[int], copies: list[tuple[int, int]]
-    ) -> bool:
-        """Shares the stem's full pages. Its next token goes into a copy of the partial one."""
-        if not self._can_spare(1):
-            return False
-        full = sequence.stem_length // PAGE_SIZE
-        own = self.pool.allocate()
-        copies += [(partial, own) for partial in pages[full:]]
-        self._heirs.popleft()
-        sequence.inherited = None
-        self._batch.add(sequence, [*pages[:full], own], computed=sequence.stem_length)
-        return True
-
-    def _can_spare(self, pages: int) -> bool:
-        # A page in reserve for each running sequence, or the newcomer is soon preempted again.
-        return pages + len(self._batch) <= self.pool.available
+    def _followers_next_in_line(self, leader: Sequence) -> int:
+        """Slots are kept for them. A probe's followers come later, so no slot idles for it."""
+        followers, precedence = leader.followers, self._queue.precedence
+        if not followers or not (head := self._queue.head()):
+            return 0
+        return len(followers) if precedence(followers[0]) < precedence(head) else 0
 
     def _record_scores(
         self, scored: list[tuple[Sequence, int]], samples: Samples
@@ -263,43 +250,25 @@ class Scheduler:
         return [sequence for sequence, _ in scored if sequence.finish_reason]
 
     def _fork(self, leader: Sequence) -> None:
-        """Hands the prefill that just ended to the followers that it did not already finish."""
+        """Queues the followers that their first token did not already finish."""
         heirs = [follower for follower in leader.followers or () if not follower.finish_reason]
         leader.followers = None
-        pages = self._batch.pages_of(leader)
-        self.pool.retain(pages, times=len(heirs))
+        if heirs:
+            self._residency.bequeath(leader, heirs)
         for heir in heirs:
-            heir.inherited, heir.chain = pages, leader.chain
-            self._enqueue(heir)
-        self._heirs = deque(sorted([*self._heirs, *heirs], key=rank_of))
-
-    def _disinherit(self, heir: Sequence) -> None:
-        self.pool.release(heir.inherited or [])
-        heir.inherited = None
+            self._queue.push(heir)
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._stop_running(sequence)
-        self._enqueue(sequence)
+        if self._residency.can_swap(sequence):
+            self._residency.swap_out(sequence)
+        self._stop(sequence)
+        self._queue.push(sequence)
+        self.totals.preemptions += 1
 
-    def _stop_running(self, sequence: Sequence) -> None:
-        """Gives its pages back. They stay in the index, for its own resumption or a next turn."""
-        self._publish(sequence, int(self._batch.computed[sequence.slot]))
-        self.pool.release(self._batch.pages_of(sequence))
-        self._batch.remove(sequence)
+    def _stop(self, sequence: Sequence) -> None:
+        self._residency.stop(sequence)
+        self._kept_out = False
 
-    def _publish_scheduled(self, sequence: Sequence) -> None:
-        # Before they are computed: rows write before any reads, so this very step can share them.
-        slot = sequence.slot
-        self._publish(sequence, int(self._batch.computed[slot] + self._batch.scheduled[slot]))
-
-    def _publish(self, sequence: Sequence, length: int) -> None:
-        tokens, pages = self._batch.tokens[sequence.slot], self._batch.pages[sequence.slot]
-        sequence.chain = self._index.publish(sequence.chain, tokens[:length], pages)
-
-    def _enqueue(self, sequence: Sequence) -> None:
-        heapq.heappush(self._waiting, (sequence.rank, sequence))
-
-    def _skip_aborted(self) -> None:
-        # They leave when they reach the top, so an abort costs the same however long the queue.
-        while self._waiting and self._waiting[0][1].finish_reason:
-            heapq.heappop(self._waiting)
+    def _tidy(self) -> None:
+        if not self._unfinished:
+            self._queue.clear()  # of stale entries, which would keep their sequences alive

@@ -28,6 +28,17 @@ class Rules:
 
 
 @dataclass(eq=False, slots=True)
+class Cohort:
+    """What is known of siblings that were queued together."""
+
+    wave: int | None = None  # the queue's
+    expected_length: int | None = None  # the ordering's
+
+
+UNQUEUED, _NO_CHAIN = Cohort(), Chain()
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A stem of given tokens, then tokens that get log-probabilities.
 
@@ -50,15 +61,20 @@ class Sequence:
     drafting: Any = None  # the drafter's
 
     # The scheduler's.
-    rank: int = 0  # lower runs first, and is preempted last
+    cohort: Cohort = UNQUEUED
+    probe: bool = False  # it runs ahead of its siblings, to tell their length
+    rank: int = 0  # in order of arrival
     slot: int = -1  # in the Batch, while it runs
-    chain: Chain = field(default_factory=Chain)
+    chain: Chain = _NO_CHAIN
     followers: "list[Sequence] | None" = None  # siblings that wait for its prefill
-    inherited: list[int] | None = None  # pages of that prefill, held until it starts to run
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.completion)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.max_new_tokens
 
     @property
     def stem_length(self) -> int:

@@ -94,11 +94,13 @@ def one_rule(subject: Subject) -> Figures:
             )
 
     pool = len(case.prompts[0]) + case.new_tokens + 16
-    with subject.engine(case.model, kv_cache_tokens=pool, max_step_tokens=pool // 4) as engine:
+    limits = {"kv_cache_tokens": pool, "max_step_tokens": pool // 4, "chunk_tokens": 1}
+    with subject.engine(case.model, **limits, swap_tokens=pool) as engine:
         squeezed = engine.generate_group(case.prompts[0], n=case.n, **case.keywords)
         require(squeezed == groups[0], "chunks and a full pool change nothing")
-        require(engine.stats().preemptions, "the pool was small enough to preempt")
-        return {"preemptions": engine.stats().preemptions}
+        stats = engine.stats()
+    require(stats.preemptions, "the pool was small enough to preempt")
+    return {"preemptions": stats.preemptions, "swapped_tokens": stats.swapped_tokens}
 
 
 def speculation(subject: Subject) -> Figures:

@@ -1,0 +1,100 @@
+"""A simulation of one GPU's share of an RL step, under each way of scheduling."""
+
+import argparse
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from bench.paired import spread
+from bench.simulator import CostModel, Lengths, Outcome, Tail, simulate
+from bench.summary import tail_time
+from rollout_engine import EngineConfig
+from rollout_engine.kernels.layout import PAGE_SIZE
+from rollout_engine.scheduling.limits import Limits
+from rollout_engine.scheduling.ordering import Arrival, LongestFirst, Ordering
+from rollout_engine.scheduling.scheduler import Scheduler
+from rollout_engine.scheduling.sequence import Sequence
+
+GROUP_SIZE = 8
+QWEN3_8B_ON_H100 = CostModel(7.57e9, layers=36, heads=32, bytes_per_second=3.0e12)
+QWEN3_32B_ON_H200 = CostModel(32.0e9, layers=64, heads=64, bytes_per_second=4.3e12)
+LONG, SKEWED = Tail(median=3000, sigma=0.9), Tail(median=1000, sigma=1.2)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    cost: CostModel
+    tail: Tail
+    groups: int
+    pool_tokens: int
+
+
+# The 8B has the default half of its GPU for pages; the 32B has half of what its weights leave.
+SCENARIOS = {
+    "8b-long": Scenario(QWEN3_8B_ON_H100, LONG, groups=64, pool_tokens=270_000),
+    "8b-skewed": Scenario(QWEN3_8B_ON_H100, SKEWED, groups=128, pool_tokens=270_000),
+    "32b-long": Scenario(QWEN3_32B_ON_H200, LONG, groups=32, pool_tokens=140_000),
+    "32b-skewed": Scenario(QWEN3_32B_ON_H200, SKEWED, groups=64, pool_tokens=140_000),
+}
+
+
+class Oracle(Arrival):
+    """Longest first, by the true lengths."""
+
+    def __init__(self, lengths: Lengths) -> None:
+        self._lengths: list[int] = lengths.ravel().tolist()
+
+    def priority(self, sequence: Sequence) -> int:
+        return -self._lengths[sequence.key]
+
+
+# From the lengths of the last epoch and of this one.
+ORDERINGS: dict[str, Callable[[Lengths, Lengths], Ordering]] = {
+    "first come, first served": lambda last, this: Arrival(),
+    "probes": lambda last, this: LongestFirst(lambda prompt: None),
+    "history": lambda last, this: LongestFirst(lambda prompt: int(last[prompt[0]].max())),
+    "oracle": lambda last, this: Oracle(this),
+}
+BASELINE = next(iter(ORDERINGS))
+
+
+def run(scenario: Scenario, policy: str, seed: int) -> Outcome:
+    """The baseline starts whatever fits and recomputes. The others have a GPU's defaults."""
+    last, this = scenario.tail.draw_epochs(scenario.groups, GROUP_SIZE, seed)
+    pages = scenario.pool_tokens // PAGE_SIZE
+    limits = Limits(pages, idle_pages=pages, max_running=512, max_step_tokens=8192)
+    if policy != BASELINE:
+        limits = replace(limits, chunk_tokens=EngineConfig().chunk_tokens, swap_pages=pages)
+    return simulate(Scheduler(limits, None, ORDERINGS[policy](last, this)), this, scenario.cost)
+
+
+def describe(outcomes: list[Outcome], baseline: list[Outcome]) -> str:
+    pairs = [(a.finish_times, b.finish_times) for a, b in zip(outcomes, baseline, strict=True)]
+    recomputed = fmean(o.stats.prefill_tokens / o.stats.generated_tokens for o in outcomes)
+    return (
+        f"throughput {spread([base[-1] / ours[-1] for ours, base in pairs])}, "
+        f"tail time {spread([tail_time(ours) / tail_time(base) for ours, base in pairs])}; "
+        f"{fmean(ours[-1] for ours, _ in pairs):.0f} s, {recomputed:.2f} prefilled per token"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.simulation", description=__doc__)
+    parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--seeds", type=int, choices=range(2, 101), default=4, metavar="N")
+    flags = parser.parse_args()
+    with ProcessPoolExecutor() as pool:
+        for name in flags.scenarios:
+            futures = {
+                policy: [pool.submit(run, SCENARIOS[name], policy, i) for i in range(flags.seeds)]
+                for policy in ORDERINGS
+            }
+            outcomes = {policy: [f.result() for f in futures[policy]] for policy in futures}
+            print(f"{name} (simulated)")
+            for policy, theirs in outcomes.items():
+                print(f"  {policy}: {describe(theirs, outcomes[BASELINE])}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
