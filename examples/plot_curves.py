@@ -1,4 +1,4 @@
-"""Draws the reward and length curves of runs, a column for each model.
+"""Draws the reward and length curves of runs, a column for each model and kind of reuse.
 
 python examples/plot_curves.py docs/grpo/*.jsonl --out docs/grpo.png
 """
@@ -28,12 +28,12 @@ def read(path: Path) -> Run:
 
 
 def draw(runs: list[Run], path: Path) -> None:
-    by_model = defaultdict(list)
+    columns = defaultdict(list)
     for run in runs:
-        by_model[run[0]["model"]].append(run)
-    figure = Figure(figsize=(5 * len(by_model), 7), layout="constrained")
-    grid = figure.subplots(3, len(by_model), sharex="col", squeeze=False, height_ratios=(2, 1, 1))
-    for (model, its_runs), (rewards, lengths, gaps) in zip(by_model.items(), grid.T, strict=True):
+        columns[_title(run[0])].append(run)
+    figure = Figure(figsize=(min(5 * len(columns), 13), 7), layout="constrained")
+    grid = figure.subplots(3, len(columns), sharex="col", squeeze=False, height_ratios=(2, 1, 1))
+    for (title, its_runs), (rewards, lengths, gaps) in zip(columns.items(), grid.T, strict=True):
         for index, run in enumerate(its_runs):
             colour = f"C{index}"
             _steps(rewards, run, "reward", colour, alpha=0.25)
@@ -41,7 +41,7 @@ def draw(runs: list[Run], path: Path) -> None:
             _steps(lengths, run, "mean_length", colour, alpha=0.25)
             _evaluations(lengths, run, "mean_length", colour)
             _steps(gaps, run, "mean_gap", colour, alpha=0.8)
-        rewards.set(title=model.split("/")[-1], ylabel="reward", ylim=(0, 1))
+        rewards.set(title=title, ylabel="reward", ylim=(0, 1))
         rewards.legend(loc="lower right", frameon=False)
         lengths.set(ylabel="mean length", ylim=(0, None))
         gaps.set(ylabel="log-prob. gap", yscale="log", xlabel="step")
@@ -52,6 +52,11 @@ def draw(runs: list[Run], path: Path) -> None:
         fontsize=9,
     )
     figure.savefig(path, dpi=110)
+
+
+def _title(settings: dict[str, Any]) -> str:
+    given = [name for name in ("refresh", "lenience") if settings.get(name) is not None]
+    return ", ".join([settings["model"].split("/")[-1], *(f"{n}={settings[n]:g}" for n in given)])
 
 
 def _column(run: Run, kind: str, name: str) -> list[float]:

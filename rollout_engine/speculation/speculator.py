@@ -91,7 +91,7 @@ class Speculator:
 
     def committed(self) -> None:
         step, self._step = self._step, None
-        if step:
+        if step and not self._off:  # which keeps its steps off the clock
             self._learn(step)
 
     def forget(self) -> None:
