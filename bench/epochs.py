@@ -23,7 +23,7 @@ from bench.paired import Run, keywords_of, run_cases, spread, timed
 from bench.workloads import WORKLOADS
 from rollout_engine import Group, RolloutEngine
 
-EPOCHS, EPOCH_STEPS, TAIL_CALLS = 3, 6, 5
+EPOCHS, EPOCH_STEPS, TAIL_CALLS = 2, 6, 5
 
 
 @dataclass
@@ -46,14 +46,16 @@ class Series:
         if paired:
             self.speed_ups.append(_rate(run) / _rate(first or plain()))
             self.tokens += run.stats.generated_tokens
-            self.repeated += sum(map(self._repeated, run.groups))
+            self.repeated += sum(self._repeated(g, bool(keywords["lenience"])) for g in run.groups)
         self.earlier |= {tuple(group.prompt_ids): group for group in run.groups}
         return run.groups
 
     def __str__(self) -> str:
         return f"{self.repeated / self.tokens:.0%} reused, speed-up {spread(self.speed_ups)}"
 
-    def _repeated(self, group: Group) -> int:
+    def _repeated(self, group: Group, lenient: bool) -> int:
+        if lenient:
+            return sum(rollout.reused_tokens for rollout in group)
         pairs = zip(group, self.earlier[tuple(group.prompt_ids)], strict=True)
         return sum(len(commonprefix([new.token_ids, old.token_ids])) for new, old in pairs)
 
@@ -75,16 +77,16 @@ def measure(learning_rate: float, **reuse: Any) -> None:
     steps, tails, rng = Series(ours, plain), Series(ours, plain), random.Random(0)
     stream = grpo.epochs(draw(settings.task, "training", settings.training_prompts), rng)
     tail_jobs = [WORKLOADS["tail"].job(Checkpoint(SMOLLM2), i) for i in range(TAIL_CALLS)]
-    limits = {"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature}
     epoch_rewards = [0.0] * EPOCHS
 
     for step in range(EPOCHS * EPOCH_STEPS):
         epoch, within = divmod(step, EPOCH_STEPS)
         keywords = grpo.sampling(settings, step + 1, fresh_seed=rng.getrandbits(64))
         for job in tail_jobs if within == 0 else ():
-            tails.call(job.prompts, epoch > 0, **keywords_of(job) | keywords | {"n": job.n})
+            shape = {"n": job.n, "max_new_tokens": job.max_new_tokens, "temperature": 1}
+            tails.call(job.prompts, epoch > 0, **keywords_of(job) | keywords | shape)
         problems = list(islice(stream, settings.prompts_per_step))
-        groups = steps.call([p.prompt for p in problems], epoch > 0, **keywords | limits)
+        groups = steps.call([p.prompt for p in problems], epoch > 0, **keywords)
         rewards = grpo.rewards_of(problems, groups)
         epoch_rewards[epoch] += rewards.mean().item() / EPOCH_STEPS
         grpo.learn(model, optimizer, groups, rewards, settings.temperature)

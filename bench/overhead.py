@@ -12,10 +12,12 @@ import numpy as np
 from bench import MODEL
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.pretrained import open_pretrained
-from rollout_engine.requests.call import Call, Capacity
+from rollout_engine.requests.call import Call
+from rollout_engine.requests.reception import Capacity, Reception
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.scheduler import Scheduler
+from rollout_engine.speculation.history import History
 
 RUNNING, GROUP_SIZE, PROMPT_TOKENS, STEPS = 1024, 8, 500, 1500
 LIMITS = Limits(pages=2**18, idle_pages=2**12, max_running=RUNNING, max_step_tokens=8192)
@@ -34,7 +36,8 @@ def step_milliseconds(vocabulary: Vocabulary, keywords: dict[str, Any]) -> list[
     prompts = rng.integers(vocabulary.size, size=(6 * RUNNING // GROUP_SIZE, PROMPT_TOKENS))
     keywords = {"n": GROUP_SIZE, "max_new_tokens": 4096, **keywords}
     scheduler = Scheduler(LIMITS)
-    call = Call(prompts, keywords, vocabulary, Capacity(8192, 8192), fresh_seed=lambda: 0)
+    reception = Reception(vocabulary, Capacity(8192, 8192, 0), History(0), seed=0)
+    call = Call(reception.receive(prompts, keywords))
     for siblings in call.unfinished_siblings():
         scheduler.add(siblings)
 

@@ -59,6 +59,8 @@ def compare(
             engines[name].clear_cache()
             if name in warmed:
                 engines[name].generate_groups(job.prompts, **{**call, **(warm_up or {})})
+                engines[name].sleep()  # keeps the history, and drops the cached prompts
+                engines[name].wake()
             runs[name].append(timed(engines[name], job.prompts, **call))
         if any(theirs[-1].groups != base[-1].groups for theirs in runs.values()):
             raise SystemExit("an option changed a result")

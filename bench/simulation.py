@@ -6,8 +6,10 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+import numpy as np
+
 from bench.paired import spread
-from bench.simulator import CostModel, Lengths, Outcome, Tail, simulate
+from bench.simulator import CostModel, Lengths, Outcome, Tail, least_seconds, simulate
 from bench.summary import tail_time
 from rollout_engine import EngineConfig
 from rollout_engine.kernels.layout import PAGE_SIZE
@@ -52,6 +54,7 @@ class Oracle(Arrival):
 # From the lengths of the last epoch and of this one.
 ORDERINGS: dict[str, Callable[[Lengths, Lengths], Ordering]] = {
     "first come, first served": lambda last, this: Arrival(),
+    "chunks and swapping": lambda last, this: Arrival(),
     "probes": lambda last, this: LongestFirst(lambda prompt: None),
     "history": lambda last, this: LongestFirst(lambda prompt: int(last[prompt[0]].max())),
     "oracle": lambda last, this: Oracle(this),
@@ -59,13 +62,19 @@ ORDERINGS: dict[str, Callable[[Lengths, Lengths], Ordering]] = {
 BASELINE = next(iter(ORDERINGS))
 
 
-def run(scenario: Scenario, policy: str, seed: int) -> Outcome:
-    """The baseline starts whatever fits and recomputes. The others have a GPU's defaults."""
-    last, this = scenario.tail.draw_epochs(scenario.groups, GROUP_SIZE, seed)
+def gpu_limits(scenario: Scenario) -> Limits:
+    """The defaults, on a host with room to swap a whole pool."""
     pages = scenario.pool_tokens // PAGE_SIZE
-    limits = Limits(pages, idle_pages=pages, max_running=512, max_step_tokens=8192)
-    if policy != BASELINE:
-        limits = replace(limits, chunk_tokens=EngineConfig().chunk_tokens, swap_pages=pages)
+    return Limits(pages, pages, 512, 8192, EngineConfig().chunk_tokens, swap_pages=pages)
+
+
+def run(scenario: Scenario, policy: str, seed: int) -> Outcome:
+    last, this = scenario.tail.draw_epochs(scenario.groups, GROUP_SIZE, seed)
+    if policy == "oracle":
+        this = -np.sort(-this)  # siblings start in turn
+    limits = gpu_limits(scenario)
+    if policy == BASELINE:  # it starts whatever fits, and recomputes
+        limits = replace(limits, chunk_tokens=PAGE_SIZE, swap_pages=0)
     return simulate(Scheduler(limits, None, ORDERINGS[policy](last, this)), this, scenario.cost)
 
 
@@ -93,7 +102,13 @@ def main() -> None:
             outcomes = {policy: [f.result() for f in futures[policy]] for policy in futures}
             print(f"{name} (simulated)")
             for policy, theirs in outcomes.items():
-                print(f"  {policy}: {describe(theirs, outcomes[BASELINE])}", flush=True)
+                print(f"  {policy}: {describe(theirs, outcomes[BASELINE])}")
+            scenario, bounds = SCENARIOS[name], []
+            for seed, base in enumerate(outcomes[BASELINE]):
+                _, lengths = scenario.tail.draw_epochs(scenario.groups, GROUP_SIZE, seed)
+                least = least_seconds(lengths, scenario.pool_tokens, scenario.cost)
+                bounds.append(base.finish_times[-1] / least)
+            print(f"  no schedule can exceed: throughput {spread(bounds)}", flush=True)
 
 
 if __name__ == "__main__":

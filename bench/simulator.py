@@ -15,7 +15,7 @@ from rollout_engine.scheduling.sequence import Rules, Sequence
 Lengths = NDArray[np.int64]  # [groups, n]
 
 PROMPT_TOKENS, MAX_NEW_TOKENS = 256, 32768
-_STOP = 0
+STOP = 0
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,13 @@ class CostModel:
     flops_per_second: float = 800e12
     swap_bytes_per_second: float = 25e9  # not overlapped with the step
 
+    @property
+    def token_bytes(self) -> int:
+        return 4 * self.layers * self.kv_heads * self.head_dim
+
     def seconds(self, plan: StepPlan) -> float:
-        layout, width = plan.layout, self.layers * self.head_dim
-        token_bytes, flops_per_key = 4 * width * self.kv_heads, 4 * width * self.heads
+        layout, token_bytes = plan.layout, self.token_bytes
+        flops_per_key = 4 * self.layers * self.heads * self.head_dim
         keys_read = int(layout.segments["length"].sum(dtype=np.int64))
         keys_scored = int(layout.positions.sum(dtype=np.int64))
         swapped = (len(plan.swap_outs) + len(plan.swap_ins)) * PAGE_SIZE * token_bytes
@@ -69,20 +73,42 @@ class Tail:
         return first, second
 
 
+def least_seconds(lengths: Lengths, pool_tokens: int, cost: CostModel) -> float:
+    """Each token reads its rollout's earlier ones, and a step reads at most the pool.
+
+    Prompts, arithmetic and preemption are free.
+    """
+    keys_read = int((lengths * (lengths - 1) // 2).sum())
+    steps = max(int(lengths.max()), keys_read / pool_tokens)
+    return (steps * 2 * cost.parameters + keys_read * cost.token_bytes) / cost.bytes_per_second
+
+
+class SimulatedRunner:
+    """Ends each sequence at the length that its key has."""
+
+    def __init__(self, cost: CostModel, lengths: dict[int, int]) -> None:
+        self.now = 0.0
+        self._cost, self._lengths = cost, lengths
+
+    def run(self, plan: StepPlan) -> Samples:
+        self.now += self._cost.seconds(plan)
+        samples, draws = Samples.empty(plan.draws), plan.draws.rows
+        ends = draws["position"] + 1 == list(map(self._lengths.get, draws["key"].tolist()))
+        # Each has tokens of its own, so siblings share no more than their prompt.
+        samples.tokens[:] = np.where(ends, STOP, draws["key"] % 2**30 + 1)
+        return samples
+
+
 def simulate(scheduler: Scheduler, lengths: Lengths, cost: CostModel) -> Outcome:
     """A prompt's ids are its group's number, and a sequence's key is its place in `lengths`."""
-    rules, n = Rules(np.zeros((), DRAW), frozenset([_STOP])), lengths.shape[1]
+    rules, n = Rules(np.zeros((), DRAW), frozenset([STOP])), lengths.shape[1]
     for group in range(len(lengths)):
         prompt = np.full(PROMPT_TOKENS, group, np.int32)
         keys = range(group * n, (group + 1) * n)
         scheduler.add([Sequence(prompt, rules, key, MAX_NEW_TOKENS, []) for key in keys])
-    now, finish_times, last_positions = 0.0, [], lengths.ravel() - 1
+    runner, finish_times = SimulatedRunner(cost, dict(enumerate(lengths.ravel().tolist()))), []
     while scheduler.busy:
         plan = scheduler.schedule()
-        samples, draws = Samples.empty(plan.draws), plan.draws.rows
-        # Each has tokens of its own, so siblings share no more than their prompt.
-        ends = draws["position"] == last_positions[draws["key"]]
-        samples.tokens[:] = np.where(ends, _STOP, draws["key"] + 1)
-        now += cost.seconds(plan)
-        finish_times += [now] * len(scheduler.commit(plan, samples))
+        finished = scheduler.commit(plan, runner.run(plan))
+        finish_times += [runner.now] * len(finished)
     return Outcome(finish_times, scheduler.stats())

@@ -12,6 +12,7 @@ from typing import Any
 
 import small_model
 import torch
+from figures import head_figures, summarise
 from policy_loss import completion_logprobs, group_loss
 from run_log import RunLog
 from settings import Settings, parse
@@ -19,8 +20,8 @@ from tasks import Problem, draw, reward
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollout_engine import Group, RolloutEngine
-from rollout_engine.training import Mismatch, mismatch_report
+from rollout_engine import Group, Pruner, RolloutEngine
+from rollout_engine.training import Mismatch, group_advantages, mismatch_report, survival_weights
 
 
 def train(settings: Settings) -> None:
@@ -36,30 +37,41 @@ def train(settings: Settings) -> None:
     rng = random.Random(settings.seed)
     stream = epochs(draw(settings.task, "training", settings.training_prompts), rng)
 
+    pruner = None
+    if settings.prune:
+        steering = 2 if settings.prune == "head" else 0
+        pruner = Pruner(settings.detect_at, keep=0.5, warmup_steps=10, steering=steering)
+
     with RolloutEngine.from_model(model, tokenizer, dtype="float32") as engine:
-        evaluate(engine, settings, log, step=0)
+        evaluate(engine, settings, pruner, log, step=0)
         for step in range(1, settings.steps + 1):
-            problems = list(islice(stream, settings.prompts_per_step))
+            in_flight = round(settings.oversample * settings.prompts_per_step)
+            problems = list(islice(stream, in_flight - engine.pending))
             keywords = sampling(settings, step, fresh_seed=rng.getrandbits(64))
             picture = settings.timeline if step == 1 else None
             recording = engine.record_timeline() if picture else nullcontext()
             with log.timed("rollout"), recording as timeline:
-                groups, rewards = roll_out(engine, problems, settings, **keywords)
+                groups = engine.collect(
+                    [problem.prompt for problem in problems],
+                    groups=settings.prompts_per_step,
+                    data=problems,
+                    pruner=pruner,
+                    **keywords,
+                )
+                rewards = rewards_of([group.data for group in groups], groups)
             if timeline and picture:
                 timeline.save(picture)
+            figures = summarise(groups, rewards, engine.version)
             with log.timed("training"):
                 gap = learn(model, optimizer, groups, rewards, settings.temperature)
+                if pruner:
+                    pruner.observe(groups, rewards)
             with log.timed("update"):
                 engine.update_weights(model)
-            log.write(
-                "step",
-                step=step,
-                **summarise(groups, rewards),
-                mean_gap=gap.mean_abs_difference,
-                max_gap=gap.max_abs_difference,
-            )
+            gaps = {"mean_gap": gap.mean_abs_difference, "max_gap": gap.max_abs_difference}
+            log.write("step", step=step, **figures, **gaps)
             if step % settings.evaluate_every == 0 or step == settings.steps:
-                evaluate(engine, settings, log, step)
+                evaluate(engine, settings, pruner, log, step)
 
     if settings.save:
         model.save_pretrained(settings.save)
@@ -74,23 +86,11 @@ def epochs(problems: list[Problem], rng: random.Random) -> Iterator[Problem]:
 def sampling(settings: Settings, step: int, fresh_seed: int) -> dict[str, Any]:
     """A training step's keywords. By default its rollouts owe nothing to earlier ones."""
     keywords = {"n": settings.group_size, "seed": fresh_seed, "lenience": settings.lenience}
+    keywords |= {"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature}
     if settings.refresh is not None:
         epoch = (step - 1) * settings.prompts_per_step // settings.training_prompts
         keywords |= {"seed": settings.seed, "epoch": epoch, "refresh": settings.refresh}
     return keywords
-
-
-def roll_out(
-    engine: RolloutEngine, problems: list[Problem], settings: Settings, **keywords: Any
-) -> tuple[list[Group], Tensor]:
-    """A group for each problem, and the rewards as [problems, n]."""
-    groups = engine.generate_groups(
-        [problem.prompt for problem in problems],
-        max_new_tokens=settings.max_new_tokens,
-        temperature=settings.temperature,
-        **keywords,
-    )
-    return groups, rewards_of(problems, groups)
 
 
 def rewards_of(problems: list[Problem], groups: list[Group]) -> Tensor:
@@ -109,15 +109,16 @@ def learn(
     temperature: float,
 ) -> Mismatch:
     """One optimiser step. Returns how far the trainer was from the engine before it."""
-    tokens = sum(len(rollout.token_ids) for group in groups for rollout in group)
+    tokens = sum(len(r.token_ids) / r.survival_probability for g in groups for r in g.survivors())
     trainer, sampler = [], []
     for group, group_rewards in zip(groups, rewards, strict=True):
-        batch = group.to_tensors()
+        weights, batch = survival_weights(group), group.survivors().to_tensors()
+        advantages = (weights * group_advantages(group, group_rewards))[weights > 0]
         # Equal rewards give no gradient: such a group runs forward only, for the comparison.
-        with torch.set_grad_enabled(bool(group_rewards.std() > 0)):
+        with torch.set_grad_enabled(bool(advantages.any())):
             logprobs = completion_logprobs(model, batch, temperature)
         if logprobs.requires_grad:
-            (group_loss(logprobs, batch, group_rewards) / tokens).backward()
+            (group_loss(logprobs, batch, advantages) / tokens).backward()
         real = batch.completion_mask.bool()
         trainer.append(logprobs.detach()[real])
         sampler.append(batch.tempered_logprobs[real])
@@ -127,28 +128,25 @@ def learn(
     return mismatch_report(torch.cat(trainer), torch.cat(sampler))
 
 
-def evaluate(engine: RolloutEngine, settings: Settings, log: RunLog, step: int) -> None:
+def evaluate(
+    engine: RolloutEngine, settings: Settings, pruner: Pruner | None, log: RunLog, step: int
+) -> None:
     problems = draw(settings.task, settings.evaluate_on, settings.held_out_prompts)
     with log.timed("evaluation"):
-        one_seed = {"seed": 0, "refresh": 0}  # on purpose: nothing is learnt from these
-        groups, rewards = roll_out(
-            engine, problems, settings, n=settings.held_out_samples, **one_seed
+        groups = engine.generate_groups(
+            [problem.prompt for problem in problems],
+            n=settings.held_out_samples,
+            max_new_tokens=settings.max_new_tokens,
+            temperature=settings.temperature,
+            pruner=pruner and pruner.scoring_only(),
+            seed=0,
+            refresh=0,  # one seed on purpose: nothing is learnt from these
         )
+        rewards = rewards_of(problems, groups)
     # Over prompts, since the samples of one prompt are not independent of each other.
     error = rewards.mean(1).std().item() / len(problems) ** 0.5
-    log.write("evaluation", step=step, **summarise(groups, rewards), standard_error=error)
-
-
-def summarise(groups: list[Group], rewards: Tensor) -> dict[str, float]:
-    rollouts = [rollout for group in groups for rollout in group]
-    lengths = [len(rollout.token_ids) for rollout in rollouts]
-    return {
-        "reward": rewards.mean().item(),
-        "mean_length": sum(lengths) / len(rollouts),
-        "max_length": max(lengths),
-        "cut_off": sum(rollout.finish_reason == "length" for rollout in rollouts) / len(rollouts),
-        "reused": sum(rollout.reused_tokens for rollout in rollouts) / sum(lengths),
-    }
+    figures = summarise(groups, rewards, engine.version) | head_figures(groups, rewards)
+    log.write("evaluation", step=step, **figures, standard_error=error)
 
 
 if __name__ == "__main__":

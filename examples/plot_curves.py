@@ -1,4 +1,4 @@
-"""Draws the reward and length curves of runs, a column for each model and kind of reuse.
+"""Draws the reward and length curves of runs, a column for each model and method.
 
 python examples/plot_curves.py docs/grpo/*.jsonl --out docs/grpo.png
 """
@@ -15,6 +15,8 @@ from matplotlib.ticker import MaxNLocator
 from run_log import FORMAT_VERSION
 
 Run = list[dict[str, Any]]
+
+_METHODS = {"refresh": None, "lenience": None, "prune": None, "oversample": 1}  # and what is off
 
 
 def read(path: Path) -> Run:
@@ -55,8 +57,27 @@ def draw(runs: list[Run], path: Path) -> None:
 
 
 def _title(settings: dict[str, Any]) -> str:
-    given = [name for name in ("refresh", "lenience") if settings.get(name) is not None]
-    return ", ".join([settings["model"].split("/")[-1], *(f"{n}={settings[n]:g}" for n in given)])
+    given = [name for name in _METHODS if settings.get(name) not in (None, _METHODS[name])]
+    return ", ".join([settings["model"].split("/")[-1], *(f"{n}={settings[n]}" for n in given)])
+
+
+def draw_against_time(runs: list[Run], path: Path) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes, colours = figure.subplots(), dict[str, str]()
+    for run in runs:
+        seconds, spent = [], 0.0
+        for record in run:
+            spent += sum(
+                record.get(f"{part}_seconds", 0) for part in ("rollout", "training", "update")
+            )
+            seconds += [spent] * (record["kind"] == "evaluation")
+        title = _title(run[0])
+        label = None if title in colours else title
+        colour = colours.setdefault(title, f"C{len(colours)}")
+        axes.plot(seconds, _column(run, "evaluation", "reward"), ".-", color=colour, label=label)
+    axes.set(xlabel="seconds, without evaluation", ylabel="held-out reward")
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
 
 
 def _column(run: Run, kind: str, name: str) -> list[float]:
@@ -85,6 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Draws the curves of grpo.py's logs.")
     parser.add_argument("logs", nargs="+", type=Path, metavar="LOG")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--against-time", action="store_true", help="only reward, in one panel")
     flags = parser.parse_args()
     runs = []
     for path in flags.logs:
@@ -93,7 +115,7 @@ def main() -> None:
         except (OSError, ValueError) as error:
             parser.error(f"{path}: {error}")
     try:
-        draw(runs, flags.out)
+        (draw_against_time if flags.against_time else draw)(runs, flags.out)
     except (OSError, ValueError) as error:
         parser.error(f"{flags.out}: {error}")
 

@@ -33,12 +33,11 @@ def completion_logprobs(model: nn.Module, batch: GroupTensors, temperature: floa
     return torch.zeros(real.shape).masked_scatter(real, logprobs)
 
 
-def group_loss(logprobs: Tensor, batch: GroupTensors, rewards: Tensor) -> Tensor:
+def group_loss(logprobs: Tensor, batch: GroupTensors, advantages: Tensor) -> Tensor:
     """Summed over the group's tokens.
 
     A batch makes one optimiser step, so PPO's ratio is 1 and its clipping has nothing to do.
     """
-    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
     # Near 1 while the engine has the trainer's weights and precision; 0 in the padding.
     weights = importance_weights(logprobs, batch.logprobs, batch.completion_mask)
     return -(advantages[:, None] * weights * logprobs).sum()

@@ -28,6 +28,9 @@ class Settings:
     seed: int = 0
     refresh: float | None = None  # if set, all steps have one seed
     lenience: float | None = None
+    prune: str | None = None
+    detect_at: int = 20
+    oversample: float = 1
     log: Path | None = None
     save: Path | None = None
     timeline: Path | None = None
@@ -73,6 +76,8 @@ def parse(arguments: Sequence[str] | None = None) -> Settings:
     add("--steps", type=_integer(1), help="optimiser steps (default: the model's)")
     add("--refresh", type=_real(0, 1), help="keep one seed, and renew this share in each epoch")
     add("--lenience", type=_real(1e-6, 1e6), help="reuse the last epoch's rollouts; biased")
+    add("--prune", choices=("head", "random"), help="end half of each group early")
+    add("--oversample", type=_real(1, 3), help="groups in flight for each one trained on")
     add("--evaluate-on", choices=("held-out", "tuning"), help="the split (default: held-out)")
     add("--log", type=_file, metavar="FILE", help="write each step's figures as JSON Lines")
     add("--save", type=_folder, metavar="FOLDER", help="write the trained model")

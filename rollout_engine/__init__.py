@@ -15,9 +15,10 @@ from rollout_engine.errors import (
     PromptError,
     RolloutEngineError,
     SeedReuseWarning,
+    StateFileError,
     WeightError,
 )
-from rollout_engine.outputs import Group, GroupTensors, Progress, Rollout, Stats
+from rollout_engine.outputs import Collected, Group, GroupTensors, Progress, Rollout, Stats
 
 if TYPE_CHECKING:
     from rollout_engine import training
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     from rollout_engine.core.update import WeightUpdate
     from rollout_engine.engine import RolloutEngine
     from rollout_engine.info import system_info
+    from rollout_engine.pruning.allocator import RolloutAllocator
+    from rollout_engine.pruning.pruner import Pruner
+    from rollout_engine.pruning.voting import weighted_vote
 
 __version__ = "0.1.0"
 
@@ -38,6 +42,7 @@ __all__ = [
     "AsyncRolloutEngine",
     "AsyncWeightUpdate",
     "CheckpointError",
+    "Collected",
     "EngineConfig",
     "EngineStateError",
     "Group",
@@ -46,27 +51,34 @@ __all__ = [
     "NumericalError",
     "Progress",
     "PromptError",
+    "Pruner",
     "Rollout",
+    "RolloutAllocator",
     "RolloutEngine",
     "RolloutEngineError",
     "SamplingParams",
     "SeedReuseWarning",
+    "StateFileError",
     "Stats",
     "Timeline",
     "WeightError",
     "WeightUpdate",
     "system_info",
     "training",
+    "weighted_vote",
 ]
 
 # These import torch, which takes seconds that `rollout-engine --help` should not.
 _LAZY = {
     "AsyncRolloutEngine": "async_engine",
     "AsyncWeightUpdate": "async_engine",
+    "Pruner": "pruning.pruner",
+    "RolloutAllocator": "pruning.allocator",
     "RolloutEngine": "engine",
     "Timeline": "core.timeline",
     "WeightUpdate": "core.update",
     "system_info": "info",
+    "weighted_vote": "pruning.voting",
 }
 
 

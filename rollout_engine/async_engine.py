@@ -1,6 +1,7 @@
 """AsyncRolloutEngine: the engine's calls as coroutines."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -11,12 +12,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from rollout_engine.config import EngineConfig
+from rollout_engine.core.collector import GroupFilter, Selection
 from rollout_engine.core.driver import Driver
 from rollout_engine.core.jobs import Job, ProgressCallback
 from rollout_engine.core.timeline import Timeline
 from rollout_engine.core.update import WeightSource, WeightUpdate, split_pair
 from rollout_engine.engine import RolloutEngine
-from rollout_engine.outputs import Group, Stats
+from rollout_engine.outputs import Collected, Group, Stats
 from rollout_engine.requests.prompts import Prompt, TokenIds
 from rollout_engine.validation import integer, wrong_type
 
@@ -73,6 +75,7 @@ class AsyncRolloutEngine:
         self.engine = engine
         self._driver = Driver(engine._state)
         self._queued_aborts: set[object] = set()  # of abort_all, which may be behind a sleep
+        self._collecting = asyncio.Lock()
 
     @property
     def config(self) -> EngineConfig:
@@ -89,6 +92,10 @@ class AsyncRolloutEngine:
     @property
     def busy(self) -> bool:
         return self.engine.busy
+
+    @property
+    def pending(self) -> int:
+        return self.engine.pending
 
     @property
     def asleep(self) -> bool:
@@ -148,6 +155,40 @@ class AsyncRolloutEngine:
             await self._call(self.engine.abort_all)
         finally:
             self._queued_aborts.remove(request)
+
+    async def collect(
+        self, prompts: Iterable[Prompt] = (), groups: int | None = None, **keywords: Any
+    ) -> Collected:
+        """One command: other calls in flight share its steps, and new ones wait for it."""
+        state, cancelled = self.engine._state, threading.Event()
+
+        def select() -> Selection:
+            with state.turns.take():
+                return self.engine._select(
+                    prompts, groups, keywords, lambda: self._queued_aborts or cancelled.is_set()
+                )
+
+        # The groups are taken out here and not on the thread, so that a cancellation loses none.
+        async with self._collecting:
+            try:
+                return state.collector.take(await self._call(select))
+            except asyncio.CancelledError:
+                cancelled.set()
+                await _to_the_end(self._call(lambda: None))  # from here on, `pending` is settled
+                raise
+
+    async def drain(
+        self, *, filter: GroupFilter | None = None, max_staleness: int | None = None
+    ) -> Collected:
+        return await self.collect(filter=filter, max_staleness=max_staleness)
+
+    async def save_state(self, path: str | os.PathLike[str]) -> None:
+        async with self._collecting:
+            await self._call(self.engine.save_state, path)
+
+    async def load_state(self, path: str | os.PathLike[str]) -> None:
+        async with self._collecting:
+            await self._call(self.engine.load_state, path)
 
     async def update_weights(
         self,

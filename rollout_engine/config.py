@@ -168,6 +168,77 @@ class SamplingParams(_Checked):
                 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class CollectOptions(_Checked):
+    """The keywords of `collect` beside those of sampling. None sets no bound."""
+
+    groups: int | None = None
+    max_in_flight: int | None = None
+    max_staleness: int | None = None
+    segment_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        self._check_optional("groups", integer, 1, MAX_ROLLOUTS_PER_CALL)
+        self._check_optional("max_in_flight", integer, 1, MAX_ROLLOUTS_PER_CALL)
+        self._check_optional("max_staleness", integer, 0, 2**62)
+        self._check_optional("segment_tokens", integer, 1, _MAX_INT32)
+        if self.groups and self.max_in_flight and self.max_in_flight < self.groups:
+            raise ArgumentError(
+                f"max_in_flight ({self.max_in_flight}) is less than groups ({self.groups})"
+            )
+
+    def room(self, pending: int) -> int:
+        """For groups in flight. At an update a call, more could not be returned fresh enough."""
+        room = self.max_in_flight or pending
+        if self.groups and self.max_staleness is not None:
+            return min(room, self.groups * (self.max_staleness + 1))
+        return room
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrunerSettings(_Checked):
+    """docs/pruning.md defines each."""
+
+    detect_at: int = 64
+    keep: float = 0.5
+    warmup_steps: int = 20
+    balance: float = 0.5
+    steering: float = 0.5
+    min_survival: float = 0.1
+    success_reward: float = 0.5
+    buffer_size: int = 2048
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._check("detect_at", integer, 1, _MAX_INT32)
+        self._check("keep", real, 0, 1, above=True)
+        self._check("warmup_steps", integer, 0, 2**62)
+        self._check("balance", real, 0, 1)
+        self._check("steering", real, 0, _MAX_SCALE)
+        self._check("min_survival", real, 0, 1, above=True)
+        self._check("success_reward", real, -math.inf, math.inf)
+        self._check("buffer_size", integer, 1, MAX_ROLLOUTS_PER_CALL)
+        self._check("seed", integer, 0, _MAX_SEED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllocatorSettings(_Checked):
+    """docs/pruning.md defines each."""
+
+    min_n: int = 4
+    max_n: int = 32
+    explore: float = 0.5
+    success_reward: float = 0.5
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._check("min_n", integer, 1, MAX_GROUP_SIZE)
+        self._check("max_n", integer, self.min_n, MAX_GROUP_SIZE)
+        self._check("explore", real, 0, 1, above=True)
+        self._check("success_reward", real, -math.inf, math.inf)
+        self._check("seed", integer, 0, _MAX_SEED)
+
+
 def _device(name: str, value: Any) -> str:
     device = str(value)  # takes a torch.device too
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):

@@ -2,8 +2,7 @@
 
 import logging
 import os
-import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from inspect import iscoroutinefunction
@@ -11,7 +10,9 @@ from typing import Any
 
 import torch
 
-from rollout_engine.config import EngineConfig
+from rollout_engine.config import CollectOptions, EngineConfig
+from rollout_engine.core import saved_state
+from rollout_engine.core.collector import Entry, GroupFilter, Selection
 from rollout_engine.core.jobs import Job, ProgressCallback
 from rollout_engine.core.loop import Loop
 from rollout_engine.core.state import State
@@ -22,12 +23,14 @@ from rollout_engine.kernels.layout import PAGE_SIZE
 from rollout_engine.models.checkpoint import Checkpoint
 from rollout_engine.models.pretrained import open_pretrained
 from rollout_engine.models.spec import ModelSpec
-from rollout_engine.outputs import Group, Stats
+from rollout_engine.outputs import Collected, Group, Stats
 from rollout_engine.profiling import phase
-from rollout_engine.requests.call import Call, Capacity
+from rollout_engine.requests.arguments import as_list
+from rollout_engine.requests.call import Call
 from rollout_engine.requests.prompts import Prompt, TokenIds
+from rollout_engine.requests.reception import Capacity, Reception
+from rollout_engine.requests.request import Request
 from rollout_engine.requests.score_call import ScoreCall
-from rollout_engine.requests.seed_watch import SeedWatch
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.runner.backends import choose_backend, open_backend
 from rollout_engine.runner.sizing import context_length, scheduler_limits
@@ -35,11 +38,9 @@ from rollout_engine.scheduling.ordering import Arrival, LongestFirst
 from rollout_engine.scheduling.scheduler import Scheduler
 from rollout_engine.speculation.history import History
 from rollout_engine.speculation.speculator import Speculator
-from rollout_engine.validation import integer, wrong_type
+from rollout_engine.validation import integer, one_for_each, wrong_type
 
 logger = logging.getLogger(__name__)
-
-_SEED_BITS = 53  # a fresh seed survives any JSON reader
 
 
 class RolloutEngine:
@@ -76,16 +77,14 @@ class RolloutEngine:
         """The options in force, with the defaults filled in."""
         self.tokenizer = checkpoint.tokenizer
 
-        self._vocabulary = Vocabulary.of(checkpoint)
-        self._capacity = Capacity(context, limits.pool_tokens)
-        self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
-        runner = backend.new_runner(model, limits, context, self._vocabulary.unknown_ids)
-        history = History(config.history_tokens)
+        vocabulary, history = Vocabulary.of(checkpoint), History(config.history_tokens)
+        capacity = Capacity(context, limits.pool_tokens, spec.hidden_size)
+        self._reception = Reception(vocabulary, capacity, history, config.seed)
+        runner = backend.new_runner(model, limits, context, vocabulary.unknown_ids)
         drafter = Speculator(_speculation_mode(self.config), history, backend.room.fixed_rows)
         ordering = LongestFirst(history.longest) if config.order == "longest" else Arrival()
         scheduler = Scheduler(limits, drafter, ordering)
         self._state = State(model, Loop(scheduler, runner, history), config.dtype == "auto")
-        self._seed_watch = SeedWatch()
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
 
     @classmethod
@@ -143,7 +142,40 @@ class RolloutEngine:
     def abort_all(self) -> None:
         """Ends every unfinished group with what it has."""
         with self._state.turns.take():
+            self._state.collector.abort_all()
             self._state.loop.abort_all()
+
+    def collect(
+        self, prompts: Iterable[Prompt] = (), groups: int | None = None, **keywords: Any
+    ) -> Collected:
+        """Queues the prompts, and returns the first `groups` pending groups to finish.
+
+        The rest go on in the next call. Beside the sampling keywords it takes `data`, `filter`,
+        `max_in_flight`, `max_staleness` and `segment_tokens`; see docs/partial-rollouts.md.
+        """
+        with self._state.turns.take():
+            return self._state.collector.take(self._select(prompts, groups, keywords))
+
+    def drain(
+        self, *, filter: GroupFilter | None = None, max_staleness: int | None = None
+    ) -> Collected:
+        """Finishes and returns every pending group."""
+        return self.collect(filter=filter, max_staleness=max_staleness)
+
+    @property
+    def pending(self) -> int:
+        """The groups that `collect` has taken and not yet returned, started or not."""
+        return len(self._state.collector.entries)
+
+    def save_state(self, path: str | os.PathLike[str]) -> None:
+        """Writes the pending groups and the history. The file is replaced whole or not at all."""
+        with self._state.turns.take():
+            saved_state.save_state(path, self._state, self._reception)
+
+    def load_state(self, path: str | os.PathLike[str]) -> None:
+        """Brings them back, to an engine with none pending. `version` rises to the file's."""
+        with self._state.turns.take():
+            saved_state.load_state(path, self._state, self._reception)
 
     def score(
         self, prompt: Prompt, completion_ids: TokenIds, temperature: float = 1.0
@@ -249,26 +281,54 @@ class RolloutEngine:
     def _generation(
         self, prompts: Iterable[Prompt], progress: ProgressCallback | None, sampling: dict[str, Any]
     ) -> Job[list[Group]]:
-        if progress is not None and (not callable(progress) or iscoroutinefunction(progress)):
-            raise wrong_type("progress", "callable, and not with async def", progress)
+        _check_callback("progress", progress)
         self._state.check_ready()
         with phase("prompts"):
-            call = Call(prompts, sampling, self._vocabulary, self._capacity, self._fresh_seed)
-            call.offer_earlier_rollouts(self._state.loop.history)
-        self._seed_watch.note(call.unrefreshed_keys(), self.stats().weight_updates)
-        return Job(call, progress)
+            return Job(Call(self._receive(prompts, sampling)), progress)
+
+    def _receive(self, prompts: Iterable[Prompt], sampling: dict[str, Any]) -> list[Request]:
+        history = self._state.loop.history
+        if self._state.loop.idle:
+            history.free_lanes()
+        if sampling.get("lenience") is not None:
+            for request in (entry.request for entry in self._state.collector.entries):
+                history.hold_lane(request.prompt, request.indices.start, request.lane)
+        return self._reception.receive(prompts, sampling)
+
+    def _select(
+        self,
+        prompts: Iterable[Prompt],
+        groups: int | None,
+        keywords: dict[str, Any],
+        cut_short: Callable[[], object] = lambda: False,
+    ) -> Selection:
+        bounds = {name: keywords.pop(name, None) for name in vars(CollectOptions())}
+        options = CollectOptions.from_keywords(bounds | {"groups": groups})
+        accepts, data = keywords.pop("filter", None), keywords.pop("data", None)
+        _check_callback("filter", accepts)
+        self._state.check_ready()
+        with phase("prompts"):
+            listed = as_list(prompts, "prompts", "generate_group")
+            data = (
+                [None] * len(listed)
+                if data is None
+                else one_for_each("data", data, len(listed), "prompts")
+            )
+            entries = list(map(Entry, self._receive(listed, keywords), data))
+        return self._state.collector.select(entries, options, accepts, cut_short)
 
     def _scoring(
         self, prompts: Iterable[Prompt], completions: Iterable[TokenIds], temperature: float
     ) -> Job[list[list[float]]]:
         self._state.check_ready()
         with phase("prompts"):
-            return Job(
-                ScoreCall(prompts, completions, temperature, self._vocabulary, self._capacity)
-            )
+            vocabulary, capacity = self._reception.vocabulary, self._reception.capacity
+            return Job(ScoreCall(prompts, completions, temperature, vocabulary, capacity))
 
-    def _fresh_seed(self) -> int:
-        return self._seeds.getrandbits(_SEED_BITS)
+
+def _check_callback(name: str, callback: Any) -> None:
+    if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
+        raise wrong_type(name, "callable, and not with async def", callback)
 
 
 def _speculation_mode(config: EngineConfig) -> str:

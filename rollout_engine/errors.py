@@ -36,11 +36,17 @@ class WeightError(CheckpointError):
     """The tensors of a checkpoint or an update are not the model's, or the update is over."""
 
 
+class StateFileError(RolloutEngineError, ValueError):
+    """A saved state, pruner or allocator is damaged, too new, or from another model."""
+
+
 class NumericalError(RolloutEngineError, RuntimeError):
     """The model produced logits that define no distribution."""
 
     ticket: int | None = None
     """From `step`: the group that failed, and is dropped."""
+    data: object = None
+    """From `collect`: the `data` of the group that failed, and is aborted."""
 
 
 class NarrowingWarning(UserWarning):

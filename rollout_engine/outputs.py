@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "pruned", "aborted"]
 
@@ -33,8 +35,13 @@ class Rollout:
     top_logprobs: list[dict[int, float]] | None = None
     """If asked for: each position's likeliest ids, best first, with raw log-probabilities."""
     survival_probability: float = 1.0
+    """With which a pruner let it go on past `detect_at`, whether it then did or not."""
     reused_tokens: int = 0
     """The leading tokens that `lenience` kept. They have the current weights' log-probabilities."""
+    quality: float | None = field(default=None, compare=False)
+    """A pruner's chance that it succeeds, if it reached `detect_at`."""
+    hidden_state: NDArray[np.float32] | None = field(default=None, compare=False, repr=False)
+    """What the pruner saw: the state from which its token number `detect_at` was drawn."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +83,8 @@ class Group:
     pad_token_id: int = 0
     ticket: int | None = field(default=None, compare=False)
     """What `submit` returned, if the group came from it."""
+    data: Any = field(default=None, compare=False)
+    """The caller's own, from `collect(data=...)`."""
 
     def __len__(self) -> int:
         return len(self.rollouts)
@@ -89,6 +98,10 @@ class Group:
     def __getitem__(self, index: slice) -> list[Rollout]: ...
     def __getitem__(self, index: int | slice) -> Rollout | list[Rollout]:
         return self.rollouts[index]
+
+    def survivors(self) -> Group:
+        """A copy without the pruned rollouts."""
+        return replace(self, rollouts=[r for r in self if r.finish_reason != "pruned"])
 
     def to_tensors(self) -> GroupTensors:
         """Pads on the right. Masks come from lengths, so an end token equal to the pad counts."""
@@ -113,6 +126,13 @@ class Group:
             tempered_logprobs=padded([r.tempered_logprobs for r in self], 0.0, torch.float32),
             versions=padded([r.versions for r in self], -1, torch.int64),
         )
+
+
+class Collected(list[Group]):
+    """The groups that `collect` or `drain` returns."""
+
+    set_aside: list[Group]
+    """Those that the filter refused. They are no longer pending either."""
 
 
 @dataclass(frozen=True)
@@ -149,3 +169,6 @@ class Stats:
     """Drafts. Each gives one token more than it had accepted."""
     swapped_tokens: int = 0
     """Brought back from the swap space, and so not computed again."""
+    pruned_rollouts: int = 0
+    restarted_groups: int = 0
+    """Carried groups that were started again, as they had become too stale."""

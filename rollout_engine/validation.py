@@ -56,6 +56,12 @@ def items(name: str, value: Any, limit: int) -> list[Any]:
     return list(value.tolist() if hasattr(value, "tolist") else value)
 
 
+def one_for_each(name: str, value: Any, count: int, of: str) -> list[Any]:
+    if is_list(value) and len(value) != count:
+        raise ArgumentError(f"{name} has {len(value)} values for {count} {of}")
+    return items(name, value, count)
+
+
 def is_list(value: Any) -> bool:
     if isinstance(value, str | bytes | bytearray) or hasattr(value, "keys"):
         return False

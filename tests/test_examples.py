@@ -144,6 +144,19 @@ def test_a_short_run(tmp_path, monkeypatch):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_run_with_every_method(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(small_model, "RECIPE", BRIEF)
+    monkeypatch.setattr(grpo, "reward", lambda problem, text, finished: float(len(text) % 2))
+    flags = ["--prune=head", "--oversample=2", "--lenience=2", f"--log={tmp_path / 'log'}"]
+    settings = parse(["--model=small", "--steps=12", *flags])
+    sizes = {"training_prompts": 6, "prompts_per_step": 2, "held_out_prompts": 8}
+    grpo.train(replace(settings, **sizes, detect_at=2, max_new_tokens=40))
+    *steps, last = map(json.loads, (tmp_path / "log").read_text().splitlines()[1:])
+    assert all(any(step[name] for step in steps) for name in ("stale", "reused"))
+    assert 0 < last["auc"] < 1
+
+
 def test_the_cache_keeps_whole_models_by_recipe(tmp_path, monkeypatch):
     def interrupted(recipe, texts, folder):
         folder.mkdir()

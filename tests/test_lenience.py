@@ -103,6 +103,8 @@ def test_no_schedule_changes_three_lenient_epochs(keywords, options, pool, lenie
             runs[-1].append(audited(engine, prompts, lenience=lenience, **call))
             engine.update_weights(nudged(parts("qwen3")[0], 0.02 * (epoch + 1)))
     assert runs[0] == runs[1]
+    if lenience > 1 and keywords.get("temperature") != 0:
+        assert any(rollout.reused_tokens for group in runs[0][1] for rollout in group)
 
 
 @pytest.mark.parametrize("speculation", ["off", "auto"])
@@ -136,9 +138,28 @@ def test_what_is_not_reused(engine):
     assert reused(max_new_tokens=70) == [60] * 4 and reused(max_new_tokens=5) == [5] * 4
     assert reused(lenience=None) == reused(temperature=0.9) == reused(top_p=0.9) == [0] * 4
     assert reused(seed=0, epoch=1, refresh=0.25) == [60, 60, 60, 0]
+    assert reused(refresh=0.25) == [60] * 4 and reused(epoch=4, refresh=0.25) == [0] * 4
     assert reused(prefix=lambda first: first[1].token_ids[:7]) == [0, 53, 0, 0]
     banned = {"min_new_tokens": 60, "stop_token_ids": lambda first: first[0].token_ids[:1]}
     assert reused(**banned)[0] == 0
+
+
+@pytest.mark.parametrize("max_running", [1, 8])
+def test_groups_that_differ_only_by_seed_each_get_their_own_past(model, max_running):
+    engine, epochs = RolloutEngine.from_model(model, max_running=max_running), []
+    for _ in range(2):
+        tickets = [engine.submit(PROMPT, max_new_tokens=size, lenience=1) for size in (40, 9, 20)]
+        groups = drain(engine)
+        epochs.append([groups[ticket][0].token_ids for ticket in tickets])
+    assert epochs[0] == epochs[1]
+    assert [groups[ticket][0].reused_tokens for ticket in tickets] == [len(t) for t in epochs[0]]
+
+
+def test_a_history_that_cannot_hold_an_epoch_warns(model):
+    engine = RolloutEngine.from_model(model, history_tokens=600)
+    engine.generate_groups([[1], [2]], lenience=1, **CALL)
+    with pytest.warns(RuntimeWarning, match="history_tokens=600"):
+        engine.generate_group([1], lenience=1, **CALL)
 
 
 def test_an_aborted_rollout_counts_what_it_kept_and_replaces_nothing(model):

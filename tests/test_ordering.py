@@ -106,6 +106,13 @@ def test_a_short_group_does_not_starve_among_ever_more_long_ones(restarts):
     assert script.groups[0][1].finish_reason
 
 
+def test_a_new_estimate_moves_a_large_group_as_one():
+    script = Script(max_running=20).add(list(range(2, 22)) * 50)
+    for _ in range(30):
+        script.step()
+    assert len(script.scheduler._queue._heap) < 100
+
+
 def test_waiting_siblings_hold_a_bounded_share_of_the_pool():
     script = Script(pages=64, max_running=64).add(*[[9, 9]] * 60, prompt_tokens=64).run()
     assert script.scheduler.totals.prefill_tokens == 60 * 64

@@ -2,8 +2,6 @@
 
 import errno
 import os
-import secrets
-import shutil
 import stat
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rollout_engine.cli.errors import InputError
+from rollout_engine.files import replacement, scratch_beside
 
 _DESCRIPTORS = ("/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
@@ -48,7 +47,7 @@ class Destination:
             if is_file and protect is not None and _is_same(status, protect):
                 raise InputError(f"--out {path} is the prompt file; choose another name")
         if not self._is_stream:
-            with _scratch_beside(Path(os.path.realpath(path))) as probe:
+            with scratch_beside(Path(os.path.realpath(path))) as probe:
                 probe.touch()
 
     @contextmanager
@@ -59,7 +58,8 @@ class Destination:
             with open(self._path, "ab") as file:
                 yield file
         else:
-            yield from _replacement(Path(os.path.realpath(self._path)))
+            with replacement(Path(os.path.realpath(self._path))) as file:
+                yield file
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -89,23 +89,3 @@ def _standard_output() -> Iterator[BinaryIO]:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
         raise
-
-
-def _replacement(target: Path) -> Iterator[BinaryIO]:
-    with _scratch_beside(target) as scratch:
-        with scratch.open("xb") as file:
-            with suppress(FileNotFoundError, PermissionError):  # a new file; a disk without modes
-                shutil.copymode(target, scratch)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(target)
-
-
-@contextmanager
-def _scratch_beside(target: Path) -> Iterator[Path]:
-    scratch = target.with_name(f".rollout-engine-{secrets.token_hex(8)}.tmp")
-    try:
-        yield scratch
-    finally:
-        scratch.unlink(missing_ok=True)

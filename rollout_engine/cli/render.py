@@ -34,7 +34,7 @@ def json_line(prompt: Prompt, group: Group) -> str:
         "prompt_ids": group.prompt_ids,
         "seed": group.seed,
         "rollouts": [  # dataclasses.asdict would deep-copy every number
-            {field.name: getattr(rollout, field.name) for field in dataclasses.fields(rollout)}
+            {f.name: getattr(rollout, f.name) for f in dataclasses.fields(rollout) if f.compare}
             for rollout in group.rollouts
         ],
     }

@@ -21,6 +21,9 @@ class Work(Protocol[Result]):
 
     def unfinished_siblings(self) -> list[list[Sequence]]: ...
 
+    def review(self, arrived: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        """After these have halted or ended: whom to prune, and whose `halt_at` has moved."""
+
     def rewind(self) -> None:
         """Brings the sequences back to their last whole token, after an exception."""
 

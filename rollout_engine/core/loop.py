@@ -1,7 +1,7 @@
 """Steps the jobs in flight, and ends each with exactly one result or error."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ from rollout_engine.profiling import phase
 from rollout_engine.runner.protocol import Runner
 from rollout_engine.scheduling.plan import StepPlan
 from rollout_engine.scheduling.scheduler import Scheduler
-from rollout_engine.scheduling.sequence import Sequence
+from rollout_engine.scheduling.sequence import NEVER, Sequence
 from rollout_engine.speculation.history import History
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,10 @@ class Loop:
         self._watched: dict[int, Job[Any]] = {}  # those with a progress callback
         self._last_number = 0
 
+    @property
+    def idle(self) -> bool:
+        return not self._jobs
+
     def open(self, job: Job[Any]) -> None:
         with self._recovering(dropping=job):
             self._open(job)
@@ -67,6 +71,13 @@ class Loop:
         """Ends a job with what it has, or with `error`. Harmless if it has ended."""
         with self._recovering():
             self._abort(job, error)
+
+    def withdraw(self, job: Job[Any]) -> None:
+        """Takes a job out unfinished. Its work can be opened again, in another job."""
+        with self._recovering(dropping=job):
+            if job.number in self._jobs:
+                self.scheduler.withdraw(job.sequences())
+                self._forget(job)
 
     def abort_all(self) -> None:
         for job in [job for job in self._jobs.values() if job.work.spans_updates]:
@@ -96,18 +107,23 @@ class Loop:
 
     def change_version(self, version: int, keep_kv: bool) -> None:
         """To be called when the weights have changed, before the next step."""
-        for job in self._jobs.values():
-            for sequence in job.sequences():
-                sequence.earlier_versions = sequence.versions(self.version)
-        self.version = version
+        self.rename_version(version)
         self.scheduler.totals.weight_updates += 1
         self.history.updates += 1
+        self.history.free_lanes()
         with self._recovering():
             if keep_kv:
                 self.scheduler.restart_prefills()
                 self.scheduler.forget_prefixes()
             else:
                 self.restart()
+
+    def rename_version(self, version: int) -> None:
+        """For the tokens from now on."""
+        for job in self._jobs.values():
+            for sequence in job.sequences():
+                sequence.earlier_versions = sequence.versions(self.version)
+        self.version = version
         for observer in self.observers:
             observer.updated(version)
 
@@ -162,8 +178,11 @@ class Loop:
             return
         with phase("commit"):
             finished = self.scheduler.commit(plan, samples)
+            halted = [s for s in plan.drawers if s.halt_at != NEVER and s.halted]
+            pruned = self._review(finished, halted)
             for observer in self.observers:
-                observer.advanced(plan.drawers)
+                observer.advanced(plan.drawers + pruned)
+            finished += pruned
             advanced = {sequence.job: self._jobs[sequence.job] for sequence in finished}
             for sequence in finished:
                 advanced[sequence.job].unfinished -= 1
@@ -172,6 +191,21 @@ class Loop:
         for job in advanced.values():
             if not job.unfinished and not job.ended:
                 self._end(job)
+
+    def _review(self, finished: list[Sequence], halted: list[Sequence]) -> list[Sequence]:
+        """Returns those that their jobs then prune."""
+        by_job = defaultdict(list)
+        for sequence in finished + halted:
+            by_job[sequence.job].append(sequence)
+        pruned, moved = [], []
+        for number, arrived in by_job.items():
+            its_pruned, its_moved = self._jobs[number].work.review(arrived)
+            pruned += its_pruned
+            moved += its_moved
+        self.scheduler.abort(pruned, "pruned")
+        self.scheduler.apply_halts(halted + moved)
+        self.scheduler.totals.pruned_rollouts += len(pruned)
+        return pruned
 
     def _fail_invalid(self, plan: StepPlan, samples: Samples) -> None:
         """Fails the jobs that drew from NaN. The others take the step again."""
@@ -214,7 +248,7 @@ class Loop:
         if error is None:
             with phase("results"):
                 job.value = job.work.result(self.version)
-                # Now and in order, so that what it holds does not depend on who finished first.
+                # Now and in order, so that it does not depend on which of them finished first.
                 for siblings in job.work.groups if job.work.spans_updates else ():
                     self.history.record(siblings)
         job.ended = True

@@ -3,6 +3,7 @@
 import logging
 import weakref
 
+from rollout_engine.core.collector import Collector
 from rollout_engine.core.loop import Loop
 from rollout_engine.core.tickets import Tickets
 from rollout_engine.core.turns import Turns
@@ -23,6 +24,7 @@ class State:
         self.turns = Turns()
         self.loop = loop
         self.tickets = Tickets(loop)
+        self.collector = Collector(loop)
         self.auto_dtype = auto_dtype
         self.warned_of_narrowing = False
         self.asleep = False
@@ -107,6 +109,7 @@ class State:
     def close(self) -> None:
         self.loop.close(EngineStateError("the engine was closed"))
         self.tickets.clear()
+        self.collector.replace([])
         self._model = self._writer = None
 
     def _settle(self) -> None:

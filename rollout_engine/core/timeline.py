@@ -47,6 +47,8 @@ class Timeline:
             return
         now = self._tick()
         for group in job.work.groups:
+            if any(sequence in self._live for sequence in group):  # carried over
+                continue
             for sequence in group:
                 self.bars.append(self._live.setdefault(sequence, Bar(self._groups, now)))
             self._groups += 1

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rollout_engine.kernels.layout import Ints
 
-TOKEN_STREAM, LENIENCE_STREAM = 0, 1
+TOKEN_STREAM, LENIENCE_STREAM, PRUNING_STREAM = 0, 1, 2
 _LOW = 0xFFFFFFFF
 
 

@@ -48,6 +48,7 @@ class Samples:
     logprobs: NDArray[np.float32]  # [rows, 3]: sampled, raw, tempered
     top_tokens: Ints  # [rows, largest top_logprobs], padded with INVALID_TOKEN
     top_logprobs: NDArray[np.float32]
+    hidden_states: NDArray[np.float32] | None = None  # a runner's, if the plan watches any rows
 
     @classmethod
     def empty(cls, draws: Draws) -> "Samples":

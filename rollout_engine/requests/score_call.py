@@ -6,8 +6,8 @@ from typing import Any
 from rollout_engine.config import SamplingParams
 from rollout_engine.errors import ArgumentError, ArgumentTypeError, PromptError
 from rollout_engine.requests.arguments import as_list
-from rollout_engine.requests.call import Capacity
 from rollout_engine.requests.prompts import checked_ids, encode_prompt, unbatched
+from rollout_engine.requests.reception import Capacity
 from rollout_engine.requests.rules import make_rules
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.scheduling.sequence import Sequence
@@ -48,6 +48,9 @@ class ScoreCall:
             if sequence.unscored:
                 siblings.setdefault(sequence.prompt.tobytes(), []).append(sequence)
         return list(siblings.values())
+
+    def review(self, arrived: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        return [], []
 
     def rewind(self) -> None:
         """Scores are recorded in one assignment, so none is ever partial."""

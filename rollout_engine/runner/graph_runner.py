@@ -1,6 +1,7 @@
 """From a plan to samples on a GPU: one copy in, a graph for each size of step, and one wait."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -55,14 +56,14 @@ class GraphRunner:
     @torch.inference_mode(False)  # buffers that it makes are written again outside that mode
     def run(self, plan: StepPlan) -> Samples:
         try:
-            results = self._queue(plan).to("cpu", non_blocking=True)
+            results, *watched = (part.to("cpu", non_blocking=True) for part in self._queue(plan))
         finally:
             # After an exception too, or the next step would overwrite a copy in flight.
             with phase("wait"):
                 self._target.wait()
         samples = Samples.empty(plan.draws)
         unpack_results(results.numpy(), plan.draws.rows, samples)
-        return samples
+        return replace(samples, hidden_states=watched[0].numpy()) if watched else samples
 
     @torch.inference_mode(False)
     def capture_all(self, most_rows: int) -> None:
@@ -80,7 +81,8 @@ class GraphRunner:
         """Pinned at the first swap, which most runs never make."""
         return self._cache.new_host_pool(self._swap_pages)
 
-    def _queue(self, plan: StepPlan) -> Tensor:
+    def _queue(self, plan: StepPlan) -> list[Tensor]:
+        """The sampler's results, then any hidden states that the plan watches."""
         cache, real = self._cache, len(plan.tokens)
         with phase("forward"):
             if len(plan.swap_outs):
@@ -91,9 +93,9 @@ class GraphRunner:
             in_graph = real <= self._graph_rows and levels is None
             size = bucket(real) if in_graph else real
             packed = PackedDraws.of(plan.draws, self._always_banned)
-            more = (plan.copies, plan.sample_rows, *packed.arrays)
+            more = (plan.copies, plan.sample_rows, plan.watched_rows, *packed.arrays)
             inputs, sent = self._send(plan.tokens, plan.layout, size, in_graph, levels, more)
-            copies, sample_rows, draws, lists = sent
+            copies, sample_rows, watched_rows, draws, lists = sent
             cache.mover.move(cache.pool, cache.pool, copies)
             hidden = self._replay(inputs) if in_graph else self._model.forward(inputs[0], cache)
 
@@ -103,7 +105,9 @@ class GraphRunner:
             for start in range(0, len(sample_rows), LOGIT_ROWS):
                 part = slice(start, start + LOGIT_ROWS)
                 sampler.draw(self._model.logits(hidden.index_select(0, sample_rows[part])), part)
-        return sampler.results
+        if len(watched_rows):
+            return [sampler.results, hidden.index_select(0, watched_rows).float()]
+        return [sampler.results]
 
     def _send(
         self,

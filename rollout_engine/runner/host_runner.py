@@ -61,4 +61,6 @@ class HostRunner:
             logits = self._logits(hidden.index_select(0, torch.from_numpy(plan.sample_rows[part])))
             draws = replace(plan.draws, rows=plan.draws.rows[part])
             self._kernels.sample(logits, draws, self._always_banned, samples[part])
+        if len(plan.watched_rows):
+            return replace(samples, hidden_states=hidden.numpy()[plan.watched_rows])
         return samples

@@ -10,7 +10,7 @@ from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Ints, La
 from rollout_engine.kernels.sampling import Draws
 from rollout_engine.scheduling.batch import Batch, Slots
 from rollout_engine.scheduling.drafts import Draft
-from rollout_engine.scheduling.sequence import Sequence
+from rollout_engine.scheduling.sequence import NEVER, Sequence
 
 
 class Moves(NamedTuple):
@@ -31,6 +31,7 @@ class StepPlan:
     layout: Layout
     sample_rows: Ints  # the row that each draw samples from
     draws: Draws
+    watched_rows: Ints  # whose hidden states come back too
 
     # For the scheduler, when the samples come back.
     drawers: list[Sequence]  # of the first draws: running sequences, then their followers
@@ -38,6 +39,7 @@ class StepPlan:
     leaders: list[Sequence]  # those of them whose followers draw too
     drafts: list[Draft]  # of the next draws, one for each of their tokens
     scored: list[tuple[Sequence, int]]  # of the other draws, each with how many are its own
+    watchers: list[Sequence]  # of `watched_rows`
     prefill_tokens: int
 
 
@@ -66,7 +68,9 @@ def build_plan(batch: Batch, moves: Moves, drafts: list[Draft]) -> StepPlan:
     if drafts:
         drafts.sort(key=lambda draft: draft.sequence.rank)  # as their rows are
         parts.append(_drafted(batch, drafts, row_slots, positions))
-    draws, banned = _draws(batch, parts)
+    sequences = [sequence for part in parts for sequence in part.sequences]
+    draws, banned = _draws(batch, parts, sequences)
+    watched = _watched(draws, sequences)
     followers = slice(len(own.sequences), len(drawers))
     draws["key"][followers] = [follower.key for follower in drawers[followers]]
     sample_rows = [part.rows for part in parts]
@@ -80,6 +84,7 @@ def build_plan(batch: Batch, moves: Moves, drafts: list[Draft]) -> StepPlan:
         scored = [pair for pair in zip(batch.sequences, counts, strict=True) if pair[1]]
 
     decoded = len(own.slots) - len(stems) + sum(len(draft.tokens) for draft in drafts)
+    all_rows = np.concatenate(sample_rows, dtype=np.int32)
     swap_outs, swap_ins, copies = (np.array(pairs, np.int32).reshape(-1, 2) for pairs in moves)
     return StepPlan(
         swap_outs=swap_outs,
@@ -87,7 +92,9 @@ def build_plan(batch: Batch, moves: Moves, drafts: list[Draft]) -> StepPlan:
         copies=copies,
         tokens=batch.tokens[row_slots, positions],
         layout=layout,
-        sample_rows=np.concatenate(sample_rows, dtype=np.int32),
+        sample_rows=all_rows,
+        watched_rows=all_rows[watched],
+        watchers=[sequences[i] for i in watched],
         draws=Draws(draws, batch.tokens, banned),
         drawers=drawers,
         drawing_slots=own.slots,
@@ -167,9 +174,8 @@ def _drafted(batch: Batch, drafts: list[Draft], row_slots: Slots, positions: Int
     return _Points(sequences, row_slots[rows], positions[rows] + 1, rows)
 
 
-def _draws(batch: Batch, parts: list[_Points]) -> tuple[Records, Ints]:
+def _draws(batch: Batch, parts: list[_Points], sequences: list[Sequence]) -> tuple[Records, Ints]:
     """The draws, and the stop ids that `min_new_tokens` still bans."""
-    sequences = [sequence for part in parts for sequence in part.sequences]
     slots = np.concatenate([part.slots for part in parts])
     lengths = np.concatenate([part.lengths for part in parts])
     draws = batch.draws.take(slots)
@@ -196,6 +202,13 @@ def _add_offers(draws: Records, sequences: list[Sequence]) -> None:
         draws["offered"][rows] = 1
         draws["offered_token"][rows] = [offer.tokens[at] for _, offer, at in standing]
         draws["bar"][rows] = [offer.bars[at] for _, offer, at in standing]
+
+
+def _watched(draws: Records, sequences: list[Sequence]) -> list[int]:
+    if not (watching := [i for i, sequence in enumerate(sequences) if sequence.watch_at != NEVER]):
+        return []
+    positions = draws["position"].tolist()
+    return [i for i in watching if positions[i] + 1 == sequences[i].watch_at]
 
 
 def _score_draws(batch: Batch, row_slots: Slots, positions: Ints) -> tuple[Slots, Records]:

@@ -1,7 +1,7 @@
 """Continuous batching over a paged cache."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import compress, count
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from rollout_engine.cache.page_pool import PagePool
 from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
 from rollout_engine.kernels.sampling import Samples
-from rollout_engine.outputs import Stats
+from rollout_engine.outputs import FinishReason, Stats
 from rollout_engine.scheduling.batch import Batch
 from rollout_engine.scheduling.drafts import Drafter
 from rollout_engine.scheduling.limits import Limits
@@ -22,6 +22,14 @@ from rollout_engine.scheduling.verification import accept_drafts, place_drafts
 
 _BATCHES_IN_A_WAVE = 8
 _WAVES_IN_THE_POOL = 4  # of their stems, which waiting siblings hold
+
+
+@dataclass
+class _Standoff:
+    """The queue's head found no room. Until a sequence leaves, there is no need to look again."""
+
+    waiting: Sequence
+    last_running: Sequence | None = None
 
 
 class Scheduler:
@@ -51,8 +59,9 @@ class Scheduler:
         self._batch = Batch()
         self._residency = Residency(self.limits, self._batch, self.totals)
         self._queue.clear()
+        self._parked: set[Sequence] = set()  # halted, and neither running nor queued
         self._unfinished = 0
-        self._kept_out = False  # the queue's head found no slot or pages, and none has come free
+        self._standoff: _Standoff | None = None
 
     @property
     def busy(self) -> bool:
@@ -83,27 +92,49 @@ class Scheduler:
         for sequence in siblings:
             sequence.cohort, sequence.rank = cohort, next(self._ranks)
             sequence.slot, sequence.followers = -1, None
-            (bare if sequence.length == sequence.stem_length else ready).append(sequence)
+            if sequence.halted:
+                self._parked.add(sequence)
+            else:
+                (bare if sequence.length == sequence.stem_length else ready).append(sequence)
         if new:
             self._ordering.admit(siblings)
         if bare:
             bare[0].followers = bare[1:]
-        self._queue.add(ready + bare[:1], len(siblings))
+        self._queue.add(siblings[0], ready + bare[:1], len(siblings))
         self._unfinished += len(siblings)
 
-    def abort(self, sequences: Iterable[Sequence]) -> None:
-        """Ends them where they are. Siblings go together: a follower needs its leader."""
+    def abort(self, sequences: Iterable[Sequence], reason: FinishReason = "aborted") -> None:
+        """Ends them where they are. A follower goes with its leader."""
         for sequence in sequences:
-            if sequence.finish_reason:
-                continue
-            sequence.finish_reason = "aborted"
-            self._unfinished -= 1
-            if sequence.slot >= 0:
-                self._stop(sequence)
-            else:
-                self._queue.remove(sequence)
-                self._residency.drop(sequence)
+            if not sequence.finish_reason:
+                sequence.finish_reason = reason
+                self._let_go(sequence)
         self._tidy()
+
+    def withdraw(self, sequences: Iterable[Sequence]) -> None:
+        """Like `abort`, but they can be added again."""
+        self.close_waves()
+        for sequence in sequences:
+            sequence.drafting = None
+            if not sequence.finish_reason:
+                self._let_go(sequence)
+        self._tidy()
+
+    def apply_halts(self, sequences: Iterable[Sequence]) -> None:
+        """Parks those that have halted, and queues those that may go on again.
+
+        A parked sequence's pages are only cached, so it can hold nobody up.
+        """
+        for sequence in sequences:
+            if sequence.halted and sequence not in self._parked:
+                self._vacate(sequence)
+                self._parked.add(sequence)
+            elif not sequence.halted and sequence in self._parked:
+                self._parked.remove(sequence)
+                self._queue.push(sequence)
+
+    def close_waves(self) -> None:
+        self._queue.close_waves()
 
     def forget_prefixes(self) -> None:
         """Running sequences keep their pages, but no later one shares them."""
@@ -116,8 +147,8 @@ class Scheduler:
             self._queue.push(sequence)
 
     def schedule(self) -> StepPlan:
-        if self._kept_out and self.limits.swap_pages:
-            self._give_way()
+        if self._standoff and self.limits.swap_pages:
+            self._give_way(self._standoff)
         self._make_room()
         self._admit_waiting(self._continue_running())
         moves = self._residency.take_moves()
@@ -129,6 +160,9 @@ class Scheduler:
     def commit(self, plan: StepPlan, samples: Samples) -> list[Sequence]:
         """Returns the sequences that finished."""
         batch, order, drawers = self._batch, self._batch.order, plan.drawers
+        if samples.hidden_states is not None:  # first, so that a token never lacks its state
+            for sequence, state in zip(plan.watchers, samples.hidden_states, strict=True):
+                sequence.hidden_state = state.copy()
         batch.computed[order] += batch.scheduled[order]
         batch.append_tokens(plan.drawing_slots, samples.tokens[: len(plan.drawing_slots)])
         ended = map(Sequence.append, drawers, samples.tokens.tolist(), samples.packed_logprobs())
@@ -168,12 +202,11 @@ class Scheduler:
         """Asserts that the counts of pages are those that sequences really hold."""
         self._residency.audit()
 
-    def _give_way(self) -> None:
+    def _give_way(self, standoff: _Standoff) -> None:
         """Swaps out the last running sequence, once it has had a chunk, for a prior one."""
         batch, precedence = self._batch, self._queue.precedence
-        if not batch or not (head := self._queue.head()):
-            return
-        last = max(batch.sequences, key=precedence)
+        head = standoff.waiting
+        last = standoff.last_running = standoff.last_running or max(batch.sequences, key=precedence)
         had_chunk = last.length - batch.started_at[last.slot] >= self.limits.chunk_tokens
         if had_chunk and precedence(head) < precedence(last) and self._residency.can_swap(last):
             self._preempt(last)
@@ -206,8 +239,12 @@ class Scheduler:
         """Starts sequences while tokens and slots last, and each has room for its next chunk."""
         batch, queue, residency = self._batch, self._queue, self._residency
         free_slots, promised = self.limits.max_running - len(batch), None
-        self._kept_out = free_slots == 0
+        if not free_slots and not self._standoff and (head := queue.head()):
+            self._standoff = _Standoff(head)
         while budget > 0 and free_slots > 0 and (sequence := queue.head()):
+            if self._standoff and self._standoff.waiting is sequence:
+                break
+            self._standoff = None
             if promised is None:
                 promised = batch.pages_to_grow(self.limits.chunk_tokens)
             reach = min(sequence.length + self.limits.chunk_tokens, sequence.max_length)
@@ -221,7 +258,7 @@ class Scheduler:
                 promised += growth
                 free_slots -= 1 + self._followers_next_in_line(sequence)
             elif batch:
-                self._kept_out = True
+                self._standoff = _Standoff(sequence)
                 break
             else:
                 heir = residency.last_heir(queue.precedence)
@@ -265,9 +302,22 @@ class Scheduler:
         self._queue.push(sequence)
         self.totals.preemptions += 1
 
+    def _let_go(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        self._parked.discard(sequence)
+        self._unfinished -= 1
+
+    def _vacate(self, sequence: Sequence) -> None:
+        if sequence.slot >= 0:
+            self._stop(sequence)
+        else:
+            self._queue.remove(sequence)
+            self._residency.drop(sequence)
+            self._standoff = None
+
     def _stop(self, sequence: Sequence) -> None:
         self._residency.stop(sequence)
-        self._kept_out = False
+        self._standoff = None
 
     def _tidy(self) -> None:
         if not self._unfinished:

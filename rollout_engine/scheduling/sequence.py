@@ -13,6 +13,7 @@ from rollout_engine.kernels.sampling import LOGPROB_BYTES
 from rollout_engine.outputs import FinishReason
 from rollout_engine.scheduling.offer import Offer
 
+NEVER = 2**62
 Distribution = tuple[float, ...]  # the temperature, the truncations and the penalties
 
 
@@ -57,7 +58,12 @@ class Sequence:
     earlier_versions: tuple[int, ...] = ()  # of the tokens from before the last weight update
     job: int = 0
     index: int = 0  # in its group
+    lane: int = 0  # in the history, apart from others in flight with the same prompt and index
+    renewals: int = 0  # of its noise, by `refresh`
     offer: Offer | None = None
+    halt_at: int = NEVER  # a length of the completion, at which it waits until this is raised
+    watch_at: int = NEVER  # the same, for the token whose hidden state it keeps
+    hidden_state: NDArray[np.float32] | None = None
     drafting: Any = None  # the drafter's
 
     # The scheduler's.
@@ -90,6 +96,10 @@ class Sequence:
     def unscored(self) -> int:
         """The tokens at its end that wait for theirs."""
         return len(self.completion) - self.prefix_length - self.recorded
+
+    @property
+    def halted(self) -> bool:
+        return len(self.completion) >= self.halt_at and not self.finish_reason
 
     @property
     def reused(self) -> int:

@@ -22,6 +22,7 @@ def place_drafts(drafter: Drafter, batch: Batch, pool: PagePool, step_tokens: in
         held = int(batch.page_count[sequence.slot])
         spare = max(pool.available - len(batch), 0)
         del draft.tokens[(held + spare) * PAGE_SIZE - sequence.length :]
+        del draft.tokens[sequence.halt_at - len(sequence.completion) - 1 :]
         if draft.tokens:
             missing = pages_for(sequence.length + len(draft.tokens)) - held
             batch.add_draft(sequence, draft.tokens, [pool.allocate() for _ in range(missing)])

@@ -49,6 +49,7 @@ def checks(subject: Subject) -> dict[str, Check]:
         found[f"engine/transformers/{dtype_name(dtype)}"] = check
     found |= {"engine/one-rule": engine.one_rule, "engine/update": engine.update}
     found |= {"engine/sleep": engine.sleep, "engine/speculation": engine.speculation}
+    found["engine/pruning"] = engine.pruning_and_reuse
     if subject.backend == "cuda":
         found["engine/graphs"] = engine.graphs_against_eager
 

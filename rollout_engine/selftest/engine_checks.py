@@ -10,8 +10,9 @@ from torch import Tensor
 
 from rollout_engine.engine import RolloutEngine
 from rollout_engine.outputs import Group
+from rollout_engine.pruning.pruner import Pruner
 from rollout_engine.selftest.models import random_model
-from rollout_engine.selftest.subject import Figures, Subject, require
+from rollout_engine.selftest.subject import Figures, Subject, error_within, require
 
 
 class Case:
@@ -117,6 +118,25 @@ def speculation(subject: Subject) -> Figures:
         stats.drafted_tokens > stats.accepted_tokens > 0, "some drafts were right, and some not"
     )
     return {"drafted_tokens": stats.drafted_tokens, "accepted_tokens": stats.accepted_tokens}
+
+
+def pruning_and_reuse(subject: Subject) -> Figures:
+    case = Case(subject, torch.float32)
+    prompt, keywords = case.prompts[1], case.keywords
+    keywords |= {"n": 4, "top_p": 0.9}
+    with subject.engine(case.model) as engine:
+        whole = engine.generate_group(prompt, **keywords)
+        keywords |= {"seed": 1, "lenience": 1, "pruner": Pruner(detect_at=3, warmup_steps=0)}
+        pruned = engine.generate_group(prompt, **keywords)
+    lengths = [rollout.reused_tokens for rollout in pruned]
+    require(sorted(lengths) == [3, 3, case.new_tokens, case.new_tokens], "half go on, all reused")
+    for ours, theirs, length in zip(pruned, whole, lengths, strict=True):
+        require(ours.logprobs == theirs.logprobs[:length], "a kept token has the bits of its draw")
+    with torch.no_grad():
+        ids = torch.tensor([prompt + r.token_ids[:2] for r in whole], device=case.model.device)
+        expected = case.model.model(ids).last_hidden_state[:, -1].cpu()
+    states = torch.stack([torch.from_numpy(np.asarray(r.hidden_state)) for r in pruned])
+    return {"error": error_within(states, expected, 2e-4)}
 
 
 def graphs_against_eager(subject: Subject) -> Figures:

@@ -21,6 +21,7 @@ def lenient_offer(sequence: Sequence, earlier: Trajectory, lenience: float) -> O
     start, end = sequence.prefix_length, len(earlier.tokens)
     if (
         earlier.distribution != sequence.rules.distribution
+        or earlier.renewals != sequence.renewals
         or not end - len(earlier.logprobs) <= start < end
         or earlier.tokens[:start].tolist() != sequence.completion[:start]
     ):

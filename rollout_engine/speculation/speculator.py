@@ -66,7 +66,7 @@ class Speculator:
                 family = self._families[digest] = Family(prompt, [t.tokens for t in newest])
             if shared is None or shared.family is not family:
                 shared = _Source(family, None)
-            replay = Replay.of(sequence, earlier.get(sequence.index))
+            replay = Replay.of(sequence, earlier.get((sequence.lane, sequence.index)))
             sequence.drafting = _Source(family, replay) if replay else shared
             family.adopt(sequence.completion)
 
@@ -128,10 +128,10 @@ class Speculator:
 
     def _choose(self, guesses: list[_Guess], rows: int, room: int) -> list[Draft]:
         """The likeliest tokens first, for as long as each raises the step's rate."""
-        offers = [(chance, i) for i, guess in enumerate(guesses) for chance in guess.chances]
-        offers.sort(key=itemgetter(0), reverse=True)
+        bids = [(chance, i) for i, guess in enumerate(guesses) for chance in guess.chances]
+        bids.sort(key=itemgetter(0), reverse=True)
         lengths, expected = [0] * len(guesses), float(rows)
-        for taken, (chance, index) in enumerate(offers[:room]):
+        for taken, (chance, index) in enumerate(bids[:room]):
             if not self._always and chance <= self._cost.break_even(expected, rows + taken):
                 break
             lengths[index] += 1

@@ -1,0 +1,107 @@
+"""`collect` beside whole batches: the same prompts in all, with an update after every call."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from transformers import AutoModelForCausalLM
+
+from bench import MODEL
+from bench.checkpoint import Checkpoint
+from bench.paired import keywords_of, run_cases, spread
+from bench.simulation import GROUP_SIZE, SCENARIOS, Scenario, gpu_limits
+from bench.simulator import MAX_NEW_TOKENS, PROMPT_TOKENS, STOP, SimulatedRunner
+from bench.workloads import WORKLOADS
+from rollout_engine import Group, RolloutEngine
+from rollout_engine.config import CollectOptions
+from rollout_engine.core.collector import Collector, Entry
+from rollout_engine.core.loop import Loop
+from rollout_engine.requests.reception import Capacity, Reception
+from rollout_engine.requests.vocabulary import Vocabulary
+from rollout_engine.scheduling.ordering import LongestFirst
+from rollout_engine.scheduling.scheduler import Scheduler
+from rollout_engine.speculation.history import History
+
+ROUNDS = 3
+SIMULATED_GROUPS, SIMULATED_CALLS = 32, 5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float
+    stale_share: float
+
+
+def stale_share(calls: list[list[Group]]) -> float:
+    """Of the tokens. The weights' version is the number of the call."""
+    stale = [np.not_equal(r.versions, v) for v, call in enumerate(calls) for g in call for r in g]
+    return float(np.concatenate(stale).mean())
+
+
+def report(name: str, partial: list[Outcome], whole: list[Outcome]) -> None:
+    ratios = [b.seconds / a.seconds for a, b in zip(partial, whole, strict=True)]
+    stale = fmean(outcome.stale_share for outcome in partial)
+    print(f"  {name}: throughput {spread(ratios)}, {stale:.0%} of the tokens stale", flush=True)
+
+
+def measured() -> None:
+    """`step` in four calls of four groups, with four or eight in flight."""
+    checkpoint, model = Checkpoint(MODEL), AutoModelForCausalLM.from_pretrained(MODEL, dtype="auto")
+
+    def run(index: int, in_flight: int) -> Outcome:
+        job = WORKLOADS["step"].job(checkpoint, index)
+        engine, seconds = RolloutEngine.from_model(model, None), 0.0
+        engine.generate_group([1], max_new_tokens=4)  # a warm-up
+        keywords: dict[str, Any] = keywords_of(job) | {"groups": 4, "max_in_flight": in_flight}
+        calls: list[list[Group]] = []
+        for prompts in (job.prompts, [], [], []):
+            start = time.perf_counter()
+            calls.append(engine.collect(prompts, **keywords))
+            seconds += time.perf_counter() - start
+            engine.update_weights(model)
+        return Outcome(seconds, stale_share(calls))
+
+    runs: dict[int, list[Outcome]] = {4: [], 8: []}
+    for index in range(ROUNDS):
+        for in_flight in list(runs)[:: -1 if index % 2 else 1]:
+            runs[in_flight].append(run(index, in_flight))
+    report("step", runs[8], runs[4])
+
+
+def simulate(scenario: Scenario, seed: int, oversampling: int) -> Outcome:
+    _, lengths = scenario.tail.draw_epochs(SIMULATED_GROUPS * SIMULATED_CALLS, GROUP_SIZE, seed)
+    history, limits = History(0), gpu_limits(scenario)
+    vocabulary = Vocabulary(2**31 - 1, None, frozenset([STOP]), 0, np.zeros(0, np.int32), {})
+    reception = Reception(vocabulary, Capacity(2**20, limits.pool_tokens, 0), history, seed)
+    prompts = [[number] * PROMPT_TOKENS for number in range(len(lengths))]
+    requests = reception.receive(prompts, {"n": GROUP_SIZE, "max_new_tokens": MAX_NEW_TOKENS})
+    keys = [sequence.key for request in requests for sequence in request.sequences]
+    runner = SimulatedRunner(scenario.cost, dict(zip(keys, lengths.ravel().tolist(), strict=True)))
+    loop = Loop(Scheduler(limits, None, LongestFirst(history.longest)), runner, history)
+    collector, new = Collector(loop), list(map(Entry, requests))
+    options = CollectOptions(groups=SIMULATED_GROUPS, max_in_flight=SIMULATED_GROUPS * oversampling)
+    calls: list[list[Group]] = []
+    for call in range(SIMULATED_CALLS):
+        calls.append(collector.take(collector.select([] if call else new, options)))
+        loop.change_version(call + 1, keep_kv=False)
+    return Outcome(runner.now, stale_share(calls))
+
+
+def simulated() -> None:
+    with ProcessPoolExecutor() as pool:
+        for name in ("8b-long", "8b-skewed"):
+            partial, whole = (
+                [pool.submit(simulate, SCENARIOS[name], seed, factor) for seed in range(ROUNDS)]
+                for factor in (2, 1)
+            )
+            report(name, [f.result() for f in partial], [f.result() for f in whole])
+
+
+CASES: dict[str, Callable[[], None]] = {"measured": measured, "simulated": simulated}
+
+if __name__ == "__main__":
+    run_cases("bench.partial", __doc__, CASES)

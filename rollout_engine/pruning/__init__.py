@@ -1,0 +1,1 @@
+"""Spends rollouts where the trainer can learn from them."""

@@ -1,0 +1,59 @@
+"""A pruner as it was when a call was made. Nothing changes it afterwards."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout_engine.config import PrunerSettings
+from rollout_engine.kernels.noise import PRUNING_STREAM, position_uniforms
+from rollout_engine.pruning import calibration
+from rollout_engine.pruning.head import Features, Head
+from rollout_engine.pruning.survival import Floats, survival_probabilities, systematic_sample
+
+_LEAST_SURVIVORS = 2  # or a group has no advantages
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    settings: PrunerSettings
+    steps: int = 0
+    head: Head | None = None
+    calibration: Floats | None = None
+
+    @property
+    def prunes(self) -> bool:
+        return self.steps >= self.settings.warmup_steps and self.settings.keep < 1
+
+    def chance(self, features: Features) -> float:
+        """That the rollout will succeed."""
+        if self.head is None or self.calibration is None:
+            return 0.5
+        return calibration.chance(self.calibration, self.head.score(features))
+
+    def decide(
+        self, features: list[Features], finished: int, key: int
+    ) -> tuple[Floats, NDArray[np.bool_]]:
+        """Survival probabilities and survivors, beside `finished` siblings that ended sooner."""
+        settings = self.settings
+        keep = max(settings.keep, (_LEAST_SURVIVORS - finished) / len(features))
+        chances = np.array([self.chance(row) for row in features])
+        probabilities = survival_probabilities(
+            chances, keep, settings.balance, settings.steering, min(settings.min_survival, keep)
+        )
+        [uniform] = position_uniforms(key, PRUNING_STREAM, 1)
+        return probabilities, systematic_sample(probabilities, uniform)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "settings": vars(self.settings),
+            "steps": self.steps,
+            "head": self.head and vars(self.head),
+            "calibration": self.calibration,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Judge":
+        head = Head(**state["head"]) if state["head"] else None
+        return cls(PrunerSettings(**state["settings"]), state["steps"], head, state["calibration"])

@@ -1,0 +1,140 @@
+"""A saved state comes back whole, or is refused by name."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from test_collect import CALL, PROMPTS, TAGGED, in_order
+from tiny import TOLERANCE, largest_error, make_model, make_tokenizer
+
+from rollout_engine import (
+    EngineStateError,
+    Pruner,
+    RolloutAllocator,
+    RolloutEngine,
+    StateFileError,
+    storage,
+)
+
+STORED = Path(__file__).parent / "stored"
+KIND = "rollout_engine state"
+
+
+@pytest.fixture
+def saved(engine, tmp_path):
+    engine.collect(PROMPTS, groups=1, **TAGGED)
+    engine.save_state(tmp_path / "state")
+    return tmp_path / "state"
+
+
+def test_a_new_process_goes_on_and_a_kill_while_it_saves_leaves_the_file(
+    engine, saved, tiny_folder
+):
+    script = """
+import json, os, signal, sys
+from rollout_engine import RolloutEngine
+engine = RolloutEngine.from_pretrained(sys.argv[1])
+engine.load_state(sys.argv[2])
+groups = sorted(engine.drain(), key=lambda group: group.data)
+print(json.dumps([[(r.token_ids, r.logprobs) for r in g] for g in groups]), flush=True)
+def die(descriptor):
+    os.ftruncate(descriptor, 100)
+    os.kill(os.getpid(), signal.SIGKILL)
+os.fsync = die
+engine.save_state(sys.argv[2])
+"""
+    before = saved.read_bytes()
+    run = subprocess.run([sys.executable, "-c", script, tiny_folder, saved], capture_output=True)
+    assert run.returncode == -signal.SIGKILL, run.stderr
+    expected = [[[r.token_ids, r.logprobs] for r in group] for group in in_order(engine.drain())]
+    assert json.loads(run.stdout) == expected and saved.read_bytes() == before
+
+
+def test_versions_history_seeds_and_data_come_back(model, trained, tmp_path):
+    data = [("7", 7), {1: {b"x"}, "nested": [None, 1.5, "\ud800é"]}, np.arange(3), *"abc"]
+    old = RolloutEngine.from_model(model, seed=5, speculation="off")
+    old.generate_groups(PROMPTS, **CALL)
+    old.update_weights(model, version=7)
+    old.collect(PROMPTS, 1, segment_tokens=3, data=data, **CALL | {"seed": None, "lenience": 2})
+    old.update_weights(trained)
+    old.save_state(tmp_path / "state")
+    new = RolloutEngine.from_model(trained, seed=5, speculation="off")
+    new.load_state(tmp_path / "state")
+    assert (new.version, new.pending) == (8, 6)
+    lenient = CALL | {"seed": None, "lenience": 1e9}
+    groups = new.generate_groups(PROMPTS, **lenient)
+    assert groups == old.generate_groups(PROMPTS, **lenient) and groups[0][0].reused_tokens == 40
+    ours, theirs = (sorted(e.drain(), key=lambda g: len(g.prompt_ids)) for e in (new, old))
+    assert ours == theirs and ours[0][0].versions[:4] == [7, 7, 7, 8]
+    assert repr([group.data for group in ours]) == repr(data)
+
+
+def test_data_that_cannot_be_saved_leaves_the_file(engine, saved):
+    before = saved.read_bytes()
+    engine.collect([[1]], 1, data=[object()], segment_tokens=1, ignore_eos=True)
+    with pytest.raises(TypeError, match="object cannot be saved"):
+        engine.save_state(saved)
+    assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_damage_anywhere_is_refused(model, saved):
+    engine, whole = RolloutEngine.from_model(model), saved.read_bytes()
+    flipped = [
+        whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+        for at in (*range(0, 200, 7), *range(300, len(whole), 211))
+    ]
+    for damaged in (b"", b"text", whole[:-1], whole[:50], whole + b"0", *flipped):
+        saved.write_bytes(damaged)
+        with pytest.raises(StateFileError, match=str(saved)):
+            engine.load_state(saved)
+    assert engine.pending == 0
+
+
+def test_other_refusals(engine, model, saved, tmp_path, tiny_folder):
+    renamed = make_tokenizer()
+    renamed.add_tokens(["new"])
+    for other, cause in (
+        (RolloutEngine.from_model(make_model(num_hidden_layers=1)), "another model: its layers"),
+        (RolloutEngine.from_model(model, renamed), "another model: its tokenizer"),
+        (RolloutEngine.from_model(model, max_model_len=40), "max_model_len of 45"),
+        (RolloutEngine.from_model(model, kv_cache_tokens=32), "pool holds 32"),
+    ):
+        with pytest.raises(StateFileError, match=cause):
+            other.load_state(saved)
+        assert other.pending == 0
+    with pytest.raises(EngineStateError, match="5 groups are pending"):
+        engine.load_state(saved)
+    engine.drain()
+    storage.write(tmp_path / "newer", KIND, 2, {})
+    Pruner().save(tmp_path / "pruner")
+    for path, cause in (
+        (tmp_path / "newer", "format version is 2"),
+        (tmp_path / "pruner", "not a rollout_engine state"),
+        (tiny_folder / "model.safetensors", "not a rollout_engine state"),
+    ):
+        with pytest.raises(StateFileError, match=cause):
+            engine.load_state(path)
+    for call in (engine.load_state, engine.save_state):
+        with pytest.raises(FileNotFoundError, match="nowhere/state"):
+            call(tmp_path / "nowhere/state")
+
+
+def test_files_of_version_1(engine, model):
+    engine.load_state(STORED / "state-v1.safetensors")
+    assert (engine.pending, engine.version) == (2, 3)
+    groups = in_order(engine.drain())
+    assert [group.data for group in groups] == [("b", 1), ("c", 2)]
+    assert [[r.finish_reason for r in group].count("pruned") for group in groups] == [2, 2]
+    assert all(r.versions[3:5] == [2, 3] for group in groups for r in group.survivors())
+    assert max(largest_error(model, group) for group in groups) < TOLERANCE
+    assert engine.generate_group([1], max_new_tokens=9, lenience=9)[0].reused_tokens == 4
+
+    pruner = Pruner.load(STORED / "pruner-v1.safetensors")
+    assert (pruner.steps, pruner.settings.detect_at) == (1, 3)
+    pruner.observe(groups, [[1, 0, 1, 0]] * 2)
+    allocator = RolloutAllocator.load(STORED / "allocator-v1.safetensors")
+    assert allocator.allocate(["solved", "hard"], 16) == [0, 16]
