@@ -70,7 +70,7 @@ test-avx512-emulated: .venv/.dev
 test-oldest:
 	$(PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install -q -r third_party/requirements-oldest.txt .
-	cd build/oldest && bin/pytest -q -o pythonpath= ../../tests --ignore ../../tests/test_bench.py \
+	cd build/oldest && bin/pytest -q -o pythonpath= ../../tests --ignore-glob='$(CURDIR)/tests/test_bench*' \
 		--ignore-glob='$(CURDIR)/tests/test_cuda_*'
 
 # A package on its own, outside .venv.

@@ -57,6 +57,10 @@ def parse(output):
     return [json.loads(line) for line in output.splitlines()]
 
 
+def without_pruner_fields(rollout):
+    return {k: v for k, v in vars(rollout).items() if k not in ("quality", "hidden_state")}
+
+
 def expected(prompts, groups):
     records = [
         {
@@ -64,7 +68,7 @@ def expected(prompts, groups):
             "prompt": prompt,
             "prompt_ids": group.prompt_ids,
             "seed": group.seed,
-            "rollouts": [dataclasses.asdict(rollout) for rollout in group.rollouts],
+            "rollouts": [without_pruner_fields(rollout) for rollout in group.rollouts],
         }
         for prompt, group in zip(prompts, groups, strict=True)
     ]

@@ -57,7 +57,9 @@ engine.save_state(sys.argv[2])
 def test_versions_history_seeds_and_data_come_back(model, trained, tmp_path):
     data = [("7", 7), {1: {b"x"}, "nested": [None, 1.5, "\ud800é"]}, np.arange(3), *"abc"]
     old = RolloutEngine.from_model(model, seed=5, speculation="off")
+    others = [prompt[1:] for prompt in PROMPTS]
     old.generate_groups(PROMPTS, **CALL)
+    old.generate_groups(others, **CALL)
     old.update_weights(model, version=7)
     old.collect(PROMPTS, 1, segment_tokens=3, data=data, **CALL | {"seed": None, "lenience": 2})
     old.update_weights(trained)
@@ -66,8 +68,8 @@ def test_versions_history_seeds_and_data_come_back(model, trained, tmp_path):
     new.load_state(tmp_path / "state")
     assert (new.version, new.pending) == (8, 6)
     lenient = CALL | {"seed": None, "lenience": 1e9}
-    groups = new.generate_groups(PROMPTS, **lenient)
-    assert groups == old.generate_groups(PROMPTS, **lenient) and groups[0][0].reused_tokens == 40
+    groups = new.generate_groups(others, **lenient)
+    assert groups == old.generate_groups(others, **lenient) and groups[0][0].reused_tokens == 40
     ours, theirs = (sorted(e.drain(), key=lambda g: len(g.prompt_ids)) for e in (new, old))
     assert ours == theirs and ours[0][0].versions[:4] == [7, 7, 7, 8]
     assert repr([group.data for group in ours]) == repr(data)
