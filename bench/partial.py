@@ -87,6 +87,7 @@ def simulate(scenario: Scenario, seed: int, oversampling: int) -> Outcome:
     calls: list[list[Group]] = []
     for call in range(SIMULATED_CALLS):
         calls.append(collector.take(collector.select([] if call else new, options)))
+        collector.stamp_versions()
         loop.change_version(call + 1, keep_kv=False)
     return Outcome(runner.now, stale_share(calls))
 

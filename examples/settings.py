@@ -29,7 +29,7 @@ class Settings:
     refresh: float | None = None  # if set, all steps have one seed
     lenience: float | None = None
     prune: str | None = None
-    detect_at: int = 20
+    detect_at: int
     oversample: float = 1
     log: Path | None = None
     save: Path | None = None
@@ -45,6 +45,7 @@ DEFAULTS = {
         training_prompts=48,
         prompts_per_step=4,
         max_new_tokens=96,
+        detect_at=12,
         temperature=0.8,
         held_out_prompts=128,
         held_out_samples=2,
@@ -58,6 +59,7 @@ DEFAULTS = {
         training_prompts=256,
         prompts_per_step=16,
         max_new_tokens=192,
+        detect_at=20,
         temperature=1.0,
         held_out_prompts=256,
         held_out_samples=2,

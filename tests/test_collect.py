@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from itertools import groupby
 
 import pytest
@@ -306,6 +307,14 @@ def test_awaited(engine, tmp_path):
         return done + first + second
 
     assert in_order(asyncio.run(main())) == engine.generate_groups(PROMPTS, **CALL)
+
+
+def test_a_dropped_engine_is_freed_at_once(model):
+    engine = RolloutEngine.from_model(model)
+    engine.collect(PROMPTS, 1, **CALL)
+    loop = weakref.ref(engine._state.loop)
+    del engine
+    assert loop() is None
 
 
 def test_a_timeline_has_one_bar_for_a_carried_rollout(engine):

@@ -14,7 +14,6 @@ from rollout_engine.errors import NumericalError
 from rollout_engine.outputs import Collected, Group
 from rollout_engine.requests.call import Call
 from rollout_engine.requests.request import Request
-from rollout_engine.scheduling.sequence import Sequence
 
 GroupFilter = Callable[[Group], object]
 
@@ -49,12 +48,10 @@ class Collector:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._version = loop.version
         self._running: dict[Entry, Job[Any]] = {}
         self._arrived: deque[tuple[Entry, BaseException | None]] = deque()
         self._may_run: deque[Entry] = deque()
         self.replace([])
-        loop.observers.append(self)
 
     def replace(self, entries: list[Entry]) -> None:
         self._endings = count(1 + max((entry.end_order or 0 for entry in entries), default=0))
@@ -96,17 +93,11 @@ class Collector:
         for entry in self.entries:
             entry.request.abort()
 
-    def opened(self, job: Job[Any]) -> None:
-        pass
-
-    def advanced(self, sequences: list[Sequence]) -> None:
-        pass
-
-    def updated(self, version: int) -> None:
+    def stamp_versions(self) -> None:
+        """To be called before the loop's version changes."""
         for entry in self.entries:
             for sequence in entry.request.sequences:
-                sequence.earlier_versions = sequence.versions(self._version)
-        self._version = version
+                sequence.earlier_versions = sequence.versions(self._loop.version)
 
     def _select(
         self,
@@ -117,7 +108,7 @@ class Collector:
     ) -> Selection:
         wanted, room = options.groups or len(self.entries), options.room(len(self.entries))
         self._restart_stale()
-        due = {entry for entry in self.entries[:room] if entry.is_due(self._version)}
+        due = {entry for entry in self.entries[:room] if entry.is_due(self._loop.version)}
         later = iter(self.entries[room:])
         self._start(self.entries[: min(carried, room)], options)
         self._start(self.entries[carried:room], options)
@@ -145,7 +136,8 @@ class Collector:
 
     def _restart_stale(self) -> None:
         for entry in self.entries:
-            if entry.max_staleness is None or entry.staleness(self._version) <= entry.max_staleness:
+            bound = entry.max_staleness
+            if bound is None or entry.staleness(self._loop.version) <= bound:
                 continue
             request = entry.request.afresh()
             request.offer_earlier_rollouts(self._loop.history)
@@ -161,7 +153,8 @@ class Collector:
                 self._arrived.append((entry, None))
                 continue
             # If a group that is due halted, it would be started again for ever.
-            entry.request.allow(None if entry.is_due(self._version) else options.segment_tokens)
+            due = entry.is_due(self._loop.version)
+            entry.request.allow(None if due else options.segment_tokens)
             job = self._running[entry] = Job(
                 Call([entry.request]), on_end=partial(self._end, entry)
             )

@@ -117,6 +117,8 @@ class Loop:
                 self.scheduler.forget_prefixes()
             else:
                 self.restart()
+        for observer in self.observers:
+            observer.updated(version)
 
     def rename_version(self, version: int) -> None:
         """For the tokens from now on."""
@@ -124,8 +126,6 @@ class Loop:
             for sequence in job.sequences():
                 sequence.earlier_versions = sequence.versions(self.version)
         self.version = version
-        for observer in self.observers:
-            observer.updated(version)
 
     def close(self, error: BaseException) -> None:
         for job in list(self._jobs.values()):

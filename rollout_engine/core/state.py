@@ -73,6 +73,7 @@ class State:
         kernels.reserve("weights")
 
     def finish_writing(self, version: int, keep_kv: bool) -> None:
+        self.collector.stamp_versions()
         self.loop.change_version(version, keep_kv)
         self._no_weights = self._writer = None
 
