@@ -97,7 +97,7 @@ class Collector:
         """To be called before the loop's version changes."""
         for entry in self.entries:
             for sequence in entry.request.sequences:
-                sequence.earlier_versions = sequence.versions(self._loop.version)
+                sequence.stamp_versions(self._loop.version)
 
     def _select(
         self,

@@ -124,7 +124,7 @@ class Loop:
         """For the tokens from now on."""
         for job in self._jobs.values():
             for sequence in job.sequences():
-                sequence.earlier_versions = sequence.versions(self.version)
+                sequence.stamp_versions(self.version)
         self.version = version
 
     def close(self, error: BaseException) -> None:

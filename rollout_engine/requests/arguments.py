@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, SamplingParams
 from rollout_engine.errors import ArgumentError, ArgumentTypeError, PromptError
-from rollout_engine.validation import is_list, items, wrong_type
+from rollout_engine.validation import is_list, items, one_for_each, wrong_type
 
 _PER_PROMPT = ("n", "seed", "max_new_tokens")
 
@@ -34,8 +34,7 @@ def split_params(
         if is_list(keywords.get(name))
     }
     for name, values in lists.items():
-        if len(values) != prompts:
-            raise ArgumentError(f"{name} has {len(values)} values for {prompts} prompts")
+        one_for_each(name, values, prompts, "prompts")
     common = SamplingParams.from_keywords({k: v for k, v in keywords.items() if k not in lists})
     per_prompt = [common] * prompts
     for index, row in enumerate(zip(*lists.values(), strict=True)):

@@ -109,6 +109,10 @@ class Sequence:
     def versions(self, current: int) -> tuple[int, ...]:
         return self.earlier_versions + (current,) * (self.recorded - len(self.earlier_versions))
 
+    def stamp_versions(self, current: int) -> None:
+        """Before the version changes."""
+        self.earlier_versions = self.versions(current)
+
     def tokens(self) -> Ints:
         return np.concatenate([self.prompt, np.array(self.completion, np.int32)])
 
