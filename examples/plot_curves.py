@@ -17,6 +17,7 @@ from run_log import FORMAT_VERSION
 Run = list[dict[str, Any]]
 
 _METHODS = {"refresh": None, "lenience": None, "prune": None, "oversample": 1}  # and what is off
+_METHODS |= {"fp8": False, "exact": False}
 
 
 def read(path: Path) -> Run:
@@ -62,8 +63,10 @@ def _title(settings: dict[str, Any]) -> str:
 
 
 def draw_against_time(runs: list[Run], path: Path) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes, colours = figure.subplots(), dict[str, str]()
+    models = list(dict.fromkeys(run[0]["model"] for run in runs))
+    figure = Figure(figsize=(6 * len(models), 4), layout="constrained")
+    panels = dict(zip(models, figure.subplots(1, len(models), squeeze=False)[0], strict=True))
+    colours: dict[str, str] = {}
     for run in runs:
         seconds, spent = [], 0.0
         for record in run:
@@ -71,12 +74,13 @@ def draw_against_time(runs: list[Run], path: Path) -> None:
                 record.get(f"{part}_seconds", 0) for part in ("rollout", "training", "update")
             )
             seconds += [spent] * (record["kind"] == "evaluation")
-        title = _title(run[0])
-        label = None if title in colours else title
-        colour = colours.setdefault(title, f"C{len(colours)}")
+        axes, title = panels[run[0]["model"]], _title(run[0])
+        label = None if title in axes.get_legend_handles_labels()[1] else title
+        colour = colours.setdefault(title.partition(", ")[2], f"C{len(colours)}")
         axes.plot(seconds, _column(run, "evaluation", "reward"), ".-", color=colour, label=label)
-    axes.set(xlabel="seconds, without evaluation", ylabel="held-out reward")
-    axes.legend(frameon=False)
+    for axes in panels.values():
+        axes.set(xlabel="seconds, without evaluation", ylabel="held-out reward")
+        axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -106,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Draws the curves of grpo.py's logs.")
     parser.add_argument("logs", nargs="+", type=Path, metavar="LOG")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--against-time", action="store_true", help="only reward, in one panel")
+    parser.add_argument("--against-time", action="store_true", help="only reward, a panel a model")
     flags = parser.parse_args()
     runs = []
     for path in flags.logs:
