@@ -49,7 +49,7 @@ def set_up(engine: str, cache: Path, checkpoint: Path, device: str) -> Setup:
     if peer == "openvino":
         model = peers.openvino_model(cache, checkpoint, weights)
     elif peer == "llamacpp":
-        model = peers.gguf_model(cache, checkpoint)
+        model = peers.gguf_model(cache, checkpoint, weights or "f16")
     else:
         model = checkpoint
     return Setup(peers.environment(cache, peer), peer, model, PEER_VARIABLES)

@@ -57,15 +57,15 @@ def openvino_model(cache: Path, checkpoint: Path, weights: str) -> Path:
     return _cached(folder, _pins("openvino"), export)
 
 
-def gguf_model(cache: Path, checkpoint: Path) -> Path:
-    """The checkpoint as an f16 GGUF file, written by the converter of the pinned llama.cpp."""
+def gguf_model(cache: Path, checkpoint: Path, weights: str = "f16") -> Path:
+    """The checkpoint as a GGUF file, written by the converter of the pinned llama.cpp."""
     python = environment(cache, "llamacpp")
 
     def convert(folder: Path) -> None:
-        options = ("--outtype", "f16", "--outfile", folder / "model.gguf")
+        options = ("--outtype", weights, "--outfile", folder / "model.gguf")
         _call(folder, python, _gguf_converter(cache, python), checkpoint, *options)
 
-    folder = cache / "models" / _fingerprint(checkpoint) / "gguf-f16"
+    folder = cache / "models" / _fingerprint(checkpoint) / f"gguf-{weights}"
     return _cached(folder, _pins("llamacpp"), convert) / "model.gguf"
 
 

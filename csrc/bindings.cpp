@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "cpu/fp8.h"
 #include "cpu/program.h"
 #include "cpu/sampler.h"
 #include "suffix_index.h"
@@ -59,11 +60,20 @@ void def_keeping(Class& type, const char* name, Function function) {
   type.def(name, function, py::keep_alive<1, Places>()...);
 }
 
+void def_conversion(py::module_& module, const char* name, decltype(quantise)* convert) {
+  module.def(
+      name,
+      [convert](Device& device, Grid<float> values, Grid<uint8_t> codes, Grid<float> scales,
+                int height, int width) { convert(device, values, {codes, scales, height, width}); },
+      WithoutGil());
+}
+
 void bind_program(py::module_& module) {
   py::class_<Program> program(module, "Program");
   program.def(py::init<Device&>(), py::keep_alive<1, 2>());
   program.def("run", &Program::run, WithoutGil());
   def_keeping<2, 3, 4>(program, "embed", &Program::embed);
+  def_keeping<2, 3>(program, "round_to_fp8", &Program::round_to_fp8);
   def_keeping<2, 3, 4>(program, "linear", &Program::linear);
   def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
   def_keeping<2, 3, 6, 7, 9>(program, "attention", &Program::attention);
@@ -90,28 +100,32 @@ PYBIND11_MODULE(_native, module) {
     return names;
   });
 
-  py::enum_<WeightType>(module, "WeightType")
-      .value("float32", WeightType::kFloat32)
-      .value("bfloat16", WeightType::kBFloat16)
-      .value("float16", WeightType::kFloat16);
+  py::enum_<ElementType>(module, "ElementType")
+      .value("float32", ElementType::kFloat32)
+      .value("bfloat16", ElementType::kBFloat16)
+      .value("float16", ElementType::kFloat16)
+      .value("fp8", ElementType::kFp8);
 
   py::class_<Device>(module, "Device").def(py::init<const std::string&, int>());
 
   py::class_<Matrix>(module, "Matrix")
-      .def(py::init<Device&, int, int, WeightType, bool>(), py::keep_alive<1, 2>())
+      .def(py::init<Device&, int, int, ElementType, bool>(), py::keep_alive<1, 2>())
       .def_property_readonly("storage_bytes", &Matrix::storage_bytes)
       .def("bind", &Matrix::bind, py::keep_alive<1, 2>())
+      .def("bind_scales", &Matrix::bind_scales, py::keep_alive<1, 2>())
       .def("write_rows", &Matrix::write_rows, WithoutGil())
       .def("write_bias", &Matrix::write_bias);
 
   py::class_<KvCache>(module, "KvCache")
-      .def(py::init<Device&, Grid<float>, Grid<float>, int, int>(), py::keep_alive<1, 2>(),
-           py::keep_alive<1, 3>(), py::keep_alive<1, 4>())
-      .def_static("head_floats", &KvCache::head_floats)
+      .def(py::init<Device&, Grid<uint8_t>, ElementType, Grid<float>, int, int>(),
+           py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 5>())
+      .def_static("head_bytes", &KvCache::head_bytes)
       .def("plan", &KvCache::plan)
       .def("copy_pages", &KvCache::copy_pages, WithoutGil());
 
   bind_program(module);
+  def_conversion(module, "quantise", quantise);
+  def_conversion(module, "dequantise", dequantise);
 
   py::class_<SuffixIndex>(module, "SuffixIndex")
       .def(py::init<>())

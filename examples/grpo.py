@@ -5,23 +5,30 @@ python examples/grpo.py --model small    # a model that it first trains itself, 
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import small_model
 import torch
 from figures import head_figures, summarise
-from policy_loss import completion_logprobs, group_loss
+from policy_loss import completion_logprobs, exact_completion_logprobs, group_loss
 from run_log import RunLog
 from settings import Settings, parse
 from tasks import Problem, draw, reward
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollout_engine import Group, Pruner, RolloutEngine
-from rollout_engine.training import Mismatch, group_advantages, mismatch_report, survival_weights
+from rollout_engine import Group, GroupTensors, Pruner, RolloutEngine
+from rollout_engine.training import (
+    Mismatch,
+    convert_to_fp8,
+    group_advantages,
+    mismatch_report,
+    survival_weights,
+)
 
 
 def train(settings: Settings) -> None:
@@ -31,6 +38,11 @@ def train(settings: Settings) -> None:
     log = RunLog(settings)
     tokenizer = AutoTokenizer.from_pretrained(source)
     model = AutoModelForCausalLM.from_pretrained(source).float()
+    logprobs_of = completion_logprobs
+    if settings.exact:
+        logprobs_of = partial(exact_completion_logprobs, dtype=settings.dtype)
+    elif settings.fp8:
+        convert_to_fp8(model)
     optimizer = torch.optim.AdamW(
         model.parameters(), settings.learning_rate, weight_decay=0.0, fused=True
     )
@@ -42,7 +54,7 @@ def train(settings: Settings) -> None:
         steering = 2 if settings.prune == "head" else 0
         pruner = Pruner(settings.detect_at, keep=0.5, warmup_steps=10, steering=steering)
 
-    with RolloutEngine.from_model(model, tokenizer, dtype="float32") as engine:
+    with RolloutEngine.from_model(model, tokenizer, dtype=settings.dtype) as engine:
         evaluate(engine, settings, pruner, log, step=0)
         for step in range(1, settings.steps + 1):
             in_flight = round(settings.oversample * settings.prompts_per_step)
@@ -63,7 +75,7 @@ def train(settings: Settings) -> None:
                 timeline.save(picture)
             figures = summarise(groups, rewards, engine.version)
             with log.timed("training"):
-                gap = learn(model, optimizer, groups, rewards, settings.temperature)
+                gap = learn(model, optimizer, groups, rewards, settings.temperature, logprobs_of)
                 if pruner:
                     pruner.observe(groups, rewards)
             with log.timed("update"):
@@ -107,6 +119,7 @@ def learn(
     groups: list[Group],
     rewards: Tensor,
     temperature: float,
+    logprobs_of: Callable[[nn.Module, GroupTensors, float], Tensor] = completion_logprobs,
 ) -> Mismatch:
     """One optimiser step. Returns how far the trainer was from the engine before it."""
     tokens = sum(len(r.token_ids) / r.survival_probability for g in groups for r in g.survivors())
@@ -116,7 +129,7 @@ def learn(
         advantages = (weights * group_advantages(group, group_rewards))[weights > 0]
         # Equal rewards give no gradient: such a group runs forward only, for the comparison.
         with torch.set_grad_enabled(bool(advantages.any())):
-            logprobs = completion_logprobs(model, batch, temperature)
+            logprobs = logprobs_of(model, batch, temperature)
         if logprobs.requires_grad:
             (group_loss(logprobs, batch, advantages) / tokens).backward()
         real = batch.completion_mask.bool()

@@ -31,9 +31,15 @@ class Settings:
     prune: str | None = None
     detect_at: int
     oversample: float = 1
+    fp8: bool = False
+    exact: bool = False
     log: Path | None = None
     save: Path | None = None
     timeline: Path | None = None
+
+    @property
+    def dtype(self) -> str:
+        return "fp8" if self.fp8 else "float32"
 
 
 DEFAULTS = {
@@ -80,6 +86,8 @@ def parse(arguments: Sequence[str] | None = None) -> Settings:
     add("--lenience", type=_real(1e-6, 1e6), help="reuse the last epoch's rollouts; biased")
     add("--prune", choices=("head", "random"), help="end half of each group early")
     add("--oversample", type=_real(1, 3), help="groups in flight for each one trained on")
+    add("--fp8", action="store_true", help="quantise the rollouts and the trainer alike")
+    add("--exact", action="store_true", help="train through the engine's kernels")
     add("--evaluate-on", choices=("held-out", "tuning"), help="the split (default: held-out)")
     add("--log", type=_file, metavar="FILE", help="write each step's figures as JSON Lines")
     add("--save", type=_folder, metavar="FOLDER", help="write the trained model")

@@ -9,10 +9,11 @@ THREADING: str
 
 def instruction_sets() -> list[str]: ...
 
-class WeightType:
-    float32: WeightType
-    bfloat16: WeightType
-    float16: WeightType
+class ElementType:
+    float32: ElementType
+    bfloat16: ElementType
+    float16: ElementType
+    fp8: ElementType
 
 class Device:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
@@ -20,18 +21,26 @@ class Device:
 class Matrix:
     storage_bytes: int
     def __init__(
-        self, device: Device, outputs: int, inputs: int, type: WeightType, gated: bool, /
+        self, device: Device, outputs: int, inputs: int, type: ElementType, gated: bool, /
     ) -> None: ...
     def bind(self, storage: _Array, /) -> None: ...
-    def write_rows(self, first_row: int, rows: _Array, type: WeightType, /) -> None: ...
+    def bind_scales(self, scales: _Array, scale_rows: _Array, /) -> None: ...
+    def write_rows(self, first_row: int, rows: _Array, type: ElementType, /) -> None: ...
     def write_bias(self, first_row: int, bias: _Array, /) -> None: ...
 
 class KvCache:
     def __init__(
-        self, device: Device, storage: _Array, rotary: _Array, heads: int, kv_heads: int, /
+        self,
+        device: Device,
+        storage: _Array,
+        type: ElementType,
+        rotary: _Array,
+        heads: int,
+        kv_heads: int,
+        /,
     ) -> None: ...
     @staticmethod
-    def head_floats(head_dim: int, /) -> int: ...
+    def head_bytes(head_dim: int, type: ElementType, /) -> int: ...
     def plan(
         self, positions: _Array, slots: _Array, pages: _Array, segments: _Array, shifts: _Array, /
     ) -> None: ...
@@ -40,6 +49,7 @@ class KvCache:
 class Program:
     def __init__(self, device: Device, /) -> None: ...
     def embed(self, tokens: _Array, table: Matrix, y: _Array, /) -> None: ...
+    def round_to_fp8(self, x: _Array, y: _Array, /) -> None: ...
     def linear(self, x: _Array, matrix: Matrix, y: _Array, /) -> None: ...
     def add_rms_norm(
         self, x: _Array | None, residual: _Array, weight: _Array, eps: float, y: _Array, /
@@ -58,6 +68,12 @@ class Program:
     ) -> None: ...
     def run(self, rows: int, /) -> None: ...
 
+def quantise(
+    device: Device, values: _Array, codes: _Array, scales: _Array, height: int, width: int, /
+) -> None: ...
+def dequantise(
+    device: Device, values: _Array, codes: _Array, scales: _Array, height: int, width: int, /
+) -> None: ...
 def sample(
     device: Device,
     logits: _Array,

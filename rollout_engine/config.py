@@ -19,7 +19,7 @@ _MAX_INT32 = 2**31 - 1
 _MAX_SEED = 2**64 - 1
 _MAX_SCALE = 1e6  # of temperatures and penalties: keeps fp32 logits finite
 
-DTYPES = ("float32", "bfloat16", "float16")
+DTYPES = ("float32", "bfloat16", "float16", "fp8")
 
 
 _Self = TypeVar("_Self", bound="_Checked")
@@ -98,19 +98,11 @@ class EngineConfig(_Checked):
         self._check("speculation", choice, ("auto", "off", "always"))
         self._check("history_tokens", integer, 0, 2**48)
         self._check_optional("seed", integer, 0, _MAX_SEED)
-        self._refuse_what_is_missing()
-
-    def _refuse_what_is_missing(self) -> None:
-        for name, missing, instead in (
-            ("dtype", self.dtype == "fp8", "'auto', 'float32', 'bfloat16' or 'float16'"),
-            ("kv_dtype", self.kv_dtype == "fp8", "'auto', 'float32', 'bfloat16' or 'float16'"),
-            ("tensor_parallel_size", self.tensor_parallel_size > 1, "1"),
-        ):
-            if missing:
-                raise ArgumentError(
-                    f"{name}={getattr(self, name)!r} is not supported by this version; "
-                    f"use {instead}"
-                )
+        if self.tensor_parallel_size > 1:
+            raise ArgumentError(
+                f"tensor_parallel_size={self.tensor_parallel_size} is not supported by this "
+                "version; use 1"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,7 +239,8 @@ def _device(name: str, value: Any) -> str:
 
 
 def _dtype(name: str, value: Any) -> str:
-    return choice(name, str(value).removeprefix("torch."), ("auto", *DTYPES, "fp8"))
+    given = str(value).removeprefix("torch.")
+    return choice(name, "fp8" if given == "float8_e4m3fn" else given, ("auto", *DTYPES))
 
 
 def _token_ids(name: str, value: Any, limit: int) -> tuple[int, ...]:

@@ -65,7 +65,7 @@ class RolloutEngine:
             device=str(backend.kernels.device),
             backend=backend.name,
             dtype=str(model.parameters.dtype),
-            kv_dtype=backend.kv_dtype,
+            kv_dtype=str(backend.kernels.kv_dtype),
             kv_cache_tokens=limits.pool_tokens,
             prefix_cache_tokens=limits.idle_pages * PAGE_SIZE,
             max_model_len=context,
@@ -83,8 +83,8 @@ class RolloutEngine:
         runner = backend.new_runner(model, limits, context, vocabulary.unknown_ids)
         drafter = Speculator(_speculation_mode(self.config), history, backend.room.fixed_rows)
         ordering = LongestFirst(history.longest) if config.order == "longest" else Arrival()
-        scheduler = Scheduler(limits, drafter, ordering)
-        self._state = State(model, Loop(scheduler, runner, history), config.dtype == "auto")
+        loop = Loop(Scheduler(limits, drafter, ordering), runner, history)
+        self._state = State(model, backend.kernels, loop, config.dtype == "auto")
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
 
     @classmethod

@@ -21,12 +21,16 @@ from rollout_engine.kernels.cuda.cache import CacheOptions
 from rollout_engine.kernels.cuda.kernels import CudaKernels
 from rollout_engine.kernels.cuda.rope import store_keys_and_values
 from rollout_engine.kernels.cuda.target import Interpreter
+from rollout_engine.kernels.dtypes import named_dtype
+from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.sampling import DRAW, Draws, Samples
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.rope import Rope
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.selftest.attention_checks import ints, sequence_layout
+from rollout_engine.training.flows import Fp8Flow
+from rollout_engine.training.fp8_arithmetic import TritonArithmetic
 
 # What a block may use, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -66,7 +70,8 @@ class Compiler(Interpreter):
         built = kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **meta)
         if built.hash not in self.seen:
             self.seen.add(built.hash)
-            print(json.dumps(self.case | describe(built) | {"meta": meta}), flush=True)
+            launch = {"meta": meta, "scaled": getattr(arguments[0], "dtype", None) == FP8}
+            print(json.dumps(self.case | describe(built) | launch), flush=True)
 
 
 def describe(built):
@@ -82,6 +87,7 @@ def describe(built):
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared": built.metadata.shared,
         "multiplies": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
+        "fp8_multiplies": bool(re.search(r"mma.*\.e4m3\.e4m3", ptx)),
         "pipelined": "cp.async" in ptx,
     }
 
@@ -91,7 +97,7 @@ def launch_all(compiler, name, dtype):
     shape, rope = CacheShape(1, heads, kv_heads, head_dim), Rope(torch.ones(head_dim // 2), 1, 0)
     sizes = (vocabulary, hidden, inner, shape, (None,), 512, rope, 1e-6)
     spec = ModelSpec(*sizes, head_norm, qkv_bias=bias, output_bias=False, mlp_bias=False)
-    options = CacheOptions(dtype, partials=1024)
+    options = CacheOptions(dtype, partials=1024)  # so FP8 weights come with an FP8 cache
     for invariant, batches in ((True, (1, 32, 64, 128, 300)), (False, (1,))):
         kernels = CudaKernels(compiler, dtype, replace(options, batch_invariant=invariant))
         model, cache = (
@@ -104,6 +110,15 @@ def launch_all(compiler, name, dtype):
             cache.plan(sequence_layout(range(32), 0, rows))
             model.logits(model.forward(torch.zeros(rows, dtype=torch.int32), cache))
 
+    if dtype == FP8:
+        flow = Fp8Flow(TritonArithmetic(compiler))
+        x, weight, dy = (
+            torch.empty(size, dtype=torch.bfloat16)
+            for size in [(301, hidden), (inner, hidden), (301, inner)]
+        )
+        flow.result(flow.save(x), weight), flow.input_gradient(dy, weight)
+        flow.weight_gradient(dy, flow.save(x))
+        return
     qkv = torch.zeros(1, (heads + 2 * kv_heads) * head_dim, dtype=dtype)
     for_flashinfer = (rope.table(1), cache.pool[0], model.layers[0].head_norm, True)
     store_keys_and_values(compiler, qkv, torch.zeros(4, dtype=torch.int32), *for_flashinfer)
@@ -116,4 +131,4 @@ if __name__ == "__main__":
     for case in sys.argv[2:]:
         name, dtype = case.split(":")
         compiler.case = {"model": name, "dtype": dtype}
-        launch_all(compiler, name, getattr(torch, dtype))
+        launch_all(compiler, name, named_dtype(dtype))

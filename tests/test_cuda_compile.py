@@ -18,7 +18,8 @@ PACKAGE = Path(rollout_engine.__file__).parent
 REAL = [f"{model}:bfloat16" for model in MODELS]
 REAL += ["qwen3-8b:float16", "qwen2.5-0.5b:float16"]
 UNUSUAL = ["odd:bfloat16", "widest:float32", "widest:bfloat16"]
-CASES = {80: REAL, 90: REAL, 89: ["qwen3-8b:bfloat16", *UNUSUAL]}
+FP8 = ["qwen3-8b:fp8", "smollm2-135m:fp8"]
+CASES = {80: REAL, 90: REAL + FP8, 89: ["qwen3-8b:bfloat16", *UNUSUAL, "qwen3-8b:fp8"]}
 
 
 @cache
@@ -32,9 +33,10 @@ def built(arch):
 @pytest.mark.parametrize("arch", CASES)
 def test_every_kernel_fits_in_shared_memory(arch):
     sources = "".join(path.read_text() for path in (PACKAGE / "kernels/cuda").glob("*.py"))
-    assert {kernel["kernel"] for kernel in built(arch)} == set(
-        re.findall(r"launch\(\s*(_\w+)", sources)
+    expected = set(re.findall(r"launch\(\s*(_\w+)", sources)) - (
+        {"_quantise"} if arch == 80 else set()
     )
+    assert {kernel["kernel"] for kernel in built(arch)} == expected
     assert not [kernel for kernel in built(arch) if kernel["shared"] > SHARED_BYTES[arch]]
 
 
@@ -51,3 +53,9 @@ def test_every_batch_takes_the_same_tensor_core_instruction(arch, product):
             assert kernel["pipelined"], kernel
             instructions[kernel["kernel"]].add(tuple(kernel["multiplies"]))
     assert instructions == {"_linear": {(product,)}, "_attend": {("mma",)}}
+
+
+@pytest.mark.parametrize("arch", [89, 90])
+def test_fp8_products_take_fp8_tensor_core_instructions(arch):
+    products = [k for k in built(arch) if k["kernel"] == "_linear" and k["scaled"]]
+    assert len(products) >= 8 and all(kernel["fp8_multiplies"] for kernel in products)

@@ -157,6 +157,17 @@ def test_a_run_with_every_method(tmp_path, monkeypatch):
     assert 0 < last["auc"] < 1
 
 
+@pytest.mark.parametrize(("flags", "bound"), [(["--fp8"], 0.01), (["--fp8", "--exact"], 0)])
+def test_a_run_in_fp8(tmp_path, monkeypatch, flags, bound):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(small_model, "RECIPE", replace(BRIEF, steps=1))
+    monkeypatch.setattr(grpo, "reward", lambda problem, text, finished: float(len(text) % 2))
+    settings = parse(["--model=small", "--steps=3", f"--log={tmp_path / 'log'}", *flags])
+    grpo.train(replace(settings, prompts_per_step=2, held_out_prompts=4, max_new_tokens=20))
+    steps = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()[2:5]]
+    assert all(step["mean_gap"] <= bound for step in steps)
+
+
 def test_the_cache_keeps_whole_models_by_recipe(tmp_path, monkeypatch):
     def interrupted(recipe, texts, folder):
         folder.mkdir()

@@ -16,7 +16,9 @@ MODELS = {
     "llama": {"dtype": torch.bfloat16, "tie_word_embeddings": True},
     "mistral": {"sliding_window": 19, "num_key_value_heads": 1, "dtype": torch.float16},
     "qwen3": {"vocab_size": 300},
+    "qwen2": {"intermediate_size": 140},
 }
+TYPES = {"qwen2": {"dtype": "fp8", "kv_dtype": "fp8"}, "mistral": {"kv_dtype": "bfloat16"}}
 PER_TOKEN = ("token_ids", "logprobs", "raw_logprobs", "tempered_logprobs", "versions")
 COMMON_START = random_ids(70)
 
@@ -28,7 +30,9 @@ def parts(kind):
 
 def plain_run(kind, prompts, sizes, budgets, **keywords):
     """Each rollout alone, on one thread, with nothing cached."""
-    engine = RolloutEngine.from_model(*parts(kind), threads=1, speculation="off")
+    engine = RolloutEngine.from_model(
+        *parts(kind), threads=1, speculation="off", **TYPES.get(kind, {})
+    )
     groups = []
     for prompt, n, budget in zip(prompts, sizes, budgets, strict=True):
         groups.append([])
@@ -104,7 +108,7 @@ def test_the_one_rule(instruction_set, kind, requests, keywords, options, spare_
     expected = plain_run(kind, prompts, sizes, budgets, **keywords)
     longest = max(len(prompt) + budget for prompt, budget in zip(prompts, budgets, strict=True))
     engine = RolloutEngine.from_model(
-        *parts(kind), kv_cache_tokens=longest + spare_tokens, **options
+        *parts(kind), kv_cache_tokens=longest + spare_tokens, **options, **TYPES.get(kind, {})
     )
     rng = random.Random(seed)
 

@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from tiny import make_model, random_ids, without_versions
@@ -13,6 +14,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from rollout_engine import RolloutEngine
+from rollout_engine.training import convert_to_fp8, exact_logprobs
 
 
 def sample(engine):
@@ -47,6 +49,30 @@ def check(wrap, model):
         assert sample(engine) == expected
 
 
+def converted_loss(model, ids):
+    return model(ids, labels=ids, use_cache=False).loss
+
+
+def exact_loss(model, ids):
+    return -exact_logprobs(model, ids, dtype="fp8").mean()
+
+
+def check_training(wrap, loss_of, model):
+    """Each rank has its own batch. Their gradients are averaged, for two steps."""
+    batches = [torch.tensor([random_ids(9 + rank, rank)]) for rank in range(2)]
+    wrapped, rank = wrap(copy.deepcopy(model)), distributed.get_rank()
+    losses = [loss_of(model, ids) for ids in batches]
+    expected = torch.autograd.grad(sum(losses) / 2, list(model.parameters()))
+    for _ in range(2):
+        wrapped.zero_grad()
+        loss = loss_of(wrapped, batches[rank])
+        assert loss == losses[rank]
+        loss.backward()
+        for parameter, gradient in zip(wrapped.parameters(), expected, strict=True):
+            got = parameter.grad.full_tensor() if wrap is fsdp2 else parameter.grad
+            torch.testing.assert_close(got, gradient)
+
+
 def main(store, rank):
     distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=int(rank))
     torch.manual_seed(0)
@@ -55,6 +81,13 @@ def main(store, rank):
     for wrap in (DistributedDataParallel, fsdp1, fsdp2):
         check(wrap, make_model(tie_word_embeddings=True))
         check(wrap, adapted)
+    for wrap in (DistributedDataParallel, fsdp2):
+        model = make_model("qwen2", tie_word_embeddings=True).train()
+        check_training(wrap, exact_loss, model)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        check_training(wrap, converted_loss, convert_to_fp8(model))
+    with pytest.raises(ValueError, match="FSDP1"):
+        exact_loss(fsdp1(make_model()), torch.tensor([[1, 2]]))
     distributed.destroy_process_group()
 
 

@@ -13,9 +13,12 @@ from rollout_engine import RolloutEngine
 
 
 class Engine:
-    def __init__(self, model: str, threads: int, device: str) -> None:
+    def __init__(
+        self, model: str, threads: int, device: str, dtype: str = "auto", kv_dtype: str = "auto"
+    ) -> None:
         self.versions = {"rollout_engine": rollout_engine.__version__}
         options: dict[str, Any] = {"device": device, "threads": threads, "speculation": "off"}
+        options |= {"dtype": dtype, "kv_dtype": kv_dtype}
         if device != "cpu":
             options["memory_fraction"] = 0.25  # the peer is loaded beside it
         if model.startswith(RANDOM):

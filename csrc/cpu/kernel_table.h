@@ -12,31 +12,46 @@ namespace rollout {
 constexpr int kPageSize = 16;  // tokens in a page of the KV cache
 constexpr int kMaxHeadDim = 1024;
 constexpr int kCacheLine = 64;
+constexpr int kFp8Block = 128;  // values in a row that share a scale
 
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-enum class WeightType { kFloat32, kBFloat16, kFloat16 };
+enum class ElementType { kFloat32, kBFloat16, kFloat16, kFp8 };
 
-static constexpr int bytes_of(WeightType type) { return type == WeightType::kFloat32 ? 4 : 2; }
+static constexpr int bytes_of(ElementType type) {
+  return type == ElementType::kFloat32 ? 4 : type == ElementType::kFp8 ? 1 : 2;
+}
 
 // Weights as [panel][input][2 * lanes]: a panel holds two vectors of outputs for every input.
 // In a gated matrix the first vector is the gate's and the second the up projection's.
-// bfloat16 interleaves the two, so that one shift and one mask widen them.
+// bfloat16 and FP8 interleave the two, so that shifts and masks separate them.
 struct Panels {
   const char* data;
   const float* bias;  // [panel][2 * lanes], or null
   int64_t panel_bytes;
   int inputs;
   int outputs;
-  WeightType type;
+  ElementType type;
   bool gated;
+  const float* scales;          // FP8's, as [block of rows][block of inputs]
+  const int32_t* first_scales;  // [panel][2 * lanes]: where each output's start; they never fall
+};
+
+// Whole rows of a matrix and of its FP8 codes, whose scales are one row.
+struct Band {
+  float* values;
+  uint8_t* codes;
+  float* scales;  // one for each column, or for each kFp8Block of them
+  int rows;
+  int columns;
+  bool by_column;
 };
 
 // Consecutive rows of weights that go to lanes of the same vector of a panel.
 struct LaneRun {
   const uint8_t* source;  // [rows][inputs]
-  WeightType type;        // of the source
+  ElementType type;       // of the source
   int rows;
   uint8_t* panel;
   int half;  // which of the panel's two vectors
@@ -44,13 +59,15 @@ struct LaneRun {
 };
 
 // One layer of the cache, as [page][kv head][keys | values]. Keys are [dim][slot] and values
-// [dim / 16][slot][16], so both of attention's products read 16-float rows in sequence.
+// [dim / 16][slot][16], so both of attention's products read rows of 16 in sequence.
+// In FP8 a float scale for each key follows, and then one for each value.
 struct AttentionLayer {
-  float* pages;
+  char* pages;
   const float* rotary;      // [position][cos | sin], head_dim floats a row
   const float* query_norm;  // [head_dim], or null
   const float* key_norm;
-  int64_t head_floats;  // keys and values of one head in one page
+  int64_t head_bytes;  // keys and values of one head in one page
+  ElementType type;
   int heads;
   int kv_heads;
   int head_dim;
@@ -80,7 +97,7 @@ struct KernelTable {
   const char* name;
   int lanes;
 
-  // Converts between float32 and bfloat16; float16 goes only to itself.
+  // Converts between float32 and bfloat16; the other types go only to themselves.
   void (*pack)(const Panels& weights, const LaneRun& run);
   // y[:, outputs of the panels] = x @ panels, for 1 to panels_per_task(rows) panels.
   int (*panels_per_task)(int rows);
@@ -89,6 +106,11 @@ struct KernelTable {
   // residual += x unless x is null; y = norm(residual) * weight.
   void (*add_rms_norm)(const float* x, float* residual, const float* weight, int size, float eps,
                        float* y);
+
+  void (*quantise)(const Band& band);
+  void (*dequantise)(const Band& band);
+  // Both in turn, on a row of activations.
+  void (*round_to_fp8)(const float* x, int size, float* y);
 
   void (*store_kv)(const AttentionLayer& layer, const float* qkv, int kv_head, int position,
                    int slot);

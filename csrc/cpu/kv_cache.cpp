@@ -7,21 +7,28 @@
 
 namespace rollout {
 
-KvCache::KvCache(Device& device, Grid<float> storage, Grid<float> rotary, int heads, int kv_heads)
-    : device_(device), storage_(storage), rotary_(rotary), heads_(heads), kv_heads_(kv_heads) {
+KvCache::KvCache(Device& device, Grid<uint8_t> storage, ElementType type, Grid<float> rotary,
+                 int heads, int kv_heads)
+    : device_(device),
+      storage_(storage),
+      type_(type),
+      rotary_(rotary),
+      heads_(heads),
+      kv_heads_(kv_heads) {
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "kv_heads must divide heads");
   require(rotary.columns > 0 && rotary.columns % 2 == 0 && rotary.columns <= kMaxHeadDim,
           "head_dim must be even and at most 1024");
-  page_floats_ = kv_heads * head_floats(rotary.columns);
-  page_count_ = storage.columns / page_floats_;
+  page_bytes_ = kv_heads * head_bytes(rotary.columns, type);
+  page_count_ = storage.columns / page_bytes_;
 }
 
 AttentionLayer KvCache::layer(int index) const {
   require(index >= 0 && index < storage_.rows, "the cache has no such layer");
   AttentionLayer layer{};
-  layer.pages = storage_.row(index);
+  layer.pages = reinterpret_cast<char*>(storage_.row(index));
   layer.rotary = rotary_.data;
-  layer.head_floats = head_floats(rotary_.columns);
+  layer.head_bytes = head_bytes(rotary_.columns, type_);
+  layer.type = type_;
   layer.heads = heads_;
   layer.kv_heads = kv_heads_;
   layer.head_dim = rotary_.columns;
@@ -156,10 +163,10 @@ void KvCache::copy_pages(Grid<int32_t> copies) {
   }
   device_.run(0, [&](Worker& worker) {
     worker.for_each(storage_.rows, [&](int64_t layer) {
-      float* pages = storage_.row(layer);
+      uint8_t* pages = storage_.row(layer);
       for (int64_t i = 0; i < copies.rows; ++i) {
-        std::memmove(pages + copies.row(i)[1] * page_floats_,
-                     pages + copies.row(i)[0] * page_floats_, page_floats_ * sizeof(float));
+        std::memmove(pages + copies.row(i)[1] * page_bytes_, pages + copies.row(i)[0] * page_bytes_,
+                     page_bytes_);
       }
     });
   });

@@ -15,12 +15,14 @@ struct Segment {
 
 class KvCache {
  public:
-  static int64_t head_floats(int head_dim) {
-    return (head_dim + round_up(head_dim, kPageSize)) * kPageSize;
+  static int64_t head_bytes(int head_dim, ElementType type) {
+    const int64_t scales = type == ElementType::kFp8 ? 2 * sizeof(float) : 0;
+    return ((head_dim + round_up(head_dim, kPageSize)) * bytes_of(type) + scales) * kPageSize;
   }
 
-  // `storage` is [layer][page * kv head * head_floats]; `rotary` is [position][head_dim].
-  KvCache(Device& device, Grid<float> storage, Grid<float> rotary, int heads, int kv_heads);
+  // `storage` is [layer][page * kv head * head_bytes]; `rotary` is [position][head_dim].
+  KvCache(Device& device, Grid<uint8_t> storage, ElementType type, Grid<float> rotary, int heads,
+          int kv_heads);
 
   // Checks every index and cuts the rows into tiles, once for all layers.
   void plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> pages,
@@ -42,9 +44,11 @@ class KvCache {
   void list_visits(Span<Segment> segments);
 
   Device& device_;
-  Grid<float> storage_, rotary_;
+  Grid<uint8_t> storage_;
+  ElementType type_;
+  Grid<float> rotary_;
   int heads_, kv_heads_;
-  int64_t page_floats_, page_count_;
+  int64_t page_bytes_, page_count_;
 
   std::vector<int32_t> positions_, slots_, pages_, shifts_;
   std::vector<RowTile> tiles_;

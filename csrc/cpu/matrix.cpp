@@ -6,11 +6,11 @@
 
 namespace rollout {
 
-Matrix::Matrix(Device& device, int outputs, int inputs, WeightType type, bool gated)
+Matrix::Matrix(Device& device, int outputs, int inputs, ElementType type, bool gated)
     : device_(device), lanes_(device.kernels().lanes) {
   require(outputs > 0 && inputs > 0, "a matrix needs rows and columns");
   panel_count_ = ceil_div(outputs, gated ? lanes_ : 2 * lanes_);
-  panels_ = {nullptr, nullptr, 0, inputs, outputs, type, gated};
+  panels_ = {nullptr, nullptr, 0, inputs, outputs, type, gated, nullptr, nullptr};
   panels_.panel_bytes = int64_t(inputs) * 2 * lanes_ * bytes_of(type);
 }
 
@@ -18,6 +18,23 @@ void Matrix::bind(Span<uint8_t> storage) {
   require(storage.size == storage_bytes(), "the storage does not fit the matrix");
   storage_ = storage.data;
   panels_.data = reinterpret_cast<const char*>(storage.data);
+}
+
+void Matrix::bind_scales(Grid<float> scales, Span<int32_t> scale_rows) {
+  require(scale_rows.size == int64_t(panels_.outputs) * (panels_.gated ? 2 : 1) &&
+              scales.columns == ceil_div(panels_.inputs, kFp8Block),
+          "the scales do not fit the matrix");
+  require(std::is_sorted(scale_rows.begin(), scale_rows.end()) && scale_rows[0] >= 0 &&
+              scale_rows[scale_rows.size - 1] < scales.rows,
+          "the rows of scales must exist and be in order");
+  first_scales_.assign(size_t(panel_count_) * 2 * lanes_, 0);
+  for (int row = 0; row < scale_rows.size; ++row) {
+    // To the end of its vector, so that spare lanes go on from the last real one.
+    const int64_t column = column_of(row);
+    std::fill_n(&first_scales_[column], lanes_ - column % lanes_, scale_rows[row] * scales.columns);
+  }
+  panels_.scales = scales.data;
+  panels_.first_scales = first_scales_.data();
 }
 
 // Counts columns through all panels.
@@ -32,10 +49,13 @@ void Matrix::check_rows(int first_row, int64_t count) const {
           "the rows lie outside the matrix");
 }
 
-void Matrix::write_rows(int first_row, Grid<uint8_t> rows, WeightType type) {
+void Matrix::write_rows(int first_row, Grid<uint8_t> rows, ElementType type) {
   require(storage_, "the matrix has no storage");
-  require((type == WeightType::kFloat16) == (panels_.type == WeightType::kFloat16),
-          "float16 converts to and from no other type");
+  const auto converts = [](ElementType t) {
+    return t == ElementType::kFloat32 || t == ElementType::kBFloat16;
+  };
+  require(type == panels_.type || (converts(type) && converts(panels_.type)),
+          "only float32 and bfloat16 convert to each other");
   require(rows.columns == int64_t(panels_.inputs) * bytes_of(type),
           "the rows have the wrong length");
   check_rows(first_row, rows.rows);
@@ -48,9 +68,9 @@ void Matrix::write_rows(int first_row, Grid<uint8_t> rows, WeightType type) {
   });
 }
 
-// A task for each panel, as bfloat16's two vectors share their words.
+// A task for each panel, as its two vectors may share their words.
 void Matrix::pack_rows(Worker& worker, int first_row, int count, const uint8_t* source,
-                       WeightType type) const {
+                       ElementType type) const {
   const int rows_per_panel = panels_.gated ? lanes_ : 2 * lanes_;
   const int before = first_row % panels_.outputs % rows_per_panel;  // in the first panel
   const int64_t row_bytes = int64_t(panels_.inputs) * bytes_of(type);

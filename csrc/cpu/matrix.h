@@ -11,14 +11,17 @@ namespace rollout {
 class Matrix {
  public:
   // A gated matrix has 2 * outputs rows: the gate's, then the up projection's.
-  Matrix(Device& device, int outputs, int inputs, WeightType type, bool gated);
+  Matrix(Device& device, int outputs, int inputs, ElementType type, bool gated);
 
   int64_t storage_bytes() const { return panel_count_ * panels_.panel_bytes; }
   // `storage` must be zeroed: the last panel's spare columns are multiplied too.
   void bind(Span<uint8_t> storage);
 
+  // FP8 needs these too: its scales, and for each row of weights, the row of scales that it has.
+  void bind_scales(Grid<float> scales, Span<int32_t> scale_rows);
+
   // `rows` holds the raw bytes of rows of `type`. float32 and bfloat16 convert to each other.
-  void write_rows(int first_row, Grid<uint8_t> rows, WeightType type);
+  void write_rows(int first_row, Grid<uint8_t> rows, ElementType type);
   void write_bias(int first_row, Span<float> bias);
 
   const Device& device() const { return device_; }
@@ -29,7 +32,7 @@ class Matrix {
   int64_t column_of(int row) const;
   void check_rows(int first_row, int64_t count) const;
   void pack_rows(Worker& worker, int first_row, int count, const uint8_t* source,
-                 WeightType type) const;
+                 ElementType type) const;
 
   Device& device_;
   const int lanes_;
@@ -37,6 +40,7 @@ class Matrix {
   Panels panels_{};
   uint8_t* storage_ = nullptr;
   std::vector<float> bias_;
+  std::vector<int32_t> first_scales_;
 };
 
 }  // namespace rollout

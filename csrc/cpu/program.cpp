@@ -33,13 +33,15 @@ void Program::use(Grid<float> buffer, int64_t columns) {
 void Program::use(const Matrix& matrix) const {
   require(&matrix.device() == &device_, "the matrix was packed for another device");
   require(matrix.panels().data, "the matrix has no storage");
+  require(matrix.panels().type != ElementType::kFp8 || matrix.panels().scales,
+          "the matrix has no scales");
 }
 
 void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {
   const Panels& panels = table.panels();
   use(table);
   use(y, panels.inputs);
-  require(!panels.gated, "a gated matrix is no embedding table");
+  require(!panels.gated && !panels.scales, "a gated or FP8 matrix is no embedding table");
   max_rows_ = std::min(max_rows_, tokens.size);
   checks_.push_back([tokens, &panels](int64_t rows) {
     for (int64_t row = 0; row < rows; ++row) {
@@ -52,6 +54,14 @@ void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {
       [=, &panels, embed = device_.kernels().embed](Worker& worker, int64_t rows) {
         worker.for_each(rows, [&](int64_t row) { embed(panels, tokens[row], y.row(row)); });
       });
+}
+
+void Program::round_to_fp8(Grid<float> x, Grid<float> y) {
+  use(x, y.columns);
+  use(y, x.columns);
+  operations_.push_back([=, round = device_.kernels().round_to_fp8](Worker& worker, int64_t rows) {
+    for_each_row(worker, rows, [&](int64_t row) { round(x.row(row), x.columns, y.row(row)); });
+  });
 }
 
 void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {

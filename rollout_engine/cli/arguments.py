@@ -43,8 +43,8 @@ SAMPLING: Flags = {
 ENGINE: Flags = {
     "device": {"help": "auto, cpu, cuda or cuda:N"},
     "backend": {"help": "auto, cpu, cuda or reference"},
-    "dtype": {"help": "type of the weights (default: the checkpoint's)"},
-    "kv_dtype": {"metavar": "DTYPE", "help": "type of the KV cache"},
+    "dtype": {"help": "float32, bfloat16, float16 or fp8 (default: the checkpoint's)"},
+    "kv_dtype": {"metavar": "DTYPE", "help": "type of the KV cache, from the same"},
     "memory_fraction": _float("size of the KV cache, as a share of the device's memory"),
     "kv_cache_tokens": _int("size of the KV cache, in tokens"),
     "prefix_cache_tokens": _int("cap on idle cached prefixes"),

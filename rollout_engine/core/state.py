@@ -8,6 +8,7 @@ from rollout_engine.core.loop import Loop
 from rollout_engine.core.tickets import Tickets
 from rollout_engine.core.turns import Turns
 from rollout_engine.errors import EngineStateError
+from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
 
@@ -20,7 +21,7 @@ _INCOMPLETE = "an update that was written in place did not complete"
 class State:
     """Whoever changes any of it holds the turn."""
 
-    def __init__(self, model: Decoder, loop: Loop, auto_dtype: bool) -> None:
+    def __init__(self, model: Decoder, kernels: Kernels, loop: Loop, auto_dtype: bool) -> None:
         self.turns = Turns()
         self.loop = loop
         self.tickets = Tickets(loop)
@@ -28,15 +29,21 @@ class State:
         self.auto_dtype = auto_dtype
         self.warned_of_narrowing = False
         self.asleep = False
-        self._model: Decoder | None = model
+        self._loaded: tuple[Decoder, Kernels] | None = model, kernels
         self._no_weights: str | None = None  # why, if there are none to serve
         self._writer: weakref.ref[object] | None = None  # weak: an abandoned update has failed
 
     @property
     def model(self) -> Decoder:
         self.check_open()
-        assert self._model
-        return self._model
+        assert self._loaded
+        return self._loaded[0]
+
+    @property
+    def _kernels(self) -> Kernels:
+        self.check_open()
+        assert self._loaded
+        return self._loaded[1]
 
     @property
     def writer(self) -> object:
@@ -46,7 +53,7 @@ class State:
     @property
     def obstacle(self) -> str | None:
         """Why the engine cannot take a step now."""
-        if self._model is None:
+        if self._loaded is None:
             return "the engine is closed"
         if self.writer:
             return "an update is being written in place; commit it first"
@@ -57,7 +64,7 @@ class State:
         return "the engine is asleep; call wake()" if self.asleep else None
 
     def check_open(self) -> None:
-        if self._model is None:
+        if self._loaded is None:
             raise EngineStateError(self.obstacle)
 
     def check_ready(self) -> None:
@@ -66,7 +73,7 @@ class State:
 
     def start_writing(self, writer: object) -> None:
         """From here until `finish_writing`, nothing is generated. Displaces an earlier writer."""
-        kernels = self.model.kernels
+        kernels = self._kernels
         self._settle()
         self._writer = weakref.ref(writer)
         self._no_weights = _INCOMPLETE
@@ -82,7 +89,7 @@ class State:
             self._writer = None
 
     def sleep(self, level: int) -> None:
-        kernels = self.model.kernels
+        kernels = self._kernels
         with phase("sleep"):
             self._settle()
             self.loop.restart()
@@ -94,7 +101,7 @@ class State:
         logger.info("asleep at level %d", level)
 
     def wake(self) -> None:
-        kernels = self.model.kernels
+        kernels = self._kernels
         if not self.asleep:
             return
         if self._no_weights and not self.writer:
@@ -111,7 +118,7 @@ class State:
         self.loop.close(EngineStateError("the engine was closed"))
         self.tickets.clear()
         self.collector.replace([])
-        self._model = self._writer = None
+        self._loaded = self._writer = None
 
     def _settle(self) -> None:
         if not self.obstacle:

@@ -13,8 +13,8 @@ from torch.nn import Module
 
 from rollout_engine.core.state import State
 from rollout_engine.errors import NarrowingWarning, WeightError, warn
+from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.models.intake import Intake
-from rollout_engine.models.tensors import dtype_name
 from rollout_engine.profiling import phase
 from rollout_engine.validation import boolean, integer, wrong_type
 
@@ -81,7 +81,7 @@ class WeightUpdate:
                 self._claim_weights()
                 while writes:
                     name, stored, rounded = writes[0]
-                    state.model.parameters.write(name, stored.read(), rounded)
+                    state.model.parameters.write(name, stored, rounded)
                     writes.popleft()
                 state.finish_writing(version, self._options.keep_kv)
                 self._committed, self._intake = True, None

@@ -1,12 +1,13 @@
 """What a back end provides. Activations are [rows, features], a row for each token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.fp8 import FP8, Operand
 from rollout_engine.kernels.layout import Ints, Layout
 from rollout_engine.kernels.sampling import Draws, Samples
 
@@ -27,6 +28,10 @@ class CacheShape:
     def elements_per_token(self) -> int:
         return self.layers * self.kv_heads * self.head_dim * 2  # keys and values
 
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        scale = 4 if dtype == FP8 else 0  # of each key and each value
+        return self.layers * self.kv_heads * 2 * (self.head_dim * dtype.itemsize + scale)
+
 
 @dataclass(frozen=True)
 class HeadNorm:
@@ -41,32 +46,68 @@ class Matrix(Protocol):
     """A linear layer's weights in a back end's own layout, filled in a run of rows at a time.
 
     A gated matrix has twice as many rows as outputs: the gate's, then the up projection's.
+    An FP8 matrix takes one of its parts at a time, which may be quantised already.
     """
 
-    def write_rows(self, first_row: int, rows: Tensor) -> None: ...
+    def write_rows(self, first_row: int, rows: Operand) -> None: ...
 
     def write_bias(self, first_row: int, bias: Tensor) -> None: ...
 
 
-class KVCache(Protocol):
-    def plan(self, layout: Layout) -> None:
-        """Sets what the next calls of `attention` write and read: once a step, for all layers."""
-
+class Attention(Protocol):
     def attention(
         self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
-    ) -> Tensor:
+    ) -> Operand:
         """Rotates and stores the rows' keys and values, then attends over their segments."""
+
+
+class KVCache(Attention, Protocol):
+    def plan(self, layout: Layout) -> None:
+        """Sets what the next calls of `attention` write and read: once a step, for all layers."""
 
     def copy_pages(self, copies: Ints) -> None:
         """Copies [count, (source, target)] in every layer."""
 
 
-class Kernels(Protocol):
+class Operations(Protocol):
+    """What a model is made of. The methods that end in `_operand` are for a result that only a
+    product in a layer reads: under FP8, it may come quantised."""
+
     device: torch.device
 
     def new_matrix(
-        self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False
-    ) -> Matrix: ...
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        parts: Sequence[int] = (),
+    ) -> Matrix:
+        """`parts` are the rows of each module that it stacks, if there are several."""
+
+    def wait(self) -> None:
+        """Until the device has done what this thread gave it."""
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
+
+    def linear(self, x: Operand, matrix: Matrix) -> Tensor:
+        """x @ W.T + b; for a gated matrix, silu(gate) * up. For an FP8 matrix, x is quantised."""
+
+    def linear_operand(self, x: Operand, matrix: Matrix) -> Operand: ...
+
+    def add_rms_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    ) -> Tensor:
+        """Adds `x` to `residual` in place, and returns the norm of the sum."""
+
+    def norm_operand(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    ) -> Operand: ...
+
+
+class Kernels(Operations, Protocol):
+    operand_dtype: torch.dtype  # of the activations that a product takes
+    kv_dtype: torch.dtype
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> KVCache:
         """`rotary` is [positions, head_dim]: the cosines, then the sines."""
@@ -76,19 +117,6 @@ class Kernels(Protocol):
 
     def reserve(self, memory: Memory) -> None:
         """Makes it usable after `release`. Does nothing if it is."""
-
-    def wait(self) -> None:
-        """Until the device has done what this thread gave it."""
-
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
-
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """x @ W.T + b; for a gated matrix, silu(gate) * up."""
-
-    def add_rms_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
-    ) -> Tensor:
-        """Adds `x` to `residual` in place, and returns the norm of the sum."""
 
     def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
         """Draws a token from each row of `logits`."""

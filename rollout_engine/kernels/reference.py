@@ -1,23 +1,39 @@
 """The kernels in plain torch: slow, short, and not batch-invariant. The others are tested on it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rollout_engine.kernels.fp8 import (
+    FP8,
+    GROUPS,
+    Operand,
+    Quantised,
+    WeightScales,
+    plain,
+    quantise,
+)
 from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, pages_for
 from rollout_engine.kernels.noise import token_noise
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Matrix, Memory, RowFunction
+from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sampling import Draws, Samples
 
 
 class ReferenceMatrix:
-    def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool) -> None:
+    def __init__(self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool) -> None:
         self.gated = gated
-        self.weight = torch.zeros(outputs * (2 if gated else 1), inputs, dtype=dtype)
+        self.weight = torch.zeros(sum(parts), inputs, dtype=dtype)
         self.bias = torch.zeros(len(self.weight), dtype=torch.float32)
+        self.scales = None
+        if dtype == FP8:
+            self.scales = WeightScales(parts, inputs, self.weight.device, quantise)
 
-    def write_rows(self, first_row: int, rows: Tensor) -> None:
+    def write_rows(self, first_row: int, rows: Operand) -> None:
+        rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
         self.weight[first_row : first_row + len(rows)] = rows
 
     def write_bias(self, first_row: int, bias: Tensor) -> None:
@@ -25,7 +41,8 @@ class ReferenceMatrix:
 
 
 class ReferenceCache:
-    def __init__(self, shape: CacheShape, pages: int, rotary: Tensor) -> None:
+    def __init__(self, shape: CacheShape, pages: int, rotary: Tensor, dtype: torch.dtype) -> None:
+        self._dtype = dtype  # which only rounds: the pages hold fp32
         self._shape = shape
         self._rotary = rotary
         size = (shape.layers, pages, PAGE_SIZE, 2, shape.kv_heads, shape.head_dim)
@@ -45,10 +62,11 @@ class ReferenceCache:
         heads = qkv.view(len(qkv), -1, shape.head_dim)
         q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         if norm:
-            q, k = _rms_norm(q, norm.query, norm.eps), _rms_norm(k, norm.key, norm.eps)
+            q, k = rms_norm(q, norm.query, norm.eps), rms_norm(k, norm.key, norm.eps)
         positions = torch.from_numpy(layout.positions)
         slots = torch.from_numpy(layout.slots)
-        pages.flatten(0, 1)[slots] = torch.stack([self._rotate(k, positions), v], dim=1)
+        new = torch.stack([rotate(k, self._rotary[positions]), v], dim=1)
+        pages.flatten(0, 1)[slots] = rounded(new, self._dtype)
 
         scores: list[list[Tensor]] = [[] for _ in qkv]
         values: list[list[Tensor]] = [[] for _ in qkv]
@@ -59,7 +77,7 @@ class ReferenceCache:
             at = positions[first_row : first_row + rows]
             if first_shift != NO_SHIFT:
                 at = at - torch.from_numpy(layout.shifts[first_shift : first_shift + rows])
-            rotated = self._rotate(q[first_row : first_row + rows], at.clamp(min=0))
+            rotated = rotate(q[first_row : first_row + rows], self._rotary[at.clamp(min=0)])
             score = torch.einsum("rhd,khd->rhk", rotated, k) * shape.head_dim**-0.5
             distance = at[:, None, None] - torch.arange(start, start + length)
             hidden = (distance < 0) | (distance >= (window or len(self._rotary)))
@@ -72,27 +90,29 @@ class ReferenceCache:
         ]
         return torch.stack(outputs).flatten(1)
 
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        cos, sin = self._rotary[positions, None].chunk(2, dim=-1)
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
 
 class ReferenceKernels:
     device = torch.device("cpu")
+    operand_dtype = torch.float32
 
-    def __init__(self) -> None:
+    def __init__(self, kv_dtype: torch.dtype = torch.float32) -> None:
+        self.kv_dtype = kv_dtype
         self._tensors: dict[Memory, list[Tensor]] = {"weights": [], "cache": []}
 
     def new_matrix(
-        self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        parts: Sequence[int] = (),
     ) -> ReferenceMatrix:
-        matrix = ReferenceMatrix(outputs, inputs, dtype, gated)
+        matrix = ReferenceMatrix(parts or [outputs * (1 + gated)], inputs, dtype, gated)
         self._tensors["weights"].append(matrix.weight)
         return matrix
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> ReferenceCache:
-        cache = ReferenceCache(shape, pages, rotary)
+        cache = ReferenceCache(shape, pages, rotary, self.kv_dtype)
         self._tensors["cache"].append(cache.pages)
         return cache
 
@@ -112,9 +132,13 @@ class ReferenceKernels:
         assert isinstance(table, ReferenceMatrix)
         return table.weight[tokens].float()
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, ReferenceMatrix)
-        y = functional.linear(x, matrix.weight.float(), matrix.bias)
+        x, weight = plain(x), matrix.weight.float()
+        if scales := matrix.scales:
+            x = quantise(x, GROUPS).dequantise()
+            weight = Quantised(matrix.weight, scales.table[scales.rows], GROUPS).dequantise()
+        y = functional.linear(x, weight, matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             return functional.silu(gate) * up
@@ -125,7 +149,9 @@ class ReferenceKernels:
     ) -> Tensor:
         if x is not None:
             residual += x
-        return _rms_norm(residual, weight, eps)
+        return rms_norm(residual, weight, eps)
+
+    linear_operand, norm_operand = linear, add_rms_norm
 
     def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
         def in_fp32(x: Tensor) -> Tensor:
@@ -156,8 +182,15 @@ class ReferenceKernels:
             out.top_logprobs[row, : len(top)] = raw[top].numpy()
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    """[rows, heads, head_dim], by each row's cosines and sines."""
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def _penalise(logits: Tensor, draw: np.void, history: Ints) -> Tensor:

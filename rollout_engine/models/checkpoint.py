@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from rollout_engine.errors import CheckpointError
-from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.dtypes import named_dtype
+from rollout_engine.kernels.fp8 import unquantised_dtype
+from rollout_engine.kernels.protocol import Operations
+from rollout_engine.models.block_fp8 import merge_scales
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.modules import adapters_break_tie, module_tensors, transformers_model
-from rollout_engine.models.names import checkpoint_name
+from rollout_engine.models.names import checkpoint_name, is_projection
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.tensors import StoredTensor, lossless_dtype, merge_tied
 from rollout_engine.validation import wrong_type
@@ -27,14 +30,18 @@ class Weights:
 
     @property
     def nbytes(self) -> int:
-        return sum(math.prod(t.shape) for t in self.tensors.values()) * self.dtype.itemsize
+        others = unquantised_dtype(self.dtype)
+        return sum(
+            math.prod(stored.shape) * (self.dtype if is_projection(name) else others).itemsize
+            for name, stored in self.tensors.items()
+        )
 
-    def load(self, spec: ModelSpec, kernels: Kernels) -> Decoder:
+    def load(self, spec: ModelSpec, kernels: Operations) -> Decoder:
         """Copies them, one at a time, into the back end's layout."""
         model = Decoder(spec, kernels, self.dtype, self.tied)
         model.parameters.check({name: stored.shape for name, stored in self.tensors.items()})
         for name, stored in self.tensors.items():
-            model.parameters.write(name, stored.read(), self.rounded)
+            model.parameters.write(name, stored, self.rounded)
         return model
 
 
@@ -47,7 +54,8 @@ class Checkpoint:
     untied: bool = False  # whatever the config says
 
     @classmethod
-    def from_model(cls, model: Any, tokenizer: Any) -> "Checkpoint":
+    def from_model(cls, model: Any, tokenizer: Any, live: bool = False) -> "Checkpoint":
+        """`live` tensors pass gradients on, so each keeps its own name even if it is tied."""
         inner = transformers_model(model) if isinstance(model, torch.nn.Module) else None
         if inner is None:
             raise wrong_type("model", "a transformers model", model)
@@ -55,9 +63,8 @@ class Checkpoint:
             raise wrong_type("tokenizer", "a transformers tokenizer", tokenizer)
         generation: Any = getattr(inner, "generation_config", None)
         settings = generation.to_dict() if generation else {}
-        return cls(
-            inner.config, settings, tokenizer, module_tensors(model), adapters_break_tie(model)
-        )
+        untied = live or adapters_break_tie(model)
+        return cls(inner.config, settings, tokenizer, module_tensors(model, live), untied)
 
     def special_ids(self, name: str) -> list[int]:
         """`eos_token_id` or `pad_token_id`, from the most specific place that has it."""
@@ -77,7 +84,19 @@ class Checkpoint:
         tensors = {n: t for n, t in self.tensors.items() if checkpoint_name(n) is not None}
         for name, stored in tensors.items():
             stored.check_dtype(name)
+        merge_scales(tensors)
         tied = self.config.tie_word_embeddings and not self.untied and merge_tied(tensors)
 
         stored_dtype = lossless_dtype(tensors.values()) if dtype == "auto" else dtype
-        return Weights(tensors, getattr(torch, stored_dtype), tied, rounded=dtype != "auto")
+        if (dtype, stored_dtype) == ("auto", "fp8"):
+            _refuse_a_mixture(tensors)
+        return Weights(tensors, named_dtype(stored_dtype), tied, rounded=dtype != "auto")
+
+
+def _refuse_a_mixture(tensors: dict[str, StoredTensor]) -> None:
+    for name, stored in tensors.items():
+        if is_projection(name) and stored.dtype != "fp8":
+            raise CheckpointError(
+                f"{name} is {stored.dtype} while other weights are FP8; pass dtype='fp8' to "
+                "quantise it too, or dtype='bfloat16' to widen the others"
+            )

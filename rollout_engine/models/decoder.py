@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.protocol import HeadNorm, Kernels, KVCache
+from rollout_engine.kernels.protocol import Attention, HeadNorm, Operations
 from rollout_engine.models.parameters import Parameters
 from rollout_engine.models.spec import ModelSpec
 
@@ -37,35 +37,35 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, kernels: Kernels, dtype: torch.dtype, tied: bool) -> None:
+    def __init__(
+        self, spec: ModelSpec, kernels: Operations, dtype: torch.dtype, tied: bool
+    ) -> None:
         self.spec = spec
         self.kernels = kernels
         parameters = self.parameters = Parameters(kernels, dtype, tied)
-        self.embedding = parameters.matrix(
-            {"model.embed_tokens": spec.vocab_size}, spec.hidden_size
-        )
+        self.embedding = parameters.table("model.embed_tokens", spec.vocab_size, spec.hidden_size)
         self.layers = [
             Layer(spec, parameters, f"model.layers.{i}") for i in range(spec.cache_shape.layers)
         ]
         self.norm = parameters.vector("model.norm", spec.hidden_size)
         self.head = self.embedding
         if not tied:
-            self.head = parameters.matrix({"lm_head": spec.vocab_size}, spec.hidden_size)
+            self.head = parameters.table("lm_head", spec.vocab_size, spec.hidden_size)
 
-    def forward(self, tokens: Tensor, cache: KVCache) -> Tensor:
+    def forward(self, tokens: Tensor, cache: Attention) -> Tensor:
         """[rows] -> [rows, hidden], at the positions that `cache` was planned for."""
         kernels, eps = self.kernels, self.spec.norm_eps
         residual = kernels.embed(tokens, self.embedding)
-        x = None
+        change = None
         for index, layer in enumerate(self.layers):
-            x = kernels.add_rms_norm(x, residual, layer.attention_norm, eps)
+            x = kernels.norm_operand(change, residual, layer.attention_norm, eps)
             x = kernels.linear(x, layer.qkv)
             x = cache.attention(index, x, self.spec.windows[index], layer.head_norm)
-            x = kernels.linear(x, layer.output)
-            x = kernels.add_rms_norm(x, residual, layer.mlp_norm, eps)
-            x = kernels.linear(x, layer.gate_up)
-            x = kernels.linear(x, layer.down)
-        return kernels.add_rms_norm(x, residual, self.norm, eps)
+            change = kernels.linear(x, layer.output)
+            x = kernels.norm_operand(change, residual, layer.mlp_norm, eps)
+            x = kernels.linear_operand(x, layer.gate_up)
+            change = kernels.linear(x, layer.down)
+        return kernels.add_rms_norm(change, residual, self.norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.linear(hidden, self.head)

@@ -9,11 +9,13 @@ from torch.nn import Module
 
 from rollout_engine.errors import WeightError
 from rollout_engine.kernels.arena import Arena
+from rollout_engine.kernels.dtypes import dtype_name
+from rollout_engine.models.block_fp8 import is_scale, merge_scales
 from rollout_engine.models.lora import is_factor, merge_adapters, scales_from_config
 from rollout_engine.models.modules import module_tensors
 from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted
 from rollout_engine.models.parameters import Parameters
-from rollout_engine.models.tensors import StoredTensor, dtype_name, lossless_dtype, merge_tied
+from rollout_engine.models.tensors import StoredTensor, lossless_dtype, merge_tied
 from rollout_engine.validation import wrong_type
 
 
@@ -30,8 +32,8 @@ class Intake:
     def narrows(self) -> bool:
         """Whether the matrices so far lose precision in the engine's type."""
         dtype = dtype_name(self._parameters.dtype)
-        matrices = (stored for stored in self._tensors.values() if len(stored.shape) == 2)
-        return dtype != "float32" and any(m.merged or m.dtype != dtype for m in matrices)
+        merged = any(stored.merged for stored in self._tensors.values())
+        return dtype != "float32" and (merged or lossless_dtype(self._tensors.values()) != dtype)
 
     def view(self, source: Module | Mapping[str, Any]) -> None:
         """Takes a whole source without copying it."""
@@ -52,16 +54,16 @@ class Intake:
             return
         stored = self._tensors[known]
         tied = self._parameters.tied and known in (EMBEDDING, HEAD)
-        # How norms and biases are rounded depends on the types of all the matrices.
-        if tied or len(stored.shape) == 1 or self._is_adapted(known, name):
+        if tied or self._is_kept_exactly(known) or self._is_adapted(known, name):
             self._copy(known, name)
         else:
-            self._parameters.write(known, stored.read(), rounded=False)
+            self._parameters.write(known, stored, round_vectors=False)
             self._tensors[known] = replace(stored, read=Tensor)  # lets go of the caller's
             self._written.add(known)
 
     def finish(self) -> None:
         """Refuses the update unless it is whole."""
+        merge_scales(self._tensors)
         if self._scales:
             adapted = {f"{n.split('.lora_')[0]}.weight" for n in self._tensors if is_factor(n)}
             if early := adapted & self._written:
@@ -103,10 +105,10 @@ class Intake:
         stored = StoredTensor.of(name, tensor)
         if known in self._tensors:
             raise WeightError(f"{known} comes twice in the update, the second time as {name}")
-        if not is_factor(known):
+        if not (is_factor(known) or is_scale(known)):
             tied = self._parameters.tied and known == HEAD
             self._parameters.check_one(EMBEDDING if tied else known, stored.shape)
-        elif not self._scales:
+        elif is_factor(known) and not self._scales:
             raise WeightError(
                 f"{name} is a LoRA factor, and no tensor says its scale: "
                 "pass peft_config, or the module itself"
@@ -119,11 +121,17 @@ class Intake:
     def _is_adapted(self, known: str, name: str) -> bool:
         return bool(self._scales) and (is_factor(known) or ".base_layer." in name)
 
+    def _is_kept_exactly(self, known: str) -> bool:
+        """FP8 codes and their scales need each other, and how norms and biases are rounded
+        depends on the types of all the matrices."""
+        stored = self._tensors[known]
+        return len(stored.shape) == 1 or stored.dtype == "fp8" or is_scale(known)
+
     def _copy(self, known: str, name: str) -> None:
         stored = self._tensors[known]
         tensor = stored.read()
-        # In the engine's type, unless more is needed: the copy is then no larger than the model.
-        exact = len(stored.shape) == 1 or self._scales
-        dtype = tensor.dtype if exact else self._parameters.dtype
+        # In the engine's type, or bf16 under FP8, unless more is needed: that keeps the copy small.
+        exact = self._is_kept_exactly(known) or self._scales
+        dtype = tensor.dtype if exact else self._parameters.unquantised_dtype
         copy = self._staging.tensor(stored.shape, dtype).copy_(tensor)
         self._tensors[known] = replace(stored, read=copy.detach)

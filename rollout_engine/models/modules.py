@@ -1,10 +1,12 @@
 """Reads a trainer's module through its wrappers, and leaves it as it is."""
 
+from itertools import chain
 from typing import Any
 
 from torch.nn import Module
 
 from rollout_engine.errors import WeightError
+from rollout_engine.models.block_fp8 import merge_scales
 from rollout_engine.models.lora import merge_adapters
 from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted, unwrapped
 from rollout_engine.models.tensors import StoredTensor
@@ -27,9 +29,11 @@ def adapters_break_tie(module: Module) -> bool:
     )
 
 
-def module_tensors(module: Module) -> dict[str, StoredTensor]:
+def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor]:
     """By their names in a checkpoint: the weights that its forward pass would use now."""
-    state = {unwrapped(name): tensor for name, tensor in module.state_dict().items()}
+    state = {unwrapped(name): tensor for name, tensor in module.state_dict(keep_vars=live).items()}
+    if live:
+        _refuse_copies(module, state)
     scales: dict[tuple[str, str | None], float] = {}
     for path, layer in module.named_modules(remove_duplicate=False):
         # A wrapper hands attributes through, so ask for the children that only PEFT's layers have.
@@ -46,9 +50,20 @@ def module_tensors(module: Module) -> dict[str, StoredTensor]:
     tensors = {}
     for name, tensor in state.items():
         if (known := checkpoint_name(name)) is not None:
-            tensors[known] = StoredTensor.of(name, tensor)
+            tensors[known] = StoredTensor.of(name, tensor, live)
+    merge_scales(tensors)
     merge_adapters(tensors, lambda adapter, _: scales[adapter.layer, adapter.name])
     return tensors
+
+
+def _refuse_copies(module: Module, state: dict[str, Any]) -> None:
+    own = set(map(id, chain(module.parameters(), module.buffers())))
+    for name, tensor in state.items():
+        if id(tensor) not in own:
+            raise WeightError(
+                f"state_dict() has only a copy of {name}, as under FSDP1, so no gradient would "
+                "reach it; DDP and FSDP2 are supported"
+            )
 
 
 def _keep_active_adapters(

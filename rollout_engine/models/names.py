@@ -21,6 +21,11 @@ def unwrapped(name: str) -> str:
     return ".".join(parts).removeprefix(_PEFT_ROOT)
 
 
+def is_projection(name: str) -> bool:
+    """Whether it is the matrix of a linear module in a layer: one that FP8 quantises."""
+    return name.endswith("_proj.weight")
+
+
 def is_adapted(name: str) -> bool:
     """Whether PEFT has put an adapter on the tensor's layer, or trains a copy of it."""
     return ".base_layer." in name or ".modules_to_save." in name

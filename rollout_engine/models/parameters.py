@@ -3,25 +3,30 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollout_engine.errors import WeightError
-from rollout_engine.kernels.protocol import Kernels, Matrix
-from rollout_engine.models.tensors import Shape
+from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
+from rollout_engine.kernels.protocol import Matrix, Operations
+from rollout_engine.kernels.rounding import rounded
+from rollout_engine.models.tensors import Shape, StoredTensor
 
 
 @dataclass(frozen=True)
 class _Destination:
     shape: Shape
-    write: Callable[[Tensor], object]
+    write: Callable[[Any], object]
+    quantised: bool = False
 
 
 class Parameters:
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, tied: bool) -> None:
+    def __init__(self, kernels: Operations, dtype: torch.dtype, tied: bool) -> None:
         self._kernels = kernels
         self.dtype = dtype
+        self.unquantised_dtype = unquantised_dtype(dtype)
         self.tied = tied  # the head is the embedding, and has no name of its own
         self._destinations: dict[str, _Destination] = {}
 
@@ -30,16 +35,26 @@ class Parameters:
         self._destinations[f"{module}.weight"] = _Destination((size,), vector.copy_)
         return vector
 
+    def table(self, module: str, tokens: int, size: int) -> Matrix:
+        """The embedding or the head."""
+        table = self._kernels.new_matrix(tokens, size, self.unquantised_dtype)
+        write = partial(table.write_rows, 0)
+        self._destinations[f"{module}.weight"] = _Destination((tokens, size), write)
+        return table
+
     def matrix(
         self, modules: Mapping[str, int], inputs: int, bias: bool = False, gated: bool = False
     ) -> Matrix:
         """One matrix for several linear modules with the same input, given with their outputs."""
-        rows = sum(modules.values())
-        matrix = self._kernels.new_matrix(rows // 2 if gated else rows, inputs, self.dtype, gated)
+        parts, quantised = list(modules.values()), self.dtype == FP8
+        width = sum(parts) // 2 if gated else sum(parts)
+        matrix = self._kernels.new_matrix(width, inputs, self.dtype, gated, parts)
         first_row = 0
         for module, outputs in modules.items():
             write = partial(matrix.write_rows, first_row)
-            self._destinations[f"{module}.weight"] = _Destination((outputs, inputs), write)
+            self._destinations[f"{module}.weight"] = _Destination(
+                (outputs, inputs), write, quantised
+            )
             if bias:
                 write = partial(matrix.write_bias, first_row)
                 self._destinations[f"{module}.bias"] = _Destination((outputs,), write)
@@ -64,9 +79,13 @@ class Parameters:
         if shape != (expected := self._destinations[name].shape):
             raise WeightError(f"{name} has shape {shape}, but the config says {expected}")
 
-    def write(self, name: str, tensor: Tensor, rounded: bool) -> None:
-        """Norms and biases are stored in fp32: they pass through `dtype` only if `rounded`."""
-        if rounded and tensor.ndim == 1:
-            tensor = tensor.to(self.dtype)
-        self._destinations[name].write(tensor)
+    def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
+        """Norms and biases are stored in fp32. They are rounded if asked, and always under FP8."""
+        destination = self._destinations[name]
+        if destination.quantised and stored.read_quantised:
+            destination.write(stored.read_quantised())
+        elif len(stored.shape) == 1 and (round_vectors or self.dtype == FP8):
+            destination.write(rounded(stored.read(), self.unquantised_dtype))
+        else:
+            destination.write(stored.read())
         self._kernels.wait()  # its owner may change it next, on another stream

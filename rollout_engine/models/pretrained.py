@@ -21,7 +21,13 @@ from rollout_engine.validation import wrong_type
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _DOWNLOADS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
-_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "fp8",
+}
 
 
 def open_pretrained(name_or_folder: str | os.PathLike[str], revision: str | None) -> Checkpoint:

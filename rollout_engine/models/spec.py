@@ -5,6 +5,7 @@ from typing import Any
 
 from rollout_engine.errors import CheckpointError
 from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.models.block_fp8 import check_quantization
 from rollout_engine.models.rope import Rope
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -25,12 +26,15 @@ class ModelSpec:
     output_bias: bool
     mlp_bias: bool
 
+    @property
+    def longest_context(self) -> int:
+        return max(self.context, self.rope.scaled_context)
+
     @classmethod
     def from_config(cls, config: Any) -> "ModelSpec":
         kind = config.model_type
         check_model_type(kind)
-        if getattr(config, "quantization_config", None):
-            raise CheckpointError("quantised checkpoints (quantization_config) are not supported")
+        check_quantization(config)
         if config.hidden_act not in ("silu", "swish"):
             raise CheckpointError(f"hidden_act={config.hidden_act!r} is not supported; silu is")
         if getattr(config, "is_causal", True) is False:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rollout_engine.config import DTYPES
 from rollout_engine.errors import WeightError
+from rollout_engine.kernels.dtypes import dtype_name
+from rollout_engine.kernels.fp8 import Quantised
 from rollout_engine.models.names import EMBEDDING, HEAD
 from rollout_engine.validation import wrong_type
 
@@ -23,10 +25,11 @@ class StoredTensor:
     dtype: str
     read: Callable[[], Tensor]
     merged: bool = False  # with an adapter: it is read in fp32, and `dtype` is its base's
+    read_quantised: Callable[[], Quantised] | None = None  # in FP8, where `read` widens it
 
     @classmethod
-    def of(cls, name: str, tensor: Any) -> "StoredTensor":
-        """A view of a tensor in memory, which may be a DTensor."""
+    def of(cls, name: str, tensor: Any, live: bool = False) -> "StoredTensor":
+        """A view of a tensor in memory, which may be a DTensor. Gradients reach a `live` one."""
         if isinstance(tensor, np.ndarray) and tensor.dtype.kind in "fiub":
             tensor = torch.tensor(np.ascontiguousarray(tensor), device="cpu")
         if not isinstance(tensor, Tensor):
@@ -37,7 +40,8 @@ class StoredTensor:
             raise WeightError(f"{name} is {tensor.layout}; only dense tensors are supported")
         if _is_freed(tensor):
             raise WeightError(f"{name} has no values: its storage was freed, as offloading does")
-        stored = cls(tuple(tensor.shape), dtype_name(tensor.dtype), partial(_whole, tensor))
+        read = partial(_whole, tensor if live else tensor.detach())
+        stored = cls(tuple(tensor.shape), dtype_name(tensor.dtype), read)
         stored.check_dtype(name)
         return stored
 
@@ -46,13 +50,11 @@ class StoredTensor:
             raise WeightError(f"{name} is stored as {self.dtype}, which is not supported")
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def lossless_dtype(tensors: Iterable[StoredTensor]) -> str:
     """What `dtype="auto"` stores their matrices as."""
     dtypes = {stored.dtype for stored in tensors if len(stored.shape) == 2}
+    if "fp8" in dtypes:
+        return "fp8"
     return dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
 
 
@@ -77,9 +79,21 @@ def _is_freed(tensor: Tensor) -> bool:
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    # Gathering is collective: every rank reads the same tensors in the same order.
-    whole: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    """Gathering is collective: every rank reads the same tensors in the same order."""
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    learns = tensor.requires_grad and torch.is_grad_enabled()
+    whole: Tensor = _gathered_to_learn(tensor) if learns else tensor.full_tensor()
+    return whole
+
+
+def _gathered_to_learn(tensor: Any) -> Any:
+    """Each rank has its own batch, and their gradients are averaged, as FSDP does."""
+    from torch.distributed.tensor import Partial
+
+    mesh = tensor.device_mesh
+    whole = tensor.full_tensor(grad_placements=[Partial()] * mesh.ndim)
+    whole.register_hook(lambda gradient: gradient / mesh.size())
     return whole
 
 

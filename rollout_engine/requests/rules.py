@@ -26,8 +26,7 @@ def make_rules(
     params: SamplingParams, vocabulary: Vocabulary, stop_strings: StopStrings | None
 ) -> Rules:
     draw = np.zeros((), DRAW)
-    if params.temperature:
-        draw["inverse_temperature"] = min(1 / params.temperature, _MAX_INVERSE_TEMPERATURE)
+    draw["inverse_temperature"] = inverse_temperature(params.temperature)
     draw["top_k"] = max(params.top_k or 0, 0)
     draw["top_p"] = params.top_p
     draw["min_p"] = params.min_p
@@ -38,6 +37,10 @@ def make_rules(
     distribution = tuple(float(draw[name]) for name in _DISTRIBUTION)
     stop_ids = _stop_ids(params, vocabulary)
     return Rules(draw, stop_ids, params.min_new_tokens, stop_strings, distribution)
+
+
+def inverse_temperature(temperature: float) -> float:
+    return min(1 / temperature, _MAX_INVERSE_TEMPERATURE) if temperature else 0
 
 
 def _stop_ids(params: SamplingParams, vocabulary: Vocabulary) -> frozenset[int]:

@@ -1,5 +1,8 @@
 """Picks the back end that an engine's options ask for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from rollout_engine.config import EngineConfig
@@ -7,14 +10,14 @@ from rollout_engine.errors import ArgumentError
 from rollout_engine.host import usable_cores, usable_memory
 from rollout_engine.kernels.cpu import CpuKernels
 from rollout_engine.kernels.layout import Ints
-from rollout_engine.kernels.protocol import HostKernels
+from rollout_engine.kernels.protocol import HostKernels, Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.models.checkpoint import Weights
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.runner.host_runner import HostRunner
 from rollout_engine.runner.protocol import Backend
-from rollout_engine.runner.sizing import Room
+from rollout_engine.runner.sizing import Room, cache_dtype
 from rollout_engine.scheduling.limits import Limits
 
 
@@ -44,10 +47,27 @@ def open_backend(config: EngineConfig, spec: ModelSpec, weights: Weights) -> Bac
     name, device = choose_backend(config)
     if name != "cuda":
         return HostBackend(name, config, spec)
-    try:
+    with needing_the_cuda_extra():
         from rollout_engine.runner.cuda_backend import CudaBackend
 
         return CudaBackend(torch.device(device), config, spec, weights)
+
+
+def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows: int) -> Kernels:
+    """Those that an engine would have, for steps of `rows` without a scheduler."""
+    name, device = choose_backend(config)
+    if name != "cuda":
+        return HostBackend(name, config, spec).kernels
+    with needing_the_cuda_extra():
+        from rollout_engine.runner.cuda_backend import cuda_kernels, open_target
+
+        return cuda_kernels(open_target(torch.device(device)), config, dtype, rows)
+
+
+@contextmanager
+def needing_the_cuda_extra() -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
         raise ArgumentError(
             f"the CUDA back end needs the module {error.name}: install rollout-engine[cuda], "
@@ -56,17 +76,13 @@ def open_backend(config: EngineConfig, spec: ModelSpec, weights: Weights) -> Bac
 
 
 class HostBackend:
-    kv_dtype = "float32"
-
     def __init__(self, name: str, config: EngineConfig, spec: ModelSpec) -> None:
-        if config.kv_dtype not in (None, "auto", self.kv_dtype):
-            raise ArgumentError(
-                f"kv_dtype={config.kv_dtype!r} needs the CUDA back end; on the CPU use 'float32'"
-            )
         self.name = name
-        threads = config.threads or usable_cores()
-        self.kernels: HostKernels = CpuKernels(threads) if name == "cpu" else ReferenceKernels()
-        self.room = Room.of_host(usable_memory(), spec.cache_shape.elements_per_token * 4)
+        kv_dtype, threads = cache_dtype(config, torch.float32), config.threads or usable_cores()
+        self.kernels: HostKernels = (
+            CpuKernels(threads, kv_dtype) if name == "cpu" else ReferenceKernels(kv_dtype)
+        )
+        self.room = Room.of_host(usable_memory(), spec.cache_shape.token_bytes(kv_dtype))
 
     def new_runner(self, model: Decoder, limits: Limits, context: int, banned: Ints) -> HostRunner:
         return HostRunner(model, self.kernels, limits, context, banned)

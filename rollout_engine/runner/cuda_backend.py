@@ -1,24 +1,25 @@
 """Sets the CUDA back end up for a model: its target, its types, and the memory left for pages."""
 
+import math
 from dataclasses import replace
 
 import torch
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.errors import ArgumentError, CheckpointError
-from rollout_engine.kernels.cuda.cache import CacheOptions, check_shape
+from rollout_engine.kernels.cuda.cache import CacheOptions, check_shape, page_shape
 from rollout_engine.kernels.cuda.kernels import CudaKernels
 from rollout_engine.kernels.cuda.language import INTERPRETED
 from rollout_engine.kernels.cuda.sampler import SCRATCH_BYTES_PER_LOGIT
 from rollout_engine.kernels.cuda.target import Interpreter, Target
 from rollout_engine.kernels.cuda.truncation import MAX_VOCABULARY
+from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
 from rollout_engine.kernels.layout import PAGE_SIZE, Ints
 from rollout_engine.models.checkpoint import Weights
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
-from rollout_engine.models.tensors import dtype_name
 from rollout_engine.runner.graph_runner import GRAPH_ROWS, LOGIT_ROWS, GraphRunner
-from rollout_engine.runner.sizing import Room
+from rollout_engine.runner.sizing import Room, cache_dtype
 from rollout_engine.scheduling.limits import Limits
 
 _SPARE_PARTIALS = 16384  # spreads 256 rows of 16,384 keys over all the multiprocessors
@@ -40,6 +41,21 @@ def open_target(device: torch.device) -> Target:
     return Gpu(device)
 
 
+def cuda_kernels(
+    target: Target, config: EngineConfig, dtype: torch.dtype, rows: int
+) -> CudaKernels:
+    """For weights of `dtype`, and steps of up to `rows`."""
+    kv_dtype = cache_dtype(config, unquantised_dtype(dtype))
+    for option, chosen in (("dtype", dtype), ("kv_dtype", kv_dtype)):
+        if chosen == FP8 and not target.has_fp8:
+            raise ArgumentError(
+                f"{option} is 'fp8', but {target.device} has no FP8 arithmetic, which needs "
+                f"compute capability 8.9 (Ada, Hopper or later); pass {option}='bfloat16'"
+            )
+    options = CacheOptions(kv_dtype, rows + _SPARE_PARTIALS, config.batch_invariant)
+    return CudaKernels(target, dtype, options)
+
+
 class CudaBackend:
     name = "cuda"
 
@@ -54,17 +70,17 @@ class CudaBackend:
             )
         target = self._target = open_target(device)
         self._graphs = config.cuda_graphs
-        self.kv_dtype = dtype_name(weights.dtype)
-        if config.kv_dtype and config.kv_dtype != "auto":
-            self.kv_dtype = config.kv_dtype
-        kv_dtype: torch.dtype = getattr(torch, self.kv_dtype)
+        kv_dtype = cache_dtype(config, unquantised_dtype(weights.dtype))
 
         free, total = target.free_and_total_bytes()
-        token_bytes = spec.cache_shape.elements_per_token * kv_dtype.itemsize
+        shape = spec.cache_shape
+        token_bytes = (
+            shape.layers * math.prod(page_shape(shape, kv_dtype)) * kv_dtype.itemsize // PAGE_SIZE
+        )
         room = (Room.of_gpu if device.type == "cuda" else Room.of_host)(total, token_bytes)
         step_tokens = room.step_tokens_for(config)
-        cache = CacheOptions(kv_dtype, step_tokens + _SPARE_PARTIALS, config.batch_invariant)
-        working = cache.workspace_bytes(spec.cache_shape) + _step_bytes(spec, step_tokens)
+        self.kernels = cuda_kernels(target, config, weights.dtype, step_tokens)
+        working = self.kernels.cache_options.workspace_bytes(shape) + _step_bytes(spec, step_tokens)
         self.room = replace(room, free_bytes=free - weights.nbytes - working)
         if self.room.free_bytes < token_bytes * PAGE_SIZE:
             raise ArgumentError(
@@ -72,7 +88,6 @@ class CudaBackend:
                 f"{weights.nbytes / 2**30:.1f} GiB, and steps of max_step_tokens={step_tokens} "
                 f"{working / 2**30:.1f} GiB"
             )
-        self.kernels = CudaKernels(target, weights.dtype, cache)
 
     def new_runner(self, model: Decoder, limits: Limits, context: int, banned: Ints) -> GraphRunner:
         rotary = model.spec.rope.table(min(context, limits.pool_tokens))

@@ -20,7 +20,6 @@ class Backend(Protocol):
     """Made before the weights are loaded, so that what cannot fit is refused at once."""
 
     name: str
-    kv_dtype: str
     room: Room
 
     @property

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from rollout_engine.config import EngineConfig
 from rollout_engine.errors import ArgumentError
 from rollout_engine.host import usable_memory
+from rollout_engine.kernels.dtypes import named_dtype
 from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.scheduling.limits import Limits
@@ -60,10 +63,16 @@ class Room:
         return config.max_step_tokens or max(self.max_step_tokens, config.max_running or 0)
 
 
+def cache_dtype(config: EngineConfig, default: torch.dtype) -> torch.dtype:
+    return (
+        named_dtype(config.kv_dtype) if config.kv_dtype and config.kv_dtype != "auto" else default
+    )
+
+
 def context_length(config: EngineConfig, spec: ModelSpec) -> int:
     if config.max_model_len is None:
         return spec.context
-    longest = max(spec.context, spec.rope.scaled_context)
+    longest = spec.longest_context
     if config.max_model_len > longest:
         raise ArgumentError(
             f"max_model_len is {config.max_model_len}, but the model's context is {longest}"

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.fp8 import Operand, plain
 from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Ints, Layout, pages_for
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
@@ -43,10 +44,11 @@ class OneLayer:
         self._norm = HeadNorm(query, key, 1e-6) if window is None else None
 
     def attend(self, qkv: Tensor, layout: Layout) -> Tensor:
+        return plain(self.operand(qkv, layout)).cpu()
+
+    def operand(self, qkv: Tensor, layout: Layout) -> Operand:
         self.cache.plan(layout)
-        return self.cache.attention(
-            0, qkv.to(self._device, copy=True), self._window, self._norm
-        ).cpu()
+        return self.cache.attention(0, qkv.to(self._device, copy=True), self._window, self._norm)
 
 
 def tolerance(subject: Subject, dtype: torch.dtype) -> float:
@@ -59,14 +61,19 @@ def random_qkv(rows: int, shape: CacheShape, seed: int = 0) -> Tensor:
 
 
 def however_cut(
-    subject: Subject, dtype: torch.dtype, shape: CacheShape, length: int, window: int | None
+    subject: Subject,
+    dtype: torch.dtype,
+    shape: CacheShape,
+    length: int,
+    window: int | None,
+    kv_dtype: torch.dtype | None = None,
 ) -> Figures:
     """One prefill, then the same rows as chunks, as decode and as a group on a shared stem."""
-    ours = OneLayer(subject.kernels(dtype), shape, window)
+    ours = OneLayer(subject.kernels(dtype, kv_dtype), shape, window)
     qkv = random_qkv(length, shape)
     *pages, spare = np.random.default_rng(0).permutation(128)[: pages_for(length) + 1].tolist()
     whole = ours.attend(qkv, sequence_layout(pages, 0, length))
-    reference = OneLayer(ReferenceKernels(), shape, window)
+    reference = OneLayer(ReferenceKernels(kv_dtype or torch.float32), shape, window)
     expected = reference.attend(qkv, sequence_layout(pages, 0, length))
     error = error_within(whole, expected, tolerance(subject, dtype))
 

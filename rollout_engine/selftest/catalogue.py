@@ -4,14 +4,16 @@ from functools import partial
 
 import torch
 
+from rollout_engine.kernels.dtypes import dtype_name
+from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.kernels.protocol import CacheShape
-from rollout_engine.models.tensors import dtype_name
 from rollout_engine.selftest import attention_checks as attention
 from rollout_engine.selftest import dense_checks as dense
 from rollout_engine.selftest import engine_checks as engine
+from rollout_engine.selftest import fp8_checks as fp8
 from rollout_engine.selftest import sampler_checks as sampling
 from rollout_engine.selftest.subject import Check, Subject
-from rollout_engine.selftest.timing import profile, speed
+from rollout_engine.selftest.timing import fp8_speed, profile, speed
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # For each type: query heads, key heads and head size, and a window.
@@ -36,6 +38,22 @@ def checks(subject: Subject) -> dict[str, Check]:
             attention.shifted_segments, dtype=dtype, shape=shape
         )
     found["kernels/attention/shapes"] = attention.other_shapes
+    # With a window the heads have no norm, so a key is rounded from the very bits of `reference`.
+    length = 1100 if not subject.interpreted else 90
+    in_cache = partial(
+        attention.however_cut, dtype=torch.bfloat16, length=length, window=length - 9
+    )
+    if subject.backend == "cpu":
+        for dtype in _DTYPES[:2]:
+            check = partial(in_cache, shape=_ATTENTION[dtype][0], kv_dtype=dtype)
+            found[f"kernels/cache/{dtype_name(dtype)}"] = check
+    if subject.has_fp8:
+        shape = CacheShape(1, 4, 2, 18 if subject.interpreted else 128)
+        found["kernels/fp8/cache"] = partial(in_cache, shape=shape, kv_dtype=FP8)
+        found |= {"kernels/fp8/quantiser": fp8.quantiser, "kernels/fp8/linear": fp8.linear}
+        found["kernels/fp8/training"] = fp8.training_products
+        if subject.backend == "cuda":
+            found["kernels/fp8/fused"] = fp8.fused_quantisers
     found["kernels/sampler/distinct"] = partial(sampling.sampler, tied=False)
     found["kernels/sampler/tied"] = partial(sampling.sampler, tied=True)
     found["kernels/sampler/invalid"] = sampling.invalid_logits
@@ -50,15 +68,19 @@ def checks(subject: Subject) -> dict[str, Check]:
     found |= {"engine/one-rule": engine.one_rule, "engine/update": engine.update}
     found |= {"engine/sleep": engine.sleep, "engine/speculation": engine.speculation}
     found["engine/pruning"] = engine.pruning_and_reuse
+    found["engine/exact/bfloat16"] = partial(fp8.exact_mode, dtype="bfloat16")
+    if subject.has_fp8:
+        found["engine/exact/fp8"] = partial(fp8.exact_mode, dtype="fp8", kv_dtype="fp8")
     if subject.backend == "cuda":
         found["engine/graphs"] = engine.graphs_against_eager
 
     smallest = "qwen3-1.7b" if subject.on_gpu else "tiny" if subject.interpreted else "qwen3-0.6b"
     for model in (smallest, "qwen3-8b") if subject.large_gpu else (smallest,):
         found[f"speed/{model}"] = partial(speed, shape=model)
+    largest = "qwen3-8b" if subject.large_gpu else smallest
+    if subject.has_fp8:
+        found["speed/fp8"] = partial(fp8_speed, shape=largest)
     if subject.backend == "cuda":
-        found["speed/profile"] = partial(
-            profile, shape="qwen3-8b" if subject.large_gpu else smallest
-        )
+        found["speed/profile"] = partial(profile, shape=largest)
         found["engine/libraries"] = engine.libraries  # last: FlashInfer may compile for minutes
     return found

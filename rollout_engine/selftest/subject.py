@@ -10,7 +10,9 @@ from torch import Tensor
 from rollout_engine.engine import RolloutEngine
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.cpu import CpuKernels
+from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
 from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.training.fp8_arithmetic import Arithmetic, TritonArithmetic, arithmetic_on
 
 if TYPE_CHECKING:
     from rollout_engine.kernels.cuda.kernels import CudaKernels
@@ -41,16 +43,30 @@ class Subject:
         """What activations are rounded to, under weights of `dtype`."""
         return dtype if self.backend == "cuda" else torch.float32
 
-    def kernels(self, dtype: torch.dtype) -> Kernels:
-        return self.cuda_kernels(dtype) if self.backend == "cuda" else CpuKernels(usable_cores())
+    @property
+    def has_fp8(self) -> bool:
+        return not self.on_gpu or torch.cuda.get_device_capability(self.device) >= (8, 9)
 
-    def cuda_kernels(self, dtype: torch.dtype, batch_invariant: bool = True) -> "CudaKernels":
+    def kernels(self, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> Kernels:
+        if self.backend == "cuda":
+            return self.cuda_kernels(dtype, kv_dtype=kv_dtype)
+        return CpuKernels(usable_cores(), kv_dtype or torch.float32)
+
+    def fp8_arithmetic(self) -> Arithmetic:
+        if self.interpreted:
+            return TritonArithmetic(self.cuda_kernels(FP8).target)
+        return arithmetic_on(torch.device(self.device))
+
+    def cuda_kernels(
+        self, dtype: torch.dtype, batch_invariant: bool = True, kv_dtype: torch.dtype | None = None
+    ) -> "CudaKernels":
         from rollout_engine.kernels.cuda.cache import CacheOptions
         from rollout_engine.kernels.cuda.kernels import CudaKernels
         from rollout_engine.runner.cuda_backend import open_target
 
         target = open_target(torch.device(self.device))
-        return CudaKernels(target, dtype, CacheOptions(dtype, 4096, batch_invariant))
+        options = CacheOptions(kv_dtype or unquantised_dtype(dtype), 4096, batch_invariant)
+        return CudaKernels(target, dtype, options)
 
     def engine(self, model: Any, **options: Any) -> RolloutEngine:
         options = {"kv_cache_tokens": 32768, "speculation": "off"} | options

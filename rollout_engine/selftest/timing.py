@@ -16,6 +16,7 @@ from torch.profiler import ProfilerActivity
 from transformers import GenerationConfig
 
 from rollout_engine.engine import RolloutEngine
+from rollout_engine.kernels.dtypes import named_dtype
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.selftest import probes
 from rollout_engine.selftest.models import random_model
@@ -31,6 +32,10 @@ class Sizes:
     new_tokens: int
     repeats: int
 
+    @property
+    def pool_tokens(self) -> int:
+        return max(self.decode_rows) * (self.prompt_tokens + self.new_tokens + 16)
+
 
 _GPU = Sizes((1, 4, 16, 64), 128, 4096, 8, 128, 3)
 _CPU = Sizes((1, 4, 16), 32, 256, 1, 16, 3)
@@ -39,13 +44,12 @@ _INTERPRETED = Sizes((1,), 4, 8, 1, 3, 1)  # only shows that this file runs
 
 def speed(subject: Subject, shape: str) -> Figures:
     without_cudnn_attention()
-    sizes = _GPU if subject.on_gpu else _INTERPRETED if subject.interpreted else _CPU
+    sizes = _sizes_for(subject)
     if subject.large_gpu:
         sizes = replace(sizes, decode_rows=(*sizes.decode_rows, 256))
     bandwidth = probes.bytes_per_second(subject.device)
     model = random_model(shape, torch.bfloat16, subject.device)
-    pool = max(sizes.decode_rows) * (sizes.prompt_tokens + sizes.new_tokens + 16)
-    with subject.engine(model, kv_cache_tokens=pool) as engine:
+    with subject.engine(model, kv_cache_tokens=sizes.pool_tokens) as engine:
         weight_bytes = _weight_bytes(model)
         timer = _Timer(subject, engine, model if subject.on_gpu else model.float(), sizes)
         decode = {}
@@ -65,6 +69,21 @@ def speed(subject: Subject, shape: str) -> Figures:
             "prefill": timer.compare(1, sizes.prefill_tokens, n=1, new_tokens=1),
             "group": timer.compare(sizes.group_prompts, sizes.prompt_tokens, 8, sizes.new_tokens),
         }
+
+
+def fp8_speed(subject: Subject, shape: str) -> Figures:
+    """Decode steps beside bf16's."""
+    sizes, model = _sizes_for(subject), random_model(shape, torch.bfloat16, subject.device)
+    times = {}
+    for dtype in ("bfloat16", "fp8"):
+        with subject.engine(model, dtype=dtype, kv_cache_tokens=sizes.pool_tokens) as engine:
+            timer = _Timer(subject, engine, model, sizes)
+            times[dtype] = {rows: timer.our_decode_step(rows)[0] for rows in sizes.decode_rows}
+    by_rows = {
+        rows: {"ms": 1e3 * time, "times_bfloat16": times["bfloat16"][rows] / time}
+        for rows, time in times["fp8"].items()
+    }
+    return {"decode_by_rows": by_rows}
 
 
 def profile(subject: Subject, shape: str) -> Figures:
@@ -88,6 +107,10 @@ def without_cudnn_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
+def _sizes_for(subject: Subject) -> Sizes:
+    return _GPU if subject.on_gpu else _INTERPRETED if subject.interpreted else _CPU
+
+
 def _weight_bytes(model: Any) -> int:
     """What a step reads: the head, but not an embedding of its own."""
     unread = 0 if model.config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
@@ -95,8 +118,8 @@ def _weight_bytes(model: Any) -> int:
 
 
 def _token_bytes(model: Any, engine: RolloutEngine) -> int:
-    dtype: torch.dtype = getattr(torch, str(engine.config.kv_dtype))
-    return ModelSpec.from_config(model.config).cache_shape.elements_per_token * dtype.itemsize
+    dtype = named_dtype(str(engine.config.kv_dtype))
+    return ModelSpec.from_config(model.config).cache_shape.token_bytes(dtype)
 
 
 class _Timer:

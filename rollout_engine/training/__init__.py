@@ -1,11 +1,15 @@
-"""What runs inside the trainer. Plain torch, on any device; no engine is needed."""
+"""What runs inside the trainer. No engine is needed."""
 
 from rollout_engine.training.advantages import group_advantages, survival_weights
+from rollout_engine.training.conversion import convert_to_fp8
+from rollout_engine.training.exact import exact_logprobs
 from rollout_engine.training.importance import importance_weights
 from rollout_engine.training.mismatch import Mismatch, mismatch_report
 
 __all__ = [
     "Mismatch",
+    "convert_to_fp8",
+    "exact_logprobs",
     "group_advantages",
     "importance_weights",
     "mismatch_report",

@@ -5,7 +5,7 @@
 // So a row's bits depend neither on its tile nor on where its pages are cut into segments.
 #pragma once
 
-#include "cpu/simd/norm.h"
+#include "cpu/simd/pages.h"
 #include "cpu/simd/tile.h"
 
 namespace rollout {
@@ -14,44 +14,8 @@ namespace {
 constexpr int kPageVectors = kPageSize / kLanes;
 constexpr int kQueryRows = 12 / kPageVectors;
 constexpr int kBlockPages = 4;  // pages whose values and weights stay in L1 together
-using PageRow = Float32Row<kPageVectors>;
-
-// Normalises a query or key head if the model asks, and rotates it to `position`.
-void prepare_head(const AttentionLayer& layer, const float* head, const float* norm, int position,
-                  float scale, float* __restrict out) {
-  float normed[kMaxHeadDim];
-  if (norm) {
-    rms_norm(head, norm, layer.head_dim, layer.norm_eps, normed);
-    head = normed;
-  }
-  const int half = layer.head_dim / 2;
-  const float* cos = layer.rotary + int64_t(position) * layer.head_dim;
-  const float* sin = cos + half;
-  for (int i = 0; i < half; ++i) {
-    out[i] = (head[i] * cos[i] - head[half + i] * sin[i]) * scale;
-    out[half + i] = (head[half + i] * cos[i] + head[i] * sin[i]) * scale;
-  }
-}
-
-ROLLOUT_INLINE float* keys_of(const AttentionLayer& layer, int64_t page, int kv_head) {
-  return layer.pages + (page * layer.kv_heads + kv_head) * layer.head_floats;
-}
-
-void store_kv(const AttentionLayer& layer, const float* qkv, int kv_head, int position, int slot) {
-  const int dim = layer.head_dim, offset = slot % kPageSize;
-  const float* key = qkv + (layer.heads + kv_head) * dim;
-  const float* value = key + layer.kv_heads * dim;
-  float* keys = keys_of(layer, slot / kPageSize, kv_head);
-  float* values = keys + dim * kPageSize + offset * kPageSize;
-
-  float rotated[kMaxHeadDim];
-  prepare_head(layer, key, layer.key_norm, position, 1, rotated);
-  for (int d = 0; d < dim; ++d) keys[d * kPageSize + offset] = rotated[d];
-  for (int d = 0; d < round_up(dim, kPageSize); d += kLanes) {
-    store(values + d / kPageSize * kPageSize * kPageSize + d % kPageSize,
-          load_some(value + min(d, dim), dim - d));
-  }
-}
+template <ElementType Type>
+using PageRow = PlainRow<Type, kPageVectors>;
 
 // The keys [begin, end) of a segment.
 struct KeyRange {
@@ -60,28 +24,28 @@ struct KeyRange {
 
 // One page, and the queries of the tile that read it.
 struct PageRead {
-  const float* keys;
+  const char* keys;
   float* scores;  // [query][kPageSize]
   int visit;
   int first_key;
   int key_count;  // later slots may hold anything, so their values are never read
 };
 
-template <int Rows>
-__attribute__((noinline)) void score_tile(const float* queries, int dim, const float* keys,
+template <int Rows, ElementType Type>
+__attribute__((noinline)) void score_tile(const float* queries, int dim, const char* keys,
                                           Lookahead& lookahead, float* scores) {
-  Tile<Rows, PageRow> tile;
+  Tile<Rows, PageRow<Type>> tile;
   tile.clear();
   tile.accumulate(queries, dim, keys, dim, lookahead);
   tile.for_each([&](Floats sum, int r, int v) { store(scores + r * kPageSize + v * kLanes, sum); });
 }
 
 // Adds a block of pages to 16 dimensions of `Rows` outputs.
-template <int Rows>
+template <int Rows, ElementType Type>
 __attribute__((noinline)) void weigh_tile(const PageRead* reads, int count, int score_offset,
                                           int value_offset, Lookahead* lookaheads, float* outputs,
                                           int stride) {
-  Tile<Rows, PageRow> tile;
+  Tile<Rows, PageRow<Type>> tile;
   tile.for_each([&](Floats& sum, int r, int v) { sum = load(outputs + r * stride + v * kLanes); });
   for (int i = 0; i < count; ++i) {
     tile.accumulate(reads[i].scores + score_offset, kPageSize, reads[i].keys + value_offset,
@@ -188,9 +152,9 @@ class TileAttention {
   }
 
   // The task reads the keys of every page and then the values; `index` counts through both.
-  const float* upcoming(int index) const {
+  const char* upcoming(int index) const {
     if (index < read_count_) return reads_[index].keys;
-    return reads_[min(index - read_count_, read_count_ - 1)].keys + dim_ * kPageSize;
+    return reads_[min(index - read_count_, read_count_ - 1)].keys + values_offset(layer_);
   }
 
   void prepare_queries(const Visit& visit, int kv_head, const float* qkv) {
@@ -207,14 +171,29 @@ class TileAttention {
     }
   }
 
+  // In FP8, a key's scale goes into its scores, and a value's into its weights.
+  void apply_scales(const PageRead& read, int queries, bool of_values) const {
+    if (layer_.type != ElementType::kFp8) return;
+    const char* scales = read.keys + scales_offset(layer_, of_values);
+    for (int key = 0; key < kPageSize; key += kLanes) {
+      const Floats scale = load(scales + key * sizeof(float));
+      for (int i = key; i < queries * kPageSize; i += kPageSize) {
+        store(read.scores + i, load(read.scores + i) * scale);
+      }
+    }
+  }
+
   void score_page(const Visit& visit, int index) {
     const PageRead& read = reads_[index];
     const int queries = visit.rows * group_;
     Lookahead lookahead(upcoming(index + 1), ceil_div(queries, kQueryRows));
-    for_each_tile<kQueryRows>(queries, [&](auto height, int first) {
-      score_tile<decltype(height)::value>(queries_ + first * dim_, dim_, read.keys, lookahead,
-                                          read.scores + first * kPageSize);
+    with_type(layer_.type, [&](auto type) {
+      for_each_tile<kQueryRows>(queries, [&](auto height, int first) {
+        score_tile<decltype(height)::value, decltype(type)::value>(
+            queries_ + first * dim_, dim_, read.keys, lookahead, read.scores + first * kPageSize);
+      });
     });
+    apply_scales(read, queries, false);
 
     float* scores = read.scores;
     Floats* peak = peaks_ + first_query(visit);
@@ -256,17 +235,21 @@ class TileAttention {
       totals_[first + q] = total;
     }
 
+    for (int i = 0; i < count; ++i) apply_scales(reads[i], queries, true);
+
     const int next = read_count_ + index + count, passes = ceil_div(queries, kQueryRows);
     Lookahead lookaheads[kBlockPages] = {{upcoming(next), passes},
                                          {upcoming(next + 1), passes},
                                          {upcoming(next + 2), passes},
                                          {upcoming(next + 3), passes}};
-    for_each_tile<kQueryRows>(queries, [&](auto height, int q) {
-      for (int d = 0; d < dim_; d += kPageSize) {
-        weigh_tile<decltype(height)::value>(reads, count, q * kPageSize, (dim_ + d) * kPageSize,
-                                            lookaheads, outputs_ + (first + q) * padded_dim_ + d,
-                                            padded_dim_);
-      }
+    with_type(layer_.type, [&](auto type) {
+      for_each_tile<kQueryRows>(queries, [&](auto height, int q) {
+        for (int d = 0; d < dim_; d += kPageSize) {
+          weigh_tile<decltype(height)::value, decltype(type)::value>(
+              reads, count, q * kPageSize, values_offset(layer_, d), lookaheads,
+              outputs_ + (first + q) * padded_dim_ + d, padded_dim_);
+        }
+      });
     });
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/attention.h"
+#include "cpu/simd/fp8.h"
 #include "cpu/simd/logits.h"
 #include "cpu/simd/matmul.h"
 #include "cpu/simd/norm.h"
@@ -11,9 +12,9 @@ namespace rollout {
 namespace {
 
 constexpr KernelTable make_table(const char* name) {
-  return {name,  kLanes,       pack,        panels_per_task,      matmul,
-          embed, add_rms_norm, store_kv,    attend_scratch_bytes, attend,
-          peak,  sum_exp,      noisy_argmax};
+  return {name,         kLanes,   pack,       panels_per_task, matmul,   embed,
+          add_rms_norm, quantise, dequantise, round_to_fp8,    store_kv, attend_scratch_bytes,
+          attend,       peak,     sum_exp,    noisy_argmax};
 }
 
 }  // namespace

@@ -29,23 +29,43 @@ void finish_tile(const Panels& weights, int panel, const Floats* sums, int rows,
   }
 }
 
+// FP8 sums each block of inputs alone, then scales it and adds it to the totals.
+ROLLOUT_INLINE void add_scaled(const Panels& weights, int panel, int input, const Floats* sums,
+                               int rows, Floats* totals) {
+  const float* scales = weights.scales + input / kFp8Block;
+  for (int v = 0; v < 2; ++v) {
+    const int32_t* first = weights.first_scales + (2 * panel + v) * kLanes;
+    Floats scale = splat(scales[first[0]]);
+    if (__builtin_expect(first[0] != first[kLanes - 1], 0)) {
+      float lanes[kLanes];
+      for (int i = 0; i < kLanes; ++i) lanes[i] = scales[first[i]];
+      scale = load(lanes);
+    }
+    scale *= kFp8Unit;
+    for (int i = v; i < 2 * rows; i += 2) totals[i] = fma(sums[i], scale, totals[i]);
+  }
+}
+
 // Not inlined, so that the register allocator sees this loop alone.
-template <int Rows, class Reader>
-__attribute__((noinline)) void multiply_tile(const float* x, int inputs, const char* panel,
-                                             Lookahead& lookahead, Floats* sums) {
-  Tile<Rows, Reader> tile;
+template <int Rows, ElementType Type>
+__attribute__((noinline)) void multiply_tile(const float* x, int stride, const char* panel,
+                                             int depth, Lookahead& lookahead, Floats* sums) {
+  Tile<Rows, PanelRow<Type>> tile;
   tile.clear();
-  tile.accumulate(x, inputs, panel, inputs, lookahead);
+  tile.accumulate(x, stride, panel, depth, lookahead);
   tile.for_each([&](Floats sum, int r, int v) { sums[2 * r + v] = sum; });
 }
 
 // A few rows are bound by memory, and the hardware prefetcher fetches more when it follows several
 // streams. So take a short stretch of each panel in turn; software prefetches only get in its way.
-template <int Rows, class Reader>
-__attribute__((noinline)) void stream_panels(const Panels& weights, int first, int count,
-                                             const float* x, float* y) {
-  constexpr int kStretch = 8;
-  Floats sums[kStreamedPanels][2 * Rows] = {};
+// Sums the inputs [begin, end) into sums[panel][row][vector].
+template <int Rows, ElementType Type>
+__attribute__((noinline)) void stream_inputs(const Panels& weights, int first, int count,
+                                             const float* x, int begin, int end,
+                                             Floats (*__restrict sums)[2 * Rows]) {
+  using Reader = PanelRow<Type>;
+  constexpr int kStretch = Type == ElementType::kFp8 ? 16 : 8;
+  memset(sums, 0, count * sizeof *sums);
   NoLookahead none;
   const auto add_stretch = [&](int k, int depth) __attribute__((always_inline)) {
     const char* data = weights.data + first * weights.panel_bytes + int64_t(k) * Reader::kBytes;
@@ -56,47 +76,61 @@ __attribute__((noinline)) void stream_panels(const Panels& weights, int first, i
       tile.for_each([&](Floats sum, int r, int v) { sums[p][2 * r + v] = sum; });
     }
   };
-  int k = 0;
-  for (; k + kStretch <= weights.inputs; k += kStretch) add_stretch(k, kStretch);
-  add_stretch(k, weights.inputs - k);
-  for (int p = 0; p < count; ++p) finish_tile(weights, first + p, sums[p], Rows, y);
+  int k = begin;
+  for (; k + kStretch <= end; k += kStretch) add_stretch(k, kStretch);
+  if (k < end) add_stretch(k, end - k);
 }
 
-template <class Function>
-ROLLOUT_INLINE void with_reader(WeightType type, Function function) {
-  switch (type) {
-    case WeightType::kFloat32:
-      return function(Float32Row<2>{});
-    case WeightType::kBFloat16:
-      return function(BFloat16Row{});
-    case WeightType::kFloat16:
-      return function(Float16Row{});
+template <int Rows, ElementType Type>
+void stream_panels(const Panels& weights, int first, int count, const float* x, float* y) {
+  Floats totals[kStreamedPanels][2 * Rows];
+  if constexpr (Type == ElementType::kFp8) {
+    memset(totals, 0, sizeof totals);
+    for (int k = 0; k < weights.inputs; k += kFp8Block) {
+      Floats sums[kStreamedPanels][2 * Rows];
+      const int end = min(k + kFp8Block, weights.inputs);
+      stream_inputs<Rows, Type>(weights, first, count, x, k, end, sums);
+      for (int p = 0; p < count; ++p) add_scaled(weights, first + p, k, sums[p], Rows, totals[p]);
+    }
+  } else {
+    stream_inputs<Rows, Type>(weights, first, count, x, 0, weights.inputs, totals);
   }
+  for (int p = 0; p < count; ++p) finish_tile(weights, first + p, totals[p], Rows, y);
 }
 
 // Many rows are bound by arithmetic: they pass over one panel while the next one is fetched.
-template <class Reader>
+template <ElementType Type>
 void multiply_panel(const Panels& weights, int panel, const float* x, int rows, float* y) {
   const char* data = weights.data + panel * weights.panel_bytes;
   constexpr int kLatencyBytes = 3072;  // all the lead that a single pass needs
-  const int passes = ceil_div(rows, kMatmulRows);
+  const int passes = ceil_div(rows, kMatmulRows), inputs = weights.inputs;
   Lookahead lookahead(data + (passes == 1 ? kLatencyBytes : weights.panel_bytes), passes);
   for_each_tile<kMatmulRows>(rows, [&](auto height, int64_t first) {
     constexpr int kRows = decltype(height)::value;
-    Floats sums[2 * kRows];
-    multiply_tile<kRows, Reader>(x + first * weights.inputs, weights.inputs, data, lookahead, sums);
-    finish_tile(weights, panel, sums, kRows, y + first * weights.outputs);
+    Floats totals[2 * kRows];
+    if constexpr (Type == ElementType::kFp8) {
+      memset(totals, 0, sizeof totals);
+      for (int64_t k = 0; k < inputs; k += kFp8Block) {
+        Floats sums[2 * kRows];
+        multiply_tile<kRows, Type>(x + first * inputs + k, inputs, data + k * 2 * kLanes,
+                                   min(kFp8Block, inputs - k), lookahead, sums);
+        add_scaled(weights, panel, k, sums, kRows, totals);
+      }
+    } else {
+      multiply_tile<kRows, Type>(x + first * inputs, inputs, data, inputs, lookahead, totals);
+    }
+    finish_tile(weights, panel, totals, kRows, y + first * weights.outputs);
   });
 }
 
 int panels_per_task(int rows) { return rows <= kStreamedRows ? kStreamedPanels : 1; }
 
 void matmul(const Panels& weights, int first, int count, const float* x, int rows, float* y) {
-  with_reader(weights.type, [&](auto reader) {
-    using Reader = decltype(reader);
-    if (rows > kStreamedRows) return multiply_panel<Reader>(weights, first, x, rows, y);
+  with_type(weights.type, [&](auto type) {
+    constexpr ElementType kType = decltype(type)::value;
+    if (rows > kStreamedRows) return multiply_panel<kType>(weights, first, x, rows, y);
     with_constant<kStreamedRows>(rows, [&](auto height) {
-      stream_panels<decltype(height)::value, Reader>(weights, first, count, x, y);
+      stream_panels<decltype(height)::value, kType>(weights, first, count, x, y);
     });
   });
 }
@@ -104,10 +138,11 @@ void matmul(const Panels& weights, int first, int count, const float* x, int row
 void embed(const Panels& weights, int token, float* y) {
   const char* data = weights.data + token / (2 * kLanes) * weights.panel_bytes;
   const int column = token % (2 * kLanes);
-  with_reader(weights.type, [&](auto reader) {
+  with_type(weights.type, [&](auto type) {
+    using Reader = PanelRow<decltype(type)::value>;
     for (int k = 0; k < weights.inputs; ++k) {
       Floats row[2];
-      reader.read(data + int64_t(k) * reader.kBytes, row);
+      Reader::read(data + int64_t(k) * Reader::kBytes, row);
       y[k] = row[column / kLanes][column % kLanes];
     }
   });

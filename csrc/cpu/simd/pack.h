@@ -3,12 +3,11 @@
 
 #include <utility>
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/formats.h"
 
 namespace rollout {
 namespace {
 
-using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using EachLane = std::make_integer_sequence<int, kLanes>;
 
 // Trades the blocks of `Size` lanes that lie off the diagonal.
@@ -28,17 +27,13 @@ ROLLOUT_INLINE void transpose(Words (&square)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(square);
 }
 
-// To the nearest bfloat16, ties to even, as torch rounds.
-ROLLOUT_INLINE Words round_to_bfloat16(Words bits) {
-  const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return Ints(bits & 0x7fffffff) > 0x7f800000 ? Words{} + 0x7fc0 : rounded;
-}
-
 // A lane for each value, holding its bits in the type `To`.
-template <WeightType From, WeightType To>
+template <ElementType From, ElementType To>
 ROLLOUT_INLINE Words load_as(const uint8_t* source) {
-  if constexpr (From == WeightType::kFloat32) {
-    return To == From ? load<Words>(source) : round_to_bfloat16(load<Words>(source));
+  if constexpr (From == ElementType::kFloat32) {
+    return To == From ? load<Words>(source) : to_bfloat16(load(source));
+  } else if constexpr (From == ElementType::kFp8) {
+    return __builtin_convertvector(load<Bytes>(source), Words);
   } else {
     return __builtin_convertvector(load<Shorts>(source), Words) << (To == From ? 0 : 16);
   }
@@ -51,19 +46,22 @@ ROLLOUT_INLINE void store_masked(uint8_t* target, Vector bits, Vector mask) {
 }
 
 // Writes one of an input's two vectors of outputs (see Panels).
-template <WeightType To>
+template <ElementType To>
 ROLLOUT_INLINE void store_half(uint8_t* target, int half, Words bits, Words mask) {
-  if constexpr (To == WeightType::kFloat32) {
+  if constexpr (To == ElementType::kFloat32) {
     store_masked(target + half * sizeof(Words), bits, mask);
-  } else if constexpr (To == WeightType::kBFloat16) {
+  } else if constexpr (To == ElementType::kBFloat16) {
     store_masked(target, bits << 16 * half, (mask & 0xffff) << 16 * half);
+  } else if constexpr (To == ElementType::kFp8) {
+    store_masked(target, __builtin_convertvector(bits << 8 * half, Shorts),
+                 __builtin_convertvector((mask & 0xff) << 8 * half, Shorts));
   } else {
     store_masked(target + half * sizeof(Shorts), __builtin_convertvector(bits, Shorts),
                  __builtin_convertvector(mask, Shorts));
   }
 }
 
-template <WeightType From, WeightType To>
+template <ElementType From, ElementType To>
 void pack_as(const LaneRun run, int inputs) {
   constexpr int kFromBytes = bytes_of(From), kInputBytes = 2 * kLanes * bytes_of(To);
   const uint8_t* rows[kLanes];
@@ -101,8 +99,8 @@ void pack_as(const LaneRun run, int inputs) {
 }
 
 void pack(const Panels& weights, const LaneRun& run) {
-  constexpr auto kSingle = WeightType::kFloat32, kBrain = WeightType::kBFloat16,
-                 kHalf = WeightType::kFloat16;
+  constexpr auto kSingle = ElementType::kFloat32, kBrain = ElementType::kBFloat16,
+                 kHalf = ElementType::kFloat16, kByte = ElementType::kFp8;
   const bool same = run.type == weights.type;
   switch (weights.type) {
     case kSingle:
@@ -111,6 +109,8 @@ void pack(const Panels& weights, const LaneRun& run) {
       return (same ? pack_as<kBrain, kBrain> : pack_as<kSingle, kBrain>)(run, weights.inputs);
     case kHalf:
       return pack_as<kHalf, kHalf>(run, weights.inputs);
+    case kByte:
+      return pack_as<kByte, kByte>(run, weights.inputs);
   }
 }
 

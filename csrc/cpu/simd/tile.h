@@ -4,22 +4,32 @@
 // else. Matrix products and both halves of attention are batch-invariant for this reason.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/formats.h"
 
 namespace rollout {
 namespace {
 
 // Readers widen one row of the right-hand operand to fp32, in registers.
-template <int Count>
-struct Float32Row {
-  static constexpr int kVectors = Count, kBytes = Count * kLanes * 4;
+template <ElementType Type, int Count>
+struct PlainRow {
+  static constexpr int kVectors = Count, kBytes = Count * kLanes * bytes_of(Type);
   static ROLLOUT_INLINE void read(const char* row, Floats* out) {
     ROLLOUT_UNROLL
-    for (int v = 0; v < Count; ++v) out[v] = load(row + v * sizeof(Floats));
+    for (int v = 0; v < Count; ++v, row += kBytes / Count) {
+      if constexpr (Type == ElementType::kFloat32) out[v] = load(row);
+      if constexpr (Type == ElementType::kBFloat16) out[v] = widen_bfloat16(load<Shorts>(row));
+      if constexpr (Type == ElementType::kFloat16) out[v] = widen_float16(load<Shorts>(row));
+      if constexpr (Type == ElementType::kFp8) out[v] = load_fp8(row);
+    }
   }
 };
 
-struct BFloat16Row {
+// One input's weights in a panel.
+template <ElementType Type>
+struct PanelRow : PlainRow<Type, 2> {};
+
+template <>
+struct PanelRow<ElementType::kBFloat16> {
   static constexpr int kVectors = 2, kBytes = 2 * kLanes * 2;
   static ROLLOUT_INLINE void read(const char* row, Floats* out) {
     Words pairs = load<Words>(row);
@@ -31,11 +41,13 @@ struct BFloat16Row {
   }
 };
 
-struct Float16Row {
-  static constexpr int kVectors = 2, kBytes = 2 * kLanes * 2;
+template <>
+struct PanelRow<ElementType::kFp8> {
+  static constexpr int kVectors = 2, kBytes = 2 * kLanes;
   static ROLLOUT_INLINE void read(const char* row, Floats* out) {
-    out[0] = load_float16(row);
-    out[1] = load_float16(row + kBytes / 2);
+    const Shorts pairs = load<Shorts>(row);
+    out[0] = widen_shifted_fp8(SignedShorts(pairs << 8) >> 1);
+    out[1] = widen_shifted_fp8(SignedShorts(pairs) >> 1);
   }
 };
 

@@ -95,21 +95,6 @@ ROLLOUT_INLINE void fma_into(Floats& sum, Floats a, Floats b) {
 #endif
 }
 
-ROLLOUT_INLINE Floats load_float16(const void* source) {
-#if defined(ROLLOUT_INTRINSIC)
-  using Packed = long long __attribute__((vector_size(2 * kLanes)));
-  return ROLLOUT_INTRINSIC(cvtph_ps)(load<Packed>(source));
-#else
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-  const Words half = __builtin_convertvector(load<Halves>(source), Words);
-  const Words magnitude = half & 0x7fff;
-  const Words subnormal = Words(__builtin_convertvector(Ints(magnitude), Floats) * 0x1p-24f);
-  const Words normal = (magnitude << 13) + ((127 - 15) << 23);
-  const Words finite = magnitude < 0x400 ? subnormal : normal;
-  return Floats((magnitude < 0x7c00 ? finite : normal | 0x7f800000) | (half >> 15 << 31));
-#endif
-}
-
 // The 64-bit products of the low halves.
 ROLLOUT_INLINE Longs multiply_low(Longs words, uint64_t factor) {
 #if defined(ROLLOUT_INTRINSIC)

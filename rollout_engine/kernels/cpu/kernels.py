@@ -1,6 +1,9 @@
 """The Kernels protocol on the native extension."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +13,10 @@ from torch import Tensor
 from rollout_engine import _native
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.arena import Arena
+from rollout_engine.kernels.cpu.fp8 import quantise
 from rollout_engine.kernels.cpu.launcher import Launcher
+from rollout_engine.kernels.dtypes import dtype_name
+from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
 from rollout_engine.kernels.layout import Ints, Layout
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Matrix, Memory, RowFunction
 from rollout_engine.kernels.sampling import Draws, Samples
@@ -35,21 +41,27 @@ def describe() -> dict[str, str]:
     }
 
 
-def _native_type(dtype: torch.dtype) -> _native.WeightType:
-    weight_type: _native.WeightType = getattr(_native.WeightType, str(dtype).removeprefix("torch."))
-    return weight_type
+def native_device(threads: int) -> _native.Device:
+    return _native.Device(instruction_set(), threads)
 
 
+def _native_type(dtype: torch.dtype) -> _native.ElementType:
+    element_type: _native.ElementType = getattr(_native.ElementType, dtype_name(dtype))
+    return element_type
+
+
+@dataclass(frozen=True)
 class CpuMatrix:
-    def __init__(self, native: _native.Matrix, outputs: int, inputs: int, dtype: torch.dtype):
-        self.native = native
-        self.outputs = outputs
-        self.inputs = inputs
-        self._dtype = dtype
+    native: _native.Matrix
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+    scales: WeightScales | None
 
-    def write_rows(self, first_row: int, rows: Tensor) -> None:
-        converts = {rows.dtype, self._dtype} <= {torch.float32, torch.bfloat16}
-        rows = rows.to("cpu", rows.dtype if converts else self._dtype).contiguous()
+    def write_rows(self, first_row: int, rows: Operand) -> None:
+        rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
+        converts = {rows.dtype, self.dtype} <= {torch.float32, torch.bfloat16}
+        rows = rows.to("cpu", rows.dtype if converts else self.dtype).contiguous()
         self.native.write_rows(first_row, rows.view(torch.uint8).numpy(), _native_type(rows.dtype))
 
     def write_bias(self, first_row: int, bias: Tensor) -> None:
@@ -80,23 +92,38 @@ class CpuCache:
 
 class CpuKernels:
     device = torch.device("cpu")
+    operand_dtype = torch.float32
 
-    def __init__(self, threads: int) -> None:
-        self._device = _native.Device(instruction_set(), threads)
+    def __init__(self, threads: int, kv_dtype: torch.dtype = torch.float32) -> None:
+        self._device = native_device(threads)
+        self.kv_dtype = kv_dtype
         self._arenas: dict[Memory, Arena] = {"weights": Arena(), "cache": Arena()}
         self._launcher = Launcher(self._device, self._arenas["cache"])
 
     def new_matrix(
-        self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        parts: Sequence[int] = (),
     ) -> CpuMatrix:
         native = _native.Matrix(self._device, outputs, inputs, _native_type(dtype), gated)
         native.bind(self._arenas["weights"].zeros((native.storage_bytes,), np.uint8))
-        return CpuMatrix(native, outputs, inputs, dtype)
+        scales = None
+        if dtype == FP8:
+            parts = parts or [outputs * (1 + gated)]
+            scales = WeightScales(parts, inputs, self.device, partial(quantise, self._device))
+            native.bind_scales(scales.table.numpy(), scales.rows.numpy())
+        return CpuMatrix(native, outputs, inputs, dtype, scales)
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CpuCache:
-        layer_floats = pages * shape.kv_heads * _native.KvCache.head_floats(shape.head_dim)
-        storage = self._arenas["cache"].zeros((shape.layers, layer_floats), np.float32)
-        native = _native.KvCache(self._device, storage, rotary.numpy(), shape.heads, shape.kv_heads)
+        kv_type = _native_type(self.kv_dtype)
+        page_bytes = shape.kv_heads * _native.KvCache.head_bytes(shape.head_dim, kv_type)
+        storage = self._arenas["cache"].zeros((shape.layers, pages * page_bytes), np.uint8)
+        native = _native.KvCache(
+            self._device, storage, kv_type, rotary.numpy(), shape.heads, shape.kv_heads
+        )
         return CpuCache(native, shape, self._launcher)
 
     def release(self, memory: Memory) -> None:
@@ -113,8 +140,11 @@ class CpuKernels:
         shape = (len(tokens), table.inputs)
         return self._launcher.launch(_native.Program.embed, shape, tokens, table.native)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
+        x = plain(x)
+        if matrix.scales:
+            x = self._launcher.launch(_native.Program.round_to_fp8, (len(x), matrix.inputs), x)
         shape = (len(x), matrix.outputs)
         return self._launcher.launch(_native.Program.linear, shape, x, matrix.native)
 
@@ -123,6 +153,8 @@ class CpuKernels:
     ) -> Tensor:
         shape = (len(residual), len(weight))
         return self._launcher.launch(_native.Program.add_rms_norm, shape, x, residual, weight, eps)
+
+    linear_operand, norm_operand = linear, add_rms_norm
 
     def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
         return self._launcher.capture(function, example)

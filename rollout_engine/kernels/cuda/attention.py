@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout_engine.kernels import layout
+from rollout_engine.kernels import fp8, layout
 from rollout_engine.kernels.cuda import attention_plan
 from rollout_engine.kernels.cuda.attention_plan import ROW, TILE
+from rollout_engine.kernels.cuda.fp8 import pointers, store_quantised
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
     MAX_REGISTERS,
@@ -26,8 +27,10 @@ from rollout_engine.kernels.cuda.language import (
     dot,
     narrow,
     padded,
+    widen,
 )
 from rollout_engine.kernels.cuda.records import word, words
+from rollout_engine.kernels.cuda.rope import scales_in
 from rollout_engine.kernels.cuda.target import Target
 
 MAX_GROUP = 64  # query heads for each key head
@@ -62,6 +65,17 @@ def tile_queries(group: int) -> int:
     return padded(group, least=32)
 
 
+def _folded_together(heads: int) -> int:
+    return min(padded(heads), 8)
+
+
+def can_quantise(heads: int, head_dim: int) -> bool:
+    """Whether the heads that one program folds are whole groups of the result."""
+    together = _folded_together(heads)
+    whole_groups = heads <= together or together * head_dim % fp8.SIDE == 0
+    return head_dim == padded(head_dim, least=16) and whole_groups
+
+
 def attend(
     target: Target,
     queries: Tensor,
@@ -70,11 +84,13 @@ def attend(
     pages: Tensor,
     partials: Partials,
     window: int | None,
-    y: Tensor,
+    y: fp8.Operand,
 ) -> None:
     rows, heads, head_dim = queries.shape
     kv_heads, width = pages.shape[2], padded(head_dim, least=16)
     keys = 64 if pages.dtype != torch.float32 and width <= 128 else 16
+    if pages.dtype == fp8.FP8 and width == 128:
+        keys = 32  # they are widened in registers, which have no room for more
     programs = 2 * target.multiprocessors if plan.tiles is None else plan.tiles * kv_heads
     shape = {"HEADS": heads, "HEAD_DIM": head_dim, "WIDTH": width}
     target.launch(
@@ -84,6 +100,7 @@ def attend(
         min(window or NO_WINDOW, NO_WINDOW),
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
         KV_HEADS=kv_heads,
+        SLOTS=pages.shape[3],
         QUERIES=tile_queries(heads // kv_heads),
         KEYS=keys,
         **shape,
@@ -91,11 +108,11 @@ def attend(
         maxnreg=MAX_REGISTERS,
         num_stages=5,  # two blocks of keys in flight, and the page numbers of two more
     )
-    together = min(padded(heads), 8)
+    together = _folded_together(heads)
     target.launch(
         _fold_partials,
         (rows, blocks(heads, together)),
-        *(plan.rows, partials.values, partials.scales, y),
+        *(plan.rows, partials.values, partials.scales, *pointers(y)),
         TOGETHER=together,
         **shape,
     )
@@ -136,13 +153,13 @@ def _attend_split(
     work: Pointer,
     keys: Pointer,
     SCALE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    SIDE: tl.constexpr,  # the size of a page's keys, or of its values
     HEAD_DIM: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[Block, Block, Block]:
     """An online softmax over blocks of KEYS that start at multiples of KEYS."""
     QUERIES: tl.constexpr = q.shape[0]
-    SIDE: tl.constexpr = KV_HEADS * PAGE_SIZE * HEAD_DIM  # a page's keys, or its values
+    SCALED: tl.constexpr = keys.dtype.element_ty == tl.float8e4nv
     column = tl.arange(0, q.shape[1])[None, :]
     own_start = tl.load(tile + OWN_START)
     stem_pages, own_pages = tl.load(tile + STEM_PAGES), tl.load(tile + OWN_PAGES)
@@ -158,8 +175,13 @@ def _attend_split(
         at = keys + (page * 2 * SIDE + offset % PAGE_SIZE * HEAD_DIM)[:, None] + column
         inside = stored[:, None] & (column < HEAD_DIM)
         k, v = tl.load(at, inside, 0.0), tl.load(at + SIDE, inside, 0.0)
+        if SCALED:  # a key's scale goes into its scores, and a value's into its weights
+            k, v = narrow(widen(k), q.dtype), narrow(widen(v), q.dtype)
+            scales = scales_in(keys + page * 2 * SIDE, HEAD_DIM) + offset % PAGE_SIZE
 
         scores = dot(q, tl.trans(k), tl.full((QUERIES, KEYS), 0, tl.float32)) * SCALE
+        if SCALED:
+            scores *= tl.load(scales, stored, 0.0)[None, :]
         distance = position[:, None] - key[None, :]
         scores = tl.where(
             stored[None, :] & (distance >= 0) & (distance < window), scores, -INFINITY
@@ -167,7 +189,9 @@ def _attend_split(
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, old = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * old + tl.sum(weights, 1)
-        values = dot(narrow(weights, keys.dtype.element_ty), v, values * old[:, None])
+        if SCALED:
+            weights *= tl.load(scales + SIDE // 4, stored, 0.0)[None, :]
+        values = dot(narrow(weights, q.dtype), v, values * old[:, None])
     return peak, total, values
 
 
@@ -184,12 +208,15 @@ def _attend(
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    SIDE: tl.constexpr = KV_HEADS * SLOTS * HEAD_DIM
+    STORED: tl.constexpr = pages.dtype.element_ty
     column = tl.arange(0, WIDTH)[None, :]
     row = tl.arange(0, QUERIES) // GROUP
     jobs = tl.load(work) * KV_HEADS
@@ -205,13 +232,13 @@ def _attend(
         position -= tl.load(work + shifts + row, tl.where(shifts >= 0, real, False), 0)
         angles = rotary + tl.maximum(position, 0).to(tl.int64) * HEAD_DIM
         q = _rotated(queries + (in_step * HEADS + head) * HEAD_DIM, angles, real, HEAD_DIM, WIDTH)
-        q = narrow(q, pages.dtype.element_ty)
+        q = narrow(q, tl.bfloat16 if tl.float8e4nv == STORED else STORED)
 
         # Blocks that no row sees are skipped. For a row, one that it does not see changes no bit.
         earliest = tl.maximum(tl.min(tl.where(real, position, 2**31 - 1)), 0)
         first_key = tl.maximum(tl.load(tile + FIRST_KEY), earliest - window + 1)
         end_key = tl.minimum(tl.load(tile + END_KEY), tl.max(position) + 1)
-        keys = pages + kv_head * PAGE_SIZE * HEAD_DIM
+        keys = pages + kv_head * SLOTS * HEAD_DIM
 
         # Between splits the folded values wait in memory: registers have no room for two sets.
         peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
@@ -221,7 +248,7 @@ def _attend(
         for split in tl.range(bound(first_split), bound(end_split), SPLIT, disable_licm=True):
             low, high = tl.maximum(first_key, split), tl.minimum(end_key, split + SPLIT)
             next_peak, next_total, more = _attend_split(
-                q, position, window, low, high, tile, work, keys, SCALE, KV_HEADS, HEAD_DIM, KEYS
+                q, position, window, low, high, tile, work, keys, SCALE, SIDE, HEAD_DIM, KEYS
             )
             partial = tl.load(work + tl.load(tile + PARTIALS) + row, real, 0) * HEADS + head
             at = partial_values + partial.to(tl.int64)[:, None] * HEAD_DIM + column
@@ -240,6 +267,7 @@ def _fold_partials(
     partial_values: Pointer,
     partial_scales: Pointer,
     y: Pointer,
+    y_scales: Pointer,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -264,5 +292,10 @@ def _fold_partials(
         more = tl.load(partial_values + partial[:, None] * HEAD_DIM + column, inside)
         peak, total, values = _fold(peak, total, values, next_peak, next_total, more)
     values /= tl.where(total == 0, 1.0, total)[:, None]  # a padding row has read nothing
-    at = y + (row * HEADS + head[:, None]) * HEAD_DIM + column
-    tl.store(at, narrow(values, y.dtype.element_ty), inside)
+    if y_scales is None:
+        at = y + (row * HEADS + head[:, None]) * HEAD_DIM + column
+        tl.store(at, narrow(values, y.dtype.element_ty), inside)
+    else:
+        RUN: tl.constexpr = TOGETHER * HEAD_DIM
+        run = tl.reshape(values, (RUN,))
+        store_quantised(run, y, y_scales, row, tl.program_id(1) * RUN, HEADS * HEAD_DIM)

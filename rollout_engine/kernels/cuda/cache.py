@@ -1,5 +1,6 @@
 """The KV cache on the device, and the attention of one step over it."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,6 +14,7 @@ from rollout_engine.kernels.cuda.attention import (
     DevicePlan,
     Partials,
     attend,
+    can_quantise,
     tile_queries,
 )
 from rollout_engine.kernels.cuda.attention_plan import AttentionPlan, plan_attention
@@ -21,9 +23,11 @@ from rollout_engine.kernels.cuda.flashinfer_attention import (
     FlashInferAttention,
     Levels,
 )
+from rollout_engine.kernels.cuda.fp8 import new_operand
 from rollout_engine.kernels.cuda.pages import PageMover
 from rollout_engine.kernels.cuda.rope import store_keys_and_values
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.fp8 import FP8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.layout import PAGE_SIZE, Ints, Layout
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 
@@ -50,6 +54,18 @@ def check_shape(shape: CacheShape) -> None:
         )
 
 
+def page_shape(shape: CacheShape, dtype: torch.dtype) -> tuple[int, int, int, int]:
+    """FlashInfer's "HND": a head's keys in a page are contiguous.
+
+    In FP8, further slots hold their fp32 scales, and end on a multiple of 16 bytes.
+    """
+    slots = PAGE_SIZE
+    if dtype == FP8:
+        slots += -(-4 * PAGE_SIZE // shape.head_dim)
+        slots += -slots % (16 // math.gcd(16, shape.head_dim))
+    return 2, shape.kv_heads, slots, shape.head_dim
+
+
 class CudaCache:
     def __init__(
         self,
@@ -67,8 +83,7 @@ class CudaCache:
         self._rotary = rotary.to(target.device)
         self.mover = PageMover(target)
         allocate = partial(target.allocate, "cache")
-        # FlashInfer's "HND": a head's keys in a page are contiguous.
-        page = (2, shape.kv_heads, PAGE_SIZE, shape.head_dim)
+        page = page_shape(shape, options.dtype)
         self.pool = allocate((shape.layers, pages, *page), options.dtype)
         self._partials = Partials(
             allocate((options.partials, shape.heads, shape.head_dim), torch.float32),
@@ -101,15 +116,18 @@ class CudaCache:
 
     def attention(
         self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
-    ) -> Tensor:
+    ) -> Operand:
         target, plan, pages, levels = self._target, self._plan, self.pool[layer], self._levels
         queries = store_keys_and_values(
             target, qkv, plan.rows, self._rotary, pages, norm, rotate_queries=levels is not None
         )
-        y = target.empty((len(qkv), self._shape.heads * self._shape.head_dim), self._output_dtype)
+        heads, head_dim, dtype = self._shape.heads, self._shape.head_dim, self._output_dtype
+        if levels or not can_quantise(heads, head_dim):
+            dtype = unquantised_dtype(dtype)  # the product will quantise it
+        y = new_operand(target, (len(qkv), heads * head_dim), dtype)
         if (library := self._library) and levels:
             target.submit(
-                lambda: y.copy_(library.attend(queries, pages, levels, window).flatten(1))
+                lambda: plain(y).copy_(library.attend(queries, pages, levels, window).flatten(1))
             )
         else:
             attend(target, queries, plan, self._rotary, pages, self._partials, window, y)

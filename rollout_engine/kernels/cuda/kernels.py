@@ -1,8 +1,10 @@
 """The Kernels protocol on Triton.
 
 What feeds a matrix product is rounded to the weights' type. All else is fp32: sums, the residual
-stream, the softmax and the logits.
+stream, the softmax and the logits. Under FP8 that type is bf16, and operands are then quantised.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,11 +12,13 @@ from torch import Tensor
 from rollout_engine.kernels.cuda import matmul
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
 from rollout_engine.kernels.cuda.draws import PackedDraws, unpack_results
+from rollout_engine.kernels.cuda.fp8 import quantise
 from rollout_engine.kernels.cuda.matmul import CudaMatrix
 from rollout_engine.kernels.cuda.residual import add_rms_norm, embed
 from rollout_engine.kernels.cuda.sampler import Sampler
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
+from rollout_engine.kernels.fp8 import FP8, GROUPS, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import CacheShape, Matrix, Memory
 from rollout_engine.kernels.sampling import Draws, Samples
@@ -25,16 +29,24 @@ class CudaKernels:
         self.target = target
         self.device = target.device
         self._dtype = dtype
-        self._cache = cache
-        self._linear = matmul.linear if cache.batch_invariant else matmul.library_linear
+        self.cache_options = cache
+        self.operand_dtype = unquantised_dtype(dtype)
+        self.kv_dtype = cache.dtype
 
     def new_matrix(
-        self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        parts: Sequence[int] = (),
     ) -> CudaMatrix:
-        return CudaMatrix(self.target, outputs, inputs, dtype, gated)
+        return CudaMatrix.allocate(
+            self.target, parts or [outputs * (1 + gated)], inputs, dtype, gated
+        )
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CudaCache:
-        return CudaCache(self.target, shape, pages, rotary, self._cache, self._dtype)
+        return CudaCache(self.target, shape, pages, rotary, self.cache_options, self._dtype)
 
     def release(self, memory: Memory) -> None:
         self.target.release(memory)
@@ -49,13 +61,24 @@ class CudaKernels:
         assert isinstance(table, CudaMatrix)
         return embed(self.target, tokens, table.weight)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Operand, matrix: Matrix) -> Tensor:
+        """In fp32, unless it is gated: that result goes straight into the next product."""
         assert isinstance(matrix, CudaMatrix)
-        return self._linear(self.target, x, matrix)
+        dtype = self.operand_dtype if matrix.gated else torch.float32
+        return plain(self._product(x, matrix, dtype))
+
+    def linear_operand(self, x: Operand, matrix: Matrix) -> Operand:
+        assert isinstance(matrix, CudaMatrix)
+        return self._product(x, matrix, self._dtype)
 
     def add_rms_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
     ) -> Tensor:
+        return plain(add_rms_norm(self.target, x, residual, weight, eps, self.operand_dtype))
+
+    def norm_operand(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    ) -> Operand:
         return add_rms_norm(self.target, x, residual, weight, eps, self._dtype)
 
     def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
@@ -63,3 +86,10 @@ class CudaKernels:
         sampler = Sampler(self.target, packed, *Upload(self.target).send(packed.arrays))
         sampler.draw(logits, slice(None))
         unpack_results(sampler.results.cpu().numpy(), draws.rows, out)
+
+    def _product(self, x: Operand, matrix: CudaMatrix, dtype: torch.dtype) -> Operand:
+        if matrix.weight.dtype == FP8 and isinstance(x, Tensor):
+            x = quantise(self.target, x, GROUPS)
+        if isinstance(x, Tensor) and not self.cache_options.batch_invariant:
+            return matmul.library_linear(self.target, x, matrix)
+        return matmul.linear(self.target, x, matrix, dtype)

@@ -25,6 +25,9 @@ if INTERPRETED:
     def widen(x: Block) -> Block:
         if x.dtype == tl.bfloat16:
             return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        if x.dtype == tl.float8e4nv:  # in the right bits of a float16, it is 256 times too small
+            shifted = (x.to(tl.int8, bitcast=True).to(tl.int32) << 7 & 0xBF80).to(tl.uint16)
+            return shifted.to(tl.float16, bitcast=True).to(tl.float32) * 256
         return x.to(tl.float32)
 
     def narrow(x: Block, dtype: tl.constexpr) -> Block:

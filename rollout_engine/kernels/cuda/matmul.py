@@ -1,5 +1,9 @@
-"""x @ W.T, with each output summed along K in one order whatever the number of rows."""
+"""x @ W.T, with each output summed along K in one order whatever the number of rows.
 
+In FP8, each block of 128 inputs is summed on the tensor cores, then scaled and added in fp32.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,7 +11,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
+from rollout_engine.kernels import fp8
+from rollout_engine.kernels.cuda.fp8 import new_operand, pointers, quantise, quantise_results
 from rollout_engine.kernels.cuda.language import (
     Block,
     Pointer,
@@ -20,23 +27,36 @@ from rollout_engine.kernels.cuda.language import (
     widen,
 )
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, WeightScales, plain
 
 _ROW_TILES_TOGETHER = 16  # their inputs stay in L2 while the weights stream past
 _GATE_BLOCK = 1024
 
 
+@dataclass
 class CudaMatrix:
     """Row-major as in a checkpoint, which cuBLAS reads too."""
 
-    def __init__(
-        self, target: Target, outputs: int, inputs: int, dtype: torch.dtype, gated: bool
-    ) -> None:
-        self.outputs = outputs
-        self.gated = gated
-        self.weight = target.allocate("weights", (outputs * (2 if gated else 1), inputs), dtype)
-        self.bias: Tensor | None = None
+    weight: Tensor
+    gated: bool = False
+    scales: WeightScales | None = None
+    bias: Tensor | None = None
 
-    def write_rows(self, first_row: int, rows: Tensor) -> None:
+    @classmethod
+    def allocate(
+        cls, target: Target, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
+    ) -> "CudaMatrix":
+        matrix = cls(target.allocate("weights", (sum(parts), inputs), dtype), gated)
+        if dtype == FP8:
+            matrix.scales = WeightScales(parts, inputs, target.device, partial(quantise, target))
+        return matrix
+
+    @property
+    def outputs(self) -> int:
+        return len(self.weight) // (2 if self.gated else 1)
+
+    def write_rows(self, first_row: int, rows: Operand) -> None:
+        rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
         self.weight[first_row : first_row + len(rows)].copy_(rows)
 
     @torch.inference_mode(False)  # or it could not be written again outside that mode
@@ -55,33 +75,70 @@ class Tiles:
     stages: int
 
     @classmethod
-    def choose(cls, rows: int, matrix: CudaMatrix, target: Target) -> "Tiles":
-        itemsize, sides = matrix.weight.itemsize, 2 if matrix.gated else 1
-        on_tensor_cores = itemsize == 2
-        inputs = 128 if on_tensor_cores else 32
-        tile_rows = min(padded(rows, least=16), 128 if on_tensor_cores else 32)
+    def choose(
+        cls, rows: int, outputs: int, weight: Tensor, target: Target, quantises: bool
+    ) -> "Tiles":
+        itemsize, sides = weight.itemsize, len(weight) // outputs
+        on_tensor_cores = itemsize <= 2
+        inputs = fp8.SIDE if on_tensor_cores else 32
+        most_rows = 64 if quantises else 128 if on_tensor_cores else 32
+        tile_rows = min(padded(rows, least=16), most_rows)
         # Few rows are bound by memory. Narrow tiles give them the most programs, and where those
         # are still fewer than the multiprocessors, each keeps more loads in flight.
-        outputs = 128 // sides if rows > 256 and on_tensor_cores else 64
-        crowded = tile_rows <= 32 and blocks(matrix.outputs, outputs) > target.multiprocessors
+        # FP8 holds a block's sums beside the totals, and would spill from a wide tile.
+        width = 128 // sides if rows > 256 and itemsize == 2 else 64
+        if quantises:
+            width = fp8.SIDE  # a whole group of results
+        crowded = tile_rows <= 32 and blocks(outputs, width) > target.multiprocessors
         room = target.shared_bytes // (2 if crowded else 1)
-        stages = room // ((tile_rows + sides * outputs) * inputs * itemsize)
-        warps = 8 if tile_rows * outputs * sides > 64 * 128 else 4
-        return cls(tile_rows, outputs, inputs, warps, min(max(stages, 2), 8))
+        stages = room // ((tile_rows + sides * width) * inputs * itemsize)
+        warps = 8 if quantises or tile_rows * width * sides > 64 * 128 else 4
+        return cls(tile_rows, width, inputs, warps, min(max(stages, 2), 8))
 
 
-def linear(target: Target, x: Tensor, matrix: CudaMatrix) -> Tensor:
-    """In fp32, unless it is gated: that result goes straight into the next product."""
-    rows, inputs = x.shape
-    y = target.empty((rows, matrix.outputs), x.dtype if matrix.gated else torch.float32)
-    tiles = Tiles.choose(rows, matrix, target)
+def linear(target: Target, x: Operand, matrix: CudaMatrix, dtype: torch.dtype) -> Operand:
+    """`x` is quantised if the matrix is. So is the result, if `dtype` is FP8."""
+    scales, rows = (matrix.scales.table, matrix.scales.rows) if matrix.scales else (None, None)
+    return _multiply(target, x, matrix.weight, scales, rows, matrix.bias, matrix.gated, dtype)
+
+
+def fp8_product(target: Target, a: Quantised, b: Quantised) -> Tensor:
+    """a @ b.T in fp32, for a trainer. `a` is in groups, and `b` in groups or blocks."""
+    left, right = (_aligned(x.codes) for x in (a, b))
+    rows = torch.arange(len(right), dtype=torch.int32, device=right.device) // b.tiling[0]
+    x = Quantised(left, a.scales.contiguous(), a.tiling)
+    return plain(
+        _multiply(target, x, right, b.scales.contiguous(), rows, None, False, torch.float32)
+    )
+
+
+def _aligned(codes: Tensor) -> Tensor:
+    """Loads are pipelined only from rows of whole 16-byte words, and tokens come in any number."""
+    if spare := -codes.shape[1] % 16:
+        codes = functional.pad(codes.view(torch.uint8), (0, spare)).view(FP8)
+    return codes.contiguous()
+
+
+def _multiply(
+    target: Target,
+    x: Operand,
+    weight: Tensor,
+    scales: Tensor | None,
+    scale_rows: Tensor | None,
+    bias: Tensor | None,
+    gated: bool,
+    dtype: torch.dtype,
+) -> Operand:
+    (rows, inputs), outputs = pointers(x)[0].shape, len(weight) // (2 if gated else 1)
+    y = new_operand(target, (rows, outputs), dtype)
+    tiles = Tiles.choose(rows, outputs, weight, target, dtype == FP8)
     row_tiles = blocks(rows, tiles.rows)
     passes = blocks(row_tiles, _ROW_TILES_TOGETHER)
     target.launch(
         _linear,
-        (blocks(row_tiles, passes), blocks(matrix.outputs, tiles.outputs), passes),
-        *(x, matrix.weight, matrix.bias, y, rows, matrix.outputs, inputs),
-        GATED=matrix.gated,
+        (blocks(row_tiles, passes), blocks(outputs, tiles.outputs), passes),
+        *(*pointers(x), weight, scales, scale_rows, bias, *pointers(y), rows, outputs, inputs),
+        GATED=gated,
         WHOLE_INPUT_TILES=inputs % tiles.inputs == 0,
         ROWS=tiles.rows,
         OUTPUTS=tiles.outputs,
@@ -114,9 +171,13 @@ def _gated(gate: Block, up: Block) -> Block:
 @triton.jit(do_not_specialize=["rows"])
 def _linear(
     x: Pointer,
+    x_scales: Pointer,
     weight: Pointer,
+    scales: Pointer,
+    scale_rows: Pointer,
     bias: Pointer,
     y: Pointer,
+    y_scales: Pointer,
     rows: Scalar,
     outputs: Scalar,
     inputs: Scalar,
@@ -137,17 +198,34 @@ def _linear(
     x += first_row.to(tl.int64) * inputs
     gate_weight = weight + first_output.to(tl.int64) * inputs
     up_weight = weight + (first_output.to(tl.int64) + outputs) * inputs
-    in_x = tl.minimum(row, rows - first_row - 1)[None, :] * inputs + k[:, None]
-    in_weight = tl.minimum(output, outputs - first_output - 1)[:, None] * inputs + k[None, :]
+    read_row = tl.minimum(row, rows - first_row - 1)[None, :]
+    read_output = tl.minimum(output, outputs - first_output - 1)[:, None]
+    in_x, in_weight = read_row * inputs + k[:, None], read_output * inputs + k[None, :]
+    if scales is not None:
+        groups = (inputs + INPUTS - 1) // INPUTS
+        x_scales += first_row.to(tl.int64) * groups + read_row * groups
+        gate_scales = scales + tl.load(scale_rows + first_output + read_output) * groups
+        if GATED:
+            up_scales = scales + tl.load(scale_rows + outputs + first_output + read_output) * groups
 
-    total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-    up = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+    zeros = tl.full((OUTPUTS, ROWS), 0, tl.float32)
+    total, up = zeros, zeros
     for start in range(0, bound(tl.cast(inputs, tl.int32)), INPUTS):
         inside = k < (INPUTS if WHOLE_INPUT_TILES else inputs - start)
         tokens = tl.load(x + start + in_x, inside[:, None], 0.0)
-        total = dot(tl.load(gate_weight + start + in_weight, inside[None, :], 0.0), tokens, total)
+        gate_tile = tl.load(gate_weight + start + in_weight, inside[None, :], 0.0)
+        if scales is None:
+            total = dot(gate_tile, tokens, total)
+        else:
+            group = start // INPUTS
+            x_scale = tl.load(x_scales + group)
+            total += dot(gate_tile, tokens, zeros) * (tl.load(gate_scales + group) * x_scale)
         if GATED:
-            up = dot(tl.load(up_weight + start + in_weight, inside[None, :], 0.0), tokens, up)
+            up_tile = tl.load(up_weight + start + in_weight, inside[None, :], 0.0)
+            if scales is None:
+                up = dot(up_tile, tokens, up)
+            else:
+                up += dot(up_tile, tokens, zeros) * (tl.load(up_scales + group) * x_scale)
 
     output += first_output
     if bias is not None:
@@ -156,11 +234,15 @@ def _linear(
             up += tl.load(bias + outputs + output, output < outputs)[:, None]
     if GATED:
         total = _gated(total, up)
-    tl.store(
-        y + first_row.to(tl.int64) * outputs + (row[None, :] * outputs + output[:, None]),
-        narrow(total, y.dtype.element_ty),
-        (row < rows - first_row)[None, :] & (output < outputs)[:, None],
-    )
+    real_row, real_output = (row < rows - first_row)[None, :], (output < outputs)[:, None]
+    if y_scales is None:
+        results = narrow(total, y.dtype.element_ty)
+    else:
+        results, scale = quantise_results(total, real_output, 0)
+        scale_at = (first_row.to(tl.int64) + row[None, :]) * tl.num_programs(1) + tl.program_id(1)
+        tl.store(y_scales + scale_at, scale, real_row)
+    at = y + first_row.to(tl.int64) * outputs + (row[None, :] * outputs + output[:, None])
+    tl.store(at, results, real_row & real_output)
 
 
 @triton.jit

@@ -60,6 +60,7 @@ class PageMover:
             raise RuntimeError(f"moving pages failed with CUDA error {status}")
 
     def _with_torch(self, source: Tensor, target: Tensor, pairs: Tensor) -> None:
+        source, target = source.view(torch.uint8), target.view(torch.uint8)  # FP8 has no indexing
         sources, targets = pairs.view(-1, 2).long().unbind(1)
         if source.device != target.device:
             self._target.wait()  # the host's side is read or written at once

@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout_engine.kernels.cuda.fp8 import new_operand, pointers, store_quantised
 from rollout_engine.kernels.cuda.language import Pointer, Scalar, narrow, padded, widen
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.fp8 import Operand
 
 
 def embed(target: Target, tokens: Tensor, table: Tensor) -> Tensor:
@@ -23,10 +25,12 @@ def add_rms_norm(
     weight: Tensor,
     eps: float,
     dtype: torch.dtype,
-) -> Tensor:
+) -> Operand:
     rows, size = residual.shape
-    y = target.empty((rows, size), dtype)
-    target.launch(_add_rms_norm, (rows,), x, residual, weight, y, eps, size, **_shape(size))
+    y = new_operand(target, (rows, size), dtype)
+    target.launch(
+        _add_rms_norm, (rows,), x, residual, weight, *pointers(y), eps, size, **_shape(size)
+    )
     return y
 
 
@@ -50,15 +54,19 @@ def _add_rms_norm(
     residual: Pointer,
     weight: Pointer,
     y: Pointer,
+    y_scales: Pointer,
     eps: Scalar,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * SIZE + column, column < SIZE
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    at, inside = row * SIZE + column, column < SIZE
     total = tl.load(residual + at, inside, 0.0)
     if x is not None:
         total += widen(tl.load(x + at, inside, 0.0))
         tl.store(residual + at, total, inside)
     normed = total * tl.rsqrt(tl.sum(total * total) / SIZE + eps) * tl.load(weight + column, inside)
-    tl.store(y + at, narrow(normed, y.dtype.element_ty), inside)
+    if y_scales is None:
+        tl.store(y + at, narrow(normed, y.dtype.element_ty), inside)
+    else:
+        store_quantised(normed, y, y_scales, row, 0, SIZE)

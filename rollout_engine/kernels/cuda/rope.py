@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rollout_engine.kernels import layout
 from rollout_engine.kernels.cuda.attention_plan import ROW
+from rollout_engine.kernels.cuda.fp8 import encode, peak_bits, scale_of
 from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow, padded, widen
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.target import Target
@@ -25,11 +26,11 @@ def store_keys_and_values(
     norm: HeadNorm | None,
     rotate_queries: bool,
 ) -> Tensor:
-    """`pages` is a layer's [pages, 2, kv_heads, PAGE_SIZE, head_dim]. Returns the queries.
+    """`pages` is a layer's [pages, *page_shape]. Returns the queries.
 
     They stay in fp32 for our attention, which rotates them for each segment.
     """
-    _, _, kv_heads, _, head_dim = pages.shape
+    _, _, kv_heads, slots, head_dim = pages.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     dtype = pages.dtype if rotate_queries else torch.float32
     queries = target.empty((len(qkv), heads, head_dim), dtype)
@@ -41,6 +42,7 @@ def store_keys_and_values(
         ROTATE_QUERIES=rotate_queries,
         HEADS=heads,
         KV_HEADS=kv_heads,
+        SLOTS=slots,
         HALF=head_dim // 2,
         HEAD_BLOCK=padded(heads),
         KV_HEAD_BLOCK=padded(kv_heads),
@@ -71,6 +73,28 @@ def _store_heads(at: Pointer, inside: Block, low: Block, high: Block, HALF: tl.c
 
 
 @triton.jit
+def scales_in(head: Pointer, HEAD_DIM: tl.constexpr) -> Pointer:
+    """In an FP8 page, they follow a head's keys or values."""
+    return (head + PAGE_SIZE * HEAD_DIM).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def _store_in_page(
+    heads: Pointer, real: Block, offset: Scalar, low: Block, high: Block, HALF: tl.constexpr
+) -> None:
+    column = tl.arange(0, low.shape[1])[None, :]
+    at, inside = heads + offset * 2 * HALF + column, real & (column < HALF)
+    if heads.dtype.element_ty == tl.float8e4nv:
+        low, high = tl.where(inside, low, 0.0), tl.where(inside, high, 0.0)
+        scale = scale_of(tl.maximum(peak_bits(low, 1), peak_bits(high, 1)))
+        tl.store(scales_in(heads, 2 * HALF) + offset, scale, real)
+        tl.store(at, encode(low, scale), inside)
+        tl.store(at + HALF, encode(high, scale), inside)
+    else:
+        _store_heads(at, inside, low, high, HALF)
+
+
+@triton.jit
 def _store(
     qkv: Pointer,
     rows: Pointer,
@@ -83,6 +107,7 @@ def _store(
     ROTATE_QUERIES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
     HALF: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     KV_HEAD_BLOCK: tl.constexpr,
@@ -105,13 +130,10 @@ def _store(
     if slot < 0:  # a padding row
         return
     head = tl.arange(0, KV_HEAD_BLOCK)[:, None]
-    at, inside = (
-        (HEADS + head) * 2 * HALF + column,
-        (head < KV_HEADS) & (column < HALF),
-    )
-    keys = pages + (slot // PAGE_SIZE * 2 * KV_HEADS * PAGE_SIZE + slot % PAGE_SIZE) * 2 * HALF
-    keys += head * PAGE_SIZE * 2 * HALF + column
+    real, offset = head < KV_HEADS, slot % PAGE_SIZE
+    at, inside = (HEADS + head) * 2 * HALF + column, real & (column < HALF)
+    keys = pages + (slot // PAGE_SIZE * 2 * KV_HEADS + head) * SLOTS * 2 * HALF
     low, high = _load_heads(qkv + at, inside, key_norm, eps, HALF)
-    _store_heads(keys, inside, low * cos - high * sin, high * cos + low * sin, HALF)
+    _store_in_page(keys, real, offset, low * cos - high * sin, high * cos + low * sin, HALF)
     low, high = _load_heads(qkv + KV_HEADS * 2 * HALF + at, inside, None, eps, HALF)
-    _store_heads(keys + KV_HEADS * PAGE_SIZE * 2 * HALF, inside, low, high, HALF)
+    _store_in_page(keys + KV_HEADS * SLOTS * 2 * HALF, real, offset, low, high, HALF)

@@ -23,6 +23,7 @@ class Target(ABC):
     device: torch.device
     shared_bytes: int  # that one program may use
     multiprocessors: int
+    has_fp8: bool
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **meta: Any) -> None:
         # Contraction would let the compiler round one kernel differently from another.
@@ -66,6 +67,7 @@ class Interpreter(Target):
     device = torch.device("cpu")
     shared_bytes = 227 << 10
     multiprocessors = 2
+    has_fp8 = True
 
     _lock = threading.Lock()  # the interpreter's state is global
 

@@ -1,0 +1,131 @@
+"""Gives a trainer's model the precision flow of an engine with dtype="fp8"."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from rollout_engine.errors import ArgumentError
+from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
+from rollout_engine.kernels.rounding import rounded
+from rollout_engine.models.modules import transformers_model
+from rollout_engine.models.names import unwrapped
+from rollout_engine.training.flows import Fp8Flow, Saved
+from rollout_engine.training.fp8_arithmetic import arithmetic_on
+from rollout_engine.validation import wrong_type
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_UNQUANTISED = unquantised_dtype(FP8)
+
+
+def convert_to_fp8(model: _Model) -> _Model:
+    """In place, and returns `model`. Its parameters stay as they are, as the master weights.
+
+    Every linear layer but the head multiplies in FP8, forwards and backwards. The other
+    parameters are rounded to bf16 as they are used.
+    """
+    if not isinstance(model, nn.Module):
+        raise wrong_type("model", "a torch module", model)
+    inner = transformers_model(model)
+    head = inner.get_output_embeddings() if inner else None
+    spared = set(head.modules()) if head else set()
+    layers = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and module not in spared
+    }
+    _check(model, layers)
+    for layer in layers.values():
+        layer.__class__ = Fp8Linear
+    for module in model.modules():
+        if not isinstance(module, Fp8Linear):
+            _round_weight_in_use(module)
+    return model
+
+
+class Fp8Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        flow, device = Fp8Flow(arithmetic_on(input.device)), input.device.type
+        rows = input.reshape(-1, self.in_features)
+        y = _Product.apply(rows, self.weight, flow, _quantised_once(input, rows, flow))
+        if self.bias is not None:
+            y = y + rounded(self.bias, _UNQUANTISED)
+        autocast = torch.is_autocast_enabled(device)
+        result: Tensor = y.to(torch.get_autocast_dtype(device) if autocast else input.dtype)
+        return result.view(*input.shape[:-1], self.out_features)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, flow: Fp8Flow, saved: Saved) -> Tensor:
+        context.flow = flow
+        context.save_for_backward(weight, *(saved if context.needs_input_grad[1] else ()))
+        return flow.result(saved, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, *saved), flow, needs = (
+            context.saved_tensors,
+            context.flow,
+            context.needs_input_grad,
+        )
+        dx = flow.input_gradient(dy, weight) if needs[0] else None
+        return dx, flow.weight_gradient(dy, saved) if needs[1] else None, None, None
+
+
+# Queries, keys and values have one input, and three copies of it would outweigh one in bf16.
+_quantised_inputs = WeakTensorKeyDictionary()
+
+
+def _quantised_once(x: Tensor, rows: Tensor, flow: Fp8Flow) -> Saved:
+    if x.grad_fn is None:  # only an activation is sure to be short-lived, and to count its edits
+        return flow.save(rows.detach())
+    version, saved = _quantised_inputs.get(x, (None, ()))
+    if version != x._version:
+        saved = flow.save(rows.detach())
+        _quantised_inputs[x] = x._version, saved
+    return tuple(saved)
+
+
+def _check(model: nn.Module, layers: dict[str, nn.Linear]) -> None:
+    for name, module in model.named_modules():
+        if "base_layer" in dict(module.named_children()):
+            raise ArgumentError(
+                f"{unwrapped(name)} has a PEFT adapter. The engine quantises merged weights, "
+                "which a converted layer would not match; use exact_logprobs(dtype='fp8')"
+            )
+    if not layers:
+        raise ArgumentError("model has no torch.nn.Linear to convert")
+    for name, layer in layers.items():
+        if type(layer) not in (nn.Linear, Fp8Linear) or "forward" in vars(layer):
+            raise ArgumentError(
+                f"{name} is a {type(layer).__name__} that something else has changed; "
+                "call convert_to_fp8 before sharding or patching the model"
+            )
+
+
+def _round_weight_in_use(module: nn.Module) -> None:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    if module._parameters.get("weight") is None or {_round_result, _shadow_weight} & set(hooks):
+        return
+    if isinstance(module, nn.Embedding):
+        module.register_forward_hook(_round_result)  # the same, on far fewer rows
+    else:
+        module.register_forward_pre_hook(_shadow_weight)
+        module.register_forward_hook(_unshadow_weight, always_call=True)
+
+
+def _round_result(module: nn.Module, arguments: Any, result: Tensor) -> Tensor:
+    return rounded(result, _UNQUANTISED)
+
+
+def _shadow_weight(module: Any, arguments: Any) -> None:
+    """An instance's attribute hides the parameter, whose name and owner stay as they are."""
+    vars(module)["weight"] = rounded(module.weight, _UNQUANTISED)
+
+
+def _unshadow_weight(module: nn.Module, arguments: Any, result: Any) -> None:
+    vars(module).pop("weight", None)

@@ -1,0 +1,209 @@
+"""A back end that runs another's kernels on a trainer's tensors, and records them for autograd.
+
+So the decoder, which is written once, is also the trainer's forward pass. Gradients travel in fp32.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
+from rollout_engine.kernels.layout import Layout
+from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels, Matrix
+from rollout_engine.kernels.reference import rms_norm, rotate
+from rollout_engine.kernels.rounding import rounded
+from rollout_engine.training.flows import Flow, Fp8Flow, PlainFlow
+from rollout_engine.training.fp8_arithmetic import arithmetic_on
+from rollout_engine.training.operations import AddNorm, Defined, Linear, Stack
+
+
+@dataclass(frozen=True)
+class _Tracked(Quantised):
+    """Codes have no gradient, so a tensor without memory stands for them in the graph."""
+
+    stand_in: Tensor
+
+
+@dataclass(eq=False)
+class LiveMatrix:
+    """Holds on to the trainer's tensors, by their first rows. They are packed as they are used."""
+
+    shape: tuple[int, int, torch.dtype, bool, tuple[int, ...]]  # the arguments of `new_matrix`
+    weights: dict[int, Tensor] = field(default_factory=dict)
+    biases: dict[int, Tensor] = field(default_factory=dict)
+
+    def write_rows(self, first_row: int, rows: Operand) -> None:
+        self.weights[first_row] = plain(rows)
+
+    def write_bias(self, first_row: int, bias: Tensor) -> None:
+        self.biases[first_row] = bias
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [tensors[row] for tensors in (self.weights, self.biases) for row in sorted(tensors)]
+
+
+class Differentiable:
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, padding_id: int | None) -> None:
+        self.kernels = kernels
+        self.device = kernels.device
+        self._padding_id = padding_id
+        # bf16 keeps a GPU's backward pass on its tensor cores, and has the range that fp16 lacks.
+        narrow = self.device.type == "cuda" and dtype != torch.float32
+        self.backward_dtype = torch.bfloat16 if narrow else torch.float32
+        self._packed: dict[object, tuple[Matrix, LiveMatrix]] = {}
+
+    def new_matrix(
+        self,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        parts: Sequence[int] = (),
+    ) -> LiveMatrix:
+        return LiveMatrix((outputs, inputs, dtype, gated, tuple(parts or [outputs * (1 + gated)])))
+
+    def wait(self) -> None:
+        """Nothing has been copied."""
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        """A lookup has no arithmetic, so torch's has the engine's bits."""
+        assert isinstance(table, LiveMatrix)
+        rows = functional.embedding(tokens, table.weights[0], self._padding_id)
+        return rounded(rows, table.shape[2]).float()
+
+    def linear(self, x: Operand, matrix: Matrix) -> Tensor:
+        return plain(self._multiply(self.kernels.linear, x, matrix))
+
+    def linear_operand(self, x: Operand, matrix: Matrix) -> Operand:
+        return self._multiply(self.kernels.linear_operand, x, matrix)
+
+    def add_rms_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    ) -> Tensor:
+        return plain(self._norm(self.kernels.add_rms_norm, x, residual, weight, eps))
+
+    def norm_operand(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    ) -> Operand:
+        return self._norm(self.kernels.norm_operand, x, residual, weight, eps)
+
+    def _norm(
+        self,
+        kernel: Callable[..., Operand],
+        x: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+    ) -> Operand:
+        call = _Call(partial(kernel, eps=eps))
+        normed, total = AddNorm.apply(call, eps, x, residual, weight)
+        residual.copy_(total)
+        return call.tracked(normed)
+
+    def _multiply(self, kernel: Callable[..., Operand], x: Operand, matrix: Matrix) -> Operand:
+        assert isinstance(matrix, LiveMatrix)
+        _, _, dtype, gated, parts = matrix.shape
+        flow: Flow = PlainFlow(dtype, self.backward_dtype)
+        if dtype == FP8:
+            flow = Fp8Flow(arithmetic_on(self.device))
+        node = x.stand_in if isinstance(x, _Tracked) else plain(x)
+        values = x if isinstance(x, _Tracked) else node.detach().to(self.kernels.operand_dtype)
+        call = _Call(lambda: kernel(values, self._pack(matrix)))
+        stack = Stack(flow, parts, gated)
+        return call.tracked(Linear.apply(call, stack, flow.save(values), node, *matrix.parameters))
+
+    def _pack(self, live: LiveMatrix) -> Matrix:
+        """Matrices of one shape take turns in one buffer, so the model is never copied whole."""
+        key = (live.shape, bool(live.biases))
+        matrix, holder = self._packed.get(key) or (self.kernels.new_matrix(*live.shape), None)
+        if holder is not live:
+            for first_row, weight in live.weights.items():
+                matrix.write_rows(first_row, weight.detach())
+            for first_row, bias in live.biases.items():
+                matrix.write_bias(first_row, bias.detach())
+            self._packed[key] = matrix, live
+        return matrix
+
+
+class DifferentiableCache:
+    """For one pass over whole sequences, laid end to end. All layers share one layer's pages."""
+
+    def __init__(
+        self, kernels: Differentiable, shape: CacheShape, rotary: Tensor, layout: Layout
+    ) -> None:
+        self._cache = kernels.kernels.new_cache(replace(shape, layers=1), len(layout.pages), rotary)
+        self._cache.plan(layout)
+        self._definition = _Attention(
+            shape,
+            rotary[layout.positions].to(kernels.device),
+            layout.segments["rows"].tolist(),
+            kernels.kernels.kv_dtype,
+            kernels.backward_dtype,
+        )
+
+    def attention(
+        self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
+    ) -> Operand:
+        call = _Call(lambda *_: self._cache.attention(0, qkv, window, norm))
+        definition = partial(self._definition, window, norm.eps if norm else 0.0)
+        weights = (norm.query, norm.key) if norm else ()
+        return call.tracked(Defined.apply(call, definition, qkv, *weights))
+
+
+@dataclass(frozen=True)
+class _Attention:
+    shape: CacheShape
+    angles: Tensor
+    lengths: list[int]
+    stored: torch.dtype
+    computed: torch.dtype
+
+    def __call__(self, window: int | None, eps: float, qkv: Tensor, *norms: Tensor) -> Tensor:
+        shape = self.shape
+        heads = qkv.view(len(qkv), -1, shape.head_dim)
+        q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        if norms:
+            q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
+        k, v = (
+            rounded(x, self.stored).repeat_interleave(shape.heads // shape.kv_heads, dim=1)
+            for x in (rotate(k, self.angles), v)
+        )
+        pieces = (
+            x.to(self.computed).transpose(0, 1)[None].split(self.lengths, dim=2)
+            for x in (rotate(q, self.angles), k, v)
+        )
+        outputs = [_attend(q, k, v, window) for q, k, v in zip(*pieces, strict=True)]
+        return torch.cat(outputs, dim=2)[0].transpose(0, 1).flatten(1).float()
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    length = q.shape[2]
+    if window is None or window >= length:
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    visible = q.new_ones((length, length), dtype=torch.bool).tril().triu(1 - window)
+    return functional.scaled_dot_product_attention(q, k, v, visible)
+
+
+class _Call:
+    """One call of a kernel, whose result autograd sees in fp32."""
+
+    def __init__(self, kernel: Callable[..., Operand]) -> None:
+        self._kernel = kernel
+        self._quantised: Quantised | None = None
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        result = self._kernel(*arguments)
+        if isinstance(result, Tensor):
+            return result.float()
+        self._quantised = result
+        return result.scales.new_zeros(()).expand(result.codes.shape)
+
+    def tracked(self, node: Tensor) -> Operand:
+        result = self._quantised
+        return _Tracked(result.codes, result.scales, result.tiling, node) if result else node
