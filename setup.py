@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,9 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     if os.environ.get("ROLLOUT_ENGINE_EMULATE_AVX512"):  # for tests: 16 lanes on any processor
         INSTRUCTION_SETS["avx512"] = []
         MACROS.append(("ROLLOUT_EMULATE_AVX512", None))
+ZEN4_FLAGS = ["-mavx512bw", "-mavx512vbmi", "-mavx512bf16"]  # beyond avx512's; from GCC 10 on
+OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n"
+ZEN4_PROBE = 'int main(void) { return __builtin_cpu_supports("avx512bf16"); }\n'
 
 # Machine code for Ampere and Hopper, and PTX that the driver compiles for any later GPU.
 NVCC_FLAGS = ["-O3", "-std=c++17", "-shared", "-Xcompiler=-fPIC"]
@@ -44,16 +48,26 @@ class BuildNative(build_ext):
         if ext is move_pages:
             self.build_with_nvcc(ext)
             return
-        ext.extra_objects = [
-            self.compiler.compile(
+        sets = dict(INSTRUCTION_SETS)
+        if sets.get("avx512") and self.can_build(ZEN4_PROBE, ZEN4_FLAGS):
+            sets["zen4"] = [*sets["avx512"], *ZEN4_FLAGS]
+            ext.define_macros.append(("ROLLOUT_HAS_ZEN4", None))
+
+        def compile_for(name: str) -> str:
+            [built] = self.compiler.compile(
                 [f"csrc/cpu/isa/{name}.cpp"],
                 output_dir=self.build_temp,
                 include_dirs=ext.include_dirs,
-                extra_postargs=[*ext.extra_compile_args, *flags],
-            )[0]
-            for name, flags in INSTRUCTION_SETS.items()
-        ]
-        if not os.environ.get("ROLLOUT_ENGINE_NO_OPENMP") and self.has_openmp():
+                extra_postargs=[*ext.extra_compile_args, *sets[name]],
+            )
+            return str(built)
+
+        Path(self.build_temp, "csrc/cpu/isa").mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            ext.extra_objects = list(pool.map(compile_for, sets))
+        if not os.environ.get("ROLLOUT_ENGINE_NO_OPENMP") and self.can_build(
+            OPENMP_PROBE, ["-fopenmp"]
+        ):
             ext.extra_compile_args.append("-fopenmp")
             ext.extra_link_args.append("-fopenmp")
         super().build_extension(ext)
@@ -64,13 +78,13 @@ class BuildNative(build_ext):
         if subprocess.call([str(NVCC), *NVCC_FLAGS, *ext.sources, "-o", library]):
             raise CompileError("nvcc failed, so pages will be moved with torch")
 
-    def has_openmp(self) -> bool:
+    def can_build(self, source: str, flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.c")
-            probe.write_text("#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n")
+            probe.write_text(source)
             try:
-                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
-                self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"])
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=flags)
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=flags)
             except (CompileError, LinkError):
                 return False
         return True

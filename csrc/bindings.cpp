@@ -73,7 +73,7 @@ void bind_program(py::module_& module) {
   program.def(py::init<Device&>(), py::keep_alive<1, 2>());
   program.def("run", &Program::run, WithoutGil());
   def_keeping<2, 3, 4>(program, "embed", &Program::embed);
-  def_keeping<2, 3>(program, "round_to_fp8", &Program::round_to_fp8);
+  def_keeping<2, 3>(program, "quantise_operand", &Program::quantise_operand);
   def_keeping<2, 3, 4>(program, "linear", &Program::linear);
   def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
   def_keeping<2, 3, 6, 7, 9>(program, "attention", &Program::attention);
@@ -111,6 +111,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Matrix>(module, "Matrix")
       .def(py::init<Device&, int, int, ElementType, bool>(), py::keep_alive<1, 2>())
       .def_property_readonly("storage_bytes", &Matrix::storage_bytes)
+      .def_property_readonly("operand_size", &Matrix::operand_size)
       .def("bind", &Matrix::bind, py::keep_alive<1, 2>())
       .def("bind_scales", &Matrix::bind_scales, py::keep_alive<1, 2>())
       .def("write_rows", &Matrix::write_rows, WithoutGil())

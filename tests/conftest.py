@@ -23,14 +23,19 @@ def pytest_report_header():
     return f"instruction sets: {', '.join(_native.instruction_sets())}"
 
 
-@pytest.fixture(params=_native.instruction_sets())
+# zen4 is avx512 with other FP8 products, so where both run, only test_fp8.py takes both.
+SETS = _native.instruction_sets()
+SETS = [name for name in SETS if name != "avx512" or "zen4" not in SETS]
+
+
+@pytest.fixture(params=SETS)
 def instruction_set(request, monkeypatch):
     """Runs a test on each instruction set that this processor has."""
     monkeypatch.setenv("ROLLOUT_ENGINE_ISA", request.param)
     return request.param
 
 
-@pytest.fixture(params=[*_native.instruction_sets(), "reference"])
+@pytest.fixture(params=[*SETS, "reference"])
 def backend(request, monkeypatch):
     """The same, and on the reference back end."""
     if request.param == "reference":

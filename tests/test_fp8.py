@@ -31,8 +31,9 @@ WIDE = {"hidden_size": 132, "intermediate_size": 270}
 ALL_CODES = torch.arange(256, dtype=torch.uint8).view(FP8)
 
 
-@pytest.fixture
-def isa(instruction_set):
+@pytest.fixture(params=_native.instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("ROLLOUT_ENGINE_ISA", request.param)
     arithmetic_on.cache_clear()
     yield
     arithmetic_on.cache_clear()
@@ -70,8 +71,12 @@ def test_every_code_widens_exactly(isa):
     cpu = CpuKernels(1)
     matrix = cpu.new_matrix(256, 1, FP8)
     matrix.write_rows(0, Quantised(finite.view(256, 1), torch.ones(2, 1), BLOCKS))
-    for rows in (1, 5):
+    for rows in (1, 5, 30):
         assert cpu.linear(torch.full((rows, 1), 448.0), matrix)[-1].equal(448 * finite.float())
+
+    activations, identity = fp8_checks.codes_and_ties(), cpu.new_matrix(128, 128, FP8)
+    identity.write_rows(0, Quantised(torch.eye(128).to(FP8), torch.ones(1, 1), BLOCKS))
+    assert cpu.linear(activations, identity).equal(activations.to(FP8).float())
 
 
 @pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.float16, FP8])

@@ -57,6 +57,13 @@ std::vector<const KernelTable*> supported_kernels() {
 #else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
 #endif
+#if defined(ROLLOUT_HAS_ZEN4)
+  // Not on Intel's, which have these instructions, but where they are not known to pay.
+  if (avx512 && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") &&
+      __builtin_cpu_supports("avx512vbmi")) {
+    tables.push_back(&kZen4Kernels);
+  }
+#endif
   if (avx512) tables.push_back(&kAvx512Kernels);
   if (avx2) tables.push_back(&kAvx2Kernels);
 #endif

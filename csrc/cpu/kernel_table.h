@@ -23,9 +23,13 @@ static constexpr int bytes_of(ElementType type) {
   return type == ElementType::kFloat32 ? 4 : type == ElementType::kFp8 ? 1 : 2;
 }
 
+static constexpr int64_t fp8_operand_size(int64_t inputs) {
+  return inputs + ceil_div(inputs, kFp8Block);
+}
+
 // Weights as [panel][input][2 * lanes]: a panel holds two vectors of outputs for every input.
 // In a gated matrix the first vector is the gate's and the second the up projection's.
-// bfloat16 and FP8 interleave the two, so that shifts and masks separate them.
+// bfloat16 interleaves the two, so that one shift and one mask widen them. For FP8, see Fp8Row.
 struct Panels {
   const char* data;
   const float* bias;  // [panel][2 * lanes], or null
@@ -109,8 +113,8 @@ struct KernelTable {
 
   void (*quantise)(const Band& band);
   void (*dequantise)(const Band& band);
-  // Both in turn, on a row of activations.
-  void (*round_to_fp8)(const float* x, int size, float* y);
+  // A row of activations, as a product with FP8 weights takes it.
+  void (*quantise_operand)(const float* x, int size, float* y);
 
   void (*store_kv)(const AttentionLayer& layer, const float* qkv, int kv_head, int position,
                    int slot);
@@ -128,5 +132,6 @@ struct KernelTable {
 extern const KernelTable kPortableKernels;
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kAvx512Kernels;
+extern const KernelTable kZen4Kernels;
 
 }  // namespace rollout

@@ -11,7 +11,8 @@ Matrix::Matrix(Device& device, int outputs, int inputs, ElementType type, bool g
   require(outputs > 0 && inputs > 0, "a matrix needs rows and columns");
   panel_count_ = ceil_div(outputs, gated ? lanes_ : 2 * lanes_);
   panels_ = {nullptr, nullptr, 0, inputs, outputs, type, gated, nullptr, nullptr};
-  panels_.panel_bytes = int64_t(inputs) * 2 * lanes_ * bytes_of(type);
+  const int step = type == ElementType::kFp8 ? 2 : 1;  // some kernels take two inputs at a time
+  panels_.panel_bytes = round_up(inputs, step) * 2 * lanes_ * bytes_of(type);
 }
 
 void Matrix::bind(Span<uint8_t> storage) {

@@ -14,6 +14,9 @@ class Matrix {
   Matrix(Device& device, int outputs, int inputs, ElementType type, bool gated);
 
   int64_t storage_bytes() const { return panel_count_ * panels_.panel_bytes; }
+  int64_t operand_size() const {
+    return panels_.type == ElementType::kFp8 ? fp8_operand_size(panels_.inputs) : panels_.inputs;
+  }
   // `storage` must be zeroed: the last panel's spare columns are multiplied too.
   void bind(Span<uint8_t> storage);
 

@@ -56,17 +56,18 @@ void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {
       });
 }
 
-void Program::round_to_fp8(Grid<float> x, Grid<float> y) {
-  use(x, y.columns);
-  use(y, x.columns);
-  operations_.push_back([=, round = device_.kernels().round_to_fp8](Worker& worker, int64_t rows) {
-    for_each_row(worker, rows, [&](int64_t row) { round(x.row(row), x.columns, y.row(row)); });
+void Program::quantise_operand(Grid<float> x, Grid<float> y) {
+  use(x, x.columns);
+  use(y, fp8_operand_size(x.columns));
+  operations_.push_back([=, quantise = device_.kernels().quantise_operand](Worker& worker,
+                                                                           int64_t rows) {
+    for_each_row(worker, rows, [&](int64_t row) { quantise(x.row(row), x.columns, y.row(row)); });
   });
 }
 
 void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {
   use(matrix);
-  use(x, matrix.panels().inputs);
+  use(x, matrix.operand_size());
   use(y, matrix.panels().outputs);
   operations_.push_back([=, &matrix](Worker& worker, int64_t rows) {
     const KernelTable& kernels = matrix.device().kernels();

@@ -21,8 +21,8 @@ class Program {
   explicit Program(Device& device) : device_(device) {}
 
   void embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y);
-  // What an FP8 matrix takes: the values that quantised activations stand for.
-  void round_to_fp8(Grid<float> x, Grid<float> y);
+  // What an FP8 matrix takes, in rows of its operand_size().
+  void quantise_operand(Grid<float> x, Grid<float> y);
   void linear(Grid<float> x, const Matrix& matrix, Grid<float> y);
   void add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,
                     float eps, Grid<float> y);

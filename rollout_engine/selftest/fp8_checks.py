@@ -47,7 +47,7 @@ def quantiser(subject: Subject) -> Figures:
 def linear(subject: Subject) -> Figures:
     """Modules that end inside a block, and inputs that do."""
     kernels, reference, errors = subject.kernels(FP8), ReferenceKernels(), []
-    cases = [((133, 5, 9), 300, False), ((133, 133), 140, True)]
+    cases = [((133, 5, 9), 301, False), ((133, 133), 140, True)]
     if not subject.interpreted:
         cases += [((4096, 1024, 1024), 4096, False), ((1536, 1536), 576, True)]
     for parts, inputs, gated in cases:
@@ -56,7 +56,7 @@ def linear(subject: Subject) -> Figures:
         y = kernels.linear(subject.put(x), matrix)
         expected = reference.linear(x.float(), _filled(reference, parts, inputs, gated))
         errors.append(error_within(y, expected, _tolerance(subject) + torch.finfo(y.dtype).eps))
-        for count in (1, 2, 3, 17, 33, 65, 129):
+        for count in (1, 2, 3, 5, 17, 33, 65, 129):
             part = kernels.linear(subject.put(x[7 : 7 + count]), matrix)
             require(part.equal(y[7 : 7 + count]), f"{count} rows have the bits they have among 300")
     return {"error": max(errors)}

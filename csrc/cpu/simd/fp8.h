@@ -92,14 +92,5 @@ void dequantise(const Band& band) {
   }
 }
 
-void round_to_fp8(const float* x, int size, float* y) {
-  for (int first = 0; first < size; first += kFp8Block) {
-    const int width = min(kFp8Block, size - first);
-    uint8_t codes[kFp8Block];
-    float scale = quantise_block(x + first, 1, width, width, codes);
-    dequantise({y + first, codes, &scale, 1, width, false});
-  }
-}
-
 }  // namespace
 }  // namespace rollout

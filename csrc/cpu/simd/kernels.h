@@ -12,8 +12,8 @@ namespace rollout {
 namespace {
 
 constexpr KernelTable make_table(const char* name) {
-  return {name,         kLanes,   pack,       panels_per_task, matmul,   embed,
-          add_rms_norm, quantise, dequantise, round_to_fp8,    store_kv, attend_scratch_bytes,
+  return {name,         kLanes,   pack,       panels_per_task,  matmul,   embed,
+          add_rms_norm, quantise, dequantise, quantise_operand, store_kv, attend_scratch_bytes,
           attend,       peak,     sum_exp,    noisy_argmax};
 }
 

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "cpu/simd/formats.h"
+#include "cpu/simd/fp8_row.h"
 
 namespace rollout {
 namespace {
@@ -39,22 +39,16 @@ ROLLOUT_INLINE Words load_as(const uint8_t* source) {
   }
 }
 
-template <class Vector>
-ROLLOUT_INLINE void store_masked(uint8_t* target, Vector bits, Vector mask) {
-  const Vector merged = (load<Vector>(target) & ~mask) | (bits & mask);
-  memcpy(target, &merged, sizeof merged);
-}
-
 // Writes one of an input's two vectors of outputs (see Panels).
 template <ElementType To>
-ROLLOUT_INLINE void store_half(uint8_t* target, int half, Words bits, Words mask) {
+ROLLOUT_INLINE void store_half(uint8_t* panel, int64_t input, int half, Words bits, Words mask) {
+  [[maybe_unused]] uint8_t* target = panel + input * 2 * kLanes * bytes_of(To);
   if constexpr (To == ElementType::kFloat32) {
     store_masked(target + half * sizeof(Words), bits, mask);
   } else if constexpr (To == ElementType::kBFloat16) {
     store_masked(target, bits << 16 * half, (mask & 0xffff) << 16 * half);
   } else if constexpr (To == ElementType::kFp8) {
-    store_masked(target, __builtin_convertvector(bits << 8 * half, Shorts),
-                 __builtin_convertvector((mask & 0xff) << 8 * half, Shorts));
+    Fp8Row::write(panel, input, half, bits, mask);
   } else {
     store_masked(target + half * sizeof(Shorts), __builtin_convertvector(bits, Shorts),
                  __builtin_convertvector(mask, Shorts));
@@ -63,7 +57,7 @@ ROLLOUT_INLINE void store_half(uint8_t* target, int half, Words bits, Words mask
 
 template <ElementType From, ElementType To>
 void pack_as(const LaneRun run, int inputs) {
-  constexpr int kFromBytes = bytes_of(From), kInputBytes = 2 * kLanes * bytes_of(To);
+  constexpr int kFromBytes = bytes_of(From);
   const uint8_t* rows[kLanes];
   Words mask{};
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -85,7 +79,7 @@ void pack_as(const LaneRun run, int inputs) {
     transpose(square);
     ROLLOUT_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      store_half<To>(run.panel + int64_t(first + i) * kInputBytes, run.half, square[i], mask);
+      store_half<To>(run.panel, first + i, run.half, square[i], mask);
     }
   }
   for (; first < inputs; ++first) {
@@ -93,8 +87,7 @@ void pack_as(const LaneRun run, int inputs) {
     for (int i = 0; i < kLanes; ++i) {
       memcpy(column + i * kFromBytes, rows[i] + first * kFromBytes, kFromBytes);
     }
-    store_half<To>(run.panel + int64_t(first) * kInputBytes, run.half, load_as<From, To>(column),
-                   mask);
+    store_half<To>(run.panel, first, run.half, load_as<From, To>(column), mask);
   }
 }
 

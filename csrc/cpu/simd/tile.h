@@ -9,9 +9,14 @@
 namespace rollout {
 namespace {
 
+struct Fused {
+  static ROLLOUT_INLINE Floats broadcast(const float* factor) { return splat(*factor); }
+  static ROLLOUT_INLINE void add_product(Floats& sum, Floats a, Floats b) { fma_into(sum, a, b); }
+};
+
 // Readers widen one row of the right-hand operand to fp32, in registers.
 template <ElementType Type, int Count>
-struct PlainRow {
+struct PlainRow : Fused {
   static constexpr int kVectors = Count, kBytes = Count * kLanes * bytes_of(Type);
   static ROLLOUT_INLINE void read(const char* row, Floats* out) {
     ROLLOUT_UNROLL
@@ -29,7 +34,7 @@ template <ElementType Type>
 struct PanelRow : PlainRow<Type, 2> {};
 
 template <>
-struct PanelRow<ElementType::kBFloat16> {
+struct PanelRow<ElementType::kBFloat16> : Fused {
   static constexpr int kVectors = 2, kBytes = 2 * kLanes * 2;
   static ROLLOUT_INLINE void read(const char* row, Floats* out) {
     Words pairs = load<Words>(row);
@@ -38,16 +43,6 @@ struct PanelRow<ElementType::kBFloat16> {
 #endif
     out[0] = Floats(pairs << 16);
     out[1] = Floats(pairs & 0xffff0000u);
-  }
-};
-
-template <>
-struct PanelRow<ElementType::kFp8> {
-  static constexpr int kVectors = 2, kBytes = 2 * kLanes;
-  static ROLLOUT_INLINE void read(const char* row, Floats* out) {
-    const Shorts pairs = load<Shorts>(row);
-    out[0] = widen_shifted_fp8(SignedShorts(pairs << 8) >> 1);
-    out[1] = widen_shifted_fp8(SignedShorts(pairs) >> 1);
   }
 };
 
@@ -116,9 +111,9 @@ struct Tile {
       Reader::read(row, b);
       ROLLOUT_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Floats factor = splat(inputs[r][k]);
+        const Floats factor = Reader::broadcast(inputs[r] + k);
         ROLLOUT_UNROLL
-        for (int v = 0; v < kVectors; ++v) fma_into(sums[r][v], factor, b[v]);
+        for (int v = 0; v < kVectors; ++v) Reader::add_product(sums[r][v], factor, b[v]);
       }
     }
     ROLLOUT_UNROLL

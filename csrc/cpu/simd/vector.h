@@ -73,6 +73,12 @@ ROLLOUT_INLINE void store_some(float* target, Floats v, int count) {
   for (int i = 0; i < count; ++i) target[i] = lanes[i];
 }
 
+template <class Vector>
+ROLLOUT_INLINE void store_masked(uint8_t* target, Vector bits, Vector mask) {
+  const Vector merged = (load<Vector>(target) & ~mask) | (bits & mask);
+  memcpy(target, &merged, sizeof merged);
+}
+
 ROLLOUT_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #if defined(ROLLOUT_INTRINSIC)
   return ROLLOUT_INTRINSIC(fmadd_ps)(a, b, c);

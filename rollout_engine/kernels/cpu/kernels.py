@@ -144,7 +144,8 @@ class CpuKernels:
         assert isinstance(matrix, CpuMatrix)
         x = plain(x)
         if matrix.scales:
-            x = self._launcher.launch(_native.Program.round_to_fp8, (len(x), matrix.inputs), x)
+            shape = (len(x), matrix.native.operand_size)
+            x = self._launcher.launch(_native.Program.quantise_operand, shape, x)
         shape = (len(x), matrix.outputs)
         return self._launcher.launch(_native.Program.linear, shape, x, matrix.native)
 
