@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from bench import MODEL
@@ -16,17 +16,37 @@ from bench.checkpoint import Checkpoint
 from bench.paired import run_cases
 from bench.workloads import WORKLOADS
 from rollout_engine import GroupTensors, RolloutEngine
+from rollout_engine.kernels.fp8 import GROUPS, quantise, quantise_weight
 from rollout_engine.training import convert_to_fp8, exact_logprobs, mismatch_report
 
 PLOT = Path("build/bench/mismatch.png")
 EDGES = (0, 64, 128, 256, 512, 1024)  # of the table's positions
-Scorer = Callable[[GroupTensors], Tensor]
+Trainer = tuple[Callable[[], Any], Callable[[Any, GroupTensors], Tensor]]  # makes, and scores
 
 
-@cache
-def trainer(converted: bool) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(MODEL).float()
-    return convert_to_fp8(model) if converted else model
+def unconverted() -> Any:
+    return AutoModelForCausalLM.from_pretrained(MODEL).float()
+
+
+def converted() -> Any:
+    return convert_to_fp8(unconverted())
+
+
+def rounded(inputs_too: bool) -> Any:
+    """FP8's values in the forward pass, under a backward pass in fp32."""
+
+    def round_input(layer: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        [x] = arguments
+        values = quantise(x.detach().flatten(0, -2), GROUPS).dequantise().view(x.shape)
+        return values + (x - x.detach())
+
+    model = unconverted()
+    for layer in model.model.layers.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight.data = quantise_weight(layer.weight, quantise).dequantise()
+            if inputs_too:
+                layer.register_forward_pre_hook(round_input)
+    return model
 
 
 @cache
@@ -41,29 +61,30 @@ def rollouts(dtype: str, n: int, tokens: int, kv_dtype: str = "auto") -> list[Gr
     return [group.to_tensors() for group in groups]
 
 
-def by_transformers(batch: GroupTensors, converted: bool = False) -> Tensor:
+def by_transformers(model: Any, batch: GroupTensors) -> Tensor:
     kept = batch.completion_ids.shape[1] + 1
-    logits = trainer(converted)(batch.input_ids, use_cache=False, logits_to_keep=kept).logits
+    logits = model(batch.input_ids, use_cache=False, logits_to_keep=kept).logits
     logprobs: Tensor = logits[:, :-1].log_softmax(-1).gather(2, batch.completion_ids[..., None])
     return logprobs[..., 0]
 
 
-def exactly(batch: GroupTensors, dtype: str) -> Tensor:
-    logprobs = exact_logprobs(trainer(False), batch.input_ids, batch.attention_mask, dtype=dtype)
+def exactly(model: Any, batch: GroupTensors, dtype: str = "fp8") -> Tensor:
+    logprobs = exact_logprobs(model, batch.input_ids, batch.attention_mask, dtype=dtype)
     return logprobs[:, -batch.completion_ids.shape[1] :]
 
 
-TRAINERS: dict[str, Scorer] = {
-    "unconverted": by_transformers,
-    "converted": partial(by_transformers, converted=True),
-    "exact": partial(exactly, dtype="fp8"),
+TRAINERS: dict[str, Trainer] = {
+    "unconverted": (unconverted, by_transformers),
+    "converted": (converted, by_transformers),
+    "exact": (unconverted, exactly),
 }
 
 
 @torch.no_grad()
-def gaps(name: str, batches: list[GroupTensors], scorer: Scorer) -> Tensor:
+def gaps(name: str, batches: list[GroupTensors], trainer: Trainer) -> Tensor:
     """Prints a row of the table, and returns the mean gap at each position."""
-    theirs = torch.cat([scorer(batch) for batch in batches])
+    model = trainer[0]()
+    theirs = torch.cat([trainer[1](model, batch) for batch in batches])
     ours = torch.cat([batch.tempered_logprobs for batch in batches])
     by_position, report = (theirs - ours).abs().mean(0), mismatch_report(theirs, ours)
     edges = [edge for edge in EDGES if edge <= len(by_position)]
@@ -75,8 +96,8 @@ def gaps(name: str, batches: list[GroupTensors], scorer: Scorer) -> Tensor:
 def mismatch() -> None:
     figure = Figure(figsize=(7, 3.5), layout="constrained")
     axes, width = figure.subplots(), 32
-    for name, scorer in TRAINERS.items():
-        means = gaps(name, rollouts("fp8", 1, EDGES[-1]), scorer).view(-1, width).mean(1)
+    for name, trainer in TRAINERS.items():
+        means = gaps(name, rollouts("fp8", 1, EDGES[-1]), trainer).view(-1, width).mean(1)
         axes.plot(range(width // 2, EDGES[-1], width), means, ".-", label=name)
     axes.set(xlabel="position in the completion", ylabel="mean |trainer - rollout| log-prob.")
     axes.legend(title="FP8 rollouts; the trainer is", frameon=False, ncols=3, loc=(0.3, 0.1))
@@ -87,31 +108,32 @@ def mismatch() -> None:
 
 def caches() -> None:
     for kv_dtype in ("float32", "float16", "bfloat16", "fp8"):
-        gaps(kv_dtype, rollouts("bfloat16", 1, 256, kv_dtype), by_transformers)
+        gaps(kv_dtype, rollouts("bfloat16", 1, 256, kv_dtype), TRAINERS["unconverted"])
 
 
-def gradient(scorer: Scorer) -> Tensor:
-    """Of a GRPO step in which each group's longer rollouts are the better ones."""
-    for batch in rollouts("fp8", 4, 96):
-        ranks = batch.completion_mask.sum(1).argsort(stable=True).argsort().float()
-        advantages = (ranks - ranks.mean())[:, None]
-        (scorer(batch) * batch.completion_mask * advantages).sum().backward()
-    model = next(m for m in (trainer(False), trainer(True)) if m.lm_head.weight.grad is not None)
-    flat = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
-    model.zero_grad()
-    return flat.double()
+def gradient(trainer: Trainer) -> Tensor:
+    """Of a GRPO step with arbitrary advantages."""
+    model, advantages = trainer[0](), torch.linspace(-1, 1, 4)[:, None]
+    for batch in rollouts("fp8", 4, 96)[:4]:
+        (trainer[1](model, batch) * batch.completion_mask * advantages).sum().backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
 def gradients() -> None:
-    expected = gradient(by_transformers)
-    scorers = {"converted": TRAINERS["converted"], "exact, fp8": TRAINERS["exact"]}
-    for name, scorer in (scorers | {"exact, float32": partial(exactly, dtype="float32")}).items():
-        ours = gradient(scorer)
-        cosine, norms = (
-            ours @ expected / ours.norm() / expected.norm(),
-            ours.norm() / expected.norm(),
-        )
-        print(f"  {name}: cosine {cosine:.6f}, {norms:.3f} of the norm", flush=True)
+    def cosine(a: Tensor, b: Tensor) -> str:
+        return f"{torch.cosine_similarity(a.double(), b.double(), dim=0):.6f}"
+
+    expected = gradient(TRAINERS["unconverted"])
+    for name, trainer in {
+        "exact, float32": (unconverted, partial(exactly, dtype="float32")),
+        "exact, fp8": TRAINERS["exact"],
+        "FP8 weights alone": (partial(rounded, inputs_too=False), by_transformers),
+    }.items():
+        print(f"  {name}: {cosine(gradient(trainer), expected)}", flush=True)
+    forward = gradient((partial(rounded, inputs_too=True), by_transformers))
+    both = gradient(TRAINERS["converted"])
+    print(f"  FP8 forward pass alone: {cosine(forward, expected)}")
+    print(f"  converted: {cosine(both, expected)}; against the last: {cosine(both, forward)}")
 
 
 if __name__ == "__main__":

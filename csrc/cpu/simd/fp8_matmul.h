@@ -11,6 +11,8 @@ namespace rollout {
 namespace {
 
 constexpr int kBlockSteps = kFp8Block / Fp8Row::kInputs;
+// Widening leaves time to prefetch, so even one row gains nothing from reading panels in turn.
+constexpr int kLeadBytes = 8192;
 constexpr int kWidenedRows = 8 * kMatmulRows;  // their totals stay in L1, beside a widened block
 
 void quantise_operand(const float* x, int size, float* y) {
@@ -30,25 +32,11 @@ class Fp8Product {
         stride_(fp8_operand_size(weights.inputs)),
         steps_(ceil_div(weights.inputs, Fp8Row::kInputs)) {}
 
-  template <int Rows>
-  void stream(int first, int count, float* y) const {
-    Floats totals[kStreamedPanels][2 * Rows] = {};
-    for (int step = 0; step < steps_; step += kBlockSteps) {
-      Floats sums[kStreamedPanels][2 * Rows];
-      const int end = step + depth(step);
-      stream_steps<Rows, Fp8Row>(weights_, first, count, x_, stride_, step, end, sums);
-      for (int p = 0; p < count; ++p) {
-        add_scaled(scales_of(first + p, step), step, 0, Rows, sums[p], totals[p]);
-      }
-    }
-    for (int p = 0; p < count; ++p) finish_tile(weights_, first + p, totals[p], Rows, y);
-  }
-
   // Rows for several tiles share the widening of each block. One tile widens it in registers.
   void multiply(int panel, int rows, float* y) const {
     const char* data = weights_.data + panel * weights_.panel_bytes;
     const int passes = ceil_div(rows, kMatmulRows);
-    Lookahead lookahead = passes == 1 ? Lookahead(data + kLatencyBytes, 1)
+    Lookahead lookahead = passes == 1 ? Lookahead(data + kLeadBytes, 1)
                                       : Lookahead(data + weights_.panel_bytes,
                                                   passes * WidenedFp8Row::kBytes / Fp8Row::kBytes);
     const int height = ceil_div(rows, ceil_div(rows, kWidenedRows));

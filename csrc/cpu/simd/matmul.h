@@ -7,10 +7,28 @@
 namespace rollout {
 namespace {
 
+constexpr int kStreamedRows = 3, kStreamedPanels = 6;
+
+// A few rows are bound by memory, and the hardware prefetcher fetches more when it follows several
+// streams. So take a short stretch of each panel in turn; software prefetches only get in its way.
 template <int Rows, class Reader>
-void stream_panels(const Panels& weights, int first, int count, const float* x, float* y) {
-  Floats sums[kStreamedPanels][2 * Rows];
-  stream_steps<Rows, Reader>(weights, first, count, x, weights.inputs, 0, weights.inputs, sums);
+__attribute__((noinline)) void stream_panels(const Panels& weights, int first, int count,
+                                             const float* x, float* y) {
+  constexpr int kStretch = 8;
+  Floats sums[kStreamedPanels][2 * Rows] = {};
+  NoLookahead none;
+  const auto add_stretch = [&](int k, int depth) __attribute__((always_inline)) {
+    const char* data = weights.data + first * weights.panel_bytes + int64_t(k) * Reader::kBytes;
+    for (int p = 0; p < count; ++p, data += weights.panel_bytes) {
+      Tile<Rows, Reader> tile;
+      tile.for_each([&](Floats& sum, int r, int v) { sum = sums[p][2 * r + v]; });
+      tile.accumulate(x + k, weights.inputs, data, depth, none);
+      tile.for_each([&](Floats sum, int r, int v) { sums[p][2 * r + v] = sum; });
+    }
+  };
+  int k = 0;
+  for (; k + kStretch <= weights.inputs; k += kStretch) add_stretch(k, kStretch);
+  add_stretch(k, weights.inputs - k);
   for (int p = 0; p < count; ++p) finish_tile(weights, first + p, sums[p], Rows, y);
 }
 
@@ -18,6 +36,7 @@ void stream_panels(const Panels& weights, int first, int count, const float* x, 
 template <class Reader>
 void multiply_panel(const Panels& weights, int panel, const float* x, int rows, float* y) {
   const char* data = weights.data + panel * weights.panel_bytes;
+  constexpr int kLatencyBytes = 3072;  // all the lead that a single pass needs
   const int passes = ceil_div(rows, kMatmulRows), inputs = weights.inputs;
   Lookahead lookahead(data + (passes == 1 ? kLatencyBytes : weights.panel_bytes), passes);
   for_each_tile<kMatmulRows>(rows, [&](auto height, int64_t first) {
@@ -35,9 +54,7 @@ void matmul(const Panels& weights, int first, int count, const float* x, int row
     constexpr ElementType kType = decltype(type)::value;
     if constexpr (kType == ElementType::kFp8) {
       const Fp8Product product(weights, x);
-      if (rows > kStreamedRows) return product.multiply(first, rows, y);
-      with_constant<kStreamedRows>(
-          rows, [&](auto height) { product.stream<decltype(height)::value>(first, count, y); });
+      for (int panel = first; panel < first + count; ++panel) product.multiply(panel, rows, y);
     } else {
       if (rows > kStreamedRows) return multiply_panel<PanelRow<kType>>(weights, first, x, rows, y);
       with_constant<kStreamedRows>(rows, [&](auto height) {

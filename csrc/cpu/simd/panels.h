@@ -1,4 +1,4 @@
-// The passes over panels of weights that products of every type are made of.
+// What products of every type share: a tile's pass over a panel of weights, and its results.
 #pragma once
 
 #include "cpu/simd/tile.h"
@@ -8,8 +8,6 @@ namespace {
 
 // Two accumulators a row, beside two weight vectors, a broadcast and a mask.
 constexpr int kMatmulRows = kLanes == 16 ? 12 : 6;
-constexpr int kStreamedRows = 3, kStreamedPanels = 6;
-constexpr int kLatencyBytes = 3072;  // all the lead that a single pass needs
 
 ROLLOUT_INLINE Floats silu(Floats x) {
   const Floats decay = exp_nonpositive(x < 0 ? x : -x);
@@ -38,30 +36,6 @@ __attribute__((noinline)) void multiply_tile(const float* x, int64_t stride, con
   tile.clear();
   tile.accumulate(x, stride, panel, depth, lookahead);
   tile.for_each([&](Floats sum, int r, int v) { sums[2 * r + v] = sum; });
-}
-
-// A few rows are bound by memory, and the hardware prefetcher fetches more when it follows several
-// streams. So take a short stretch of each panel in turn; software prefetches only get in its way.
-// Sums the steps [begin, end) into sums[panel][row][vector].
-template <int Rows, class Reader>
-__attribute__((noinline)) void stream_steps(const Panels& weights, int first, int count,
-                                            const float* x, int64_t stride, int begin, int end,
-                                            Floats (*__restrict sums)[2 * Rows]) {
-  constexpr int kStretch = Reader::kBytes == 2 * kLanes ? 16 : 8;
-  memset(sums, 0, count * sizeof *sums);
-  NoLookahead none;
-  const auto add_stretch = [&](int k, int depth) __attribute__((always_inline)) {
-    const char* data = weights.data + first * weights.panel_bytes + int64_t(k) * Reader::kBytes;
-    for (int p = 0; p < count; ++p, data += weights.panel_bytes) {
-      Tile<Rows, Reader> tile;
-      tile.for_each([&](Floats& sum, int r, int v) { sum = sums[p][2 * r + v]; });
-      tile.accumulate(x + k, stride, data, depth, none);
-      tile.for_each([&](Floats sum, int r, int v) { sums[p][2 * r + v] = sum; });
-    }
-  };
-  int k = begin;
-  for (; k + kStretch <= end; k += kStretch) add_stretch(k, kStretch);
-  if (k < end) add_stretch(k, end - k);
 }
 
 }  // namespace
