@@ -124,11 +124,12 @@ def gradients() -> None:
         return f"{torch.cosine_similarity(a.double(), b.double(), dim=0):.6f}"
 
     expected = gradient(TRAINERS["unconverted"])
-    for name, trainer in {
+    trainers: dict[str, Trainer] = {
         "exact, float32": (unconverted, partial(exactly, dtype="float32")),
         "exact, fp8": TRAINERS["exact"],
         "FP8 weights alone": (partial(rounded, inputs_too=False), by_transformers),
-    }.items():
+    }
+    for name, trainer in trainers.items():
         print(f"  {name}: {cosine(gradient(trainer), expected)}", flush=True)
     forward = gradient((partial(rounded, inputs_too=True), by_transformers))
     both = gradient(TRAINERS["converted"])
