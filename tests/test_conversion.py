@@ -103,6 +103,13 @@ def test_gradient_checkpointing_changes_nothing(reentrant):
     assert all(map(torch.equal, gradients(model), expected))
 
 
+def test_a_compiled_model():
+    model = convert_to_fp8(nn.Sequential(nn.LayerNorm(9), nn.Linear(9, 5)))
+    model[0].weight.data = randn(9)
+    x = randn(3, 9)
+    assert torch.compile(model, backend="aot_eager")(x).equal(model(x))
+
+
 def test_autocast_bf16_frozen_weights_and_no_rows():
     model = convert_to_fp8(make_model())
     layer = model.model.layers[0].mlp.up_proj

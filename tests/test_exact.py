@@ -78,6 +78,14 @@ def test_values_and_gradients_are_transformers(kind):
     assert_close(gradients(model, ours), gradients(model, theirs))
 
 
+def test_a_later_pad_id_and_autocast_change_no_gradient():
+    model = make_model()
+    expected = gradients(model, exact_logprobs(model, IDS, MASK))
+    model.config.pad_token_id = 5
+    with torch.autocast("cpu"):
+        assert all(map(torch.equal, gradients(model, exact_logprobs(model, IDS, MASK)), expected))
+
+
 def test_fp8_gradients_are_the_converted_model_s():
     model = make_model("qwen2", num_hidden_layers=1)
     ours = gradients(model, exact_logprobs(model, IDS, dtype="fp8") * MASK[:, 1:])

@@ -34,7 +34,7 @@ class Quantised:
         return Quantised(self.codes.T, self.scales.T, self.tiling[::-1])
 
     def dequantise(self) -> Tensor:
-        return self.codes.float() * _spread(self.scales, self.tiling, self.codes.shape)
+        return self.codes.float().mul_(_spread(self.scales, self.tiling, self.codes.shape))
 
 
 Operand: TypeAlias = Tensor | Quantised
@@ -48,12 +48,13 @@ def plain(operand: Operand) -> Tensor:
 
 
 def quantise(x: Tensor, tiling: Tiling) -> Quantised:
-    """A NaN or an infinity spoils its block's scale, and so every product with that block."""
+    """A NaN or an infinity makes its block's scale NaN, and so every product with that block."""
     x, (height, width) = x.float(), tiling
     padded = functional.pad(x.abs(), (0, -x.shape[1] % width, 0, -x.shape[0] % height))
     rows, columns = scales_shape(x.shape, tiling)
     peaks = padded.reshape(rows, height, columns, width).amax((1, 3))
     scales = peaks.clamp(min=LEAST_PEAK) * (1 / LARGEST)  # torch on a GPU would not divide
+    scales += scales - scales  # turns infinity into NaN
     codes = (x / _spread(scales, tiling, x.shape)).clamp(-LARGEST, LARGEST).to(FP8)
     return Quantised(codes, scales, tiling)
 
@@ -100,5 +101,7 @@ class WeightScales:
 
 def _spread(scales: Tensor, tiling: Tiling, shape: Sequence[int]) -> Tensor:
     """A scale for each value."""
-    across = scales.repeat_interleave(tiling[1], 1)[:, : shape[1]]
-    return across.repeat_interleave(tiling[0], 0)[: shape[0]]
+    for axis, side in enumerate(tiling):
+        if side > 1:
+            scales = scales.repeat_interleave(side, axis).narrow(axis, 0, shape[axis])
+    return scales

@@ -61,7 +61,9 @@ def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows
     with needing_the_cuda_extra():
         from rollout_engine.runner.cuda_backend import cuda_kernels, open_target
 
-        return cuda_kernels(open_target(torch.device(device)), config, dtype, rows)
+        return cuda_kernels(
+            open_target(torch.device(device), for_trainer=True), config, dtype, rows
+        )
 
 
 @contextmanager

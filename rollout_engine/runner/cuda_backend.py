@@ -26,7 +26,7 @@ _SPARE_PARTIALS = 16384  # spreads 256 rows of 16,384 keys over all the multipro
 _SLACK_BYTES = 1 << 30  # graphs, compiled kernels, cuBLAS, and the allocators' rounding
 
 
-def open_target(device: torch.device) -> Target:
+def open_target(device: torch.device, for_trainer: bool = False) -> Target:
     if device.type == "cpu":
         if not INTERPRETED:
             raise ArgumentError(
@@ -36,9 +36,9 @@ def open_target(device: torch.device) -> Target:
         return Interpreter()
     if INTERPRETED:
         raise ArgumentError(f"device is '{device}', but TRITON_INTERPRET is set; unset it")
-    from rollout_engine.kernels.cuda.gpu import Gpu  # needs cuda-bindings, as the above does not
+    from rollout_engine.kernels.cuda import gpu  # needs cuda-bindings, as the above does not
 
-    return Gpu(device)
+    return (gpu.TrainersGpu if for_trainer else gpu.Gpu)(device)
 
 
 def cuda_kernels(

@@ -40,7 +40,7 @@ def quantiser(subject: Subject) -> Figures:
             require(_same(got, fp8.quantise(source, tiling)), f"{tiling} has the defined bits")
         for bad in (torch.nan, -torch.inf):
             spoilt = quantise(subject.put(torch.tensor([[1.0, bad], [2.0, 3.0]])), tiling)
-            require(spoilt.dequantise()[0, 1].isnan(), f"{bad} does not become a number")
+            require(spoilt.scales.isnan().any(), f"{bad} makes its scale NaN")
     return {}
 
 
@@ -69,14 +69,18 @@ def fused_quantisers(subject: Subject) -> Figures:
     for size in (60, 576):
         norm = None, subject.put(randn(3, size)), subject.put(randn(size, seed=1)), 1e-5
         pairs[f"norm of {size}"] = kernels.norm_operand(*norm), kernels.add_rms_norm(*norm)
-    matrix = _filled(kernels, (133, 133), 140, gated=True)
-    x = subject.put(randn(70, 140).bfloat16())
+    # Real sizes get other binaries than odd ones.
+    outputs, inputs = (133, 140) if subject.interpreted else (1536, 576)
+    matrix = _filled(kernels, (outputs, outputs), inputs, gated=True)
+    x = subject.put(randn(70, inputs).bfloat16())
     gated = kernels.linear_operand(x, matrix)
     pairs["gate"] = gated, kernels.linear(x, matrix)
-    shape, layout = CacheShape(1, 9, 3, 64), sequence_layout([0], 0, 5)
-    ours, theirs = (OneLayer(k, shape, pages=1) for k in (kernels, unquantised))
-    qkv = random_qkv(5, shape)
-    pairs["attention"] = ours.operand(qkv, layout), theirs.operand(qkv, layout)
+    for shape in (CacheShape(1, 9, 3, 64), CacheShape(1, 16, 2, 128)):
+        qkv, layout = random_qkv(5, shape), sequence_layout([0], 0, 5)
+        ours, theirs = (
+            OneLayer(k, shape, pages=1).operand(qkv, layout) for k in (kernels, unquantised)
+        )
+        pairs[f"attention with heads of {shape.head_dim}"] = ours, theirs
 
     differing = {}
     for name, (fused, plain) in pairs.items():
@@ -105,7 +109,10 @@ def training_products(subject: Subject) -> Figures:
             flow.weight_gradient(dy, saved) / tokens**0.5,
         ]
 
-    ours = products(Fp8Flow(subject.fp8_arithmetic()), *map(subject.put, tensors))
+    flow = Fp8Flow(subject.fp8_arithmetic())
+    ours = products(flow, *map(subject.put, tensors))
+    nothing = flow.result(flow.save(subject.put(tensors[0][:0])), subject.put(tensors[1]))
+    require(nothing.shape == (0, outputs), "no tokens give no results")
     pairs = zip(ours, products(Fp8Flow(Arithmetic()), *tensors), strict=True)
     return {"error": max(error_within(*pair, _tolerance(subject)) for pair in pairs)}
 

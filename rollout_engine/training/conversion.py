@@ -45,7 +45,12 @@ def convert_to_fp8(model: _Model) -> _Model:
     return model
 
 
+# The compiler cannot follow our kernels, and would drop a rounding as a cast that is undone.
+_uncompiled = torch.compiler.disable
+
+
 class Fp8Linear(nn.Linear):
+    @_uncompiled
     def forward(self, input: Tensor) -> Tensor:
         flow, device = Fp8Flow(arithmetic_on(input.device)), input.device.type
         rows = input.reshape(-1, self.in_features)
@@ -118,14 +123,17 @@ def _round_weight_in_use(module: nn.Module) -> None:
         module.register_forward_hook(_unshadow_weight, always_call=True)
 
 
+@_uncompiled
 def _round_result(module: nn.Module, arguments: Any, result: Tensor) -> Tensor:
     return rounded(result, _UNQUANTISED)
 
 
+@_uncompiled
 def _shadow_weight(module: Any, arguments: Any) -> None:
     """An instance's attribute hides the parameter, whose name and owner stay as they are."""
     vars(module)["weight"] = rounded(module.weight, _UNQUANTISED)
 
 
+@_uncompiled
 def _unshadow_weight(module: nn.Module, arguments: Any, result: Any) -> None:
     vars(module).pop("weight", None)

@@ -71,6 +71,9 @@ class Differentiable:
     def wait(self) -> None:
         """Nothing has been copied."""
 
+    def free_buffers(self) -> None:
+        self._packed.clear()
+
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         """A lookup has no arithmetic, so torch's has the engine's bits."""
         assert isinstance(table, LiveMatrix)
@@ -116,7 +119,9 @@ class Differentiable:
         values = x if isinstance(x, _Tracked) else node.detach().to(self.kernels.operand_dtype)
         call = _Call(lambda: kernel(values, self._pack(matrix)))
         stack = Stack(flow, parts, gated)
-        return call.tracked(Linear.apply(call, stack, flow.save(values), node, *matrix.parameters))
+        learns = any(weight.requires_grad for weight in matrix.weights.values())
+        saved = flow.save(values) if torch.is_grad_enabled() and (learns or gated) else ()
+        return call.tracked(Linear.apply(call, stack, saved, node, *matrix.parameters))
 
     def _pack(self, live: LiveMatrix) -> Matrix:
         """Matrices of one shape take turns in one buffer, so the model is never copied whole."""

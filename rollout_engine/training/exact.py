@@ -52,17 +52,22 @@ def exact_logprobs(
         SamplingParams.from_keywords({"temperature": temperature}).temperature
     )
     batch = Packed.of(input_ids, attention_mask, spec)
-    return _inside_ddp(model, partial(_forward, source, spec, config, batch, scale), input_ids)
+    forward = partial(_forward, source, spec, config, batch, scale, _padding_id(model))
+    return _inside_ddp(model, forward, input_ids)
 
 
 def _forward(
-    source: Checkpoint, spec: ModelSpec, config: EngineConfig, batch: Packed, scale: float
+    source: Checkpoint,
+    spec: ModelSpec,
+    config: EngineConfig,
+    batch: Packed,
+    scale: float,
+    padding_id: int | None,
 ) -> Tensor:
     weights = source.weights(config.dtype)
     if any(stored.read_quantised for stored in weights.tensors.values()):
         raise ArgumentError("the model's weights are FP8 codes; training needs master weights")
     kernels = open_kernels(config, spec, weights.dtype, len(batch.tokens))
-    padding_id = getattr(source.config, "pad_token_id", None)  # whose embedding does not learn
     recorder = Differentiable(kernels, weights.dtype, padding_id)
     device, layout = kernels.device, batch.layout()
     with torch.autocast(device.type, enabled=False):
@@ -70,6 +75,7 @@ def _forward(
         rotary = spec.rope.table(max(batch.lengths))
         cache = DifferentiableCache(recorder, spec.cache_shape, rotary, layout)
         hidden = decoder.forward(batch.tokens.to(device), cache)
+        recorder.free_buffers()
 
         # Logits outweigh all else, so those of all but the last rows are computed again.
         head = partial(_head, decoder, kernels, scale)
@@ -100,8 +106,18 @@ def _score(kernels: Kernels, targets: Tensor, scale: float, logits: Tensor) -> T
     return torch.tensor(samples.logprobs[:, 2], device=logits.device)
 
 
+def _padding_id(model: nn.Module) -> int | None:
+    """Its embedding does not learn. Trainers often change the config's, which then has no say."""
+    return next(m.padding_idx for m in model.modules() if isinstance(m, nn.Embedding))
+
+
 def _device_of(model: nn.Module) -> torch.device:
     devices = {parameter.device for parameter in model.parameters()}
+    meshes = (getattr(parameter, "device_mesh", None) for parameter in model.parameters())
+    if {mesh.device_type for mesh in meshes if mesh is not None} - {d.type for d in devices}:
+        raise ArgumentError(
+            "the model's parameters are offloaded, which exact mode does not support"
+        )
     if len(devices) != 1:
         listed = ", ".join(sorted(map(str, devices)))
         raise ArgumentError(f"the model must be on one device, but it is on {listed}")

@@ -17,6 +17,16 @@ from rollout_engine.training.flows import Flow, Saved
 Gradients = tuple[Tensor | None, ...]
 
 
+def _in_full_precision(backward: Callable[..., Gradients]) -> Any:
+    """A trainer may call `backward()` with autocast still on."""
+
+    def without_autocast(context: Any, *gradients: Tensor) -> Gradients:
+        with torch.autocast(gradients[0].device.type, enabled=False):
+            return backward(context, *gradients)
+
+    return once_differentiable(without_autocast)
+
+
 class Defined(torch.autograd.Function):
     """`kernel(*inputs)`, whose derivative is that of `definition` at the same inputs."""
 
@@ -32,7 +42,7 @@ class Defined(torch.autograd.Function):
         return kernel(*inputs)
 
     @staticmethod
-    @once_differentiable
+    @_in_full_precision
     def backward(context: Any, dy: Tensor) -> Gradients:
         return None, None, *vjp(context.definition, context.saved_tensors, dy)[1]
 
@@ -56,7 +66,7 @@ class AddNorm(torch.autograd.Function):
         return normed, total
 
     @staticmethod
-    @once_differentiable
+    @_in_full_precision
     def backward(context: Any, dy: Tensor, onwards: Tensor) -> Gradients:
         _, (dx, dw) = vjp(lambda x, w: rms_norm(x, w, context.eps), context.saved_tensors, dy)
         dx = dx + onwards
@@ -89,7 +99,7 @@ class Linear(torch.autograd.Function):
         return kernel()
 
     @staticmethod
-    @once_differentiable
+    @_in_full_precision
     def backward(context: Any, dy: Tensor) -> Gradients:
         stack, tensors, count = context.stack, context.saved_tensors, len(context.stack.parts)
         flow, weights, biases = stack.flow, tensors[:count], tensors[count : context.parameters]
@@ -125,7 +135,7 @@ class Logprobs(torch.autograd.Function):
         return kernel(logits)
 
     @staticmethod
-    @once_differentiable
+    @_in_full_precision
     def backward(context: Any, dy: Tensor) -> Gradients:
         (logits, tokens), scale = context.saved_tensors, context.scale
         weights = dy[:, None] * scale

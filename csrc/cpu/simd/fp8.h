@@ -13,7 +13,11 @@ ROLLOUT_INLINE Ints higher_peak(Ints peak, Floats x) {
 }
 
 ROLLOUT_INLINE Ints least_peak() { return Ints(splat(0x1p-100f)); }
-ROLLOUT_INLINE Floats scales_of(Ints peaks) { return Floats(peaks) * (1.f / 448); }
+
+ROLLOUT_INLINE Floats scales_of(Ints peaks) {
+  const Floats scales = Floats(peaks) * (1.f / 448);
+  return scales + (scales - scales);  // turns infinity into NaN
+}
 
 ROLLOUT_INLINE void store_codes(uint8_t* target, Floats x, int count) {
   const Bytes codes = __builtin_convertvector(to_fp8(x), Bytes);

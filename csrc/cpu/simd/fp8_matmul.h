@@ -85,7 +85,8 @@ class Fp8Product {
     for (int v = 0; v < 2; ++v) {
       const int32_t* first = weights_.first_scales + (2 * panel + v) * kLanes;
       Floats scale = splat(table[first[0]]);
-      if (__builtin_expect(first[0] != first[kLanes - 1], 0)) {  // a module ends inside the vector
+      // They never fall, so equal ends mean that no block of rows ends inside the vector.
+      if (__builtin_expect(first[0] != first[kLanes - 1], 0)) {
         float lanes[kLanes];
         for (int i = 0; i < kLanes; ++i) lanes[i] = table[first[i]];
         scale = load(lanes);

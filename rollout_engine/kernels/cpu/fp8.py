@@ -18,7 +18,7 @@ def quantise(device: _native.Device, x: Tensor, tiling: Tiling) -> Quantised:
 
 
 def dequantise(device: _native.Device, x: Quantised) -> Tensor:
-    if not (x.codes.is_contiguous() and x.scales.is_contiguous()):
+    if not x.codes.is_contiguous() and x.codes.T.is_contiguous():
         return dequantise(device, x.transposed()).T
     values = x.scales.new_empty(x.codes.shape)
     _convert(_native.dequantise, device, values, x)

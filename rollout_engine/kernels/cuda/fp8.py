@@ -55,7 +55,8 @@ def peak_bits(x: Block, AXIS: tl.constexpr) -> Block:
 
 @triton.jit
 def scale_of(peak: Block) -> Block:
-    return tl.maximum(peak, LEAST_PEAK_BITS).to(tl.float32, bitcast=True) * (1 / LARGEST)
+    scale = tl.maximum(peak, LEAST_PEAK_BITS).to(tl.float32, bitcast=True) * (1 / LARGEST)
+    return scale + (scale - scale)  # turns infinity into NaN
 
 
 @triton.jit

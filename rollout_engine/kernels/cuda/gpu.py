@@ -117,3 +117,10 @@ class Gpu(Target):
                 f"{self.device} has {free / 2**30:.1f} GiB free, too little for the engine's "
                 f"{memory}; free some, or make the engine with a smaller memory_fraction"
             )
+
+
+class TrainersGpu(Gpu):
+    """For kernels inside a trainer's step. Their memory is brief, and comes from torch's pool."""
+
+    def allocate(self, memory: Memory, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self.empty(shape, dtype)

@@ -131,6 +131,8 @@ def _multiply(
 ) -> Operand:
     (rows, inputs), outputs = pointers(x)[0].shape, len(weight) // (2 if gated else 1)
     y = new_operand(target, (rows, outputs), dtype)
+    if not rows:
+        return y
     tiles = Tiles.choose(rows, outputs, weight, target, dtype == FP8)
     row_tiles = blocks(rows, tiles.rows)
     passes = blocks(row_tiles, _ROW_TILES_TOGETHER)
