@@ -36,7 +36,7 @@ def step_milliseconds(vocabulary: Vocabulary, keywords: dict[str, Any]) -> list[
     prompts = rng.integers(vocabulary.size, size=(6 * RUNNING // GROUP_SIZE, PROMPT_TOKENS))
     keywords = {"n": GROUP_SIZE, "max_new_tokens": 4096, **keywords}
     scheduler = Scheduler(LIMITS)
-    reception = Reception(vocabulary, Capacity(8192, 8192, 0), History(0), seed=0)
+    reception = Reception(vocabulary, Capacity(8192, 8192, 0, 0), History(0), seed=0)
     call = Call(reception.receive(prompts, keywords))
     for siblings in call.unfinished_siblings():
         scheduler.add(siblings)

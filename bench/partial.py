@@ -76,7 +76,7 @@ def simulate(scenario: Scenario, seed: int, oversampling: int) -> Outcome:
     _, lengths = scenario.tail.draw_epochs(SIMULATED_GROUPS * SIMULATED_CALLS, GROUP_SIZE, seed)
     history, limits = History(0), gpu_limits(scenario)
     vocabulary = Vocabulary(2**31 - 1, None, frozenset([STOP]), 0, np.zeros(0, np.int32), {})
-    reception = Reception(vocabulary, Capacity(2**20, limits.pool_tokens, 0), history, seed)
+    reception = Reception(vocabulary, Capacity(2**20, limits.pool_tokens, 0, 0), history, seed)
     prompts = [[number] * PROMPT_TOKENS for number in range(len(lengths))]
     requests = reception.receive(prompts, {"n": GROUP_SIZE, "max_new_tokens": MAX_NEW_TOKENS})
     keys = [sequence.key for request in requests for sequence in request.sequences]

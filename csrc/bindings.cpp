@@ -122,6 +122,7 @@ PYBIND11_MODULE(_native, module) {
            py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 5>())
       .def_static("head_bytes", &KvCache::head_bytes)
       .def("plan", &KvCache::plan)
+      .def("move_keys", &KvCache::move_keys, WithoutGil())
       .def("copy_pages", &KvCache::copy_pages, WithoutGil());
 
   bind_program(module);

@@ -18,7 +18,7 @@ from rollout_engine.errors import (
     StateFileError,
     WeightError,
 )
-from rollout_engine.outputs import Collected, Group, GroupTensors, Progress, Rollout, Stats
+from rollout_engine.outputs import Collected, Episode, Group, GroupTensors, Progress, Rollout, Stats
 
 if TYPE_CHECKING:
     from rollout_engine import training
@@ -45,6 +45,7 @@ __all__ = [
     "Collected",
     "EngineConfig",
     "EngineStateError",
+    "Episode",
     "Group",
     "GroupTensors",
     "NarrowingWarning",

@@ -18,7 +18,8 @@ from rollout_engine.core.jobs import Job, ProgressCallback
 from rollout_engine.core.timeline import Timeline
 from rollout_engine.core.update import WeightSource, WeightUpdate, split_pair
 from rollout_engine.engine import RolloutEngine
-from rollout_engine.outputs import Collected, Group, Stats
+from rollout_engine.outputs import Collected, Episode, Group, Stats
+from rollout_engine.requests.episode_call import in_groups
 from rollout_engine.requests.prompts import Prompt, TokenIds
 from rollout_engine.validation import integer, wrong_type
 
@@ -116,6 +117,27 @@ class AsyncRolloutEngine:
         """`progress` is called on the engine's thread."""
         return await self._run(partial(self.engine._generation, prompts, progress, sampling))
 
+    async def generate_hogwild(
+        self,
+        prompt: Prompt,
+        workers: int | None = None,
+        *,
+        watch: Callable[[list[str]], object] | None = None,
+        **keywords: Any,
+    ) -> Episode:
+        job = partial(self.engine._one_episode, prompt, workers, watch, keywords)
+        return (await self._run(job))[0]
+
+    async def generate_episodes(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        progress: ProgressCallback | None = None,
+        **keywords: Any,
+    ) -> list[list[Episode]]:
+        episodes = await self._run(partial(self.engine._episodes, prompts, progress, keywords))
+        return in_groups(episodes, keywords.get("n"))
+
     async def score(
         self, prompt: Prompt, completion_ids: TokenIds, temperature: float = 1.0
     ) -> list[float]:
@@ -127,7 +149,15 @@ class AsyncRolloutEngine:
         return await self._run(partial(self.engine._scoring, prompts, completions, temperature))
 
     async def submit(self, prompt: Prompt, **sampling: Any) -> int:
-        future = self._driver.call(partial(self.engine.submit, prompt, **sampling))
+        return await self._submit(partial(self.engine.submit, prompt, **sampling))
+
+    async def submit_hogwild(
+        self, prompt: Prompt, workers: int | None = None, **keywords: Any
+    ) -> int:
+        return await self._submit(partial(self.engine.submit_hogwild, prompt, workers, **keywords))
+
+    async def _submit(self, command: Callable[[], int]) -> int:
+        future = self._driver.call(command)
 
         def take_back() -> None:
             if not future.cancelled() and not future.exception():

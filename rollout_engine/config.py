@@ -15,11 +15,13 @@ MAX_ROLLOUTS_PER_CALL = 2**22
 MAX_STOPS = 2**16
 MAX_STOP_CHARACTERS = 4096
 MAX_TOP_LOGPROBS = 1024
+MAX_WORKERS = 64
 _MAX_INT32 = 2**31 - 1
 _MAX_SEED = 2**64 - 1
 _MAX_SCALE = 1e6  # of temperatures and penalties: keeps fp32 logits finite
 
 DTYPES = ("float32", "bfloat16", "float16", "fp8")
+Text = str | Sequence[int]
 
 
 _Self = TypeVar("_Self", bound="_Checked")
@@ -28,12 +30,19 @@ _Self = TypeVar("_Self", bound="_Checked")
 @dataclass(frozen=True)
 class _Checked:
     @classmethod
-    def from_keywords(cls: type[_Self], keywords: Mapping[str, Any]) -> _Self:
-        """None means the default, as in trainers' configs."""
-        known = [field.name for field in fields(cls)]
+    def field_names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
+    def from_keywords(
+        cls: type[_Self], keywords: Mapping[str, Any], also_known: Sequence[str] = ()
+    ) -> _Self:
+        """None means the default, as in trainers' configs. `also_known` are only for hints."""
+        known = cls.field_names()
         for name in keywords.keys() - known:
             hint = "".join(
-                f"; did you mean {near!r}?" for near in get_close_matches(name, known, 1)
+                f"; did you mean {near!r}?"
+                for near in get_close_matches(name, [*known, *also_known], 1)
             )
             raise ArgumentTypeError(f"unknown keyword {name!r}{hint}")
         return cls(**{name: value for name, value in keywords.items() if value is not None})
@@ -188,6 +197,34 @@ class CollectOptions(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HogwildOptions(_Checked):
+    """The keywords of `generate_hogwild` beside those of sampling. docs/hogwild.md defines each."""
+
+    workers: int = 2
+    layout: str = "combined"
+    preamble: Text | None = None
+    others_header: Text | None = None
+    own_header: Text | None = None
+    label: Text | None = None
+    nudge: Text | None = None
+    nudge_every: int = 256
+    step_end_ids: Sequence[int] = ()
+    answer_pattern: str | None = None
+    answer_suffix: Text | None = None
+    answer_tokens: int = 16
+
+    def __post_init__(self) -> None:
+        self._check("workers", integer, 1, MAX_WORKERS)
+        self._check("layout", choice, ("combined", "contiguous", "interleaved"))
+        for name in ("preamble", "others_header", "own_header", "label", "nudge", "answer_suffix"):
+            self._check_optional(name, _text)
+        self._check("nudge_every", integer, 1, _MAX_INT32)
+        self._check("step_end_ids", _token_ids, MAX_STOPS)
+        self._check_optional("answer_pattern", _pattern)
+        self._check("answer_tokens", integer, 0, _MAX_INT32)
+
+
+@dataclass(frozen=True, kw_only=True)
 class PrunerSettings(_Checked):
     """docs/pruning.md defines each."""
 
@@ -246,6 +283,22 @@ def _dtype(name: str, value: Any) -> str:
 def _token_ids(name: str, value: Any, limit: int) -> tuple[int, ...]:
     ids = items(name, value, limit) if is_list(value) else [value]
     return tuple(integer(f"an id in {name}", token, 0, _MAX_INT32) for token in ids)
+
+
+def _text(name: str, value: Any) -> Text:
+    if not isinstance(value, str) and not is_list(value):
+        raise wrong_type(name, "a string or a list of token ids", value)
+    return value if isinstance(value, str) else _token_ids(name, value, 2**24)
+
+
+def _pattern(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, "a regular expression in a string", value)
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ArgumentError(f"{name} is no regular expression: {error}") from None
+    return value
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:

@@ -18,15 +18,18 @@ from rollout_engine.core.loop import Loop
 from rollout_engine.core.state import State
 from rollout_engine.core.timeline import Timeline
 from rollout_engine.core.update import UpdateOptions, WeightSource, WeightUpdate, update_weights
+from rollout_engine.errors import ArgumentError
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.layout import PAGE_SIZE
 from rollout_engine.models.checkpoint import Checkpoint
 from rollout_engine.models.pretrained import open_pretrained
 from rollout_engine.models.spec import ModelSpec
-from rollout_engine.outputs import Collected, Group, Stats
+from rollout_engine.outputs import Collected, Episode, Group, Stats
 from rollout_engine.profiling import phase
 from rollout_engine.requests.arguments import as_list
 from rollout_engine.requests.call import Call
+from rollout_engine.requests.episode_call import EpisodeCall, in_groups
+from rollout_engine.requests.episode_reception import EpisodeReception
 from rollout_engine.requests.prompts import Prompt, TokenIds
 from rollout_engine.requests.reception import Capacity, Reception
 from rollout_engine.requests.request import Request
@@ -78,7 +81,7 @@ class RolloutEngine:
         self.tokenizer = checkpoint.tokenizer
 
         vocabulary, history = Vocabulary.of(checkpoint), History(config.history_tokens)
-        capacity = Capacity(context, limits.pool_tokens, spec.hidden_size)
+        capacity = Capacity(context, limits.pool_tokens, spec.hidden_size, limits.max_step_tokens)
         self._reception = Reception(vocabulary, capacity, history, config.seed)
         runner = backend.new_runner(model, limits, context, vocabulary.unknown_ids)
         drafter = Speculator(_speculation_mode(self.config), history, backend.room.fixed_rows)
@@ -118,6 +121,40 @@ class RolloutEngine:
         """One group for each prompt, in order. `n`, `seed` and `max_new_tokens` may be lists."""
         with self._state.turns.take():
             return self._state.loop.run(self._generation(prompts, progress, sampling))
+
+    def generate_hogwild(
+        self,
+        prompt: Prompt,
+        workers: int | None = None,
+        *,
+        watch: Callable[[list[str]], object] | None = None,
+        **keywords: Any,
+    ) -> Episode:
+        """One episode, whose workers see each other's tokens as they write; see docs/hogwild.md.
+
+        After every step, `watch` gets each worker's text so far.
+        """
+        with self._state.turns.take():
+            return self._state.loop.run(self._one_episode(prompt, workers, watch, keywords))[0]
+
+    def generate_episodes(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        progress: ProgressCallback | None = None,
+        **keywords: Any,
+    ) -> list[list[Episode]]:
+        """`n` episodes of each prompt, in order. They share steps, and their prompt's pages."""
+        with self._state.turns.take():
+            episodes = self._state.loop.run(self._episodes(prompts, progress, keywords))
+        return in_groups(episodes, keywords.get("n"))
+
+    def submit_hogwild(self, prompt: Prompt, workers: int | None = None, **keywords: Any) -> int:
+        """`submit` for one episode."""
+        with self._state.turns.take():
+            return self._state.tickets.submit(
+                self._one_episode(prompt, workers, None, keywords).work
+            )
 
     def submit(self, prompt: Prompt, **sampling: Any) -> int:
         """Queues a group, and returns the ticket that it will have when `step` hands it out."""
@@ -285,6 +322,30 @@ class RolloutEngine:
         self._state.check_ready()
         with phase("prompts"):
             return Job(Call(self._receive(prompts, sampling)), progress)
+
+    def _episodes(
+        self, prompts: Iterable[Prompt], progress: ProgressCallback | None, keywords: dict[str, Any]
+    ) -> Job[list[Episode]]:
+        _check_callback("progress", progress)
+        return Job(self._episode_call(prompts, keywords), progress)
+
+    def _one_episode(
+        self,
+        prompt: Prompt,
+        workers: int | None,
+        watch: Callable[[list[str]], object] | None,
+        keywords: dict[str, Any],
+    ) -> Job[list[Episode]]:
+        _check_callback("watch", watch)
+        if keywords.get("n") not in (None, 1):
+            raise ArgumentError("n must be 1 for one episode; generate_episodes makes several")
+        call = self._episode_call([prompt], keywords | {"workers": workers})
+        return Job(call, (lambda _: watch(call.requests[0].texts())) if watch else None)
+
+    def _episode_call(self, prompts: Iterable[Prompt], keywords: dict[str, Any]) -> EpisodeCall:
+        self._state.check_ready()
+        with phase("prompts"):
+            return EpisodeCall(EpisodeReception(self._reception, keywords).receive(prompts))
 
     def _receive(self, prompts: Iterable[Prompt], sampling: dict[str, Any]) -> list[Request]:
         history = self._state.loop.history

@@ -128,6 +128,43 @@ class Group:
         )
 
 
+COMMON = 0
+"""The block of an episode that holds its prompt, and then its finished steps."""
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """Tokens that go to the end of a block."""
+
+    block: int
+    tokens: tuple[int, ...]
+    view: tuple[int, ...]
+    """The blocks that stand before it, in order, as they are at the end of the pass."""
+    draws: tuple[int, ...] = ()
+    """The writers whose next token is drawn after its last: the workers, then the conclusion."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """Writes that see each other."""
+
+    writes: tuple[Write, ...]
+    merged: tuple[int, ...] = ()
+    """The blocks whose tokens first move to the end of the common block."""
+
+
+@dataclass(kw_only=True)
+class Episode(Group):
+    """One Hogwild! episode. Its rollouts are the workers, without the text that was inserted."""
+
+    answer: str | None
+    """What `answer_pattern` found, in a worker's step or in the conclusion."""
+    conclusion: Rollout | None
+    """The greedy tokens after `answer_suffix`, if no worker had given an answer."""
+    passes: list[Pass] = field(repr=False)
+    """Who saw what, which is all that a trainer needs to score it."""
+
+
 class Collected(list[Group]):
     """The groups that `collect` or `drain` returns."""
 

@@ -110,6 +110,7 @@ def launch_all(compiler, name, dtype):
             cache.plan(sequence_layout(range(32), 0, rows))
             model.logits(model.forward(torch.zeros(rows, dtype=torch.int32), cache))
 
+    cache.move_keys(ints([0, 16, 1])[None])
     if dtype == FP8:
         flow = Fp8Flow(TritonArithmetic(compiler))
         x, weight, dy = (

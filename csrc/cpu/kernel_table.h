@@ -118,6 +118,7 @@ struct KernelTable {
 
   void (*store_kv)(const AttentionLayer& layer, const float* qkv, int kv_head, int position,
                    int slot);
+  void (*move_kv)(const AttentionLayer& layer, int kv_head, int source, int target, int distance);
   size_t (*attend_scratch_bytes)(const AttentionLayer& layer, const RowTile& tile);
   void (*attend)(const AttentionLayer& layer, const RowTile& tile, int kv_head,
                  const int32_t* positions, const float* qkv, float* y, char* scratch);

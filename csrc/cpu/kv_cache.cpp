@@ -172,4 +172,24 @@ void KvCache::copy_pages(Grid<int32_t> copies) {
   });
 }
 
+void KvCache::move_keys(Grid<int32_t> moves) {
+  require(moves.columns == 3, "a move is a source slot, a target slot and a distance");
+  for (int64_t i = 0; i < moves.rows; ++i) {
+    const int32_t* move = moves.row(i);
+    for (int32_t slot : {move[0], move[1]}) {
+      require(slot >= 0 && slot / kPageSize < page_count_, "a slot lies outside the cache");
+    }
+    require(move[2] >= 0 && move[2] < rotary_.rows, "a distance lies outside the context");
+  }
+  device_.run(0, [&](Worker& worker) {
+    worker.for_each(storage_.rows * kv_heads_, [&](int64_t task) {
+      const AttentionLayer shape = layer(task / kv_heads_);
+      for (int64_t i = 0; i < moves.rows; ++i) {
+        const int32_t* move = moves.row(i);
+        device_.kernels().move_kv(shape, task % kv_heads_, move[0], move[1], move[2]);
+      }
+    });
+  });
+}
+
 }  // namespace rollout

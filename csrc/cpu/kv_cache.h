@@ -29,6 +29,8 @@ class KvCache {
             Span<Segment> segments, Span<int32_t> shifts);
   // Each row of `copies` is (source page, target page).
   void copy_pages(Grid<int32_t> copies);
+  // Each row of `moves` is (source slot, target slot, distance to rotate the key by).
+  void move_keys(Grid<int32_t> moves);
 
   AttentionLayer layer(int index) const;
   const Device& device() const { return device_; }

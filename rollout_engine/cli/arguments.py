@@ -40,6 +40,17 @@ SAMPLING: Flags = {
     "refresh": _float("share of a group that gets new noise in each epoch"),
 }
 
+_OF_GROUPS = ("n", "prefix", "top_logprobs", "epoch", "refresh", "first_index")
+EPISODE_SAMPLING = {name: spec for name, spec in SAMPLING.items() if name not in _OF_GROUPS}
+
+HOGWILD: Flags = {
+    "workers": _int("default: 2"),
+    "layout": {"help": "combined (the default), contiguous or interleaved"},
+    "preamble": {"metavar": "TEXT", "help": "how to work together; '' inserts no text at all"},
+    "nudge_every": _int("tokens between reminders to check for redundant work (default: 256)"),
+    "answer_tokens": _int("for the conclusion, if no worker gives an answer (default: 16)"),
+}
+
 ENGINE: Flags = {
     "device": {"help": "auto, cpu, cuda or cuda:N"},
     "backend": {"help": "auto, cpu, cuda or reference"},
@@ -84,13 +95,20 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,  # or every new flag could break someone's script
     )
     _add_generate_flags(generate)
+    hogwild = commands.add_parser(
+        "hogwild",
+        help="let several workers write one answer, side by side",
+        usage="%(prog)s --model MODEL --prompt TEXT [options]",
+        allow_abbrev=False,
+    )
+    _add_hogwild_flags(hogwild)
     info = commands.add_parser("info", help="show the back end, instruction set and versions")
     info.add_argument("--json", action="store_true", help="print a JSON object")
     selftest = commands.add_parser(
         "selftest", help="check and time a back end on random weights", allow_abbrev=False
     )
     _add_selftest_flags(selftest)
-    for command in (generate, info, selftest):
+    for command in (generate, hogwild, info, selftest):
         command.add_argument("--traceback", action="store_true", help="show where an error arose")
     return parser
 
@@ -129,7 +147,19 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--quiet", action="store_true", help="no progress bar or summary")
 
-    for title, flags in (("sampling", SAMPLING), ("engine", ENGINE)):
+    _add_keywords(parser, sampling=SAMPLING, engine=ENGINE)
+
+
+def _add_hogwild_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("input")
+    group.add_argument("--model", required=True, help="a Hugging Face model name or a folder")
+    group.add_argument("--prompt", metavar="TEXT", required=True)
+    group.add_argument("--chat", action="store_true", help="send it as a user message")
+    _add_keywords(parser, workers=HOGWILD, sampling=EPISODE_SAMPLING, engine=ENGINE)
+
+
+def _add_keywords(parser: argparse.ArgumentParser, **groups: Flags) -> None:
+    for title, flags in groups.items():
         group = parser.add_argument_group(title)
         for name, spec in flags.items():
             spellings = ["-n", "--n"] if name == "n" else ["--" + name.replace("_", "-")]

@@ -9,6 +9,7 @@ import rollout_engine
 from rollout_engine.cli.arguments import build_parser
 from rollout_engine.cli.destination import Destination
 from rollout_engine.cli.generate import generate
+from rollout_engine.cli.hogwild import hogwild
 from rollout_engine.cli.render import harmless
 from rollout_engine.cli.selftest import selftest
 from rollout_engine.errors import RolloutEngineError
@@ -47,6 +48,7 @@ def info(args: argparse.Namespace) -> None:
 
 COMMANDS: dict[str, Callable[[argparse.Namespace], int | None]] = {
     "generate": generate,
+    "hogwild": hogwild,
     "info": info,
     "selftest": selftest,
 }

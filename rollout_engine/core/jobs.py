@@ -49,6 +49,11 @@ class Job(Generic[Result]):
     def sequences(self) -> Iterator[Sequence]:
         return chain.from_iterable(self.work.groups)
 
+    def rollout_groups(self) -> list[list[Sequence]]:
+        """Neither scores nor episodes: those that drafts, the history and timelines are of."""
+        groups = self.work.groups if self.work.spans_updates else []
+        return [siblings for siblings in groups if not siblings[0].script]
+
     def result(self) -> Result:
         if self.error is not None:
             raise self.error

@@ -155,8 +155,8 @@ class Loop:
         logger.debug("call %d: queued %d sequences", job.number, job.total)
         for observer in self.observers:
             observer.opened(job)
-        if (drafter := self.scheduler.drafter) and job.work.spans_updates:
-            for siblings in job.work.groups:
+        if drafter := self.scheduler.drafter:
+            for siblings in job.rollout_groups():
                 drafter.admit(siblings)
         self._queue(job)
 
@@ -211,6 +211,7 @@ class Loop:
         """Fails the jobs that drew from NaN. The others take the step again."""
         drafting = [draft.sequence for draft in plan.drafts for _ in draft.tokens]
         owners = plan.drawers + drafting + [s for s, tokens in plan.scored for _ in range(tokens)]
+        owners += plan.episodes.drawers
         invalid = {owners[i] for i in np.flatnonzero(samples.tokens == INVALID_TOKEN)}
         for sequence in invalid.intersection(drafting):
             sequence.drafting = None  # the fault may be a guess's, so it tries without
@@ -223,7 +224,7 @@ class Loop:
         self.restart()
 
     def _report_progress(self, plan: StepPlan) -> None:
-        drawn = Counter(sequence.job for sequence in plan.drawers)
+        drawn = Counter(sequence.job for sequence in plan.drawers + plan.episodes.drawers)
         for draft in plan.drafts:
             drawn[draft.sequence.job] += draft.accepted
         for job in list(self._watched.values()):
@@ -249,7 +250,7 @@ class Loop:
             with phase("results"):
                 job.value = job.work.result(self.version)
                 # Now and in order, so that it does not depend on which of them finished first.
-                for siblings in job.work.groups if job.work.spans_updates else ():
+                for siblings in job.rollout_groups():
                     self.history.record(siblings)
         job.ended = True
         logger.debug("call %d: ended with %s", job.number, repr(error) if error else "its result")

@@ -1,6 +1,7 @@
 """The groups of `submit`, from then until `step` hands them out."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from rollout_engine.core.jobs import Job, Work
@@ -9,7 +10,7 @@ from rollout_engine.errors import ArgumentError, NumericalError
 from rollout_engine.outputs import Group
 from rollout_engine.validation import integer
 
-_GroupJob = Job[list[Group]]
+_GroupJob = Job[Sequence[Group]]
 
 
 class Tickets:
@@ -27,7 +28,7 @@ class Tickets:
     def need_a_step(self) -> bool:
         return bool(self._open) and not self._ended
 
-    def submit(self, work: Work[list[Group]]) -> int:
+    def submit(self, work: Work[Sequence[Group]]) -> int:
         ticket = self._last = self._last + 1
 
         def on_end(job: Job[Any]) -> None:

@@ -43,10 +43,8 @@ class Timeline:
         draw(self.bars, self.updates, self.seconds).savefig(path, dpi=120)
 
     def opened(self, job: Job[Any]) -> None:
-        if not job.work.spans_updates:  # scores are no rollouts
-            return
         now = self._tick()
-        for group in job.work.groups:
+        for group in job.rollout_groups():
             if any(sequence in self._live for sequence in group):  # carried over
                 continue
             for sequence in group:

@@ -12,6 +12,7 @@ Ints = NDArray[np.int32]
 Records = NDArray[Any]
 
 NO_SHIFT = -1
+MAX_SHIFTED_READS = 16384  # of a segment by a row, in one step. A GPU keeps a result for each
 
 # A run of pages and the consecutive rows that read it. A row at position p with shift s rotates its
 # query to p - s and sees the keys at positions up to p - s. One softmax spans all of a row's

@@ -68,6 +68,12 @@ class KVCache(Attention, Protocol):
     def copy_pages(self, copies: Ints) -> None:
         """Copies [count, (source, target)] in every layer."""
 
+    def move_keys(self, moves: Ints) -> None:
+        """Copies [count, (source slot, target slot, distance)] in every layer, values too.
+
+        Each key is rotated on by its distance, without the rotary table's scale, which it has.
+        """
+
 
 class Operations(Protocol):
     """What a model is made of. The methods that end in `_operand` are for a result that only a

@@ -55,14 +55,18 @@ class ReferenceCache:
         for source, target in copies.tolist():
             self.pages[:, target] = self.pages[:, source]
 
+    def move_keys(self, moves: Ints) -> None:
+        sources, targets, distances = torch.from_numpy(moves).unbind(1)
+        angles = self._rotary[distances] / self._rotary[0, 0]
+        for slots in self.pages.flatten(1, 2):
+            k, v = slots[sources].unbind(1)
+            slots[targets] = rounded(torch.stack([rotate(k, angles), v], dim=1), self._dtype)
+
     def attention(
         self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
     ) -> Tensor:
         shape, layout, pages = self._shape, self._layout, self.pages[layer]
-        heads = qkv.view(len(qkv), -1, shape.head_dim)
-        q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        if norm:
-            q, k = rms_norm(q, norm.query, norm.eps), rms_norm(k, norm.key, norm.eps)
+        q, k, v = split_heads(qkv, shape, norm)
         positions = torch.from_numpy(layout.positions)
         slots = torch.from_numpy(layout.slots)
         new = torch.stack([rotate(k, self._rotary[positions]), v], dim=1)
@@ -184,6 +188,16 @@ class ReferenceKernels:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def split_heads(
+    qkv: Tensor, shape: CacheShape, norm: HeadNorm | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    heads = qkv.view(len(qkv), -1, shape.head_dim)
+    q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+    if norm:
+        q, k = rms_norm(q, norm.query, norm.eps), rms_norm(k, norm.key, norm.eps)
+    return q, k, v
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:

@@ -73,3 +73,9 @@ class Samples:
         return Samples(
             self.tokens[rows], self.logprobs[rows], self.top_tokens[rows], self.top_logprobs[rows]
         )
+
+
+def is_penalised(rows: Records) -> NDArray[np.bool_]:
+    penalised: NDArray[np.bool_] = rows["repetition_penalty"] != 1
+    penalised |= (rows["presence_penalty"] != 0) | (rows["frequency_penalty"] != 0)
+    return penalised

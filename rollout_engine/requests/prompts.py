@@ -28,10 +28,10 @@ def encode_prompt(prompt: Any, vocabulary: Vocabulary, context: int) -> Ints:
     if len(prompt) == 0:
         raise ArgumentError("the prompt is empty")
     if isinstance(prompt, str):
-        prompt = _encode_text(prompt, vocabulary, context, add_special_tokens=True)
+        prompt = encode_text(prompt, vocabulary, context, add_special_tokens=True)
     elif not isinstance(prompt, Tensor) and isinstance(next(iter(prompt)), Mapping):
         text = _render_chat(list(prompt), vocabulary, context)
-        prompt = _encode_text(text, vocabulary, context, add_special_tokens=False)
+        prompt = encode_text(text, vocabulary, context, add_special_tokens=False)
     if len(prompt) == 0:
         raise ArgumentError("the prompt is empty once tokenised")
     if len(prompt) >= context:
@@ -76,7 +76,7 @@ def _check_characters(count: int, context: int) -> None:
         )
 
 
-def _encode_text(text: str, vocabulary: Vocabulary, context: int, add_special_tokens: bool) -> Any:
+def encode_text(text: str, vocabulary: Vocabulary, context: int, add_special_tokens: bool) -> Any:
     _check_characters(len(text), context)
     try:
         text.encode()

@@ -29,6 +29,7 @@ class Capacity:
     context: int
     pool_tokens: int
     hidden_size: int
+    step_tokens: int
 
 
 class Reception:
@@ -54,7 +55,7 @@ class Reception:
         ]
 
         unseeded = any(params.seed is None for params in per_prompt)
-        fresh = (self.seeds or random.SystemRandom()).getrandbits(_SEED_BITS) if unseeded else 0
+        fresh = self.fresh_seed() if unseeded else 0
         started: Counter[tuple[bytes, int]] = Counter()
         requests = []
         for (prompt, budget), params in zip(checked, per_prompt, strict=True):
@@ -68,6 +69,9 @@ class Reception:
         if not unseeded and shared.refresh is None and not shared.prefix and shared.temperature:
             self._seed_watch.note([r.sequences[0].key for r in requests], self.history.updates)
         return requests
+
+    def fresh_seed(self) -> int:
+        return (self.seeds or random.SystemRandom()).getrandbits(_SEED_BITS)
 
     def common(self, params: SamplingParams, judge: Judge | None) -> Common:
         checked_ids("prefix", params.prefix, self.vocabulary)

@@ -14,7 +14,7 @@ from rollout_engine.kernels.cuda.sampler import SCRATCH_BYTES_PER_LOGIT
 from rollout_engine.kernels.cuda.target import Interpreter, Target
 from rollout_engine.kernels.cuda.truncation import MAX_VOCABULARY
 from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
-from rollout_engine.kernels.layout import PAGE_SIZE, Ints
+from rollout_engine.kernels.layout import MAX_SHIFTED_READS, PAGE_SIZE, Ints
 from rollout_engine.models.checkpoint import Weights
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
@@ -22,7 +22,7 @@ from rollout_engine.runner.graph_runner import GRAPH_ROWS, LOGIT_ROWS, GraphRunn
 from rollout_engine.runner.sizing import Room, cache_dtype
 from rollout_engine.scheduling.limits import Limits
 
-_SPARE_PARTIALS = 16384  # spreads 256 rows of 16,384 keys over all the multiprocessors
+_SPARE_PARTIALS = MAX_SHIFTED_READS  # also enough to spread 256 rows of 16,384 keys
 _SLACK_BYTES = 1 << 30  # graphs, compiled kernels, cuBLAS, and the allocators' rounding
 
 

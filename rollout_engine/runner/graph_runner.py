@@ -93,10 +93,17 @@ class GraphRunner:
             in_graph = real <= self._graph_rows and levels is None
             size = bucket(real) if in_graph else real
             packed = PackedDraws.of(plan.draws, self._always_banned)
-            more = (plan.copies, plan.sample_rows, plan.watched_rows, *packed.arrays)
+            more = (
+                plan.copies,
+                plan.key_moves,
+                plan.sample_rows,
+                plan.watched_rows,
+                *packed.arrays,
+            )
             inputs, sent = self._send(plan.tokens, plan.layout, size, in_graph, levels, more)
-            copies, sample_rows, watched_rows, draws, lists = sent
+            copies, key_moves, sample_rows, watched_rows, draws, lists = sent
             cache.mover.move(cache.pool, cache.pool, copies)
+            cache.move_sent_keys(key_moves)
             hidden = self._replay(inputs) if in_graph else self._model.forward(inputs[0], cache)
 
         # These launches vary with the draws, and cost nothing: the GPU is still busy.

@@ -53,6 +53,8 @@ class HostRunner:
             self._cache.copy_pages(plan.swap_ins + np.array([self._pool_pages, 0], np.int32))
         if len(plan.copies):
             self._cache.copy_pages(plan.copies)
+        if len(plan.key_moves):
+            self._cache.move_keys(plan.key_moves)
 
     def _sample(self, hidden: torch.Tensor, plan: StepPlan) -> Samples:
         samples = Samples.empty(plan.draws)

@@ -36,6 +36,7 @@ class Batch:
         self.scheduled: Ints = np.zeros(0, np.int32)  # tokens in the current step
         self.stem_length: Ints = np.zeros(0, np.int32)
         self.unscored: Ints = np.zeros(0, np.int32)  # 0 unless it is scored, not sampled
+        self.hosting = np.zeros(0, bool)  # an episode, so it draws nothing itself
         self.min_length: Ints = np.zeros(0, np.int32)  # below it, stop ids are banned
         self.max_length: Ints = np.zeros(0, np.int32)
         self.started_at: Ints = np.zeros(0, np.int32)  # its length when it joined the batch
@@ -65,6 +66,7 @@ class Batch:
         self.computed[slot] = computed
         self.stem_length[slot] = sequence.stem_length
         self.unscored[slot] = sequence.unscored
+        self.hosting[slot] = sequence.script is not None
         self.min_length[slot] = len(sequence.prompt) + sequence.rules.min_new_tokens
         self.max_length[slot] = sequence.max_length
         self.started_at[slot] = sequence.length

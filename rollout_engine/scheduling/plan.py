@@ -1,6 +1,6 @@
 """One step's work as flat arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Ints, La
 from rollout_engine.kernels.sampling import Draws
 from rollout_engine.scheduling.batch import Batch, Slots
 from rollout_engine.scheduling.drafts import Draft
+from rollout_engine.scheduling.episodes import EpisodeStep
 from rollout_engine.scheduling.sequence import NEVER, Sequence
 
 
@@ -41,6 +42,10 @@ class StepPlan:
     scored: list[tuple[Sequence, int]]  # of the other draws, each with how many are its own
     watchers: list[Sequence]  # of `watched_rows`
     prefill_tokens: int
+
+    # Of episodes, whose rows and draws come last. The runner moves keys after pages.
+    key_moves: Ints = field(default_factory=lambda: np.zeros((0, 3), np.int32))
+    episodes: EpisodeStep = field(default_factory=EpisodeStep)
 
 
 class _Points(NamedTuple):
@@ -113,7 +118,7 @@ def _lay_out(batch: Batch, slots: Slots) -> tuple[Slots, Layout]:
     positions = np.arange(len(row_slots), dtype=np.int32)
     positions += np.repeat(computed + counts - row_ends, counts)
     page_numbers, offsets = np.divmod(positions, PAGE_SIZE)
-    pages = batch.pages[slots, : page_numbers.max() + 1]
+    pages = batch.pages[slots, : page_numbers.max(initial=0) + 1]
     return row_slots, Layout(
         positions=positions,
         slots=batch.pages[row_slots, page_numbers] * PAGE_SIZE + offsets,
@@ -125,6 +130,8 @@ def _lay_out(batch: Batch, slots: Slots) -> tuple[Slots, Layout]:
 def _segments(pages: Ints, stem_length: Ints, computed: Ints, counts: Ints, ends: Ints) -> Records:
     """A segment for each run of sequences with the same stem, then one for each one's own pages."""
     sequences, width = pages.shape
+    if not sequences:
+        return np.zeros(0, SEGMENT)
     index = np.arange(sequences)
     first_rows = ends - counts
     shared = np.minimum(stem_length, computed) // PAGE_SIZE
@@ -153,7 +160,7 @@ def _caught_up(batch: Batch, order: Slots) -> _Points:
     """After the last known token of each sequence that gets there in this step."""
     scheduled = batch.scheduled[order]
     beyond = batch.computed[order] + scheduled - batch.length[order]  # a draft's tokens
-    drawing = (beyond >= 0) & (batch.unscored[order] == 0)
+    drawing = (beyond >= 0) & (batch.unscored[order] == 0) & ~batch.hosting[order]
     slots = order[drawing]
     rows = (np.cumsum(scheduled, dtype=np.int32) - beyond)[drawing] - 1
     return _Points(

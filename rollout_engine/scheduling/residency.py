@@ -10,6 +10,7 @@ from rollout_engine.cache.swap_space import SwapSpace
 from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
 from rollout_engine.outputs import Stats
 from rollout_engine.scheduling.batch import Batch
+from rollout_engine.scheduling.episodes import Episodes
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.plan import Moves
 from rollout_engine.scheduling.sequence import Sequence
@@ -35,6 +36,7 @@ class Residency:
         self._limits, self._batch, self._totals = limits, batch, totals
         self._index = PrefixIndex(PAGE_SIZE)
         self.pool = PagePool(limits.pages, limits.idle_pages, self._index)
+        self.episodes = Episodes(batch, self.pool)
         self._swap = SwapSpace(limits.swap_pages)
         self._swapped: dict[Sequence, _Swapped] = {}
         self._inheritances: dict[_Inheritance, None] = {}
@@ -50,6 +52,8 @@ class Residency:
     def stop(self, sequence: Sequence) -> None:
         """Gives its pages back. They stay in the index, for its own resumption or a next turn."""
         self._publish(sequence, int(self._batch.computed[sequence.slot]))
+        if sequence.script:
+            self.episodes.stop(sequence)
         self.pool.release(self._batch.pages_of(sequence))
         self._batch.remove(sequence)
 
@@ -111,13 +115,14 @@ class Residency:
 
     def audit(self) -> None:
         running = [page for s in self._batch.sequences for page in self._batch.pages_of(s)]
+        running += self.episodes.held()
         self.pool.audit(running + [page for held in self._inheritances for page in held.pages])
         self._swap.audit([page for swapped in self._swapped.values() for page in swapped.pages])
 
     def _start_from_index(self, sequence: Sequence, room: int) -> bool:
         swapped = self._swapped.get(sequence)
         # The tokens whose logits are needed are always computed.
-        known = sequence.tokens()[: -1 - sequence.unscored]
+        known = sequence.tokens()[: None if sequence.script else -1 - sequence.unscored]
         shared, chain = self._index.match(known, sequence.chain.era if swapped else None)
         missing = pages_for(sequence.length) - len(shared)
         if missing + self.pool.count_idle(shared) > room:
@@ -132,6 +137,8 @@ class Residency:
         self.drop(sequence)
         sequence.chain = chain
         self._batch.add(sequence, shared + own, computed)
+        if sequence.script:
+            self.episodes.start(sequence, sequence.script)
         return True
 
     def _start_from_inheritance(self, sequence: Sequence, pages: list[int], room: int) -> bool:

@@ -12,6 +12,7 @@ from rollout_engine.kernels.sampling import Samples
 from rollout_engine.outputs import FinishReason, Stats
 from rollout_engine.scheduling.batch import Batch
 from rollout_engine.scheduling.drafts import Drafter
+from rollout_engine.scheduling.episode_plan import with_episodes
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.ordering import Arrival, Ordering
 from rollout_engine.scheduling.plan import StepPlan, build_plan
@@ -150,12 +151,16 @@ class Scheduler:
         if self._standoff and self.limits.swap_pages:
             self._give_way(self._standoff)
         self._make_room()
-        self._admit_waiting(self._continue_running())
+        batch, episodes, tokens = self._batch, self._residency.episodes, self.limits.max_step_tokens
+        self._admit_waiting(self._continue_running(tokens - episodes.reserved_rows(tokens)))
         moves = self._residency.take_moves()
-        drafts = []
-        if self.drafter:
-            drafts = place_drafts(self.drafter, self._batch, self.pool, self.limits.max_step_tokens)
-        return build_plan(self._batch, moves, drafts)
+        passes = (
+            episodes.place(tokens - int(batch.scheduled[batch.order].sum())) if episodes else None
+        )
+        tokens -= len(passes.rows.tokens) if passes else 0
+        drafts = place_drafts(self.drafter, batch, self.pool, tokens) if self.drafter else []
+        plan = build_plan(batch, moves, drafts)
+        return with_episodes(plan, passes) if passes else plan
 
     def commit(self, plan: StepPlan, samples: Samples) -> list[Sequence]:
         """Returns the sequences that finished."""
@@ -176,6 +181,10 @@ class Scheduler:
             finished += accept_drafts(plan.drafts, samples[len(drawers) :], batch, self.pool)
         if plan.scored:
             finished += self._record_scores(plan.scored, samples[len(drawers) + drafted :])
+        written = len(plan.episodes.drawers)
+        if plan.episodes.hosts:
+            last = samples[len(samples.tokens) - written :]
+            finished += self._residency.episodes.commit(plan.episodes, last)
 
         for leader in plan.leaders:
             self._fork(leader)
@@ -190,7 +199,7 @@ class Scheduler:
         self.totals.forward_steps += 1
         self.totals.prefill_tokens += plan.prefill_tokens
         accepted = sum(draft.accepted for draft in plan.drafts)
-        self.totals.generated_tokens += len(drawers) + accepted
+        self.totals.generated_tokens += len(drawers) + accepted + written
         self.totals.drafted_tokens += drafted
         self.totals.accepted_tokens += accepted
         self.totals.verifications += len(plan.drafts)
@@ -214,7 +223,8 @@ class Scheduler:
     def _make_room(self) -> None:
         """Gives a page to each running sequence that needs one, preempting others if it must."""
         batch, precedence = self._batch, self._queue.precedence
-        while len(slots := batch.slots_without_room()) > self.pool.available:
+        for_episodes = self._residency.episodes.missing_pages
+        while len(slots := batch.slots_without_room()) + for_episodes() > self.pool.available:
             last, heir = max(batch.sequences, key=precedence), self._residency.last_heir(precedence)
             if heir and (len(batch) == 1 or precedence(heir) > precedence(last)):
                 self._residency.disinherit(heir)
@@ -223,17 +233,17 @@ class Scheduler:
         if len(slots):
             batch.append_pages(slots, [self.pool.allocate() for _ in range(len(slots))])
 
-    def _continue_running(self) -> int:
+    def _continue_running(self, tokens: int) -> int:
         """Shares the step's tokens out by rank, and returns how many are left."""
         batch, order = self._batch, self._batch.order
         pending = batch.length[order] - batch.computed[order]
         ahead = np.cumsum(pending) - pending
-        granted = np.minimum(pending, np.maximum(self.limits.max_step_tokens - ahead, 0))
+        granted = np.minimum(pending, np.maximum(tokens - ahead, 0))
         batch.scheduled[order] = granted
         in_stem = batch.computed[order] < batch.stem_length[order]
         for i in np.flatnonzero(in_stem).tolist():
             self._residency.publish_scheduled(batch.sequences[i])
-        return self.limits.max_step_tokens - int(granted.sum())
+        return tokens - int(granted.sum())
 
     def _admit_waiting(self, budget: int) -> None:
         """Starts sequences while tokens and slots last, and each has room for its next chunk."""
@@ -247,7 +257,9 @@ class Scheduler:
             self._standoff = None
             if promised is None:
                 promised = batch.pages_to_grow(self.limits.chunk_tokens)
-            reach = min(sequence.length + self.limits.chunk_tokens, sequence.max_length)
+                promised += residency.episodes.missing_pages()
+            ahead = sequence.hosted_tokens + self.limits.chunk_tokens
+            reach = min(sequence.length + ahead, sequence.max_length)
             growth = pages_for(reach) - pages_for(sequence.length)
             if residency.start(sequence, room=self.pool.available - promised - growth):
                 queue.remove(sequence)

@@ -1,8 +1,8 @@
 """One rollout on its way through the scheduler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rollout_engine.cache.prefix_index import Chain
 from rollout_engine.kernels.layout import Ints, Records
 from rollout_engine.kernels.sampling import LOGPROB_BYTES
-from rollout_engine.outputs import FinishReason
+from rollout_engine.outputs import FinishReason, Pass
 from rollout_engine.scheduling.offer import Offer
 
 NEVER = 2**62
@@ -34,6 +34,17 @@ class Cohort:
 
     wave: int | None = None  # the queue's
     expected_length: int | None = None  # the ordering's
+
+
+class Script(Protocol):
+    """What an episode does."""
+
+    @property
+    def writers(self) -> "list[Sequence]":
+        """They take its draws, and are never queued."""
+
+    def passes(self) -> Iterator[Pass]:
+        """From the first, which is the prompt. The same tokens always give the same passes."""
 
 
 UNQUEUED, _NO_CHAIN = Cohort(), Chain()
@@ -65,6 +76,7 @@ class Sequence:
     watch_at: int = NEVER  # the same, for the token whose hidden state it keeps
     hidden_state: NDArray[np.float32] | None = None
     drafting: Any = None  # the drafter's
+    script: Script | None = None  # of the episode that it hosts
 
     # The scheduler's.
     cohort: Cohort = UNQUEUED
@@ -98,6 +110,10 @@ class Sequence:
         return len(self.completion) - self.prefix_length - self.recorded
 
     @property
+    def hosted_tokens(self) -> int:
+        return sum(len(writer.completion) for writer in self.script.writers) if self.script else 0
+
+    @property
     def halted(self) -> bool:
         return len(self.completion) >= self.halt_at and not self.finish_reason
 
@@ -112,6 +128,8 @@ class Sequence:
     def stamp_versions(self, current: int) -> None:
         """Before the version changes."""
         self.earlier_versions = self.versions(current)
+        for writer in self.script.writers if self.script else ():
+            writer.stamp_versions(current)
 
     def tokens(self) -> Ints:
         return np.concatenate([self.prompt, np.array(self.completion, np.int32)])

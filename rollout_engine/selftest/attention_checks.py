@@ -125,6 +125,29 @@ def shifted_segments(subject: Subject, dtype: torch.dtype, shape: CacheShape) ->
     return {"error": error_within(results[0], results[1], tolerance(subject, dtype))}
 
 
+def moved_keys(subject: Subject, dtype: torch.dtype) -> Figures:
+    """A block that is moved behind another reads as if it had been written there."""
+    shape, results = CacheShape(1, 6, 3, 18), []
+    qkv = random_qkv(41, shape)
+    for kernels, moved in (
+        (subject.kernels(torch.float32, dtype), True),
+        (ReferenceKernels(), False),
+    ):
+        layer = OneLayer(kernels, shape)
+        layer.attend(qkv[: 21 if moved else 40], sequence_layout([5, 1, 3], 0, 21 if moved else 40))
+        if moved:
+            layer.attend(qkv[21:40], sequence_layout([7, 8], 0, 19))
+            targets = sequence_layout([5, 1, 3], 21, 40).slots
+            layer.cache.move_keys(
+                ints(np.ravel([(112 + i, slot, 21) for i, slot in enumerate(targets)])).reshape(
+                    -1, 3
+                )
+            )
+        results.append(layer.attend(qkv[40:], sequence_layout([5, 1, 3], 40, 41)))
+    rounding = torch.finfo(dtype).eps * (1 if dtype.itemsize == 1 else 3)
+    return {"error": error_within(results[0], results[1], 3e-5 + rounding)}
+
+
 def other_shapes(subject: Subject) -> Figures:
     """No grouping with a padded head, a group that takes the larger tile, and the largest head."""
     shapes = (CacheShape(1, 4, 4, 80), CacheShape(1, 48, 1, 64), CacheShape(1, 2, 1, 256))

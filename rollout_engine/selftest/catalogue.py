@@ -54,6 +54,8 @@ def checks(subject: Subject) -> dict[str, Check]:
         found["kernels/fp8/training"] = fp8.training_products
         if subject.backend == "cuda":
             found["kernels/fp8/fused"] = fp8.fused_quantisers
+    for dtype in (*_DTYPES, FP8) if subject.has_fp8 else _DTYPES:
+        found[f"kernels/moves/{dtype_name(dtype)}"] = partial(attention.moved_keys, dtype=dtype)
     found["kernels/sampler/distinct"] = partial(sampling.sampler, tied=False)
     found["kernels/sampler/tied"] = partial(sampling.sampler, tied=True)
     found["kernels/sampler/invalid"] = sampling.invalid_logits
@@ -68,6 +70,7 @@ def checks(subject: Subject) -> dict[str, Check]:
     found |= {"engine/one-rule": engine.one_rule, "engine/update": engine.update}
     found |= {"engine/sleep": engine.sleep, "engine/speculation": engine.speculation}
     found["engine/pruning"] = engine.pruning_and_reuse
+    found["engine/hogwild"] = engine.hogwild
     found["engine/exact/bfloat16"] = partial(fp8.exact_mode, dtype="bfloat16")
     if subject.has_fp8:
         found["engine/exact/fp8"] = partial(fp8.exact_mode, dtype="fp8", kv_dtype="fp8")

@@ -13,6 +13,7 @@ from rollout_engine.outputs import Group
 from rollout_engine.pruning.pruner import Pruner
 from rollout_engine.selftest.models import random_model
 from rollout_engine.selftest.subject import Figures, Subject, error_within, require
+from rollout_engine.training import episode_logprobs
 
 
 class Case:
@@ -137,6 +138,29 @@ def pruning_and_reuse(subject: Subject) -> Figures:
         expected = case.model.model(ids).last_hidden_state[:, -1].cpu()
     states = torch.stack([torch.from_numpy(np.asarray(r.hidden_state)) for r in pruned])
     return {"error": error_within(states, expected, 2e-4)}
+
+
+def hogwild(subject: Subject) -> Figures:
+    """Against the trainer's replay, and alone against a run that sleep interrupts."""
+    case = Case(subject, torch.float32)
+    ends = range(0, case.model.config.vocab_size, 2 if subject.interpreted else 8)
+    keywords = case.keywords
+    keywords |= {"label": [1, 2], "own_header": [3], "step_end_ids": ends}
+    with subject.engine(case.model) as engine:
+        episode = engine.generate_hogwild(case.prompts[1], **keywords)
+        engine.submit_hogwild(case.prompts[1], **keywords)
+        engine.submit(case.prompts[0], max_new_tokens=1)
+        for _ in range(5):
+            engine.step()
+        engine.sleep()
+        engine.wake()
+        while not (ended := engine.step()):
+            pass
+    require(any(one.merged for one in episode.passes), "a step was merged")
+    require(ended == [episode], "a replay in other company has the same bits")
+    with torch.no_grad():
+        replayed = episode_logprobs(case.model, episode).cpu()
+    return {"error": error_within(episode.to_tensors().logprobs, replayed, 2e-4)}
 
 
 def graphs_against_eager(subject: Subject) -> Figures:

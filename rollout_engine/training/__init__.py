@@ -5,10 +5,12 @@ from rollout_engine.training.conversion import convert_to_fp8
 from rollout_engine.training.exact import exact_logprobs
 from rollout_engine.training.importance import importance_weights
 from rollout_engine.training.mismatch import Mismatch, mismatch_report
+from rollout_engine.training.replay import episode_logprobs
 
 __all__ = [
     "Mismatch",
     "convert_to_fp8",
+    "episode_logprobs",
     "exact_logprobs",
     "group_advantages",
     "importance_weights",

@@ -15,7 +15,7 @@ from torch.nn import functional
 from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.layout import Layout
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels, Matrix
-from rollout_engine.kernels.reference import rms_norm, rotate
+from rollout_engine.kernels.reference import rotate, split_heads
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.training.flows import Flow, Fp8Flow, PlainFlow
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
@@ -171,10 +171,7 @@ class _Attention:
 
     def __call__(self, window: int | None, eps: float, qkv: Tensor, *norms: Tensor) -> Tensor:
         shape = self.shape
-        heads = qkv.view(len(qkv), -1, shape.head_dim)
-        q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-        if norms:
-            q, k = rms_norm(q, norms[0], eps), rms_norm(k, norms[1], eps)
+        q, k, v = split_heads(qkv, shape, HeadNorm(norms[0], norms[1], eps) if norms else None)
         k, v = (
             rounded(x, self.stored).repeat_interleave(shape.heads // shape.kv_heads, dim=1)
             for x in (rotate(k, self.angles), v)

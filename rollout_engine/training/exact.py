@@ -1,28 +1,13 @@
 """Differentiable log-probabilities with the bits of the engine's."""
 
-from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
-from rollout_engine.config import EngineConfig, SamplingParams
-from rollout_engine.errors import ArgumentError, NumericalError
-from rollout_engine.kernels.protocol import Kernels
-from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
-from rollout_engine.models.checkpoint import Checkpoint
-from rollout_engine.models.decoder import Decoder
-from rollout_engine.models.spec import ModelSpec
-from rollout_engine.requests.rules import inverse_temperature
-from rollout_engine.runner.backends import open_kernels
-from rollout_engine.training.differentiable import Differentiable, DifferentiableCache
-from rollout_engine.training.operations import Logprobs
+from rollout_engine.training.differentiable import DifferentiableCache
 from rollout_engine.training.packing import Packed
-
-_LOGITS_AT_ONCE = 2**26
+from rollout_engine.training.scorer import Scorer
 
 
 def exact_logprobs(
@@ -41,101 +26,13 @@ def exact_logprobs(
     to the `tempered_logprobs` of an engine with those weights and options, on the same kind of
     device. The backward pass starts from the activations of those kernels.
     """
-    source = Checkpoint.from_model(model, None, live=True)
-    spec = ModelSpec.from_config(source.config)
-    options: dict[str, object] = {"dtype": dtype, "kv_dtype": kv_dtype, "backend": backend}
-    options |= {"device": str(_device_of(model)), "threads": torch.get_num_threads()}
-    config = EngineConfig.from_keywords(options)
-    if config.backend == "reference":
-        raise ArgumentError("backend='reference' is not batch-invariant, so it has no exact mode")
-    scale = inverse_temperature(
-        SamplingParams.from_keywords({"temperature": temperature}).temperature
-    )
+    scorer = Scorer(model, temperature, dtype=dtype, kv_dtype=kv_dtype, backend=backend)
+    spec = scorer.spec
     batch = Packed.of(input_ids, attention_mask, spec)
-    forward = partial(_forward, source, spec, config, batch, scale, _padding_id(model))
-    return _inside_ddp(model, forward, input_ids)
-
-
-def _forward(
-    source: Checkpoint,
-    spec: ModelSpec,
-    config: EngineConfig,
-    batch: Packed,
-    scale: float,
-    padding_id: int | None,
-) -> Tensor:
-    weights = source.weights(config.dtype)
-    if any(stored.read_quantised for stored in weights.tensors.values()):
-        raise ArgumentError("the model's weights are FP8 codes; training needs master weights")
-    kernels = open_kernels(config, spec, weights.dtype, len(batch.tokens))
-    recorder = Differentiable(kernels, weights.dtype, padding_id)
-    device, layout = kernels.device, batch.layout()
-    with torch.autocast(device.type, enabled=False):
-        decoder = weights.load(spec, recorder)
-        rotary = spec.rope.table(max(batch.lengths))
-        cache = DifferentiableCache(recorder, spec.cache_shape, rotary, layout)
-        hidden = decoder.forward(batch.tokens.to(device), cache)
-        recorder.free_buffers()
-
-        # Logits outweigh all else, so those of all but the last rows are computed again.
-        head = partial(_head, decoder, kernels, scale)
-        rows = max(1, _LOGITS_AT_ONCE // spec.vocab_size)
-        *early, last = zip(hidden.split(rows), batch.targets.to(device).split(rows), strict=True)
-        parts = [checkpoint(head, *p, use_reentrant=False, preserve_rng_state=False) for p in early]
-        return batch.unpack(torch.cat([*parts, head(*last)]))
-
-
-def _head(
-    decoder: Decoder, kernels: Kernels, scale: float, hidden: Tensor, targets: Tensor
-) -> Tensor:
-    kernel = partial(_score, kernels, targets, scale)
-    logprobs: Tensor = Logprobs.apply(kernel, decoder.logits(hidden), targets, scale or 1.0)
-    return logprobs
-
-
-def _score(kernels: Kernels, targets: Tensor, scale: float, logits: Tensor) -> Tensor:
-    """As the engine scores: each target is an offer that the sampler cannot refuse."""
-    rows, nothing = np.zeros(len(targets), DRAW), np.zeros(0, np.int32)
-    rows["inverse_temperature"], rows["top_p"], rows["repetition_penalty"] = scale, 1, 1
-    rows["offered"], rows["offered_token"], rows["bar"] = 1, targets.cpu().numpy(), -np.inf
-    draws = Draws(rows, nothing[None], nothing)
-    samples = Samples.empty(draws)
-    kernels.sample(logits.detach(), draws, nothing, samples)
-    if (samples.tokens == INVALID_TOKEN).any():
-        raise NumericalError("the model's logits hold NaN or infinity; check its weights")
-    return torch.tensor(samples.logprobs[:, 2], device=logits.device)
-
-
-def _padding_id(model: nn.Module) -> int | None:
-    """Its embedding does not learn. Trainers often change the config's, which then has no say."""
-    return next(m.padding_idx for m in model.modules() if isinstance(m, nn.Embedding))
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    devices = {parameter.device for parameter in model.parameters()}
-    meshes = (getattr(parameter, "device_mesh", None) for parameter in model.parameters())
-    if {mesh.device_type for mesh in meshes if mesh is not None} - {d.type for d in devices}:
-        raise ArgumentError(
-            "the model's parameters are offloaded, which exact mode does not support"
-        )
-    if len(devices) != 1:
-        listed = ", ".join(sorted(map(str, devices)))
-        raise ArgumentError(f"the model must be on one device, but it is on {listed}")
-    return devices.pop()
-
-
-def _inside_ddp(model: nn.Module, forward: Callable[[], Tensor], ids: Tensor) -> Tensor:
-    """DDP averages the gradients only of what its own `forward` has returned."""
-    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-    if wrapper is None:
-        return forward()
-    attributes = vars(wrapper.module)
-    own = attributes.get("forward")
-    attributes["forward"] = lambda _: forward()
-    try:
-        result: Tensor = wrapper(ids)
-        return result
-    finally:
-        del attributes["forward"]
-        if own:
-            attributes["forward"] = own
+    attention = partial(
+        DifferentiableCache,
+        shape=spec.cache_shape,
+        rotary=spec.rope.table(max(batch.lengths)),
+        layout=batch.layout(),
+    )
+    return batch.unpack(scorer.logprobs(batch.tokens, attention, batch.targets))

@@ -12,9 +12,23 @@ namespace rollout {
 namespace {
 
 constexpr KernelTable make_table(const char* name) {
-  return {name,         kLanes,   pack,       panels_per_task,  matmul,   embed,
-          add_rms_norm, quantise, dequantise, quantise_operand, store_kv, attend_scratch_bytes,
-          attend,       peak,     sum_exp,    noisy_argmax};
+  return {name,
+          kLanes,
+          pack,
+          panels_per_task,
+          matmul,
+          embed,
+          add_rms_norm,
+          quantise,
+          dequantise,
+          quantise_operand,
+          store_kv,
+          move_kv,
+          attend_scratch_bytes,
+          attend,
+          peak,
+          sum_exp,
+          noisy_argmax};
 }
 
 }  // namespace

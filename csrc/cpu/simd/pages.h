@@ -1,8 +1,10 @@
-// Writes keys and values to their pages, in the cache's type (see AttentionLayer).
+// Writes keys and values to their pages, and moves them between pages, in the cache's type (see
+// AttentionLayer).
 #pragma once
 
 #include "cpu/simd/fp8.h"
 #include "cpu/simd/norm.h"
+#include "cpu/simd/tile.h"
 
 namespace rollout {
 namespace {
@@ -88,6 +90,39 @@ void store_kv(const AttentionLayer& layer, const float* qkv, int kv_head, int po
   with_type(layer.type, [&](auto type) {
     store_as<decltype(type)::value>(layer, rotated, value,
                                     keys_of(layer, slot / kPageSize, kv_head), slot % kPageSize);
+  });
+}
+
+template <ElementType Type>
+void load_slot(const AttentionLayer& layer, const char* page, int offset, float* key,
+               float* value) {
+  using Row = PlainRow<Type, kPageSize / kLanes>;
+  const int dim = layer.head_dim;
+  float scales[2] = {1, 1};
+  if constexpr (Type == ElementType::kFp8) {
+    for (int side = 0; side < 2; ++side) {
+      scales[side] = load<float>(page + scales_offset(layer, side) + offset * sizeof(float));
+    }
+  }
+  Floats row[Row::kVectors];
+  for (int d = 0; d < dim; ++d) {
+    Row::read(page + d * Row::kBytes, row);
+    key[d] = row[offset / kLanes][offset % kLanes] * scales[0];
+    Row::read(page + (dim + d / kPageSize * kPageSize + offset) * Row::kBytes, row);
+    value[d] = row[d % kPageSize / kLanes][d % kLanes] * scales[1];
+  }
+}
+
+void move_kv(const AttentionLayer& layer, int kv_head, int source, int target, int distance) {
+  with_type(layer.type, [&](auto type) {
+    constexpr ElementType kType = decltype(type)::value;
+    float key[kMaxHeadDim], value[kMaxHeadDim], rotated[kMaxHeadDim];
+    load_slot<kType>(layer, keys_of(layer, source / kPageSize, kv_head), source % kPageSize, key,
+                     value);
+    // The table's first cosine is its scale, which the key has already.
+    prepare_head(layer, key, nullptr, distance, 1 / layer.rotary[0], rotated);
+    store_as<kType>(layer, rotated, value, keys_of(layer, target / kPageSize, kv_head),
+                    target % kPageSize);
   });
 }
 

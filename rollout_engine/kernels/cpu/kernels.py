@@ -89,6 +89,9 @@ class CpuCache:
     def copy_pages(self, copies: Ints) -> None:
         self._native.copy_pages(copies)
 
+    def move_keys(self, moves: Ints) -> None:
+        self._native.move_keys(moves)
+
 
 class CpuKernels:
     device = torch.device("cpu")

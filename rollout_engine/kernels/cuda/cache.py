@@ -25,7 +25,7 @@ from rollout_engine.kernels.cuda.flashinfer_attention import (
 )
 from rollout_engine.kernels.cuda.fp8 import new_operand
 from rollout_engine.kernels.cuda.pages import PageMover
-from rollout_engine.kernels.cuda.rope import store_keys_and_values
+from rollout_engine.kernels.cuda.rope import move_keys, store_keys_and_values
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import FP8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.layout import PAGE_SIZE, Ints, Layout
@@ -135,6 +135,13 @@ class CudaCache:
 
     def copy_pages(self, copies: Ints) -> None:
         self._move(self.pool, self.pool, copies)
+
+    def move_keys(self, moves: Ints) -> None:
+        self.move_sent_keys(self._send(moves))
+
+    def move_sent_keys(self, moves: Tensor) -> None:
+        if moves.numel():
+            move_keys(self._target, moves, self._rotary, self.pool)
 
     def new_host_pool(self, pages: int) -> Tensor:
         """Pinned memory to swap pages into."""

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 
 from rollout_engine.kernels.cuda.language import Pointer, Scalar
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.layout import Ints, Records
-from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
+from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples, is_penalised
 
 DRAW_WORDS, KEY, POSITION = words(DRAW), word(DRAW, "key"), word(DRAW, "position")
 INVERSE_TEMPERATURE, BAR = word(DRAW, "inverse_temperature"), word(DRAW, "bar")
@@ -50,12 +49,6 @@ class PackedDraws:
     @property
     def arrays(self) -> tuple[Ints, Ints]:
         return self.rows.view(np.int32), self.lists
-
-
-def is_penalised(rows: Records) -> NDArray[np.bool_]:
-    penalised: NDArray[np.bool_] = rows["repetition_penalty"] != 1
-    penalised |= (rows["presence_penalty"] != 0) | (rows["frequency_penalty"] != 0)
-    return penalised
 
 
 def unpack_results(results: Ints, rows: Records, out: Samples) -> None:

@@ -52,6 +52,22 @@ def store_keys_and_values(
     return queries
 
 
+def move_keys(target: Target, moves: Tensor, rotary: Tensor, pool: Tensor) -> None:
+    """As `KVCache.move_keys`."""
+    layers, pages, _, kv_heads, slots, head_dim = pool.shape
+    target.launch(
+        _move,
+        (moves.numel() // 3, layers),
+        *(moves, rotary, pool, pages),
+        KV_HEADS=kv_heads,
+        SLOTS=slots,
+        HALF=head_dim // 2,
+        KV_HEAD_BLOCK=padded(kv_heads),
+        HALF_BLOCK=padded(head_dim // 2),
+        num_warps=8,
+    )
+
+
 @triton.jit
 def _load_heads(
     at: Pointer, inside: Block, weight: Pointer, eps: Scalar, HALF: tl.constexpr
@@ -137,3 +153,44 @@ def _store(
     _store_in_page(keys, real, offset, low * cos - high * sin, high * cos + low * sin, HALF)
     low, high = _load_heads(qkv + KV_HEADS * 2 * HALF + at, inside, None, eps, HALF)
     _store_in_page(keys + KV_HEADS * SLOTS * 2 * HALF, real, offset, low, high, HALF)
+
+
+@triton.jit
+def _load_from_page(
+    heads: Pointer, real: Block, offset: Scalar, column: Block, HALF: tl.constexpr
+) -> tuple[Block, Block]:
+    at = heads + offset * 2 * HALF + column
+    low, high = _load_heads(at, real & (column < HALF), None, 0.0, HALF)
+    if heads.dtype.element_ty == tl.float8e4nv:
+        scale = tl.load(scales_in(heads, 2 * HALF) + offset, real, 0.0)
+        low, high = low * scale, high * scale
+    return low, high
+
+
+@triton.jit(do_not_specialize=["pages"])
+def _move(
+    moves: Pointer,
+    rotary: Pointer,
+    pool: Pointer,
+    pages: Scalar,
+    KV_HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    HALF: tl.constexpr,
+    KV_HEAD_BLOCK: tl.constexpr,
+    HALF_BLOCK: tl.constexpr,
+) -> None:
+    SIDE: tl.constexpr = KV_HEADS * SLOTS * 2 * HALF
+    moves += 3 * tl.program_id(0)
+    source, target = tl.load(moves).to(tl.int64), tl.load(moves + 1).to(tl.int64)
+    head, column = tl.arange(0, KV_HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
+    angles, scale = rotary + tl.load(moves + 2).to(tl.int64) * 2 * HALF + column, tl.load(rotary)
+    cos = tl.load(angles, column < HALF, 0.0) / scale
+    sin = tl.load(angles + HALF, column < HALF, 0.0) / scale
+
+    heads = pool + tl.program_id(1).to(tl.int64) * pages * 2 * SIDE + head * SLOTS * 2 * HALF
+    old, new = heads + source // PAGE_SIZE * 2 * SIDE, heads + target // PAGE_SIZE * 2 * SIDE
+    real, offset = head < KV_HEADS, target % PAGE_SIZE
+    low, high = _load_from_page(old, real, source % PAGE_SIZE, column, HALF)
+    _store_in_page(new, real, offset, low * cos - high * sin, high * cos + low * sin, HALF)
+    low, high = _load_from_page(old + SIDE, real, source % PAGE_SIZE, column, HALF)
+    _store_in_page(new + SIDE, real, offset, low, high, HALF)

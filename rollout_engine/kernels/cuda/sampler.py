@@ -18,7 +18,6 @@ from rollout_engine.kernels.cuda.draws import (
     RESULT_WORDS,
     PackedDraws,
     field,
-    is_penalised,
 )
 from rollout_engine.kernels.cuda.language import INFINITY, Block, Pointer, Scalar, blocks, padded
 from rollout_engine.kernels.cuda.noise import LOWEST_NOISE, gumbel, noise_bound, token_words
@@ -57,7 +56,7 @@ class Sampler:
 
         # A pass is left out only if it would change no row, so rows never affect each other.
         edited, always_banned = logits, self._packed.always_banned
-        if always_banned or host["banned_count"].any() or is_penalised(host).any():
+        if always_banned or host["banned_count"].any() or sampling.is_penalised(host).any():
             edited = edit_logits(target, logits, draws, self._lists, always_banned)
         peaks = target.empty((rows, 2, width), torch.float32)
         cutoffs = target.empty((rows,), torch.int64)

@@ -1,0 +1,1 @@
+"""Hogwild!: workers that write one answer through a shared attention cache."""

@@ -1,0 +1,47 @@
+"""Scores a Hogwild! episode under the views that its workers really had."""
+
+import torch
+from torch import Tensor, nn
+
+from rollout_engine.errors import ArgumentError
+from rollout_engine.outputs import Episode
+from rollout_engine.training.differentiable import Differentiable
+from rollout_engine.training.scorer import Scorer
+from rollout_engine.training.views import ViewAttention, Views
+from rollout_engine.validation import wrong_type
+
+
+def episode_logprobs(
+    model: nn.Module,
+    episode: Episode,
+    temperature: float = 1.0,
+    dtype: str | torch.dtype = "auto",
+    *,
+    kv_dtype: str | torch.dtype | None = None,
+) -> Tensor:
+    """[workers, longest], like `episode.to_tensors().tempered_logprobs`, and differentiable.
+
+    It is `exact_logprobs` with torch's attention in place of the engine's: close, not bit-equal.
+    """
+    if not isinstance(episode, Episode):
+        raise wrong_type("episode", "an Episode", episode)
+    scorer = Scorer(model, temperature, dtype=dtype, kv_dtype=kv_dtype)
+    spec, views, batch = scorer.spec, Views.of(episode.passes), episode.to_tensors()
+    real = batch.completion_mask.bool()
+    targets = batch.completion_ids[real]
+    rows = [
+        row
+        for number, worker in enumerate(episode)
+        for row in views.draws.get(number, [])[: len(worker.token_ids)]
+    ]
+    if len(rows) != len(targets):
+        raise ArgumentError("episode has tokens that its passes did not draw")
+    if (largest := int(torch.cat([views.tokens, targets]).max())) >= spec.vocab_size:
+        raise ArgumentError(f"episode holds {largest}, outside the vocabulary of {spec.vocab_size}")
+
+    def attention(recorder: Differentiable) -> ViewAttention:
+        rotary = spec.rope.table(len(views.tokens)).to(recorder.device)
+        return ViewAttention(views, spec.cache_shape, rotary, recorder.kernels.kv_dtype)
+
+    logprobs = scorer.logprobs(views.tokens, attention, targets, rows)
+    return logprobs.new_zeros(real.shape).masked_scatter(real.to(logprobs.device), logprobs)

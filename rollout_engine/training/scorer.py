@@ -1,0 +1,136 @@
+"""Runs the engine's decoder and sampler on a trainer's live parameters, under autograd."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from rollout_engine.config import EngineConfig, SamplingParams
+from rollout_engine.errors import ArgumentError, NumericalError
+from rollout_engine.kernels.protocol import Attention, Kernels
+from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
+from rollout_engine.models.checkpoint import Checkpoint
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.spec import ModelSpec
+from rollout_engine.requests.rules import inverse_temperature
+from rollout_engine.runner.backends import open_kernels
+from rollout_engine.training.differentiable import Differentiable
+from rollout_engine.training.operations import Logprobs
+
+_LOGITS_AT_ONCE = 2**26
+
+
+class Scorer:
+    """For one call."""
+
+    def __init__(self, model: nn.Module, temperature: float, **options: object) -> None:
+        self._model = model
+        self._source = Checkpoint.from_model(model, None, live=True)
+        self.spec = ModelSpec.from_config(self._source.config)
+        options |= {"device": str(_device_of(model)), "threads": torch.get_num_threads()}
+        self._config = EngineConfig.from_keywords(options)
+        if self._config.backend == "reference":
+            raise ArgumentError(
+                "backend='reference' is not batch-invariant, so it has no exact mode"
+            )
+        params = SamplingParams.from_keywords({"temperature": temperature})
+        self._scale = inverse_temperature(params.temperature)
+
+    def logprobs(
+        self,
+        tokens: Tensor,
+        attention: Callable[[Differentiable], Attention],
+        targets: Tensor,
+        rows: list[int] | slice = slice(None),
+    ) -> Tensor:
+        """Of each target, after its row of `tokens`."""
+        forward = partial(self._forward, tokens, attention, targets, rows)
+        return _inside_ddp(self._model, forward, tokens)
+
+    def _forward(
+        self,
+        tokens: Tensor,
+        attention: Callable[[Differentiable], Attention],
+        targets: Tensor,
+        rows: list[int] | slice,
+    ) -> Tensor:
+        weights = self._source.weights(self._config.dtype)
+        if any(stored.read_quantised for stored in weights.tensors.values()):
+            raise ArgumentError("the model's weights are FP8 codes; training needs master weights")
+        kernels = open_kernels(self._config, self.spec, weights.dtype, len(tokens))
+        recorder = Differentiable(kernels, weights.dtype, _padding_id(self._model))
+        with torch.autocast(kernels.device.type, enabled=False):
+            decoder = weights.load(self.spec, recorder)
+            hidden = decoder.forward(tokens.to(kernels.device), attention(recorder))[rows]
+            recorder.free_buffers()
+
+            # Logits outweigh all else, so those of all but the last rows are computed again.
+            head = partial(_head, decoder, kernels, self._scale)
+            size = max(1, _LOGITS_AT_ONCE // self.spec.vocab_size)
+            *early, last = zip(
+                hidden.split(size), targets.to(kernels.device).split(size), strict=True
+            )
+            parts = [
+                checkpoint(head, *p, use_reentrant=False, preserve_rng_state=False) for p in early
+            ]
+            return torch.cat([*parts, head(*last)])
+
+
+def _head(
+    decoder: Decoder, kernels: Kernels, scale: float, hidden: Tensor, targets: Tensor
+) -> Tensor:
+    kernel = partial(_score, kernels, targets, scale)
+    logprobs: Tensor = Logprobs.apply(kernel, decoder.logits(hidden), targets, scale or 1.0)
+    return logprobs
+
+
+def _score(kernels: Kernels, targets: Tensor, scale: float, logits: Tensor) -> Tensor:
+    """As the engine scores: each target is an offer that the sampler cannot refuse."""
+    rows, nothing = np.zeros(len(targets), DRAW), np.zeros(0, np.int32)
+    rows["inverse_temperature"], rows["top_p"], rows["repetition_penalty"] = scale, 1, 1
+    rows["offered"], rows["offered_token"], rows["bar"] = 1, targets.cpu().numpy(), -np.inf
+    draws = Draws(rows, nothing[None], nothing)
+    samples = Samples.empty(draws)
+    kernels.sample(logits.detach(), draws, nothing, samples)
+    if (samples.tokens == INVALID_TOKEN).any():
+        raise NumericalError("the model's logits hold NaN or infinity; check its weights")
+    return torch.tensor(samples.logprobs[:, 2], device=logits.device)
+
+
+def _padding_id(model: nn.Module) -> int | None:
+    """Its embedding does not learn. Trainers often change the config's, which then has no say."""
+    return next(m.padding_idx for m in model.modules() if isinstance(m, nn.Embedding))
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    devices = {parameter.device for parameter in model.parameters()}
+    meshes = (getattr(parameter, "device_mesh", None) for parameter in model.parameters())
+    if {mesh.device_type for mesh in meshes if mesh is not None} - {d.type for d in devices}:
+        raise ArgumentError(
+            "the model's parameters are offloaded, which exact mode does not support"
+        )
+    if len(devices) != 1:
+        listed = ", ".join(sorted(map(str, devices)))
+        raise ArgumentError(f"the model must be on one device, but it is on {listed}")
+    return devices.pop()
+
+
+def _inside_ddp(model: nn.Module, forward: Callable[[], Tensor], ids: Tensor) -> Tensor:
+    """DDP averages the gradients only of what its own `forward` has returned."""
+    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+    if wrapper is None:
+        return forward()
+    attributes = vars(wrapper.module)
+    own = attributes.get("forward")
+    attributes["forward"] = lambda _: forward()
+    try:
+        result: Tensor = wrapper(ids)
+        return result
+    finally:
+        del attributes["forward"]
+        if own:
+            attributes["forward"] = own
