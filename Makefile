@@ -63,7 +63,7 @@ test-avx512-emulated: .venv/.dev
 	cd build/emulated/lib && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(CURDIR)/$(BIN)/python -m pytest -o pythonpath= --capture=sys \
-		$(addprefix $(CURDIR)/tests/test_,kernels.py noise.py models.py one_rule.py sampler.py speculation.py) \
+		$(addprefix $(CURDIR)/tests/test_,kernels.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py hogwild.py) \
 		-k "not rare and not counts_fit and not (test_the_one_rule and not avx512)"
 
 # An installed wheel beside the oldest transformers that pyproject.toml allows.

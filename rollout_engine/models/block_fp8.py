@@ -12,6 +12,13 @@ from rollout_engine.models.tensors import StoredTensor
 
 # transformers' name and compressed-tensors'. Either multiplies the codes.
 _SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale")
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "weight_block_size": (BLOCKS, list(BLOCKS)),
+    "activation_scheme": ("dynamic",),
+    "block_structure": (BLOCKS, list(BLOCKS), "128x128"),
+    "dynamic": (True,),
+    "kv_cache_scheme": (None,),
+}
 
 
 def check_quantization(config: Any) -> None:
@@ -41,15 +48,6 @@ def check_quantization(config: Any) -> None:
             )
 
 
-_SUPPORTED: dict[str, tuple[Any, ...]] = {
-    "weight_block_size": (BLOCKS, list(BLOCKS)),
-    "activation_scheme": ("dynamic",),
-    "block_structure": (BLOCKS, list(BLOCKS), "128x128"),
-    "dynamic": (True,),
-    "kv_cache_scheme": (None,),
-}
-
-
 def is_scale(name: str) -> bool:
     return name.endswith(_SCALE_SUFFIXES)
 
@@ -66,7 +64,7 @@ def merge_scales(tensors: dict[str, StoredTensor]) -> None:
                 f"{name} has shape {scales.shape}, but blocks of 128x128 need {expected}"
             )
         read = partial(_read, codes, scales)
-        widened = partial(lambda read: read().dequantise(), read)
+        widened = partial(_widened, codes, scales)
         tensors[weight] = StoredTensor(codes.shape, "fp8", widened, read_quantised=read)
     for name, stored in tensors.items():
         if stored.dtype == "fp8" and not (stored.read_quantised or stored.merged):
@@ -79,3 +77,7 @@ def _read(stored_codes: StoredTensor, stored_scales: StoredTensor) -> Quantised:
     # Kernels look for NaN in the scales alone.
     has_nan = (codes.view(torch.uint8) & 0x7F).max() == 0x7F
     return Quantised(codes, torch.where(has_nan, torch.nan, scales), BLOCKS)
+
+
+def _widened(codes: StoredTensor, scales: StoredTensor) -> torch.Tensor:
+    return _read(codes, scales).dequantise()
