@@ -24,7 +24,7 @@ test-cpu: .venv/.dev
 
 # Needs no GPU. Each part keeps one core busy, so they run side by side.
 test-cuda: .venv/.dev
-	OMP_NUM_THREADS=1 $(MAKE) -j3 --output-sync test-interpreted test-compiled test-oldest-triton
+	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync test-interpreted test-compiled
 
 test-interpreted:
 	$(BIN)/pytest -q $(filter-out %_compile.py,$(wildcard tests/test_cuda_*.py))
@@ -46,7 +46,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
-test-full: test test-avx512-emulated test-oldest test-flashinfer
+test-full: test test-avx512-emulated test-oldest test-oldest-triton test-flashinfer
 
 test-flashinfer: .venv/.dev build/flashinfer-python-$(FLASHINFER)
 	ROLLOUT_ENGINE_FLASHINFER_SOURCE=$(lastword $^)/flashinfer $(BIN)/pytest -q tests/test_cuda_flashinfer.py
