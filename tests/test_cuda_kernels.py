@@ -85,7 +85,7 @@ def test_rows_in_several_passes():
 
 def test_an_embedding_past_32_bits():
     kernels, row = SUBJECT.kernels(torch.bfloat16), randn(1, 4096).bfloat16()
-    table = kernels.new_matrix(2**19 + 2, 4096, torch.bfloat16)
+    table = kernels.new_matrix([2**19 + 2], 4096, torch.bfloat16)
     table.write_rows(2**19 + 1, row)
     assert kernels.embed(torch.tensor([2**19 + 1], dtype=torch.int32), table).equal(row.float())
 

@@ -32,7 +32,7 @@ def ints(values):
 
 def filled_matrix(kernels, weight, bias=None, gated=False):
     rows, inputs = weight.shape
-    matrix = kernels.new_matrix(rows // 2 if gated else rows, inputs, weight.dtype, gated)
+    matrix = kernels.new_matrix([rows], inputs, weight.dtype, gated)
     for first in range(0, rows, 13):  # runs that straddle panels
         matrix.write_rows(first, weight[first : first + 13])
     if bias is not None:
@@ -219,7 +219,7 @@ def test_packing_casts_as_torch_does(cpu, source, target):
     high = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
     bits = high[:, None] | torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001], dtype=torch.int32)
     weight = bits.view(torch.float32).flatten()[: 8856 * 37].view(-1, 37).to(source)
-    matrix = cpu.new_matrix(*weight.shape, target)
+    matrix = cpu.new_matrix([len(weight)], weight.shape[1], target)
     matrix.write_rows(0, weight)
     stored = cpu.embed(torch.arange(len(weight), dtype=torch.int32), matrix)
     torch.testing.assert_close(stored, weight.to(target).float(), rtol=0, atol=0, equal_nan=True)

@@ -82,14 +82,9 @@ class Operations(Protocol):
     device: torch.device
 
     def new_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        parts: Sequence[int] = (),
+        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
     ) -> Matrix:
-        """`parts` are the rows of each module that it stacks, if there are several."""
+        """`parts` are the rows of each module that it stacks."""
 
     def wait(self) -> None:
         """Until the device has done what this thread gave it."""

@@ -104,14 +104,9 @@ class ReferenceKernels:
         self._tensors: dict[Memory, list[Tensor]] = {"weights": [], "cache": []}
 
     def new_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        parts: Sequence[int] = (),
+        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
     ) -> ReferenceMatrix:
-        matrix = ReferenceMatrix(parts or [outputs * (1 + gated)], inputs, dtype, gated)
+        matrix = ReferenceMatrix(parts, inputs, dtype, gated)
         self._tensors["weights"].append(matrix.weight)
         return matrix
 

@@ -37,7 +37,7 @@ class Parameters:
 
     def table(self, module: str, tokens: int, size: int) -> Matrix:
         """The embedding or the head."""
-        table = self._kernels.new_matrix(tokens, size, self.unquantised_dtype)
+        table = self._kernels.new_matrix([tokens], size, self.unquantised_dtype)
         write = partial(table.write_rows, 0)
         self._destinations[f"{module}.weight"] = _Destination((tokens, size), write)
         return table
@@ -46,9 +46,8 @@ class Parameters:
         self, modules: Mapping[str, int], inputs: int, bias: bool = False, gated: bool = False
     ) -> Matrix:
         """One matrix for several linear modules with the same input, given with their outputs."""
-        parts, quantised = list(modules.values()), self.dtype == FP8
-        width = sum(parts) // 2 if gated else sum(parts)
-        matrix = self._kernels.new_matrix(width, inputs, self.dtype, gated, parts)
+        quantised = self.dtype == FP8
+        matrix = self._kernels.new_matrix(list(modules.values()), inputs, self.dtype, gated)
         first_row = 0
         for module, outputs in modules.items():
             write = partial(matrix.write_rows, first_row)

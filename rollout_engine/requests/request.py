@@ -31,7 +31,7 @@ class Common:
         if self.vocabulary.tokenizer is None:
             return None
         text = self.vocabulary.decode(sequence.completion)
-        if self.stop_strings and sequence.finish_reason == "stop" and sequence.completion:
+        if self.stop_strings and sequence.finish_reason == "stop":
             text = text[: len(text) - self.stop_strings.overhang(sequence.completion)]
         if self.prefix:
             # Decoded with the prefix, which may end inside a character or before a space.

@@ -45,7 +45,7 @@ class StopStrings:
 
     def overhang(self, completion: list[int]) -> int:
         """Characters from the start of a stop string that the last token completes to the end."""
-        if completion[-1] in self._silent:
+        if not completion or completion[-1] in self._silent:
             return 0
         spoken = (token for token in reversed(completion) if token not in self._silent)
         window, text = self._whole_characters(list(islice(spoken, self._window))[::-1])

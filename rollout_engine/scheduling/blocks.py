@@ -96,7 +96,8 @@ class Blocks:
         for name in sorted(set().union(*shifts)):
             if not (block := self._blocks[name]).length:
                 continue
-            for sees, indices in groupby(range(len(writes)), lambda i: name in shifts[i]):  # noqa: B023
+            seen = [name in theirs for theirs in shifts]
+            for sees, indices in groupby(range(len(writes)), seen.__getitem__):
                 if not sees:
                     continue
                 run = list(indices)

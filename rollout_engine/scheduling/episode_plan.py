@@ -55,9 +55,8 @@ def _draws(draws: Draws, writers: list[Sequence]) -> Draws:
             row["banned_count"] = len(writer.rules.stop_ids)
             banned += writer.rules.stop_ids
     history = draws.history
-    if penalised := np.flatnonzero(
-        is_penalised(rows)
-    ).tolist():  # by the prompt and their own tokens
+    # A writer's penalties count the prompt and its own tokens.
+    if penalised := np.flatnonzero(is_penalised(rows)).tolist():
         width = max(history.shape[1], *(writers[index].length for index in penalised))
         history = np.pad(history, ((0, len(penalised)), (0, width - history.shape[1])))
         for place, index in enumerate(penalised, len(draws.history)):

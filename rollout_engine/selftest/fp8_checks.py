@@ -152,7 +152,7 @@ def _filled(kernels: Kernels, parts: tuple[int, ...], inputs: int, gated: bool) 
     rows = sum(parts)
     sizes = torch.linspace(0.3, 1.5, rows)[:, None] * torch.linspace(1.5, 0.3, inputs)
     weight = randn(rows, inputs) * sizes / inputs**0.5
-    matrix = kernels.new_matrix(rows // 2 if gated else rows, inputs, FP8, gated, parts)
+    matrix = kernels.new_matrix(parts, inputs, FP8, gated)
     for index, part in enumerate(weight.split(list(parts))):
         matrix.write_rows(sum(parts[:index]), part)
     matrix.write_bias(0, randn(rows, seed=1))

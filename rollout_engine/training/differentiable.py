@@ -33,7 +33,7 @@ class _Tracked(Quantised):
 class LiveMatrix:
     """Holds on to the trainer's tensors, by their first rows. They are packed as they are used."""
 
-    shape: tuple[int, int, torch.dtype, bool, tuple[int, ...]]  # the arguments of `new_matrix`
+    shape: tuple[tuple[int, ...], int, torch.dtype, bool]  # the arguments of `new_matrix`
     weights: dict[int, Tensor] = field(default_factory=dict)
     biases: dict[int, Tensor] = field(default_factory=dict)
 
@@ -59,14 +59,9 @@ class Differentiable:
         self._packed: dict[object, tuple[Matrix, LiveMatrix]] = {}
 
     def new_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        parts: Sequence[int] = (),
+        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
     ) -> LiveMatrix:
-        return LiveMatrix((outputs, inputs, dtype, gated, tuple(parts or [outputs * (1 + gated)])))
+        return LiveMatrix((tuple(parts), inputs, dtype, gated))
 
     def wait(self) -> None:
         """Nothing has been copied."""
@@ -111,7 +106,7 @@ class Differentiable:
 
     def _multiply(self, kernel: Callable[..., Operand], x: Operand, matrix: Matrix) -> Operand:
         assert isinstance(matrix, LiveMatrix)
-        _, _, dtype, gated, parts = matrix.shape
+        parts, _, dtype, gated = matrix.shape
         flow: Flow = PlainFlow(dtype, self.backward_dtype)
         if dtype == FP8:
             flow = Fp8Flow(arithmetic_on(self.device))

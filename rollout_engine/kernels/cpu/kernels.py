@@ -104,18 +104,13 @@ class CpuKernels:
         self._launcher = Launcher(self._device, self._arenas["cache"])
 
     def new_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        parts: Sequence[int] = (),
+        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
     ) -> CpuMatrix:
+        outputs = sum(parts) // (2 if gated else 1)
         native = _native.Matrix(self._device, outputs, inputs, _native_type(dtype), gated)
         native.bind(self._arenas["weights"].zeros((native.storage_bytes,), np.uint8))
         scales = None
         if dtype == FP8:
-            parts = parts or [outputs * (1 + gated)]
             scales = WeightScales(parts, inputs, self.device, partial(quantise, self._device))
             native.bind_scales(scales.table.numpy(), scales.rows.numpy())
         return CpuMatrix(native, outputs, inputs, dtype, scales)

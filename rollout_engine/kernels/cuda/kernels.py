@@ -34,16 +34,9 @@ class CudaKernels:
         self.kv_dtype = cache.dtype
 
     def new_matrix(
-        self,
-        outputs: int,
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        parts: Sequence[int] = (),
+        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
     ) -> CudaMatrix:
-        return CudaMatrix.allocate(
-            self.target, parts or [outputs * (1 + gated)], inputs, dtype, gated
-        )
+        return CudaMatrix.allocate(self.target, parts, inputs, dtype, gated)
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CudaCache:
         return CudaCache(self.target, shape, pages, rotary, self.cache_options, self._dtype)
