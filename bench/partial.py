@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -20,6 +21,7 @@ from rollout_engine import Group, RolloutEngine
 from rollout_engine.config import CollectOptions
 from rollout_engine.core.collector import Collector, Entry
 from rollout_engine.core.loop import Loop
+from rollout_engine.core.stepping import take_step
 from rollout_engine.requests.reception import Capacity, Reception
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.scheduling.ordering import LongestFirst
@@ -81,7 +83,8 @@ def simulate(scenario: Scenario, seed: int, oversampling: int) -> Outcome:
     requests = reception.receive(prompts, {"n": GROUP_SIZE, "max_new_tokens": MAX_NEW_TOKENS})
     keys = [sequence.key for request in requests for sequence in request.sequences]
     runner = SimulatedRunner(scenario.cost, dict(zip(keys, lengths.ravel().tolist(), strict=True)))
-    loop = Loop(Scheduler(limits, None, LongestFirst(history.longest)), runner, history)
+    scheduler = Scheduler(limits, None, LongestFirst(history.longest))
+    loop = Loop(scheduler, partial(take_step, scheduler, runner), history)
     collector, new = Collector(loop), list(map(Entry, requests))
     options = CollectOptions(groups=SIMULATED_GROUPS, max_in_flight=SIMULATED_GROUPS * oversampling)
     calls: list[list[Group]] = []

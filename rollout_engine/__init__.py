@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from rollout_engine.pruning.allocator import RolloutAllocator
     from rollout_engine.pruning.pruner import Pruner
     from rollout_engine.pruning.voting import weighted_vote
+    from rollout_engine.replica_pool import ReplicaPool
 
 __version__ = "0.1.0"
 
@@ -53,6 +54,7 @@ __all__ = [
     "Progress",
     "PromptError",
     "Pruner",
+    "ReplicaPool",
     "Rollout",
     "RolloutAllocator",
     "RolloutEngine",
@@ -74,6 +76,7 @@ _LAZY = {
     "AsyncRolloutEngine": "async_engine",
     "AsyncWeightUpdate": "async_engine",
     "Pruner": "pruning.pruner",
+    "ReplicaPool": "replica_pool",
     "RolloutAllocator": "pruning.allocator",
     "RolloutEngine": "engine",
     "Timeline": "core.timeline",

@@ -61,8 +61,8 @@ class _Checked:
 class EngineConfig(_Checked):
     """How an engine runs.
 
-    Only the device, the back end, the types, `max_model_len` and `batch_invariant` change a result.
-    None asks for the default that docs/api.md states.
+    Only the device, the back end, the types, `max_model_len`, `tensor_parallel_size` and
+    `batch_invariant` change a result. None asks for the default that docs/api.md states.
     """
 
     device: str = "auto"
@@ -107,11 +107,6 @@ class EngineConfig(_Checked):
         self._check("speculation", choice, ("auto", "off", "always"))
         self._check("history_tokens", integer, 0, 2**48)
         self._check_optional("seed", integer, 0, _MAX_SEED)
-        if self.tensor_parallel_size > 1:
-            raise ArgumentError(
-                f"tensor_parallel_size={self.tensor_parallel_size} is not supported by this "
-                "version; use 1"
-            )
 
 
 @dataclass(frozen=True, kw_only=True)

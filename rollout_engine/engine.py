@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
 
@@ -16,11 +17,14 @@ from rollout_engine.core.collector import Entry, GroupFilter, Selection
 from rollout_engine.core.jobs import Job, ProgressCallback
 from rollout_engine.core.loop import Loop
 from rollout_engine.core.state import State
+from rollout_engine.core.stepping import new_scheduler, take_step
 from rollout_engine.core.timeline import Timeline
 from rollout_engine.core.update import UpdateOptions, WeightSource, WeightUpdate, update_weights
+from rollout_engine.distributed.tensor_parallel import open_worker
 from rollout_engine.errors import ArgumentError
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.layout import PAGE_SIZE
+from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.checkpoint import Checkpoint
 from rollout_engine.models.pretrained import open_pretrained
 from rollout_engine.models.spec import ModelSpec
@@ -35,12 +39,11 @@ from rollout_engine.requests.reception import Capacity, Reception
 from rollout_engine.requests.request import Request
 from rollout_engine.requests.score_call import ScoreCall
 from rollout_engine.requests.vocabulary import Vocabulary
-from rollout_engine.runner.backends import choose_backend, open_backend
+from rollout_engine.runner.backends import choose_backend
+from rollout_engine.runner.protocol import Holder
 from rollout_engine.runner.sizing import context_length, scheduler_limits
-from rollout_engine.scheduling.ordering import Arrival, LongestFirst
-from rollout_engine.scheduling.scheduler import Scheduler
+from rollout_engine.scheduling.limits import Limits
 from rollout_engine.speculation.history import History
-from rollout_engine.speculation.speculator import Speculator
 from rollout_engine.validation import integer, one_for_each, wrong_type
 
 logger = logging.getLogger(__name__)
@@ -58,17 +61,24 @@ class RolloutEngine:
         spec = ModelSpec.from_config(checkpoint.config)
         context = context_length(config, spec)
         weights = checkpoint.weights(config.dtype)
-        backend = open_backend(config, spec, weights)
-        limits = scheduler_limits(config, backend.room, spec, context)
-        with phase("load"):
-            model = weights.load(spec, backend.kernels)
+        blueprint = weights.blueprint(spec)
+        vocabulary, history = Vocabulary.of(checkpoint), History(config.history_tokens)
+        holder = self._open_holder(config, blueprint)
+        try:
+            limits = scheduler_limits(config, holder.site.room, spec, context)
+            with phase("load"):
+                weights.load(holder.write)
+            holder.start(limits, context, vocabulary.unknown_ids)
+        except BaseException:
+            holder.close()
+            raise
 
         self.config = replace(
             config,
-            device=str(backend.kernels.device),
-            backend=backend.name,
-            dtype=str(model.parameters.dtype),
-            kv_dtype=str(backend.kernels.kv_dtype),
+            device=str(holder.site.device),
+            backend=holder.site.backend,
+            dtype=str(blueprint.dtype),
+            kv_dtype=str(holder.site.kv_dtype),
             kv_cache_tokens=limits.pool_tokens,
             prefix_cache_tokens=limits.idle_pages * PAGE_SIZE,
             max_model_len=context,
@@ -80,14 +90,10 @@ class RolloutEngine:
         """The options in force, with the defaults filled in."""
         self.tokenizer = checkpoint.tokenizer
 
-        vocabulary, history = Vocabulary.of(checkpoint), History(config.history_tokens)
         capacity = Capacity(context, limits.pool_tokens, spec.hidden_size, limits.max_step_tokens)
         self._reception = Reception(vocabulary, capacity, history, config.seed)
-        runner = backend.new_runner(model, limits, context, vocabulary.unknown_ids)
-        drafter = Speculator(_speculation_mode(self.config), history, backend.room.fixed_rows)
-        ordering = LongestFirst(history.longest) if config.order == "longest" else Arrival()
-        loop = Loop(Scheduler(limits, drafter, ordering), runner, history)
-        self._state = State(model, backend.kernels, loop, config.dtype == "auto")
+        loop = self._new_loop(holder, blueprint, limits, history)
+        self._state = State(blueprint, holder, loop, config.dtype == "auto")
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
 
     @classmethod
@@ -307,6 +313,15 @@ class RolloutEngine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _open_holder(self, config: EngineConfig, blueprint: Blueprint) -> Holder:
+        return open_worker(config, blueprint)
+
+    def _new_loop(
+        self, holder: Any, blueprint: Blueprint, limits: Limits, history: History
+    ) -> Loop:
+        scheduler = new_scheduler(self.config, holder.site, limits, history)
+        return Loop(scheduler, partial(take_step, scheduler, holder), history)
+
     def _advance_tickets(self) -> None:
         state = self._state
         with state.turns.take():
@@ -390,9 +405,3 @@ class RolloutEngine:
 def _check_callback(name: str, callback: Any) -> None:
     if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
         raise wrong_type(name, "callable, and not with async def", callback)
-
-
-def _speculation_mode(config: EngineConfig) -> str:
-    # Where bits depend on the batch, drafts that follow the clock would vary them by the run.
-    invariant = config.backend == "cpu" or (config.backend == "cuda" and config.batch_invariant)
-    return "off" if config.speculation == "auto" and not invariant else config.speculation

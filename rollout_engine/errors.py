@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class RolloutEngineError(Exception):
@@ -59,6 +61,17 @@ class SeedReuseWarning(UserWarning):
 
 class EngineStateError(RolloutEngineError, RuntimeError):
     """The engine cannot take this call now."""
+
+
+@contextmanager
+def needing_extra(extra: str, what: str, otherwise: str = "") -> Iterator[None]:
+    """Around the imports of an optional part."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ArgumentError(
+            f"{what} needs the module {error.name}: install rollout-engine[{extra}]{otherwise}"
+        ) from error
 
 
 def warn(message: str, category: type[Warning]) -> None:

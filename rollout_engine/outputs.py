@@ -209,3 +209,5 @@ class Stats:
     pruned_rollouts: int = 0
     restarted_groups: int = 0
     """Carried groups that were started again, as they had become too stale."""
+    moved_rollouts: int = 0
+    """From a busy replica of a pool to an idle one."""

@@ -172,7 +172,7 @@ async def test_a_callback_fails_its_own_call_alone(engine, shared, raised, seen)
 @in_event_loop
 async def test_a_step_that_fails_fails_every_waiting_call(engine, shared, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(engine._state.loop._runner, "run", lambda plan: bytearray(2**62))
+        patch.setattr(engine._state.holder, "run", lambda plan: bytearray(2**62))
         calls = [shared.generate_group(PROMPT, **LONG) for _ in range(3)]
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
     assert [type(outcome) for outcome in outcomes] == [MemoryError] * 3

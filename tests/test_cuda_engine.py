@@ -124,7 +124,7 @@ def test_graphs_follow_a_buffer_that_grows_and_large_steps_do_without(
 def test_graphs_captured_on_padding_serve_every_later_step(one_layer, calls):
     call = {"n": 2, "max_new_tokens": 3, "seed": 0}
     engine = interpreted(one_layer, max_step_tokens=3)
-    engine._state.loop._runner.capture_all(3)
+    engine._state.holder.runner.capture_all(3)
     assert calls["capture"] == 3
     eager = interpreted(one_layer, cuda_graphs=False)
     assert engine.generate_group([1, 2, 3, 4], **call) == eager.generate_group([1, 2, 3, 4], **call)

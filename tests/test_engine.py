@@ -174,7 +174,7 @@ def test_ctrl_c_at_any_line_leaks_nothing(model):
 def test_closing_frees_the_model_at_once(model):
     with RolloutEngine.from_model(model) as engine:
         engine.generate_group(PROMPT, **SHORT)
-        cache = weakref.ref(engine._state.loop._runner._cache._native)
+        cache = weakref.ref(engine._state.holder.runner._cache._native)
     assert cache() is None
     engine.close()
     with pytest.raises(EngineStateError, match="closed"):

@@ -137,7 +137,7 @@ def test_huge_requests_are_refused_before_memory_is_taken(engine):
         ("kv_cache_tokens", 0),
         ("kv_cache_tokens", 10**12),
         ("max_model_len", 257),
-        ("tensor_parallel_size", 2),
+        ("tensor_parallel_size", 4),
         ("max_running", 0),
         ("max_step_tokens", 0),
         ("threads", 0),

@@ -2,20 +2,15 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-import numpy as np
-
 from rollout_engine.core.jobs import Job, Result
+from rollout_engine.core.stepping import Outcome, Scheduling
 from rollout_engine.errors import NumericalError
-from rollout_engine.kernels.sampling import INVALID_TOKEN, Samples
 from rollout_engine.outputs import Progress
 from rollout_engine.profiling import phase
-from rollout_engine.runner.protocol import Runner
-from rollout_engine.scheduling.plan import StepPlan
-from rollout_engine.scheduling.scheduler import Scheduler
 from rollout_engine.scheduling.sequence import NEVER, Sequence
 from rollout_engine.speculation.history import History
 
@@ -37,12 +32,14 @@ class Loop:
     So one move, `restart`, serves new weights, sleep and recovery from an exception.
     """
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, history: History) -> None:
+    def __init__(
+        self, scheduler: Scheduling, take_step: Callable[[], Outcome], history: History
+    ) -> None:
         self.scheduler = scheduler
         self.history = history
         self.version = 0
         self.observers: list[Observer] = []
-        self._runner: Runner | None = runner
+        self._take_step: Callable[[], Outcome] | None = take_step
         self._jobs: dict[int, Job[Any]] = {}  # in order of arrival
         self._watched: dict[int, Job[Any]] = {}  # those with a progress callback
         self._last_number = 0
@@ -132,7 +129,7 @@ class Loop:
             self.abort(job, error)
         self.scheduler.reset()
         self.history.clear()
-        self._runner = self.scheduler.drafter = None
+        self._take_step = self.scheduler.drafter = None
 
     @contextmanager
     def _recovering(self, dropping: Job[Any] | None = None) -> Iterator[None]:
@@ -169,25 +166,22 @@ class Loop:
             self._end(job)
 
     def _step(self) -> None:
-        assert self._runner
-        with phase("schedule"):
-            plan = self.scheduler.schedule()
-        samples = self._runner.run(plan)
-        if (samples.tokens == INVALID_TOKEN).any():
-            self._fail_invalid(plan, samples)
+        assert self._take_step
+        outcome = self._take_step()
+        if outcome.failed is not None:
+            self._fail(outcome.failed)
             return
         with phase("commit"):
-            finished = self.scheduler.commit(plan, samples)
-            halted = [s for s in plan.drawers if s.halt_at != NEVER and s.halted]
-            pruned = self._review(finished, halted)
+            halted = [s for s in outcome.drawers if s.halt_at != NEVER and s.halted]
+            pruned = self._review(outcome.finished, halted)
             for observer in self.observers:
-                observer.advanced(plan.drawers + pruned)
-            finished += pruned
+                observer.advanced(outcome.drawers + pruned)
+            finished = outcome.finished + pruned
             advanced = {sequence.job: self._jobs[sequence.job] for sequence in finished}
             for sequence in finished:
                 advanced[sequence.job].unfinished -= 1
         if self._watched:
-            self._report_progress(plan)
+            self._report_progress(outcome.drawn())
         for job in advanced.values():
             if not job.unfinished and not job.ended:
                 self._end(job)
@@ -207,15 +201,9 @@ class Loop:
         self.scheduler.totals.pruned_rollouts += len(pruned)
         return pruned
 
-    def _fail_invalid(self, plan: StepPlan, samples: Samples) -> None:
-        """Fails the jobs that drew from NaN. The others take the step again."""
-        drafting = [draft.sequence for draft in plan.drafts for _ in draft.tokens]
-        owners = plan.drawers + drafting + [s for s, tokens in plan.scored for _ in range(tokens)]
-        owners += plan.episodes.drawers
-        invalid = {owners[i] for i in np.flatnonzero(samples.tokens == INVALID_TOKEN)}
-        for sequence in invalid.intersection(drafting):
-            sequence.drafting = None  # the fault may be a guess's, so it tries without
-        for number in {sequence.job for sequence in invalid.difference(drafting)}:
+    def _fail(self, failed: set[Sequence]) -> None:
+        """Ends the jobs that drew from NaN. The others take the step again."""
+        for number in {sequence.job for sequence in failed}:
             error = NumericalError(
                 "the model's logits hold NaN or infinity, so no token can be drawn; "
                 "check the weights for NaN, or for an overflow in float16"
@@ -223,10 +211,7 @@ class Loop:
             self._end(self._jobs[number], error)
         self.restart()
 
-    def _report_progress(self, plan: StepPlan) -> None:
-        drawn = Counter(sequence.job for sequence in plan.drawers + plan.episodes.drawers)
-        for draft in plan.drafts:
-            drawn[draft.sequence.job] += draft.accepted
+    def _report_progress(self, drawn: Counter[int]) -> None:
         for job in list(self._watched.values()):
             assert job.progress
             job.generated_tokens += drawn[job.number]

@@ -87,7 +87,7 @@ def load_state(path: storage.FilePath, state: State, reception: Reception) -> No
 
 def _identity(state: State, reception: Reception) -> dict[str, Any]:
     """Not the weights, which training changes."""
-    spec, tokenizer, tokens = state.model.spec, reception.vocabulary.tokenizer, None
+    spec, tokenizer, tokens = state.blueprint.spec, reception.vocabulary.tokenizer, None
     if tokenizer is not None:
         vocabulary = json.dumps(sorted(tokenizer.get_vocab().items())).encode()
         tokens = hashlib.blake2b(vocabulary, digest_size=8).hexdigest()

@@ -8,9 +8,9 @@ from rollout_engine.core.loop import Loop
 from rollout_engine.core.tickets import Tickets
 from rollout_engine.core.turns import Turns
 from rollout_engine.errors import EngineStateError
-from rollout_engine.kernels.protocol import Kernels
-from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.profiling import phase
+from rollout_engine.runner.protocol import Holder
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _INCOMPLETE = "an update that was written in place did not complete"
 class State:
     """Whoever changes any of it holds the turn."""
 
-    def __init__(self, model: Decoder, kernels: Kernels, loop: Loop, auto_dtype: bool) -> None:
+    def __init__(self, blueprint: Blueprint, holder: Holder, loop: Loop, auto_dtype: bool) -> None:
         self.turns = Turns()
         self.loop = loop
         self.tickets = Tickets(loop)
@@ -29,21 +29,16 @@ class State:
         self.auto_dtype = auto_dtype
         self.warned_of_narrowing = False
         self.asleep = False
-        self._loaded: tuple[Decoder, Kernels] | None = model, kernels
+        self.blueprint = blueprint
+        self._holder: Holder | None = holder
         self._no_weights: str | None = None  # why, if there are none to serve
         self._writer: weakref.ref[object] | None = None  # weak: an abandoned update has failed
 
     @property
-    def model(self) -> Decoder:
+    def holder(self) -> Holder:
         self.check_open()
-        assert self._loaded
-        return self._loaded[0]
-
-    @property
-    def _kernels(self) -> Kernels:
-        self.check_open()
-        assert self._loaded
-        return self._loaded[1]
+        assert self._holder
+        return self._holder
 
     @property
     def writer(self) -> object:
@@ -53,7 +48,7 @@ class State:
     @property
     def obstacle(self) -> str | None:
         """Why the engine cannot take a step now."""
-        if self._loaded is None:
+        if self._holder is None:
             return "the engine is closed"
         if self.writer:
             return "an update is being written in place; commit it first"
@@ -64,7 +59,7 @@ class State:
         return "the engine is asleep; call wake()" if self.asleep else None
 
     def check_open(self) -> None:
-        if self._loaded is None:
+        if self._holder is None:
             raise EngineStateError(self.obstacle)
 
     def check_ready(self) -> None:
@@ -73,11 +68,11 @@ class State:
 
     def start_writing(self, writer: object) -> None:
         """From here until `finish_writing`, nothing is generated. Displaces an earlier writer."""
-        kernels = self._kernels
+        holder = self.holder
         self._settle()
         self._writer = weakref.ref(writer)
         self._no_weights = _INCOMPLETE
-        kernels.reserve("weights")
+        holder.reserve("weights")
 
     def finish_writing(self, version: int, keep_kv: bool) -> None:
         self.collector.stamp_versions()
@@ -89,19 +84,19 @@ class State:
             self._writer = None
 
     def sleep(self, level: int) -> None:
-        kernels = self._kernels
+        holder = self.holder
         with phase("sleep"):
             self._settle()
             self.loop.restart()
             self.asleep = True
-            kernels.release("cache")
+            holder.release("cache")
             if level == 2:
                 self._no_weights, self._writer = _DROPPED, None
-                kernels.release("weights")
+                holder.release("weights")
         logger.info("asleep at level %d", level)
 
     def wake(self) -> None:
-        kernels = self._kernels
+        holder = self.holder
         if not self.asleep:
             return
         if self._no_weights and not self.writer:
@@ -110,7 +105,7 @@ class State:
                 "Call update_weights first, which works while it sleeps"
             )
         with phase("wake"):
-            kernels.reserve("cache")
+            holder.reserve("cache")
         self.asleep = False
         logger.info("awake")
 
@@ -118,7 +113,9 @@ class State:
         self.loop.close(EngineStateError("the engine was closed"))
         self.tickets.clear()
         self.collector.replace([])
-        self._loaded = self._writer = None
+        if self._holder:
+            self._holder.close()
+        self._holder = self._writer = None
 
     def _settle(self) -> None:
         if not self.obstacle:

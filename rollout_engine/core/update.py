@@ -49,10 +49,11 @@ class WeightUpdate:
         options: UpdateOptions,
         turn: Callable[[], AbstractContextManager[None]],
     ) -> None:
+        state.check_open()
         self._state = state
         self._options = options
         self._turn = turn
-        self._intake: Intake | None = Intake(state.model.parameters, options.peft_config)
+        self._intake: Intake | None = Intake(state.blueprint, options.peft_config)
         self._committed = self._given_up = False
         self._in_place = False
         self._started = time.perf_counter()
@@ -66,7 +67,7 @@ class WeightUpdate:
             return
         with self._turn(), self._attempt() as intake, phase("write weights"):
             self._claim_weights()
-            intake.write(name, tensor)
+            intake.write(name, tensor, self._state.holder.write)
 
     def commit(self) -> int:
         """Returns the new version."""
@@ -81,7 +82,7 @@ class WeightUpdate:
                 self._claim_weights()
                 while writes:
                     name, stored, rounded = writes[0]
-                    state.model.parameters.write(name, stored, rounded)
+                    state.holder.write(name, stored, rounded)
                     writes.popleft()
                 state.finish_writing(version, self._options.keep_kv)
                 self._committed, self._intake = True, None
@@ -135,7 +136,7 @@ class WeightUpdate:
     def _warn_once_of_narrowing(self, intake: Intake) -> None:
         state = self._state
         if state.auto_dtype and not state.warned_of_narrowing and intake.narrows:
-            dtype = dtype_name(state.model.parameters.dtype)
+            dtype = dtype_name(state.blueprint.dtype)
             state.warned_of_narrowing = True
             warn(
                 f"the new weights are rounded to {dtype}, the type that the engine was loaded in, "

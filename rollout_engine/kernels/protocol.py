@@ -12,6 +12,7 @@ from rollout_engine.kernels.layout import Ints, Layout
 from rollout_engine.kernels.sampling import Draws, Samples
 
 RowFunction = Callable[[Tensor], Tensor]
+Combine = Callable[[Tensor], None]  # changes its argument
 
 # "weights" is the matrices; "cache" is the KV pages and the buffers of captured functions.
 Memory = Literal["weights", "cache"]
@@ -88,6 +89,9 @@ class Operations(Protocol):
 
     def wait(self) -> None:
         """Until the device has done what this thread gave it."""
+
+    def call(self, function: Combine, x: Tensor) -> None:
+        """Runs torch code between two kernels, in a captured function too."""
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
 

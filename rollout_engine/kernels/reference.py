@@ -18,7 +18,14 @@ from rollout_engine.kernels.fp8 import (
 )
 from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, pages_for
 from rollout_engine.kernels.noise import token_noise
-from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Matrix, Memory, RowFunction
+from rollout_engine.kernels.protocol import (
+    CacheShape,
+    Combine,
+    HeadNorm,
+    Matrix,
+    Memory,
+    RowFunction,
+)
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sampling import Draws, Samples
 
@@ -126,6 +133,9 @@ class ReferenceKernels:
 
     def wait(self) -> None:
         """Every call has finished when it returns."""
+
+    def call(self, function: Combine, x: Tensor) -> None:
+        function(x)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         assert isinstance(table, ReferenceMatrix)

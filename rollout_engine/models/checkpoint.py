@@ -1,6 +1,5 @@
 """A model before it is loaded, wherever it comes from, and the loading itself."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,14 +7,12 @@ import torch
 
 from rollout_engine.errors import CheckpointError
 from rollout_engine.kernels.dtypes import named_dtype
-from rollout_engine.kernels.fp8 import unquantised_dtype
-from rollout_engine.kernels.protocol import Operations
 from rollout_engine.models.block_fp8 import merge_scales
-from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.modules import adapters_break_tie, module_tensors, transformers_model
 from rollout_engine.models.names import checkpoint_name, is_projection
 from rollout_engine.models.spec import ModelSpec
-from rollout_engine.models.tensors import StoredTensor, lossless_dtype, merge_tied
+from rollout_engine.models.tensors import StoredTensor, Write, lossless_dtype, merge_tied
 from rollout_engine.validation import wrong_type
 
 
@@ -28,21 +25,15 @@ class Weights:
     tied: bool
     rounded: bool  # norms and biases too
 
-    @property
-    def nbytes(self) -> int:
-        others = unquantised_dtype(self.dtype)
-        return sum(
-            math.prod(stored.shape) * (self.dtype if is_projection(name) else others).itemsize
-            for name, stored in self.tensors.items()
-        )
+    def blueprint(self, spec: ModelSpec) -> Blueprint:
+        """Refuses tensors that are not the model's."""
+        blueprint = Blueprint(spec, self.dtype, self.tied)
+        blueprint.check({name: stored.shape for name, stored in self.tensors.items()})
+        return blueprint
 
-    def load(self, spec: ModelSpec, kernels: Operations) -> Decoder:
-        """Copies them, one at a time, into the back end's layout."""
-        model = Decoder(spec, kernels, self.dtype, self.tied)
-        model.parameters.check({name: stored.shape for name, stored in self.tensors.items()})
+    def load(self, write: Write) -> None:
         for name, stored in self.tensors.items():
-            model.parameters.write(name, stored, self.rounded)
-        return model
+            write(name, stored, self.rounded)
 
 
 @dataclass(frozen=True)

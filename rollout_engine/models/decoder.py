@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.protocol import Attention, HeadNorm, Operations
+from rollout_engine.kernels.protocol import Attention, Combine, HeadNorm, Operations
 from rollout_engine.models.parameters import Parameters
 from rollout_engine.models.spec import ModelSpec
 
@@ -37,12 +37,20 @@ class Layer:
 
 
 class Decoder:
+    """For a shard of a model, `combine` adds the other shards' results to its own."""
+
     def __init__(
-        self, spec: ModelSpec, kernels: Operations, dtype: torch.dtype, tied: bool
+        self,
+        spec: ModelSpec,
+        kernels: Operations,
+        dtype: torch.dtype,
+        tied: bool,
+        combine: Combine | None = None,
     ) -> None:
+        self._combine = combine
         self.spec = spec
         self.kernels = kernels
-        parameters = self.parameters = Parameters(kernels, dtype, tied)
+        parameters = self.parameters = Parameters(kernels, dtype)
         self.embedding = parameters.table("model.embed_tokens", spec.vocab_size, spec.hidden_size)
         self.layers = [
             Layer(spec, parameters, f"model.layers.{i}") for i in range(spec.cache_shape.layers)
@@ -61,11 +69,16 @@ class Decoder:
             x = kernels.norm_operand(change, residual, layer.attention_norm, eps)
             x = kernels.linear(x, layer.qkv)
             x = cache.attention(index, x, self.spec.windows[index], layer.head_norm)
-            change = kernels.linear(x, layer.output)
+            change = self._whole(kernels.linear(x, layer.output))
             x = kernels.norm_operand(change, residual, layer.mlp_norm, eps)
             x = kernels.linear_operand(x, layer.gate_up)
-            change = kernels.linear(x, layer.down)
+            change = self._whole(kernels.linear(x, layer.down))
         return kernels.add_rms_norm(change, residual, self.norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.linear(hidden, self.head)
+
+    def _whole(self, change: Tensor) -> Tensor:
+        if self._combine:
+            self.kernels.call(self._combine, change)
+        return change

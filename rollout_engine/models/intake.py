@@ -11,17 +11,17 @@ from rollout_engine.errors import WeightError
 from rollout_engine.kernels.arena import Arena
 from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.models.block_fp8 import is_scale, merge_scales
+from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.lora import is_factor, merge_adapters, scales_from_config
 from rollout_engine.models.modules import module_tensors
 from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted
-from rollout_engine.models.parameters import Parameters
-from rollout_engine.models.tensors import StoredTensor, lossless_dtype, merge_tied
+from rollout_engine.models.tensors import StoredTensor, Write, lossless_dtype, merge_tied
 from rollout_engine.validation import wrong_type
 
 
 class Intake:
-    def __init__(self, parameters: Parameters, peft_config: Any) -> None:
-        self._parameters = parameters
+    def __init__(self, blueprint: Blueprint, peft_config: Any) -> None:
+        self._blueprint = blueprint
         self._scales = None if peft_config is None else scales_from_config(peft_config)
         self._tensors: dict[str, StoredTensor] = {}
         self._written: set[str] = set()
@@ -31,7 +31,7 @@ class Intake:
     @property
     def narrows(self) -> bool:
         """Whether the matrices so far lose precision in the engine's type."""
-        dtype = dtype_name(self._parameters.dtype)
+        dtype = dtype_name(self._blueprint.dtype)
         merged = any(stored.merged for stored in self._tensors.values())
         return dtype != "float32" and (merged or lossless_dtype(self._tensors.values()) != dtype)
 
@@ -48,16 +48,16 @@ class Intake:
         if known := self._accept(name, tensor):
             self._copy(known, name)
 
-    def write(self, name: str, tensor: Any) -> None:
+    def write(self, name: str, tensor: Any, write: Write) -> None:
         """Writes a tensor into the model at once, or stages it if it depends on others."""
         if not (known := self._accept(name, tensor)):
             return
         stored = self._tensors[known]
-        tied = self._parameters.tied and known in (EMBEDDING, HEAD)
+        tied = self._blueprint.tied and known in (EMBEDDING, HEAD)
         if tied or self._is_kept_exactly(known) or self._is_adapted(known, name):
             self._copy(known, name)
         else:
-            self._parameters.write(known, stored, round_vectors=False)
+            write(known, stored, False)
             self._tensors[known] = replace(stored, read=Tensor)  # lets go of the caller's
             self._written.add(known)
 
@@ -72,14 +72,14 @@ class Intake:
                     "adapted weight keeps PEFT's 'base_layer' in its name"
                 )
             merge_adapters(self._tensors, self._scales)
-        if self._parameters.tied:
+        if self._blueprint.tied:
             self._merge_tied()
-        self._parameters.check({name: stored.shape for name, stored in self._tensors.items()})
+        self._blueprint.check({name: stored.shape for name, stored in self._tensors.items()})
 
     def remaining_writes(self, auto_dtype: bool) -> Iterator[tuple[str, StoredTensor, bool]]:
         """Each with whether to round it, decided as for a fresh engine of this type."""
         chosen = lossless_dtype(self._tensors.values())
-        rounded = not auto_dtype or chosen != dtype_name(self._parameters.dtype)
+        rounded = not auto_dtype or chosen != dtype_name(self._blueprint.dtype)
         for name, stored in self._tensors.items():
             if name not in self._written:
                 yield name, stored, rounded
@@ -106,8 +106,8 @@ class Intake:
         if known in self._tensors:
             raise WeightError(f"{known} comes twice in the update, the second time as {name}")
         if not (is_factor(known) or is_scale(known)):
-            tied = self._parameters.tied and known == HEAD
-            self._parameters.check_one(EMBEDDING if tied else known, stored.shape)
+            tied = self._blueprint.tied and known == HEAD
+            self._blueprint.check_one(EMBEDDING if tied else known, stored.shape)
         elif is_factor(known) and not self._scales:
             raise WeightError(
                 f"{name} is a LoRA factor, and no tensor says its scale: "
@@ -132,6 +132,6 @@ class Intake:
         tensor = stored.read()
         # In the engine's type, or bf16 under FP8, unless more is needed: that keeps the copy small.
         exact = self._is_kept_exactly(known) or self._scales
-        dtype = tensor.dtype if exact else self._parameters.unquantised_dtype
+        dtype = tensor.dtype if exact else self._blueprint.unquantised_dtype
         copy = self._staging.tensor(stored.shape, dtype).copy_(tensor)
         self._tensors[known] = replace(stored, read=copy.detach)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout_engine.errors import WeightError
 from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
 from rollout_engine.kernels.protocol import Matrix, Operations
 from rollout_engine.kernels.rounding import rounded
@@ -23,11 +22,10 @@ class _Destination:
 
 
 class Parameters:
-    def __init__(self, kernels: Operations, dtype: torch.dtype, tied: bool) -> None:
+    def __init__(self, kernels: Operations, dtype: torch.dtype) -> None:
         self._kernels = kernels
         self.dtype = dtype
         self.unquantised_dtype = unquantised_dtype(dtype)
-        self.tied = tied  # the head is the embedding, and has no name of its own
         self._destinations: dict[str, _Destination] = {}
 
     def vector(self, module: str, size: int) -> Tensor:
@@ -60,23 +58,9 @@ class Parameters:
             first_row += outputs
         return matrix
 
-    def check(self, shapes: Mapping[str, Shape]) -> None:
-        """Refuses anything but exactly the model's tensors."""
-        for problem, names in (
-            ("unknown", shapes.keys() - self._destinations),
-            ("missing", self._destinations.keys() - shapes),
-        ):
-            if names:
-                listed = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
-                raise WeightError(f"{problem} tensors ({len(names)}): {listed}")
-        for name, shape in shapes.items():
-            self.check_one(name, shape)
-
-    def check_one(self, name: str, shape: Shape) -> None:
-        if name not in self._destinations:
-            raise WeightError(f"unknown tensor {name}: the model's config describes none such")
-        if shape != (expected := self._destinations[name].shape):
-            raise WeightError(f"{name} has shape {shape}, but the config says {expected}")
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: destination.shape for name, destination in self._destinations.items()}
 
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
         """Norms and biases are stored in fp32. They are rounded if asked, and always under FP8."""

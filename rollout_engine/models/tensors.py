@@ -50,6 +50,9 @@ class StoredTensor:
             raise WeightError(f"{name} is stored as {self.dtype}, which is not supported")
 
 
+Write = Callable[[str, StoredTensor, bool], None]  # as `Parameters.write`
+
+
 def lossless_dtype(tensors: Iterable[StoredTensor]) -> str:
     """What `dtype="auto"` stores their matrices as."""
     dtypes = {stored.dtype for stored in tensors if len(stored.shape) == 2}

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,40 @@ from rollout_engine.requests.episode_call import EpisodeRequest
 from rollout_engine.requests.prompts import checked_ids, encode_prompt, encode_text
 from rollout_engine.requests.reception import Reception
 from rollout_engine.requests.request import Request
+from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.scheduling.sequence import Rules, Sequence
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    vocabulary: Vocabulary
+    context: int
+    workers: int
+
+    def __call__(self, name: str, text: Text | None, **numbers: int) -> Tokens:
+        if not text:
+            return ()
+        if isinstance(text, str):
+            filled = fill(text, workers=self.workers, **numbers)
+            try:
+                text = encode_text(filled, self.vocabulary, self.context, False)
+            except ArgumentError as error:
+                raise ArgumentError(f"{name}: {error}") from None
+        return tuple(checked_ids(name, text, self.vocabulary).tolist())
+
+
+@dataclass(frozen=True)
+class _Labels:
+    """Not a closure, as it travels to a pool's replicas."""
+
+    encode: _Encoder
+    text: Text | None
+    known: dict[tuple[int, int], Tokens] = field(default_factory=dict)
+
+    def __call__(self, worker: int, step: int) -> Tokens:
+        if (worker, step) not in self.known:
+            self.known[worker, step] = self.encode("label", self.text, worker=worker, step=step)
+        return self.known[worker, step]
 
 
 class EpisodeReception:
@@ -34,6 +67,7 @@ class EpisodeReception:
         others = {k: v for k, v in keywords.items() if k not in (*own, "pruner")}
         self.params = SamplingParams.from_keywords(others, also_known=own)
         self._options = with_wording(options, self._vocabulary.tokenizer is not None)
+        self._encode = _Encoder(self._vocabulary, reception.capacity.context, options.workers)
         self._design = self._make_design()
         self._common = reception.common(self.params, None)
         ends = {"stop_token_ids": self.params.stop_token_ids, "ignore_eos": self.params.ignore_eos}
@@ -136,34 +170,17 @@ class EpisodeReception:
             return encode_prompt([*prompt[:-1], {**last, "content": content}], vocabulary, context)
         return np.concatenate([ids, np.array(self._encode("preamble", preamble), np.int32)])
 
-    def _encode(self, name: str, text: Text | None, **numbers: int) -> Tokens:
-        if not text:
-            return ()
-        if isinstance(text, str):
-            filled = fill(text, workers=self._options.workers, **numbers)
-            try:
-                text = encode_text(
-                    filled, self._vocabulary, self._reception.capacity.context, False
-                )
-            except ArgumentError as error:
-                raise ArgumentError(f"{name}: {error}") from None
-        return tuple(checked_ids(name, text, self._vocabulary).tolist())
-
     def _make_design(self) -> Design:
         options, vocabulary = self._options, self._vocabulary
         if options.answer_pattern and vocabulary.tokenizer is None:
             raise ArgumentError("answer_pattern needs a tokenizer, and this engine has none")
-
-        @cache
-        def label(worker: int, step: int) -> Tokens:
-            return self._encode("label", options.label, worker=worker, step=step)
 
         return Design(
             shares_steps=options.layout != "contiguous",
             sees_others=options.layout != "interleaved",
             others_header=self._encode("others_header", options.others_header),
             own_header=self._encode("own_header", options.own_header),
-            label=label,
+            label=_Labels(self._encode, options.label),
             nudge=self._encode("nudge", options.nudge),
             nudge_every=options.nudge_every,
             step_end_ids=frozenset(self._encode("step_end_ids", options.step_end_ids)),

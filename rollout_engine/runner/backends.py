@@ -1,18 +1,17 @@
 """Picks the back end that an engine's options ask for."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 
 from rollout_engine.config import EngineConfig
-from rollout_engine.errors import ArgumentError
+from rollout_engine.errors import ArgumentError, needing_extra
 from rollout_engine.host import usable_cores, usable_memory
 from rollout_engine.kernels.cpu import CpuKernels
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import HostKernels, Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.models.checkpoint import Weights
+from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.runner.host_runner import HostRunner
@@ -43,14 +42,14 @@ def choose_backend(config: EngineConfig) -> tuple[str, str]:
     return "cuda", f"cuda:{index}"
 
 
-def open_backend(config: EngineConfig, spec: ModelSpec, weights: Weights) -> Backend:
+def open_backend(config: EngineConfig, blueprint: Blueprint) -> Backend:
     name, device = choose_backend(config)
     if name != "cuda":
-        return HostBackend(name, config, spec)
+        return HostBackend(name, config, blueprint.spec)
     with needing_the_cuda_extra():
         from rollout_engine.runner.cuda_backend import CudaBackend
 
-        return CudaBackend(torch.device(device), config, spec, weights)
+        return CudaBackend(torch.device(device), config, blueprint)
 
 
 def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows: int) -> Kernels:
@@ -66,15 +65,8 @@ def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows
         )
 
 
-@contextmanager
-def needing_the_cuda_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ArgumentError(
-            f"the CUDA back end needs the module {error.name}: install rollout-engine[cuda], "
-            "or use device='cpu'"
-        ) from error
+def needing_the_cuda_extra() -> AbstractContextManager[None]:
+    return needing_extra("cuda", "the CUDA back end", ", or use device='cpu'")
 
 
 class HostBackend:

@@ -15,7 +15,7 @@ from rollout_engine.kernels.cuda.target import Interpreter, Target
 from rollout_engine.kernels.cuda.truncation import MAX_VOCABULARY
 from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
 from rollout_engine.kernels.layout import MAX_SHIFTED_READS, PAGE_SIZE, Ints
-from rollout_engine.models.checkpoint import Weights
+from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.runner.graph_runner import GRAPH_ROWS, LOGIT_ROWS, GraphRunner
@@ -59,9 +59,8 @@ def cuda_kernels(
 class CudaBackend:
     name = "cuda"
 
-    def __init__(
-        self, device: torch.device, config: EngineConfig, spec: ModelSpec, weights: Weights
-    ) -> None:
+    def __init__(self, device: torch.device, config: EngineConfig, blueprint: Blueprint) -> None:
+        spec = blueprint.spec
         check_shape(spec.cache_shape)
         if spec.vocab_size > MAX_VOCABULARY:
             raise CheckpointError(
@@ -70,7 +69,7 @@ class CudaBackend:
             )
         target = self._target = open_target(device)
         self._graphs = config.cuda_graphs
-        kv_dtype = cache_dtype(config, unquantised_dtype(weights.dtype))
+        kv_dtype = cache_dtype(config, unquantised_dtype(blueprint.dtype))
 
         free, total = target.free_and_total_bytes()
         shape = spec.cache_shape
@@ -79,13 +78,13 @@ class CudaBackend:
         )
         room = (Room.of_gpu if device.type == "cuda" else Room.of_host)(total, token_bytes)
         step_tokens = room.step_tokens_for(config)
-        self.kernels = cuda_kernels(target, config, weights.dtype, step_tokens)
+        self.kernels = cuda_kernels(target, config, blueprint.dtype, step_tokens)
         working = self.kernels.cache_options.workspace_bytes(shape) + _step_bytes(spec, step_tokens)
-        self.room = replace(room, free_bytes=free - weights.nbytes - working)
+        self.room = replace(room, free_bytes=free - blueprint.nbytes - working)
         if self.room.free_bytes < token_bytes * PAGE_SIZE:
             raise ArgumentError(
                 f"device {device} has {free / 2**30:.1f} GiB free, but the weights take "
-                f"{weights.nbytes / 2**30:.1f} GiB, and steps of max_step_tokens={step_tokens} "
+                f"{blueprint.nbytes / 2**30:.1f} GiB, and steps of max_step_tokens={step_tokens} "
                 f"{working / 2**30:.1f} GiB"
             )
 

@@ -1,11 +1,15 @@
-"""What an engine needs of a back end."""
+"""What an engine needs of a back end, and of whatever holds its model."""
 
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
+
 from rollout_engine.kernels.layout import Ints
-from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.protocol import Kernels, Memory
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.tensors import StoredTensor
 from rollout_engine.runner.sizing import Room
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.plan import StepPlan
@@ -25,5 +29,38 @@ class Backend(Protocol):
     @property
     def kernels(self) -> Kernels: ...
 
-    def new_runner(self, model: Decoder, limits: Limits, context: int, banned: Ints) -> Runner:
-        """`banned` are the ids that are never drawn."""
+    def new_runner(self, model: Decoder, limits: Limits, context: int, banned: Ints) -> Runner: ...
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a model has landed."""
+
+    backend: str
+    device: torch.device
+    kv_dtype: torch.dtype
+    room: Room
+
+    @staticmethod
+    def tightest(sites: "list[Site]") -> "Site":
+        """The first, with the room of the one that has least."""
+        rooms = (site.room for site in sites)
+        return replace(sites[0], room=min(rooms, key=lambda room: room.free_bytes))
+
+
+class Holder(Protocol):
+    """Of a model's weights and cache: one device, tensor-parallel ranks, or replicas."""
+
+    site: Site
+
+    def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
+        """A whole tensor, which is its owner's again when this returns."""
+
+    def start(self, limits: Limits, context: int, banned: Ints) -> None:
+        """Makes the cache, once the weights are written. The `banned` ids are never drawn."""
+
+    def release(self, memory: Memory) -> None: ...
+
+    def reserve(self, memory: Memory) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,6 +1,6 @@
 """Turns an engine's options into the sizes that it runs with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -58,6 +58,10 @@ class Room:
             swap_bytes=1 << (usable_memory() // 16).bit_length() - 1,
             flops_per_swapped_byte=400e12 / 25e9,
         )
+
+    def shared_by(self, ranks: int) -> "Room":
+        """Where each rank's part of a token lies in the same memory."""
+        return replace(self, token_bytes=self.token_bytes * ranks)
 
     def step_tokens_for(self, config: EngineConfig) -> int:
         return config.max_step_tokens or max(self.max_step_tokens, config.max_running or 0)

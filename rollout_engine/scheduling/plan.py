@@ -1,8 +1,8 @@
 """One step's work as flat arrays."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,17 @@ class StepPlan:
     # Of episodes, whose rows and draws come last. The runner moves keys after pages.
     key_moves: Ints = field(default_factory=lambda: np.zeros((0, 3), np.int32))
     episodes: EpisodeStep = field(default_factory=EpisodeStep)
+
+    def forward_only(self) -> "StepPlan":
+        """For a rank that fills its part of the cache, and samples nothing. It is only arrays."""
+        none = self.tokens[:0]
+        draws = Draws(self.draws.rows[:0], np.zeros((0, 0), np.int32), none)
+        nobody: dict[str, Any] = {
+            name: [] for name in ("drawers", "leaders", "drafts", "scored", "watchers")
+        }
+        return replace(
+            self, sample_rows=none, draws=draws, watched_rows=none, episodes=EpisodeStep(), **nobody
+        )
 
 
 class _Points(NamedTuple):

@@ -1,7 +1,7 @@
 """What runs inside the trainer. No engine is needed."""
 
 from rollout_engine.training.advantages import group_advantages, survival_weights
-from rollout_engine.training.conversion import convert_to_fp8
+from rollout_engine.training.conversion import convert_to_fp8, is_converted_to_fp8
 from rollout_engine.training.exact import exact_logprobs
 from rollout_engine.training.importance import importance_weights
 from rollout_engine.training.mismatch import Mismatch, mismatch_report
@@ -14,6 +14,7 @@ __all__ = [
     "exact_logprobs",
     "group_advantages",
     "importance_weights",
+    "is_converted_to_fp8",
     "mismatch_report",
     "survival_weights",
 ]

@@ -45,6 +45,10 @@ def convert_to_fp8(model: _Model) -> _Model:
     return model
 
 
+def is_converted_to_fp8(model: nn.Module) -> bool:
+    return any(isinstance(module, Fp8Linear) for module in model.modules())
+
+
 # The compiler cannot follow our kernels, and would drop a rounding as a cast that is undone.
 _uncompiled = torch.compiler.disable
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.layout import Layout
-from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels, Matrix
+from rollout_engine.kernels.protocol import CacheShape, Combine, HeadNorm, Kernels, Matrix
 from rollout_engine.kernels.reference import rotate, split_heads
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.training.flows import Flow, Fp8Flow, PlainFlow
@@ -65,6 +65,9 @@ class Differentiable:
 
     def wait(self) -> None:
         """Nothing has been copied."""
+
+    def call(self, function: Combine, x: Tensor) -> None:
+        function(x)
 
     def free_buffers(self) -> None:
         self._packed.clear()

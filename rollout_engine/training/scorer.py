@@ -64,7 +64,8 @@ class Scorer:
         kernels = open_kernels(self._config, self.spec, weights.dtype, len(tokens))
         recorder = Differentiable(kernels, weights.dtype, _padding_id(self._model))
         with torch.autocast(kernels.device.type, enabled=False):
-            decoder = weights.load(self.spec, recorder)
+            decoder = Decoder(self.spec, recorder, weights.dtype, weights.blueprint(self.spec).tied)
+            weights.load(decoder.parameters.write)
             hidden = decoder.forward(tokens.to(kernels.device), attention(recorder))[rows]
             recorder.free_buffers()
 

@@ -18,7 +18,14 @@ from rollout_engine.kernels.cpu.launcher import Launcher
 from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
 from rollout_engine.kernels.layout import Ints, Layout
-from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Matrix, Memory, RowFunction
+from rollout_engine.kernels.protocol import (
+    CacheShape,
+    Combine,
+    HeadNorm,
+    Matrix,
+    Memory,
+    RowFunction,
+)
 from rollout_engine.kernels.sampling import Draws, Samples
 
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
@@ -132,6 +139,9 @@ class CpuKernels:
 
     def wait(self) -> None:
         """Every call has finished when it returns."""
+
+    def call(self, function: Combine, x: Tensor) -> None:
+        self._launcher.call(function, x)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         assert isinstance(table, CpuMatrix)

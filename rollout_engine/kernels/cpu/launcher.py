@@ -12,14 +12,15 @@ from torch import Tensor
 
 from rollout_engine import _native
 from rollout_engine.kernels.arena import Arena
-from rollout_engine.kernels.protocol import RowFunction
+from rollout_engine.kernels.protocol import Combine, RowFunction
 
 
 class _Recording:
-    """A program and its buffers. A result that the model drops is reused, so it stays in cache."""
+    """Programs and their buffers. A result that the model drops is reused, so it stays in cache."""
 
     def __init__(self, device: _native.Device, arena: Arena) -> None:
         self.program = _native.Program(device)
+        self.stages: list[Callable[[int], None]] = [self.program.run]  # each takes the rows
         self._arena = arena
         self._dropped: defaultdict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
 
@@ -51,11 +52,19 @@ class Launcher:
             program.run(shape[0])
         return result
 
+    def call(self, function: Combine, x: Tensor) -> None:
+        """Ends the program that is being recorded, and begins another."""
+        if not (recording := self._recording):
+            function(x)
+            return
+        view, recording.program = x.detach(), _native.Program(self._device)
+        recording.stages += [lambda rows: function(view[:rows]), recording.program.run]
+
     def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
         inputs = np.zeros_like(example.numpy())
         self._recording = _Recording(self._device, self._arena)
         try:
-            program = self._recording.program
+            stages = self._recording.stages
             outputs = function(torch.from_numpy(inputs))
         finally:
             self._recording = None
@@ -63,7 +72,8 @@ class Launcher:
         def replay(x: Tensor) -> Tensor:
             rows = len(x)
             inputs[:rows] = x.numpy()
-            program.run(rows)
+            for stage in stages:
+                stage(rows)
             return outputs[:rows]
 
         return replay

@@ -5,6 +5,7 @@ stream, the softmax and the logits. Under FP8 that type is bf16, and operands ar
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.fp8 import FP8, GROUPS, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.layout import Ints
-from rollout_engine.kernels.protocol import CacheShape, Matrix, Memory
+from rollout_engine.kernels.protocol import CacheShape, Combine, Matrix, Memory
 from rollout_engine.kernels.sampling import Draws, Samples
 
 
@@ -49,6 +50,9 @@ class CudaKernels:
 
     def wait(self) -> None:
         self.target.wait()
+
+    def call(self, function: Combine, x: Tensor) -> None:
+        self.target.submit(partial(function, x))
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         assert isinstance(table, CudaMatrix)

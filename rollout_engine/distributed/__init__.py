@@ -1,0 +1,1 @@
+"""One model on several devices, and several copies of it."""

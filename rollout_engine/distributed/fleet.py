@@ -1,0 +1,145 @@
+"""A pool's replicas as Ray actors. Nothing else in the engine knows of Ray."""
+
+import os
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayActorError, RayTaskError
+
+from rollout_engine.config import EngineConfig
+from rollout_engine.distributed.leases import Orders, Report
+from rollout_engine.distributed.parcel import pack
+from rollout_engine.distributed.replica import Replica
+from rollout_engine.errors import ArgumentError, EngineStateError, warn
+from rollout_engine.kernels.layout import Ints
+from rollout_engine.kernels.protocol import Memory
+from rollout_engine.models.blueprint import Blueprint
+from rollout_engine.models.tensors import StoredTensor
+from rollout_engine.runner.protocol import Site
+from rollout_engine.scheduling.limits import Limits
+
+_PLACEMENT_SECONDS = 600  # an autoscaler may have to start a node
+
+
+@dataclass(eq=False)
+class Member:
+    actor: Any
+    turns: deque[Any] = field(default_factory=deque)  # asked for, and not yet reported
+    alive: bool = True
+
+
+class Fleet:
+    """The `Holder` of a pool. Each actor takes its calls in order."""
+
+    def __init__(
+        self, config: EngineConfig, blueprint: Blueprint, count: int, actor_options: dict[str, Any]
+    ) -> None:
+        if not ray.is_initialized():
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+            ray.init(include_dashboard=False)  # a running cluster if there is one, or a local one
+        config, resources = _share_of_the_cluster(config, count, actor_options)
+        actors = ray.remote(Replica).options(**resources)
+        self.members = [Member(actors.remote()) for _ in range(count)]
+        try:
+            placed = [member.actor.__ray_ready__.remote() for member in self.members]
+            if ray.wait(placed, num_returns=count, timeout=_PLACEMENT_SECONDS)[1]:
+                raise EngineStateError(
+                    f"Ray found no room for {count} replicas of {resources} in "
+                    f"{_PLACEMENT_SECONDS} s; it has {ray.available_resources()} free"
+                )
+            self.site = Site.tightest(self.all("open", config, blueprint))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def living(self) -> list[Member]:
+        return [member for member in self.members if member.alive]
+
+    def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
+        label, contents = pack(name, stored, round_vectors, torch.device("cpu"))
+        self.all("write", label, ray.put([part.numpy() for part in contents]))
+
+    def start(self, limits: Limits, context: int, banned: Ints) -> None:
+        self.all("start", limits, context, banned.tolist())  # Ray's arrays are read-only
+
+    def release(self, memory: Memory) -> None:
+        self.all("tell_worker", "release", memory)
+
+    def reserve(self, memory: Memory) -> None:
+        self.all("tell_worker", "reserve", memory)
+
+    def close(self) -> None:
+        for member in self.living:
+            member.alive = False
+            if ray.is_initialized():
+                ray.kill(member.actor)
+
+    def all(self, method: str, *arguments: Any) -> list[Any]:
+        calls = {m: getattr(m.actor, method).remote(*arguments) for m in self.living}
+        results = {member: self._result(member, call) for member, call in calls.items()}
+        self.check_alive()
+        return [result for member, result in results.items() if member.alive]
+
+    def ask_for_turn(self, member: Member, orders: Orders, seconds: float) -> None:
+        member.turns.append(member.actor.turn.remote(orders, seconds))
+
+    def wait_for_turn(self) -> Member:
+        oldest = {member.turns[0]: member for member in self.living if member.turns}
+        [ready], _ = ray.wait(list(oldest))
+        return oldest[ready]
+
+    def take_report(self, member: Member) -> Report | None:
+        """None if it has died."""
+        report: Report | None = self._result(member, member.turns.popleft())
+        return report
+
+    def check_alive(self) -> None:
+        if not self.living:
+            raise EngineStateError("every replica of the pool has died; see Ray's logs")
+
+    def _result(self, member: Member, call: Any) -> Any:
+        try:
+            return ray.get(call)
+        except RayTaskError as error:
+            if not isinstance(error.cause, EngineStateError) or len(self.living) == 1:
+                raise error.cause from error
+            death: Exception = error.cause  # it lost a rank, or its memory
+        except RayActorError as error:
+            death = error
+        member.alive = False
+        ray.kill(member.actor)
+        warn(
+            f"a replica has died, and {len(self.living)} of {len(self.members)} go on: {death}",
+            RuntimeWarning,
+        )
+        return None
+
+
+def _share_of_the_cluster(
+    config: EngineConfig, count: int, actor_options: dict[str, Any]
+) -> tuple[EngineConfig, dict[str, Any]]:
+    """A replica's options, and the resources that it takes."""
+    cluster = ray.cluster_resources()
+    if config.device.startswith("cuda:"):
+        raise ArgumentError(f"device is {config.device!r}, but Ray picks the GPUs; use 'cuda'")
+    may_use_gpus = config.device == "auto" and config.backend in ("auto", "cuda")
+    if config.device == "cuda" or (may_use_gpus and cluster.get("GPU")):
+        resources = {"num_cpus": 1, "num_gpus": config.tensor_parallel_size} | actor_options
+        config = replace(config, device="cuda")
+    else:
+        nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        fitting = (t for t in range(int(max(nodes)), 0, -1) if sum(n // t for n in nodes) >= count)
+        threads = config.threads or next(fitting, 1)
+        resources = {"num_cpus": threads} | actor_options
+        config = replace(config, device="cpu", threads=threads)
+    for option, name in (("num_cpus", "CPU"), ("num_gpus", "GPU")):
+        if not actor_options and count * resources.get(option, 0) > cluster.get(name, 0):
+            raise ArgumentError(
+                f"replicas={count} need {count * resources[option]} {name}s, but the Ray cluster "
+                f"has {cluster.get(name, 0):g}; use fewer, or say what each takes in actor_options"
+            )
+    return config, resources

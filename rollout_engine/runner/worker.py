@@ -1,0 +1,43 @@
+"""A model on one device: its weights, its cache, and what runs a step on them."""
+
+from rollout_engine.config import EngineConfig
+from rollout_engine.kernels.layout import Ints
+from rollout_engine.kernels.protocol import Combine, Memory
+from rollout_engine.kernels.sampling import Samples
+from rollout_engine.models.blueprint import Blueprint
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.tensors import StoredTensor
+from rollout_engine.runner.backends import open_backend
+from rollout_engine.runner.protocol import Site
+from rollout_engine.scheduling.limits import Limits
+from rollout_engine.scheduling.plan import StepPlan
+
+
+class Worker:
+    """`combine` is for a shard of a model; see `Decoder`."""
+
+    def __init__(
+        self, config: EngineConfig, blueprint: Blueprint, combine: Combine | None = None
+    ) -> None:
+        backend = self._backend = open_backend(config, blueprint)
+        kernels = backend.kernels
+        self.site = Site(backend.name, kernels.device, kernels.kv_dtype, backend.room)
+        self.model = Decoder(blueprint.spec, kernels, blueprint.dtype, blueprint.tied, combine)
+
+    def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
+        self.model.parameters.write(name, stored, round_vectors)
+
+    def start(self, limits: Limits, context: int, banned: Ints) -> None:
+        self.runner = self._backend.new_runner(self.model, limits, context, banned)
+
+    def run(self, plan: StepPlan) -> Samples:
+        return self.runner.run(plan)
+
+    def release(self, memory: Memory) -> None:
+        self._backend.kernels.release(memory)
+
+    def reserve(self, memory: Memory) -> None:
+        self._backend.kernels.reserve(memory)
+
+    def close(self) -> None:
+        """Its memory goes with the last reference to it."""
