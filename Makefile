@@ -5,9 +5,12 @@ NATIVE := $(shell find csrc -type f) setup.py pyproject.toml
 PINS := third_party/requirements-dev.txt
 OLDEST_TRITON := 3.6.0
 FLASHINFER := 0.7.8
+NEWEST_TRL := 1.20.0
+ON_RAY := tests/on_ray/isolated.sh
 
 .PHONY: demo grpo test lint bench test-full test-avx512-emulated test-oldest
 .PHONY: test-cpu test-cuda test-interpreted test-compiled test-oldest-triton test-flashinfer
+.PHONY: test-trainers test-trl test-verl test-openrlhf test-pool smollm2
 
 demo: .venv/.engine
 	$(BIN)/rollout-engine generate --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -21,6 +24,7 @@ test: test-cpu test-cuda
 
 test-cpu: .venv/.dev
 	$(BIN)/pytest -q --ignore-glob='*/test_cuda_*'
+	$(BIN)/pytest -q tests/trainers/test_trl.py -m "not slow"
 
 # Needs no GPU. Each part keeps one core busy, so they run side by side.
 test-cuda: .venv/.dev
@@ -46,7 +50,25 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
-test-full: test test-avx512-emulated test-oldest test-oldest-triton test-flashinfer
+test-full: test test-pool test-trainers test-avx512-emulated test-oldest test-oldest-triton \
+	test-flashinfer
+
+test-pool: .venv/.dev
+	$(ON_RAY) $(BIN)/pytest -q tests/on_ray
+
+test-trainers: test-trl test-verl test-openrlhf
+
+test-trl: build/envs/trl/.engine build/trl-$(NEWEST_TRL)
+	$(<D)/bin/pytest -q tests/trainers/test_trl.py
+	PYTHONPATH=$(CURDIR)/$(lastword $^) $(<D)/bin/pytest -q tests/trainers/test_trl.py
+
+test-verl test-openrlhf: test-%: build/envs/%/.engine smollm2
+	$(ON_RAY) $(<D)/bin/pytest -q tests/trainers/test_$*.py
+
+# Ray's tests have no network.
+smollm2: .venv/.engine
+	$(BIN)/rollout-engine generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt Hi \
+		--max-new-tokens 1 >/dev/null
 
 test-flashinfer: .venv/.dev build/flashinfer-python-$(FLASHINFER)
 	ROLLOUT_ENGINE_FLASHINFER_SOURCE=$(lastword $^)/flashinfer $(BIN)/pytest -q tests/test_cuda_flashinfer.py
@@ -73,10 +95,30 @@ test-oldest:
 	cd build/oldest && bin/pytest -q -o pythonpath= ../../tests --ignore-glob='$(CURDIR)/tests/test_bench*' \
 		--ignore-glob='$(CURDIR)/tests/test_cuda_*'
 
+# An environment from third_party/, and then our wheel in it.
+.PRECIOUS: build/envs/%/.pins
+build/envs/%/.pins: third_party/requirements-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $< psutil pytest
+	$(foreach bare,$(wildcard $(<:.txt=-no-deps.txt)),$(@D)/bin/pip install -q --no-deps -r $(bare))
+	touch $@
+
+build/envs/%/.engine: build/envs/%/.pins build/wheel
+	$(@D)/bin/pip uninstall -q -y rollout-engine
+	$(@D)/bin/pip install -q build/wheel/*.whl
+	touch $@
+
+build/wheel: $(NATIVE) $(shell find rollout_engine -name '*.py' -o -name '*.yaml') | .venv/.dev
+	rm -rf $@ build/lib.*/rollout_engine/*/
+	$(BIN)/pip wheel -q --no-deps --wheel-dir $@ .
+
 # A package on its own, outside .venv.
 UNPACK = rm -rf $@.partial && $(BIN)/pip install -q --no-deps --no-compile --target $@.partial
 build/triton-%: | .venv/.dev
 	$(UNPACK) triton==$* && mv $@.partial $@
+
+build/trl-%: | .venv/.dev
+	$(UNPACK) trl==$* && mv $@.partial $@
 
 build/flashinfer-python-%: | .venv/.dev
 	$(UNPACK) flashinfer-python==$* && mv $@.partial $@

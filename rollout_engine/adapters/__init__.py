@@ -1,0 +1,1 @@
+"""The engine under other projects' trainers. See docs/trainers.md."""

@@ -1,0 +1,1 @@
+"""OpenRLHF's rollouts on the engine: `python -m rollout_engine.adapters.openrlhf`."""

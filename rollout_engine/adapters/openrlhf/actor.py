@@ -1,0 +1,150 @@
+"""Has the calls of OpenRLHF's RolloutRayActor."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+import torch
+from openrlhf.trainer.ray.vllm_engine import _load_agent_executor
+from openrlhf.utils.agent import SingleTurnAgentExecutor
+
+from rollout_engine import Rollout, RolloutEngine
+from rollout_engine.adapters.buckets import opened_on_gpu
+from rollout_engine.adapters.noise import digest
+from rollout_engine.adapters.openrlhf.stand_in import PyNcclCommunicator, StatelessProcessGroup
+from rollout_engine.adapters.server import Server
+from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
+
+_OF_THE_OUTPUT = ("logprobs", "skip_special_tokens", "include_stop_str_in_output")
+
+
+class RolloutActor:
+    def __init__(
+        self, rank: int, gpus: list[Any] | None, agent_func_path: str | None, remote_rm_url: Any
+    ) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus or ray.get_gpu_ids()))
+        self._rank, self._group_size = rank, 1
+        self._peers: list[Any] = []
+        if agent_func_path:
+            self._executor = _load_agent_executor(agent_func_path)
+        else:
+            self._executor = SingleTurnAgentExecutor(remote_rm_url)
+
+    async def load(self, pretrain: str, settings: Settings) -> None:
+        self._engine = RolloutEngine.from_pretrained(pretrain, **settings.engine_options)
+        self._server = Server(self._engine, settings, self._rank)
+
+    async def meet(self, peers: list[Any]) -> None:
+        """From now on each prompt has a home, which holds its earlier rollouts."""
+        self._peers = peers
+
+    async def generate_responses(
+        self, prompt: str, num_samples: int = 1, **request: Any
+    ) -> list[dict[str, Any]]:
+        home = digest(list(prompt.encode())) % len(self._peers) if self._peers else self._rank
+        if home != self._rank:
+            there = self._peers[home].generate_responses.remote(prompt, num_samples, **request)
+            return list(await there)
+        self._group_size = num_samples
+        execute = partial(self._executor.execute, prompt=prompt, llm_engine=self, **request)
+        return list(await asyncio.gather(*(execute() for _ in range(num_samples))))
+
+    async def generate(
+        self, prompt_token_ids: list[int], sampling_params: Any, multi_modal_data: Any = None
+    ) -> Any:
+        refuse({"images": multi_modal_data})
+        params = vars(sampling_params)
+        sampling = sampling_keywords({k: v for k, v in params.items() if k not in _OF_THE_OUTPUT})
+        rollout = await self._server.sample(prompt_token_ids, sampling, self._group_size)
+        output = SimpleNamespace(
+            token_ids=rollout.token_ids,
+            text=self._text(rollout, params),
+            finish_reason=rollout.finish_reason,
+            logprobs=[
+                {token: SimpleNamespace(logprob=logprob)}
+                for token, logprob in zip(rollout.token_ids, rollout.logprobs, strict=True)
+            ],
+        )
+        return SimpleNamespace(prompt_token_ids=prompt_token_ids, outputs=[output])
+
+    async def get_num_unfinished_requests(self) -> int:
+        return self._server.unfinished
+
+    async def stats(self) -> dict[str, int]:
+        return await self._server.stats()
+
+    async def sleep(self, level: int = 1) -> None:
+        await self._server.sleep(level)
+
+    async def wake_up(self, tags: list[str] | None = None) -> None:
+        """It takes weights in its sleep."""
+        if tags is None or "kv_cache" in tags:
+            await self._server.wake()
+
+    async def reset_prefix_cache(self) -> None:
+        """The update that follows retires every cached prefix."""
+
+    async def pause_generation(self) -> None:
+        self._server.pause()
+
+    async def resume_generation(self) -> None:
+        self._server.resume()
+
+    async def init_process_group(
+        self,
+        master_address: str,
+        master_port: int,
+        rank_offset: int,
+        world_size: int,
+        group_name: str,
+        backend: Any,
+        use_ray: bool,
+    ) -> None:
+        self._receive: Callable[[torch.Tensor], None]
+        if use_ray:
+            from ray.util import collective
+
+            collective.init_collective_group(world_size, rank_offset, backend, group_name)
+            self._receive = partial(collective.broadcast, src_rank=0, group_name=group_name)
+        else:
+            config = self._engine.config
+            group = StatelessProcessGroup.create(
+                master_address,
+                master_port,
+                rank_offset,
+                world_size,
+                config.tensor_parallel_size - 1,
+            )
+            self._receive = partial(PyNcclCommunicator(group, config.device).broadcast, src=0)
+
+    async def update_weight(
+        self, name: str, dtype: torch.dtype, shape: torch.Size, empty_cache: bool = False
+    ) -> None:
+        """`empty_cache` marks an update's last tensor."""
+        tensor = torch.empty(shape, dtype=dtype, device=self._engine.config.device)
+        await asyncio.to_thread(self._receive, tensor)
+        await self._server.add_weights([(name, tensor)], last=empty_cache)
+
+    async def update_weight_cuda_ipc(
+        self, name: str, ipc_handles: dict[str, Any], empty_cache: bool = False, **_: Any
+    ) -> None:
+        with opened_on_gpu(ipc_handles) as tensor:
+            await self._server.add_weights([(name, tensor)], last=empty_cache)
+
+    def _text(self, rollout: Rollout, params: dict[str, Any]) -> str:
+        """As vLLM has it: without what ended the rollout, unless that is asked for."""
+        decode = partial(
+            self._engine.tokenizer.decode, skip_special_tokens=params["skip_special_tokens"]
+        )
+        text: str = decode(rollout.token_ids)
+        if rollout.finish_reason != "stop":
+            return text
+        stops, keep = params.get("stop") or [], params.get("include_stop_str_in_output", False)
+        found = [(text.find(s), s) for s in ([stops] if isinstance(stops, str) else stops)]
+        if first := min((place for place in found if place[0] >= 0), default=None):
+            return text[: first[0] + keep * len(first[1])]
+        return text if keep else str(decode(rollout.token_ids[:-1]))

@@ -1,0 +1,72 @@
+"""The few names that OpenRLHF imports from vLLM. They take the place of an installed one's too."""
+
+import sys
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from typing import Any
+
+_PATIENCE = timedelta(minutes=30)
+
+
+class SamplingParams:
+    """Takes any keyword. The actor refuses those that the engine lacks."""
+
+    def __init__(self, **params: Any) -> None:
+        defaults = {"max_tokens": 16, "logprobs": None, "skip_special_tokens": True}
+        vars(self).update(defaults | params)
+
+
+@dataclass
+class StatelessProcessGroup:
+    """OpenRLHF counts every tensor-parallel rank, but only an engine's first receives."""
+
+    store: Any
+    rank: int
+    size: int
+
+    @classmethod
+    def create(
+        cls, host: str, port: int, rank: int, world_size: int, absent_after: int = 0
+    ) -> "StatelessProcessGroup":
+        c10d: Any = import_module("torch.distributed")  # not in every worker that Ray starts
+        store = c10d.TCPStore(host, port, None, rank == 0, _PATIENCE, wait_for_workers=False)
+        for offset in range(1 + absent_after):
+            store.set(f"rank {rank + offset}", "absent" if offset else "present")
+        present = [r for r in range(world_size) if store.get(f"rank {r}") == b"present"]
+        return cls(store, present.index(rank), len(present))
+
+
+class PyNcclCommunicator:
+    """On torch's NCCL, or on gloo without a GPU."""
+
+    def __init__(self, group: StatelessProcessGroup, device: Any) -> None:
+        import torch
+
+        c10d: Any = torch.distributed
+        if torch.cuda.is_available() and str(device) != "cpu":
+            self._group = c10d.ProcessGroupNCCL(group.store, group.rank, group.size)
+        else:
+            self._group = c10d.ProcessGroupGloo(group.store, group.rank, group.size, _PATIENCE)
+
+    def broadcast(self, tensor: Any, src: int, stream: Any = None) -> None:
+        """On the current stream, which is the one that OpenRLHF names."""
+        self._group.broadcast(tensor, src).wait()
+
+
+def install() -> None:
+    modules: dict[str, dict[str, Any]] = {
+        "vllm": {"__version__": "0.11.0", "SamplingParams": SamplingParams},
+        "vllm.inputs": {"TokensPrompt": dict},
+        "vllm.utils": {"random_uuid": lambda: uuid.uuid4().hex},
+        "vllm.distributed": {},
+        "vllm.distributed.utils": {"StatelessProcessGroup": StatelessProcessGroup},
+        "vllm.distributed.device_communicators": {},
+        "vllm.distributed.device_communicators.pynccl": {"PyNcclCommunicator": PyNcclCommunicator},
+    }
+    for name, members in modules.items():
+        sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+        vars(sys.modules[name]).update(members)

@@ -1,0 +1,58 @@
+"""What each of verl's training workers holds. A replica's first one sends it the weights."""
+
+import os
+import sys
+from functools import cached_property
+from typing import Any
+
+import ray
+from verl.workers.rollout.base import BaseRollout
+
+from rollout_engine.adapters import buckets
+from rollout_engine.adapters.settings import refuse
+from rollout_engine.adapters.verl.config import FP8_LIBRARY, FP8_REMEDY, server_name, settings_of
+
+
+class Adapter(BaseRollout):
+    def __init__(
+        self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1
+    ) -> None:
+        super().__init__(config, model_config, device_mesh)
+        settings = settings_of(self.config, self.model_config)
+        if device_mesh is not None:  # the trainer's model is in this process
+            converted = getattr(sys.modules.get(FP8_LIBRARY), "converted_models", ())
+            settings.check_fp8(bool(converted), FP8_REMEDY)
+        replica, rank = divmod(int(os.environ["RANK"]), self.config.tensor_model_parallel_size)
+        self.replica_rank = replica if replica_rank < 0 else replica_rank
+        self.is_leader_rank = rank == 0
+
+    @cached_property
+    def _server(self) -> Any:
+        return ray.get_actor(server_name(self.replica_rank))
+
+    async def resume(self, tags: list[str]) -> None:
+        """The weights' memory comes back as they are written."""
+        if self.is_leader_rank and "kv_cache" in tags:
+            await self._server.wake_up.remote()
+
+    async def release(self) -> None:
+        if self.is_leader_rank:
+            await self._server.sleep.remote()
+
+    async def update_weights(
+        self,
+        weights: buckets.Weights,
+        wire_format: str = "named_tensors",
+        global_steps: int | None = None,
+        **_: Any,
+    ) -> None:
+        refuse({f"weights in the format {wire_format!r}": wire_format != "named_tensors"})
+        if not self.is_leader_rank:
+            async for _pair in buckets.each_of(weights):  # gathering them is collective
+                pass
+            return
+        await buckets.send(
+            weights,
+            self.config.checkpoint_engine.update_weights_bucket_megabytes << 20,
+            lambda bucket: self._server.add_weights.remote(bucket, global_steps),
+        )

@@ -1,0 +1,58 @@
+"""What verl's driver holds: it starts a server beside a replica's training workers."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+import ray
+from omegaconf import DictConfig, flag_override
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from verl.workers.rollout.replica import RolloutMode, RolloutReplica
+
+from rollout_engine.adapters.settings import refuse
+from rollout_engine.adapters.verl.config import server_name, settings_of
+from rollout_engine.adapters.verl.server import VerlServer
+
+_CONCURRENT_CALLS = 1 << 16  # an abort must never queue behind the requests that it would end
+
+
+class Replica(RolloutReplica):
+    def __init__(self, replica_rank: int, config: Any, model_config: Any, **placement: Any) -> None:
+        super().__init__(replica_rank, config, model_config, **placement)
+        refuse(
+            {
+                "reward or teacher models": self.is_reward_model or self.is_teacher_model,
+                "a replica that spans several nodes": self.nnodes > 1,
+            }
+        )
+        self._settings = settings_of(self.config, model_config)
+        if isinstance(config, DictConfig) and not config.get("router_config_path"):
+            # verl reads this after it has made the replicas.
+            policy = "home" if self._settings.reuses else "load"
+            with flag_override(config, ["readonly", "struct"], False):
+                config.router_config_path = str(Path(__file__).with_name(f"router_{policy}.yaml"))
+
+    async def launch_servers(self) -> None:
+        places = await asyncio.gather(*(w.__ray_call__.remote(_place) for w in self.workers))
+        name = server_name(self.replica_rank)
+        actor = ray.remote(VerlServer).options(
+            name=name,
+            num_cpus=0,  # like the GPUs, they are the workers'
+            max_concurrency=_CONCURRENT_CALLS,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(places[0][0], soft=False),
+            runtime_env={
+                "env_vars": {
+                    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+                    "CUDA_VISIBLE_DEVICES": ",".join(gpu for _, gpu in places),
+                }
+            },
+        )
+        shares_devices = self.rollout_mode != RolloutMode.STANDALONE
+        server: Any = actor.remote(self.config, self.replica_rank, shares_devices)
+        await server.load.remote(self.model_config, self._settings)
+        self.servers, self._server_handle, self._server_address = [server], server, name
+
+
+def _place(worker: object) -> tuple[str, str]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_accelerator_ids()["GPU"][0]

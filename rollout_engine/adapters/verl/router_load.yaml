@@ -1,0 +1,2 @@
+router_class: rollout_engine.adapters.verl.router.SiblingRouter
+home: false

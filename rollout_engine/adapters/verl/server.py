@@ -1,0 +1,94 @@
+"""The Ray actor that holds a replica's engine."""
+
+import json
+from typing import Any
+
+from verl.utils import normalize_token_ids
+from verl.utils.fs import copy_to_local
+from verl.workers.rollout.replica import TokenOutput
+
+from rollout_engine import RolloutEngine
+from rollout_engine.adapters.buckets import Bucket
+from rollout_engine.adapters.server import Server
+from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
+
+
+class VerlServer:
+    def __init__(self, config: Any, replica_rank: int, shares_devices: bool) -> None:
+        self._config, self._rank, self._shares_devices = config, replica_rank, shares_devices
+        self._rejecting = False
+
+    async def load(self, model: Any, settings: Settings) -> None:
+        path = copy_to_local(model.path, use_shm=model.use_shm)
+        engine = RolloutEngine.from_pretrained(path, **settings.engine_options)
+        self._server = Server(engine, settings, self._rank)
+
+    async def generate(
+        self, request_id: str, prompt_ids: Any, sampling_params: dict[str, Any], **media: Any
+    ) -> TokenOutput:
+        refuse(media)
+        if self._rejecting:
+            return self._output([], [], "aborted")
+        config, tokens, params = self._config, normalize_token_ids(prompt_ids), {**sampling_params}
+        wants_logprobs = params.pop("logprobs", False)
+        room = config.prompt_length + config.response_length - len(tokens)
+        defaults = {
+            "max_new_tokens": max(1, min(config.response_length, room)),
+            "ignore_eos": config.ignore_eos,
+        }
+        rollout = await self._server.sample(tokens, defaults | sampling_keywords(params), config.n)
+        raw = config.logprobs_mode == "raw_logprobs"
+        output = self._output(
+            rollout.token_ids,
+            (rollout.raw_logprobs if raw else rollout.logprobs) if wants_logprobs else None,
+            "aborted" if rollout.finish_reason == "aborted" else "completed",
+            *rollout.versions[-1:],
+        )
+        output.routed_experts = rollout.routed_experts
+        return output
+
+    async def add_weights(self, bucket: Bucket, version: int | None) -> None:
+        with bucket.opened() as tensors:
+            await self._server.add_weights(tensors, bucket.last, version)
+        if bucket.last and not self._config.disable_log_stats:
+            print("rollout_engine:", json.dumps(await self._server.stats()), flush=True)
+
+    async def sleep(self) -> None:
+        if self._shares_devices:
+            await self.release_kv_cache()
+
+    async def release_kv_cache(self) -> None:
+        """And the weights, as an update of them all comes next."""
+        if self._config.free_cache_engine:
+            await self._server.sleep(level=2)
+
+    async def wake_up(self) -> None:
+        await self._server.wake()
+
+    async def resume_kv_cache(self) -> None:
+        await self._server.wake()
+
+    async def abort_all_requests(self, reject_request: bool = False) -> None:
+        self._rejecting = reject_request
+        await self._server.abort()
+
+    async def resume_generation(self) -> None:
+        self._rejecting = False
+        self._server.resume()
+
+    async def clear_kv_cache(self) -> None:
+        """An update has already retired every cached prefix."""
+
+    async def start_profile(self, **_: Any) -> None:
+        """The engine's NVTX ranges are always on."""
+
+    async def stop_profile(self) -> None:
+        """As `start_profile`."""
+
+    def _output(
+        self, tokens: list[int], logprobs: Any, reason: str, version: int | None = None
+    ) -> TokenOutput:
+        fields = {"global_steps": self._server.engine.version if version is None else version}
+        return TokenOutput(
+            token_ids=tokens, log_probs=logprobs, stop_reason=reason, extra_fields=fields
+        )

@@ -1,0 +1,159 @@
+"""What the trainers' adapters share. tests/trainers has the trainers themselves."""
+
+import asyncio
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from tiny import largest_error, make_model, random_ids
+
+from rollout_engine import ArgumentError, RolloutEngine
+from rollout_engine.adapters import buckets
+from rollout_engine.adapters.noise import NoiseLedger
+from rollout_engine.adapters.openrlhf.launcher import split_arguments
+from rollout_engine.adapters.server import Server
+from rollout_engine.adapters.settings import Settings, sampling_keywords
+
+PROMPT = random_ids(40)
+
+
+def serve(model, rank=0, **options):
+    settings = Settings(options, {"seed": 1})
+    return Server(RolloutEngine.from_model(model, **settings.engine_options), settings, rank)
+
+
+async def ask(server, n, tokens=PROMPT, new=12):
+    return await asyncio.gather(
+        *(server.sample(tokens, {"max_new_tokens": new}, n) for _ in range(n))
+    )
+
+
+def texts(rollouts):
+    return {tuple(rollout.token_ids) for rollout in rollouts}
+
+
+def test_siblings_are_one_group_and_no_two_requests_or_ranks_share_noise(model):
+    async def main():
+        first, second = serve(model), serve(model, rank=1)
+        rollouts = await ask(first, 4)
+        stats = await first.stats()
+        assert stats["groups"] == 1 and stats["prefill_tokens"] == len(PROMPT)
+        assert texts(await ask(serve(model), 4)) == texts(rollouts)
+        return rollouts + await ask(first, 4) + await ask(second, 4)
+
+    assert len(texts(asyncio.run(main()))) == 12
+
+
+def test_siblings_that_come_late_get_the_same_rollouts(model):
+    async def main():
+        server = serve(model)
+        late = [await server.sample(PROMPT, {"max_new_tokens": 12}, 3) for _ in range(3)]
+        assert late == await ask(serve(model), 3)
+
+    asyncio.run(main())
+
+
+def test_an_aborted_request_goes_on_with_its_own_bits(model):
+    async def main():
+        server = serve(model, speculation="off")
+        running = asyncio.create_task(ask(server, 3, new=200))
+        while (await server.stats())["generated_tokens"] < 6:
+            await asyncio.sleep(0)
+        await server.abort()
+        starts = await running
+        assert {rollout.finish_reason for rollout in starts} == {"aborted"}
+        await server.sleep(level=1)
+        rests = asyncio.gather(
+            *(
+                server.sample(PROMPT + r.token_ids, {"max_new_tokens": 200 - len(r.token_ids)}, 3)
+                for r in starts
+            )
+        )
+        await server.wake()
+        await asyncio.sleep(0.1)
+        assert not rests.done()  # it is still paused
+        server.resume()
+        whole = await ask(serve(model), 3, new=200)
+        for start, rest, expected in zip(starts, await rests, whole, strict=True):
+            assert start.token_ids + rest.token_ids == expected.token_ids
+            assert start.logprobs + rest.logprobs == expected.logprobs
+        assert (await server.stats())["resumed_rollouts"] == 3
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("options", "distinct"), [({}, 8), ({"refresh": 0}, 4)])
+def test_a_prompt_keeps_its_noise_across_updates_only_if_asked(model, options, distinct):
+    async def main():
+        server = serve(model, **options)
+        before = await ask(server, 4)
+        await server.add_weights(model.named_parameters(), last=True)
+        return before + await ask(server, 4)
+
+    assert len(texts(asyncio.run(main()))) == distinct
+
+
+def test_an_update_between_two_siblings_does_not_repeat_an_index():
+    ledger = NoiseLedger(Settings({"refresh": 0}, {}), rank=0)
+    taken = [ledger.take(PROMPT, 1, version, group_size=2) for version in (0, 1, 1)]
+    assert [(noise.epoch, noise.first_index) for noise in taken] == [(0, 0), (0, 1), (1, 0)]
+
+
+@pytest.mark.parametrize("asleep", [False, True])
+def test_weights_arrive_in_buckets(model, asleep):
+    trained = make_model(seed=5)
+
+    async def main():
+        server, sizes = serve(model), []
+
+        async def deliver(bucket):
+            with bucket.opened() as tensors:
+                sizes.append(len(tensors))
+                await server.add_weights(tensors, bucket.last, 7)
+
+        if asleep:
+            await server.sleep(level=2)
+        await buckets.send(trained.named_parameters(), 30_000, deliver)  # less than the embedding
+        await server.wake()
+        assert len(sizes) > 3 and max(sizes) > 1 and server.engine.version == 7
+        return await server.engine.generate_group(PROMPT, n=2, max_new_tokens=8)
+
+    assert largest_error(trained, asyncio.run(main())) < 2e-4
+
+
+def test_another_process_reads_a_bucket():
+    tensors = {"a": torch.arange(5, dtype=torch.bfloat16), "b": torch.arange(6.0).view(2, 3).T}
+    reader = (
+        "import pickle, sys\n"
+        "with pickle.load(sys.stdin.buffer).opened() as tensors:\n"
+        "    print({name: tensor.tolist() for name, tensor in tensors})"
+    )
+    printed = []
+
+    async def deliver(bucket):
+        printed.append(
+            subprocess.check_output([sys.executable, "-c", reader], input=pickle.dumps(bucket))
+        )
+
+    asyncio.run(buckets.send(tensors.items(), 1 << 20, deliver))
+    assert printed == [f"{ {name: t.tolist() for name, t in tensors.items()} }\n".encode()]
+
+
+def test_vllms_names_are_translated_or_refused():
+    given = {"max_tokens": 5, "min_tokens": 1, "top_k": -1, "stop": None}
+    assert sampling_keywords(given) == {"max_new_tokens": 5, "min_new_tokens": 1, "top_k": -1}
+    with pytest.raises(ArgumentError, match=r"'best_of'; .*'seed'"):
+        sampling_keywords({"best_of": 2, "seed": 1})
+
+
+def test_openrlhfs_flags_pass_through_and_ours_do_not():
+    ours = ["--rollout_engine.lenience", "1.65", "--rollout_engine.speculation=always"]
+    options, rest = split_arguments(["--train.seed", "3", *ours, "--ds.param_dtype", "fp16"])
+    assert options == {"lenience": 1.65, "speculation": "always", "dtype": "float16"}
+    assert rest == ["--train.seed", "3", "--ds.param_dtype", "fp16"]
+    with pytest.raises(ArgumentError, match="allow_fp8_mismatch"):
+        split_arguments(["--rollout_engine.dtype", "fp8"])
+    with pytest.raises(ArgumentError, match=r"--ds\.lora\.rank"):
+        split_arguments(["--ds.lora.rank", "8"])

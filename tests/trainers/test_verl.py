@@ -1,0 +1,113 @@
+"""verl's own trainer, through examples/trainers/with_verl.py, on SmolLM2."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from isolation import require_isolation
+
+require_isolation()
+
+EXAMPLE = Path(__file__).parents[2] / "examples/trainers/with_verl.py"
+OPTION = "+actor_rollout_ref.rollout.engine_kwargs.rollout_engine."
+MISMATCH = "training/rollout_probs_diff_max"
+
+
+def train(folder, *overrides):
+    """verl's metrics by step, and what the servers reported after each update."""
+    log = folder / "metrics.jsonl"
+    command = [sys.executable, EXAMPLE, "trainer.logger=[file]", "data.max_response_length=16"]
+    run = subprocess.run(
+        [*command, *overrides],
+        env=os.environ | {"VERL_FILE_LOGGER_PATH": str(log), "RAY_DEDUP_LOGS": "0"},
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    (folder / "output.txt").write_text(run.stdout + run.stderr)
+    assert run.returncode == 0, run.stderr[-6000:]
+    steps = [json.loads(line)["data"] for line in log.read_text().splitlines()]
+    reports = [json.loads(text) for text in re.findall(r"rollout_engine: (\{.*\})", run.stdout)]
+    print(*(f"{step[MISMATCH]:.1e}" for step in steps), reports[-1])
+    assert min(step["actor/grad_norm"] for step in steps) > 0
+    return steps, reports
+
+
+def test_grpo_with_drafts_and_reuse(tmp_path):
+    steps, reports = train(
+        tmp_path,
+        "data.train_max_samples=2",
+        f"{OPTION}speculation=always",
+        f"{OPTION}lenience=1.65",
+    )
+    assert len(steps) == 3 and max(step[MISMATCH] for step in steps) < 1e-4
+    first, last = reports[1], reports[-1]
+    assert first["accepted_tokens"] > 0 == first["reused_tokens"] < last["reused_tokens"]
+    assert last["version"] >= 2 and last["groups"] < last["rollouts"]
+
+
+def test_partial_rollouts_under_colocate_async(tmp_path):
+    steps, reports = train(
+        tmp_path,
+        "trainer.v1.trainer_mode=colocate_async",
+        "trainer.total_training_steps=2",
+        "data.max_response_length=32",
+        "actor_rollout_ref.rollout.max_num_seqs=6",  # so that the groups end at different times
+    )
+    assert len(steps) == 2 and steps[0][MISMATCH] < 1e-4  # later ones have older weights' tokens
+    assert reports[-1]["resumed_rollouts"] > 0
+
+
+def test_two_replicas_under_sharded_workers(tmp_path):
+    steps, reports = train(
+        tmp_path,
+        "trainer.n_gpus_per_node=2",
+        "trainer.total_training_steps=2",
+        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4",
+        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=4",
+        f"{OPTION}threads=1",
+    )
+    assert max(step[MISMATCH] for step in steps) < 1e-4
+    assert [report["rollouts"] for report in reports if report["version"] == 1] == [4, 4]
+
+
+def test_fp8_on_both_sides(tmp_path):
+    steps, _ = train(
+        tmp_path,
+        "actor_rollout_ref.model.external_lib=rollout_engine.adapters.verl.fp8",
+        "trainer.total_training_steps=2",
+    )
+    assert all(1e-4 < step["training/rollout_probs_diff_mean"] < 0.05 for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("rollout", "model", "message"),
+    [
+        ({"quantization": "fp8"}, {}, "the trainer's model is not converted"),
+        ({"quantization": "torchao"}, {}, "rollout.quantization=torchao"),
+        ({"data_parallel_size": 2}, {"lora_rank": 8}, "LoRA without .*; rollout.data_parallel"),
+        ({}, {"override_config": {"rope_theta": 1}}, "model.override_config.rope_theta"),
+        ({"engine_kwargs": {"rollout_engine": {"lenient": 2}}}, {}, "did you mean 'lenience'"),
+    ],
+)
+def test_refusals(rollout, model, message):
+    from huggingface_hub import snapshot_download
+    from sums import MODEL
+    from verl.workers.config import HFModelConfig, RolloutConfig
+    from verl.workers.rollout.replica import get_rollout_replica_class
+
+    from rollout_engine import RolloutEngineError
+
+    path = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    with pytest.raises(RolloutEngineError, match=message):
+        get_rollout_replica_class("rollout_engine")(
+            0,
+            RolloutConfig(name="rollout_engine", tensor_model_parallel_size=1, **rollout),
+            HFModelConfig(path=path, **model),
+            gpus_per_node=2,
+        )
