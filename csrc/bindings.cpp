@@ -75,6 +75,8 @@ void bind_program(py::module_& module) {
   def_keeping<2, 3, 4>(program, "embed", &Program::embed);
   def_keeping<2, 3>(program, "quantise_operand", &Program::quantise_operand);
   def_keeping<2, 3, 4>(program, "linear", &Program::linear);
+  def_keeping<2, 4, 5>(program, "route", &Program::route);
+  def_keeping<2, 3, 4, 5, 6, 7, 8>(program, "mix", &Program::mix);
   def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
   def_keeping<2, 3, 6, 7, 9>(program, "attention", &Program::attention);
 }
@@ -126,6 +128,7 @@ PYBIND11_MODULE(_native, module) {
       .def("copy_pages", &KvCache::copy_pages, WithoutGil());
 
   bind_program(module);
+  module.def("pair_size", &Mixture::pair_size);
   def_conversion(module, "quantise", quantise);
   def_conversion(module, "dequantise", dequantise);
 

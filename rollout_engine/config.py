@@ -84,6 +84,7 @@ class EngineConfig(_Checked):
     threads: int | None = None
     speculation: str = "auto"
     history_tokens: int = 2**25
+    routed_experts: bool = False
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -106,6 +107,7 @@ class EngineConfig(_Checked):
         self._check_optional("threads", integer, 1, 1024)
         self._check("speculation", choice, ("auto", "off", "always"))
         self._check("history_tokens", integer, 0, 2**48)
+        self._check("routed_experts", boolean)
         self._check_optional("seed", integer, 0, _MAX_SEED)
 
 

@@ -60,6 +60,8 @@ class RolloutEngine:
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         spec = ModelSpec.from_config(checkpoint.config)
         context = context_length(config, spec)
+        if config.routed_experts and not spec.experts:
+            raise ArgumentError("routed_experts is set, but the model has no experts")
         weights = checkpoint.weights(config.dtype)
         blueprint = weights.blueprint(spec)
         vocabulary, history = Vocabulary.of(checkpoint), History(config.history_tokens)
@@ -90,7 +92,8 @@ class RolloutEngine:
         """The options in force, with the defaults filled in."""
         self.tokenizer = checkpoint.tokenizer
 
-        capacity = Capacity(context, limits.pool_tokens, spec.hidden_size, limits.max_step_tokens)
+        sizes = context, limits.pool_tokens, spec.hidden_size, limits.max_step_tokens
+        capacity = Capacity(*sizes, spec.route_shape if config.routed_experts else None)
         self._reception = Reception(vocabulary, capacity, history, config.seed)
         loop = self._new_loop(holder, blueprint, limits, history)
         self._state = State(blueprint, holder, loop, config.dtype == "auto")
@@ -378,6 +381,8 @@ class RolloutEngine:
         keywords: dict[str, Any],
         cut_short: Callable[[], object] = lambda: False,
     ) -> Selection:
+        if "workers" in keywords:
+            raise ArgumentError("collect does not apply to Hogwild! episodes; use submit_hogwild")
         bounds = {name: keywords.pop(name, None) for name in vars(CollectOptions())}
         options = CollectOptions.from_keywords(bounds | {"groups": groups})
         accepts, data = keywords.pop("filter", None), keywords.pop("data", None)

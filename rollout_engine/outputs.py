@@ -42,6 +42,8 @@ class Rollout:
     """A pruner's chance that it succeeds, if it reached `detect_at`."""
     hidden_state: NDArray[np.float32] | None = field(default=None, compare=False, repr=False)
     """What the pruner saw: the state from which its token number `detect_at` was drawn."""
+    routed_experts: NDArray[np.int16] | None = field(default=None, compare=False, repr=False)
+    """If asked for: [prompt + prefix + new tokens - 1, layers with experts, experts a token]."""
 
 
 @dataclass(frozen=True, eq=False)

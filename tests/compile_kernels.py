@@ -27,7 +27,7 @@ from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.sampling import DRAW, Draws, Samples
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.rope import Rope
-from rollout_engine.models.spec import ModelSpec
+from rollout_engine.models.spec import Experts, ModelSpec
 from rollout_engine.selftest.attention_checks import ints, sequence_layout
 from rollout_engine.training.flows import Fp8Flow
 from rollout_engine.training.fp8_arithmetic import TritonArithmetic
@@ -44,7 +44,9 @@ MODELS = {
     "llama-2-7b": (32000, 4096, 11008, 32, 32, 128, False, False),
     "llama-3-70b": (128256, 8192, 28672, 64, 8, 128, False, False),
     "smollm2-135m": (49152, 576, 1536, 9, 3, 64, False, False),
+    "qwen3-30b-a3b": (151936, 2048, 6144, 32, 4, 128, True, False),
 }
+EXPERTS = {"qwen3-30b-a3b": Experts((0,), 128, 8, 768, True)}
 UNUSUAL = {
     "odd": (301, 60, 77, 6, 2, 10, True, True),
     "widest": (1000, 256, 256, 32, 1, 256, True, False),
@@ -97,18 +99,23 @@ def launch_all(compiler, name, dtype):
     shape, rope = CacheShape(1, heads, kv_heads, head_dim), Rope(torch.ones(head_dim // 2), 1, 0)
     sizes = (vocabulary, hidden, inner, shape, (None,), 512, rope, 1e-6)
     spec = ModelSpec(*sizes, head_norm, qkv_bias=bias, output_bias=False, mlp_bias=False)
-    options = CacheOptions(dtype, partials=1024)  # so FP8 weights come with an FP8 cache
-    for invariant, batches in ((True, (1, 32, 64, 128, 300)), (False, (1,))):
+    spec = replace(spec, experts=EXPERTS.get(name))
+    options = CacheOptions(dtype, partials=16384)  # so FP8 weights come with an FP8 cache
+    for invariant, batches in (
+        (True, (1, 32, 64, 128, 300, *[2500] * (name in EXPERTS))),
+        (False, (1,)),
+    ):
         kernels = CudaKernels(compiler, dtype, replace(options, batch_invariant=invariant))
         model, cache = (
             Decoder(spec, kernels, dtype, True),
-            kernels.new_cache(shape, 32, rope.table(512)),
+            kernels.new_cache(shape, 160, rope.table(2560)),
         )
         if bias:
             model.layers[0].qkv.write_bias(0, torch.zeros(1))
         for rows in batches:
-            cache.plan(sequence_layout(range(32), 0, rows))
-            model.logits(model.forward(torch.zeros(rows, dtype=torch.int32), cache))
+            cache.plan(sequence_layout(range(160), 0, rows))
+            tokens = torch.zeros(rows, dtype=torch.int32)
+            model.logits(model.forward(tokens, cache, model.new_routes(rows)))
 
     cache.move_keys(ints([0, 16, 1])[None])
     if dtype == FP8:

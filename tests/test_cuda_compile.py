@@ -18,8 +18,12 @@ PACKAGE = Path(rollout_engine.__file__).parent
 REAL = [f"{model}:bfloat16" for model in MODELS]
 REAL += ["qwen3-8b:float16", "qwen2.5-0.5b:float16"]
 UNUSUAL = ["odd:bfloat16", "widest:float32", "widest:bfloat16"]
-FP8 = ["qwen3-8b:fp8", "smollm2-135m:fp8"]
-CASES = {80: REAL, 90: REAL + FP8, 89: ["qwen3-8b:bfloat16", *UNUSUAL, "qwen3-8b:fp8"]}
+FP8 = ["qwen3-8b:fp8", "smollm2-135m:fp8", "qwen3-30b-a3b:fp8"]
+CASES = {
+    80: REAL,
+    90: REAL + FP8,
+    89: ["qwen3-8b:bfloat16", *UNUSUAL, "qwen3-8b:fp8", "qwen3-30b-a3b:fp8"],
+}
 
 
 @cache

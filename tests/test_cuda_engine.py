@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from tiny import TOLERANCE, drain, make_model, random_ids, without_versions
@@ -35,16 +36,19 @@ def one_layer():
     [
         ("llama", {"attention_bias": True, "mlp_bias": True}, {"top_k": 20, "top_logprobs": 3}),
         ("qwen3", {"vocab_size": 300, **SLIDING}, {"min_new_tokens": 2, "frequency_penalty": 2}),
+        ("qwen3_moe", {"num_hidden_layers": 1, "num_experts": 4, "norm_topk_prob": True}, {}),
     ],
 )
 def test_it_draws_the_tokens_of_the_other_back_ends(tokenizer, kind, overrides, keywords):
     model = make_model(kind, eos_token_id=256, **overrides)
     call = {"n": 2, "max_new_tokens": 4, "temperature": 3, "seed": 5, **keywords}
-    got = interpreted(model, tokenizer).generate_group(random_ids(18), **call)
+    options = {"routed_experts": kind == "qwen3_moe"}
+    got = interpreted(model, tokenizer, **options).generate_group(random_ids(18), **call)
     for backend in ("cpu", "reference"):
-        engine = RolloutEngine.from_model(model, tokenizer, backend=backend)
+        engine = RolloutEngine.from_model(model, tokenizer, backend=backend, **options)
         for ours, theirs in zip(got, engine.generate_group(got.prompt_ids, **call), strict=True):
             assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
+            np.testing.assert_array_equal(ours.routed_experts, theirs.routed_experts)
             for name in ("logprobs", "raw_logprobs", "tempered_logprobs"):
                 assert getattr(ours, name) == pytest.approx(getattr(theirs, name), abs=TOLERANCE)
             for top, expected in zip(

@@ -17,6 +17,7 @@ MODELS = {
     "mistral": {"sliding_window": 19, "num_key_value_heads": 1, "dtype": torch.float16},
     "qwen3": {"vocab_size": 300},
     "qwen2": {"intermediate_size": 140},
+    "qwen3_moe": {"num_hidden_layers": 3, "mlp_only_layers": [0]},
 }
 TYPES = {"qwen2": {"dtype": "fp8", "kv_dtype": "fp8"}, "mistral": {"kv_dtype": "bfloat16"}}
 PER_TOKEN = ("token_ids", "logprobs", "raw_logprobs", "tempered_logprobs", "versions")

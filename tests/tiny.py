@@ -35,10 +35,13 @@ def make_model(kind="llama", seed=0, dtype=torch.float32, **overrides):
         "eos_token_id": None,
         "pad_token_id": None,
     }
-    if kind == "qwen3":
+    if kind.startswith("qwen3"):
         settings["head_dim"] = 18
+    if kind == "qwen3_moe":
+        settings |= {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
     config = AutoConfig.for_model(kind, **settings | copy.deepcopy(overrides))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.config._experts_implementation = "eager"  # the default needs aligned sizes
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)

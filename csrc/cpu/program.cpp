@@ -17,12 +17,6 @@ void for_each_row(Worker& worker, int64_t rows, Function function) {
   });
 }
 
-// Rows go in blocks whose inputs stay in L2 while the panels stream past.
-int64_t row_blocks(int64_t rows, int inputs) {
-  constexpr int64_t kBlockBytes = 256 << 10, kMinRows = 64;
-  return ceil_div(rows, std::max(kMinRows, kBlockBytes / int64_t(inputs * sizeof(float))));
-}
-
 }  // namespace
 
 void Program::use(Grid<float> buffer, int64_t columns) {
@@ -70,16 +64,45 @@ void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {
   use(x, matrix.operand_size());
   use(y, matrix.panels().outputs);
   operations_.push_back([=, &matrix](Worker& worker, int64_t rows) {
-    const KernelTable& kernels = matrix.device().kernels();
-    const int64_t panels = matrix.panel_count(), blocks = row_blocks(rows, x.columns);
-    const int64_t fewest = ceil_div(panels, kernels.panels_per_task(rows));
-    const int64_t runs = std::min(panels, round_up(fewest, matrix.device().threads()));
-    worker.for_each(blocks * runs, [&](int64_t task) {
-      const auto [row, height] = even_part(rows, blocks, task / runs);
-      const auto [panel, count] = even_part(panels, runs, task % runs);
-      kernels.matmul(matrix.panels(), panel, count, x.row(row), height, y.row(row));
+    const Product product(matrix, x.data, rows, y.data);
+    worker.for_each(product.tasks(), [&](int64_t task) { product.run(task); });
+  });
+}
+
+void Program::route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Grid<float> weights) {
+  require(chosen.columns >= 1 && chosen.columns <= scores.columns, "there are too few experts");
+  use(scores, scores.columns);
+  use(weights, chosen.columns);
+  max_rows_ = std::min(max_rows_, chosen.rows);
+  operations_.push_back([=](Worker& worker, int64_t rows) {
+    for_each_row(worker, rows, [&](int64_t row) {
+      rollout::route(scores.row(row), scores.columns, chosen.columns, normalise, chosen.row(row),
+                     weights.row(row));
     });
   });
+}
+
+void Program::mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
+                  const Mixture::Experts& gate_up, const Mixture::Experts& down,
+                  Grid<float> workspace, Grid<float> y) {
+  require(!down.empty() && gate_up.size() == down.size(), "each expert needs two matrices");
+  for (size_t expert = 0; expert < down.size(); ++expert) {
+    require(gate_up[expert] && down[expert], "each expert needs two matrices");
+    const Panels &first = gate_up[expert]->panels(), &second = down[expert]->panels();
+    require(first.outputs == gate_up[0]->panels().outputs && first.outputs == second.inputs &&
+                first.inputs == second.outputs && first.type == second.type &&
+                first.type == gate_up[0]->panels().type,
+            "the experts' matrices do not fit each other");
+    use(*gate_up[expert]);
+    use(*down[expert]);
+    use(x, gate_up[expert]->operand_size());
+    use(y, second.outputs);
+  }
+  use(weights, chosen.columns);
+  use(workspace, chosen.columns * Mixture::pair_size(*gate_up[0], *down[0]));
+  max_rows_ = std::min(max_rows_, chosen.rows);
+  const auto mixture = std::make_shared<Mixture>(gate_up, down, chosen, weights, workspace.data);
+  operations_.push_back([=](Worker& worker, int64_t rows) { mixture->run(worker, x, rows, y); });
 }
 
 void Program::add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,

@@ -12,7 +12,7 @@
 #include "cpu/buffer.h"
 #include "cpu/device.h"
 #include "cpu/kv_cache.h"
-#include "cpu/matrix.h"
+#include "cpu/mixture.h"
 
 namespace rollout {
 
@@ -24,6 +24,10 @@ class Program {
   // What an FP8 matrix takes, in rows of its operand_size().
   void quantise_operand(Grid<float> x, Grid<float> y);
   void linear(Grid<float> x, const Matrix& matrix, Grid<float> y);
+  void route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Grid<float> weights);
+  void mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
+           const Mixture::Experts& gate_up, const Mixture::Experts& down, Grid<float> workspace,
+           Grid<float> y);
   void add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,
                     float eps, Grid<float> y);
   void attention(Grid<float> qkv, const KvCache& cache, int layer, int window,

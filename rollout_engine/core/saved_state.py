@@ -97,7 +97,7 @@ def _identity(state: State, reception: Reception) -> dict[str, Any]:
 
 
 def _saved_group(entry: Entry, version: int) -> dict[str, Any]:
-    request = entry.request
+    request, route_shape = entry.request, entry.request.common.route_shape
     return {
         "prompt": request.prompt,
         "seed": request.seed,
@@ -105,14 +105,16 @@ def _saved_group(entry: Entry, version: int) -> dict[str, Any]:
         "budget": request.budget,
         "lane": request.lane,
         "fates": request.fates,
-        "rollouts": [_saved_rollout(sequence, version) for sequence in request.sequences],
+        "rollouts": [_saved_rollout(s, version, route_shape) for s in request.sequences],
         "data": entry.data,
         "max_staleness": entry.max_staleness,
         "ended": entry.end_order,
     }
 
 
-def _saved_rollout(sequence: Sequence, version: int) -> dict[str, Any]:
+def _saved_rollout(
+    sequence: Sequence, version: int, route_shape: tuple[int, int] | None
+) -> dict[str, Any]:
     offer = sequence.offer
     return {
         "tokens": np.array(sequence.completion, np.int32),
@@ -122,6 +124,7 @@ def _saved_rollout(sequence: Sequence, version: int) -> dict[str, Any]:
         "finish_reason": sequence.finish_reason,
         "offer": offer and (offer.tokens, offer.bars, offer.end),
         "hidden_state": sequence.hidden_state,
+        "routes": route_shape and sequence.routed_experts(route_shape),
     }
 
 
@@ -149,4 +152,8 @@ def _loaded_group(
         sequence.finish_reason = rollout["finish_reason"]
         sequence.offer = Offer(*rollout["offer"]) if rollout["offer"] else None
         sequence.hidden_state = rollout["hidden_state"]
+        if common.route_shape and sequence.recorded:
+            if (routes := rollout.get("routes")) is None or routes.shape[1:] != common.route_shape:
+                raise ArgumentError("they lack the record that routed_experts asks for")
+            sequence.routes = [route.tobytes() for route in routes]
     return Entry(request, saved["data"], saved["max_staleness"], saved["ended"])

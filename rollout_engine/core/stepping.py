@@ -64,7 +64,8 @@ def new_scheduler(config: EngineConfig, site: Site, limits: Limits, history: His
     invariant = site.backend == "cpu" or (site.backend == "cuda" and config.batch_invariant)
     mode = "off" if config.speculation == "auto" and not invariant else config.speculation
     ordering = LongestFirst(history.longest) if config.order == "longest" else Arrival()
-    return Scheduler(limits, Speculator(mode, history, site.room.fixed_rows), ordering)
+    speculator = Speculator(mode, history, site.room.fixed_rows)
+    return Scheduler(limits, speculator, ordering, config.routed_experts)
 
 
 def take_step(scheduler: Scheduler, runner: Runner) -> Outcome:

@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -76,7 +77,8 @@ class Fleet:
         for member in self.living:
             member.alive = False
             if ray.is_initialized():
-                ray.kill(member.actor)
+                with suppress(ValueError):  # Ray was shut down, and started again
+                    ray.kill(member.actor)
 
     def all(self, method: str, *arguments: Any) -> list[Any]:
         calls = {m: getattr(m.actor, method).remote(*arguments) for m in self.living}

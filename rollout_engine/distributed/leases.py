@@ -42,18 +42,20 @@ class Mark(NamedTuple):
     tokens: int
     logprob_bytes: int
     top_logprobs: int
+    routes: int
     hidden_state: NDArray[np.float32] | None
 
     @classmethod
     def of(cls, s: Sequence) -> "Mark":
-        top = len(s.top_logprobs or ())
-        return cls(len(s.completion), len(s.packed_logprobs), top, s.hidden_state)
+        top, routes = len(s.top_logprobs or ()), len(s.routes or ())
+        return cls(len(s.completion), len(s.packed_logprobs), top, routes, s.hidden_state)
 
 
 class Gain(NamedTuple):
     tokens: list[int]
     logprobs: bytearray
     top_logprobs: list[dict[int, float]]
+    routes: list[bytes]
     hidden_state: NDArray[np.float32] | None
     offer_end: int
     finish_reason: FinishReason | None
@@ -64,6 +66,7 @@ class Gain(NamedTuple):
             s.completion[mark.tokens :],
             s.packed_logprobs[mark.logprob_bytes :],
             (s.top_logprobs or [])[mark.top_logprobs :],
+            (s.routes or [])[mark.routes :],
             None if s.hidden_state is mark.hidden_state else s.hidden_state,
             s.offer.end if s.offer else 0,
             s.finish_reason,
@@ -75,6 +78,8 @@ class Gain(NamedTuple):
         s.finish_reason = self.finish_reason
         if s.top_logprobs is not None:
             s.top_logprobs += self.top_logprobs
+        if s.routes is not None:
+            s.routes += self.routes
         if self.hidden_state is not None:
             s.hidden_state = self.hidden_state
         if s.offer:

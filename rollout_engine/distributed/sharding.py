@@ -1,4 +1,4 @@
-"""A tensor-parallel rank's part of a model: some heads, and a run of each MLP's features.
+"""A tensor-parallel rank's part of a model: some heads, and some features of every MLP.
 
 The products that read those parts give partial sums, which the ranks add up.
 """
@@ -25,7 +25,12 @@ class Shard:
                 f"tensor_parallel_size={ranks} must divide the model's {shape.heads} heads, and "
                 f"divide its {shape.kv_heads} key-value heads or be a multiple of them"
             )
-        runs = (self._queries, self._keys, self._features)
+        spec = self.whole.spec
+        runs = [self._queries, self._keys]
+        if spec.route_shape[0] < shape.layers:
+            runs.append(self._features(spec.intermediate_size))
+        if spec.experts:
+            runs.append(self._features(spec.experts.intermediate_size))
         if self.whole.dtype == FP8 and any(run.start % SIDE for run in runs):
             raise ArgumentError(
                 f"tensor_parallel_size={ranks} would cut through FP8's blocks of {SIDE} weights; "
@@ -37,10 +42,14 @@ class Shard:
         spec = self.whole.spec
         size = spec.cache_shape.head_dim
         heads = {"heads": len(self._queries) // size, "kv_heads": len(self._keys) // size}
+        if experts := spec.experts:
+            features = self._features(experts.intermediate_size)
+            experts = replace(experts, intermediate_size=len(features))
         spec = replace(
             spec,
             cache_shape=replace(spec.cache_shape, **heads),
-            intermediate_size=len(self._features),
+            intermediate_size=len(self._features(spec.intermediate_size)),
+            experts=experts,
         )
         # Only the first rank samples, so the others need no head.
         return replace(self.whole, spec=spec, tied=self.whole.tied or self.rank > 0)
@@ -48,8 +57,10 @@ class Shard:
     def cut(self, name: str, whole: Operand) -> Operand:
         module, kind = name.split(".")[-2:]
         rows = {"q_proj": self._queries, "k_proj": self._keys, "v_proj": self._keys}
-        rows |= {"gate_proj": self._features, "up_proj": self._features}
-        columns = {"o_proj": self._queries, "down_proj": self._features}
+        columns = {"o_proj": self._queries}
+        if module in ("gate_proj", "up_proj", "down_proj"):
+            axis = -1 if module == "down_proj" else 0
+            (columns if axis else rows)[module] = self._features(self.whole.shapes[name][axis])
         if module in rows:
             return _narrowed(whole, 0, rows[module])
         if module in columns and kind == "weight":
@@ -70,9 +81,7 @@ class Shard:
         run = self._share(shape.kv_heads * shape.head_dim, shape.head_dim)
         return range(run.start, max(run.stop, run.start + shape.head_dim))
 
-    @property
-    def _features(self) -> range:
-        size = self.whole.spec.intermediate_size
+    def _features(self, size: int) -> range:
         return self._share(size, SIDE if size > SIDE * (self.ranks - 1) else 1)
 
     def _share(self, size: int, unit: int) -> range:

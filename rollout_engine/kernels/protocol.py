@@ -87,6 +87,11 @@ class Operations(Protocol):
     ) -> Matrix:
         """`parts` are the rows of each module that it stacks."""
 
+    def new_experts(
+        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
+    ) -> Sequence[Matrix]:
+        """Matrices of one shape, for `mix`."""
+
     def wait(self) -> None:
         """Until the device has done what this thread gave it."""
 
@@ -99,6 +104,22 @@ class Operations(Protocol):
         """x @ W.T + b; for a gated matrix, silu(gate) * up. For an FP8 matrix, x is quantised."""
 
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand: ...
+
+    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
+        """Fills `chosen` with each row's best experts, best first and ties to the lowest.
+
+        Returns their probabilities: among all experts or, to `normalise`, among the chosen.
+        """
+
+    def mix(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+    ) -> Tensor:
+        """The weighted sum of each row's chosen MLPs, added in the order of its choices."""
 
     def add_rms_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float

@@ -1,6 +1,7 @@
 """The kernels in plain torch: slow, short, and not batch-invariant. The others are tested on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 import torch
@@ -117,6 +118,11 @@ class ReferenceKernels:
         self._tensors["weights"].append(matrix.weight)
         return matrix
 
+    def new_experts(
+        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
+    ) -> Sequence[Matrix]:
+        return [self.new_matrix(parts, inputs, dtype, gated) for _ in range(count)]
+
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> ReferenceCache:
         cache = ReferenceCache(shape, pages, rotary, self.kv_dtype)
         self._tensors["cache"].append(cache.pages)
@@ -152,6 +158,23 @@ class ReferenceKernels:
             gate, up = y.chunk(2, dim=-1)
             return functional.silu(gate) * up
         return y
+
+    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
+        chosen.copy_(scores.argsort(dim=1, descending=True, stable=True)[:, : chosen.shape[1]])
+        return expert_weights(chosen, normalise, scores)
+
+    def mix(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+    ) -> Tensor:
+        def expert(index: int, rows: Tensor) -> Tensor:
+            return self.linear(self.linear(rows, gate_up[index]), down[index])
+
+        return mix_in_turn(expert, x, chosen, weights)
 
     def add_rms_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
@@ -193,6 +216,23 @@ class ReferenceKernels:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def expert_weights(chosen: Tensor, normalise: bool, scores: Tensor) -> Tensor:
+    weights = scores.softmax(1).gather(1, chosen.long())
+    return weights / weights.sum(1, keepdim=True) if normalise else weights
+
+
+def mix_in_turn(
+    expert: Callable[[int, Tensor], Tensor], x: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor:
+    """One expert after another. With batch-invariant experts, it has the fused kernels' bits."""
+    experts, order = chosen.flatten().sort(stable=True)
+    used, sizes = experts.unique_consecutive(return_counts=True)
+    inputs = x[order // chosen.shape[1]].split(sizes.tolist())
+    results = torch.cat(list(map(expert, used.tolist(), inputs)))[order.argsort()]
+    terms = weights[..., None] * results.view(*chosen.shape, -1)
+    return reduce(torch.add, terms.unbind(1))
 
 
 def split_heads(

@@ -49,6 +49,7 @@ class Samples:
     top_tokens: Ints  # [rows, largest top_logprobs], padded with INVALID_TOKEN
     top_logprobs: NDArray[np.float32]
     hidden_states: NDArray[np.float32] | None = None  # a runner's, if the plan watches any rows
+    routes: Ints | None = None  # a runner's, for all rows, as `Decoder.new_routes` has them
 
     @classmethod
     def empty(cls, draws: Draws) -> "Samples":

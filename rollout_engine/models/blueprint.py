@@ -26,9 +26,8 @@ class Blueprint:
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        return Decoder(
-            self.spec, cast(Operations, _Void()), self.dtype, self.tied
-        ).parameters.shapes
+        void = cast(Operations, _Void())
+        return Decoder(self.spec, void, self.dtype, self.tied).parameters.shapes
 
     @property
     def unquantised_dtype(self) -> torch.dtype:
@@ -69,6 +68,9 @@ class _Void:
         self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
     ) -> "_Void":
         return self
+
+    def new_experts(self, count: int, *shape: object) -> "list[_Void]":
+        return [self] * count
 
     def write_rows(self, first_row: int, rows: Operand) -> None: ...
 

@@ -11,6 +11,7 @@ from rollout_engine.models.block_fp8 import merge_scales
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.modules import adapters_break_tie, module_tensors, transformers_model
 from rollout_engine.models.names import checkpoint_name, is_projection
+from rollout_engine.models.packed_experts import unpacked
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.tensors import StoredTensor, Write, lossless_dtype, merge_tied
 from rollout_engine.validation import wrong_type
@@ -72,7 +73,8 @@ class Checkpoint:
         return []
 
     def weights(self, dtype: str) -> Weights:
-        tensors = {n: t for n, t in self.tensors.items() if checkpoint_name(n) is not None}
+        used = (pair for pair in self.tensors.items() if checkpoint_name(pair[0]) is not None)
+        tensors = dict(piece for pair in used for piece in unpacked(*pair))
         for name, stored in tensors.items():
             stored.check_dtype(name)
         merge_scales(tensors)

@@ -1,18 +1,19 @@
-"""The decoder that Llama, Mistral, Qwen2 and Qwen3 share."""
+"""The decoder that Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE share."""
 
 import torch
 from torch import Tensor
 
 from rollout_engine.kernels.protocol import Attention, Combine, HeadNorm, Operations
+from rollout_engine.models.feed_forward import Mixture, Mlp
 from rollout_engine.models.parameters import Parameters
 from rollout_engine.models.spec import ModelSpec
 
 
 class Layer:
-    def __init__(self, spec: ModelSpec, parameters: Parameters, name: str) -> None:
-        hidden, inner, shape = spec.hidden_size, spec.intermediate_size, spec.cache_shape
+    def __init__(self, spec: ModelSpec, parameters: Parameters, index: int) -> None:
+        name, hidden, shape = f"model.layers.{index}", spec.hidden_size, spec.cache_shape
         q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        attention = f"{name}.self_attn"
 
         self.attention_norm = parameters.vector(f"{name}.input_layernorm", hidden)
         self.qkv = parameters.matrix(
@@ -30,10 +31,11 @@ class Layer:
         self.output = parameters.matrix({f"{attention}.o_proj": hidden}, q, spec.output_bias)
 
         self.mlp_norm = parameters.vector(f"{name}.post_attention_layernorm", hidden)
-        self.gate_up = parameters.matrix(
-            {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, hidden, spec.mlp_bias, gated=True
-        )
-        self.down = parameters.matrix({f"{mlp}.down_proj": hidden}, inner, spec.mlp_bias)
+        self.mlp: Mlp | Mixture
+        if spec.experts and index in spec.experts.layers:
+            self.mlp = Mixture(spec.experts, hidden, parameters, f"{name}.mlp")
+        else:
+            self.mlp = Mlp(spec, parameters, f"{name}.mlp")
 
 
 class Decoder:
@@ -52,17 +54,24 @@ class Decoder:
         self.kernels = kernels
         parameters = self.parameters = Parameters(kernels, dtype)
         self.embedding = parameters.table("model.embed_tokens", spec.vocab_size, spec.hidden_size)
-        self.layers = [
-            Layer(spec, parameters, f"model.layers.{i}") for i in range(spec.cache_shape.layers)
-        ]
+        self.layers = [Layer(spec, parameters, i) for i in range(spec.cache_shape.layers)]
         self.norm = parameters.vector("model.norm", spec.hidden_size)
         self.head = self.embedding
         if not tied:
             self.head = parameters.table("lm_head", spec.vocab_size, spec.hidden_size)
 
-    def forward(self, tokens: Tensor, cache: Attention) -> Tensor:
-        """[rows] -> [rows, hidden], at the positions that `cache` was planned for."""
+    def new_routes(self, rows: int) -> Tensor:
+        """[layers with experts, rows, experts for each token]. Without experts, it is empty."""
+        layers, per_token = self.spec.route_shape
+        return torch.zeros(layers, rows, per_token, dtype=torch.int32, device=self.kernels.device)
+
+    def forward(self, tokens: Tensor, cache: Attention, routes: Tensor) -> Tensor:
+        """[rows] -> [rows, hidden], at the positions that `cache` was planned for.
+
+        The first rows of `routes` get the experts that were chosen.
+        """
         kernels, eps = self.kernels, self.spec.norm_eps
+        chosen = iter(routes[:, : len(tokens)])
         residual = kernels.embed(tokens, self.embedding)
         change = None
         for index, layer in enumerate(self.layers):
@@ -70,9 +79,12 @@ class Decoder:
             x = kernels.linear(x, layer.qkv)
             x = cache.attention(index, x, self.spec.windows[index], layer.head_norm)
             change = self._whole(kernels.linear(x, layer.output))
-            x = kernels.norm_operand(change, residual, layer.mlp_norm, eps)
-            x = kernels.linear_operand(x, layer.gate_up)
-            change = self._whole(kernels.linear(x, layer.down))
+            if isinstance(layer.mlp, Mixture):
+                x = kernels.add_rms_norm(change, residual, layer.mlp_norm, eps)
+                change = self._whole(layer.mlp.forward(kernels, x, next(chosen)))
+            else:
+                x = kernels.norm_operand(change, residual, layer.mlp_norm, eps)
+                change = self._whole(layer.mlp.forward(kernels, x))
         return kernels.add_rms_norm(change, residual, self.norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.lora import is_factor, merge_adapters, scales_from_config
 from rollout_engine.models.modules import module_tensors
 from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted
+from rollout_engine.models.packed_experts import unpacked
 from rollout_engine.models.tensors import StoredTensor, Write, lossless_dtype, merge_tied
 from rollout_engine.validation import wrong_type
 
@@ -45,21 +46,20 @@ class Intake:
 
     def stage(self, name: str, tensor: Any) -> None:
         """Copies a tensor, as its owner may reuse the buffer."""
-        if known := self._accept(name, tensor):
-            self._copy(known, name)
+        for known in self._accept(name, tensor):
+            self._copy(known)
 
     def write(self, name: str, tensor: Any, write: Write) -> None:
         """Writes a tensor into the model at once, or stages it if it depends on others."""
-        if not (known := self._accept(name, tensor)):
-            return
-        stored = self._tensors[known]
-        tied = self._blueprint.tied and known in (EMBEDDING, HEAD)
-        if tied or self._is_kept_exactly(known) or self._is_adapted(known, name):
-            self._copy(known, name)
-        else:
-            write(known, stored, False)
-            self._tensors[known] = replace(stored, read=Tensor)  # lets go of the caller's
-            self._written.add(known)
+        for known in self._accept(name, tensor):
+            stored = self._tensors[known]
+            tied = self._blueprint.tied and known in (EMBEDDING, HEAD)
+            if tied or self._is_kept_exactly(known) or self._is_adapted(known, name):
+                self._copy(known)
+            else:
+                write(known, stored, False)
+                self._tensors[known] = replace(stored, read=Tensor)  # lets go of the caller's
+                self._written.add(known)
 
     def finish(self) -> None:
         """Refuses the update unless it is whole."""
@@ -96,13 +96,21 @@ class Intake:
                 "make it with from_model on the trainer's model"
             )
 
-    def _accept(self, name: str, tensor: Any) -> str | None:
-        """Checks what can be checked of one tensor. Returns its name in a checkpoint."""
+    def _accept(self, name: str, tensor: Any) -> list[str]:
+        """Checks what can be checked of one tensor. Returns its names in a checkpoint."""
         if not isinstance(name, str):
             raise wrong_type("a tensor's name", "a string", name)
         if (known := checkpoint_name(name)) is None:
-            return None
-        stored = StoredTensor.of(name, tensor)
+            return []
+        pieces = dict(unpacked(known, StoredTensor.of(name, tensor)))
+        for piece, stored in pieces.items():
+            self._check(piece, name, stored)
+        if known in (EMBEDDING, HEAD) and is_adapted(name):
+            self._adapted_tie = known
+        self._tensors |= pieces
+        return list(pieces)
+
+    def _check(self, known: str, name: str, stored: StoredTensor) -> None:
         if known in self._tensors:
             raise WeightError(f"{known} comes twice in the update, the second time as {name}")
         if not (is_factor(known) or is_scale(known)):
@@ -113,10 +121,6 @@ class Intake:
                 f"{name} is a LoRA factor, and no tensor says its scale: "
                 "pass peft_config, or the module itself"
             )
-        if known in (EMBEDDING, HEAD) and is_adapted(name):
-            self._adapted_tie = known
-        self._tensors[known] = stored
-        return known
 
     def _is_adapted(self, known: str, name: str) -> bool:
         return bool(self._scales) and (is_factor(known) or ".base_layer." in name)
@@ -127,7 +131,7 @@ class Intake:
         stored = self._tensors[known]
         return len(stored.shape) == 1 or stored.dtype == "fp8" or is_scale(known)
 
-    def _copy(self, known: str, name: str) -> None:
+    def _copy(self, known: str) -> None:
         stored = self._tensors[known]
         tensor = stored.read()
         # In the engine's type, or bf16 under FP8, unless more is needed: that keeps the copy small.

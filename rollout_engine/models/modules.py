@@ -9,6 +9,7 @@ from rollout_engine.errors import WeightError
 from rollout_engine.models.block_fp8 import merge_scales
 from rollout_engine.models.lora import merge_adapters
 from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted, unwrapped
+from rollout_engine.models.packed_experts import unpacked
 from rollout_engine.models.tensors import StoredTensor
 
 
@@ -42,15 +43,20 @@ def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor
             raise WeightError(
                 f"{unwrapped(path)} has PEFT's trainable tokens, which are not supported"
             )
+        if "base_layer" in children and hasattr(layer, "parameter_name") and not layer.merged:
+            raise WeightError(
+                f"{unwrapped(path)} has LoRA on target_parameters, as on packed experts; call "
+                "merge_adapter() before the update"
+            )
         if "base_layer" in children:
             scales |= _keep_active_adapters(state, unwrapped(path), layer)
         elif "modules_to_save" in children:
             _keep_active_copy(state, unwrapped(path), layer)
 
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for name, tensor in state.items():
         if (known := checkpoint_name(name)) is not None:
-            tensors[known] = StoredTensor.of(name, tensor, live)
+            tensors.update(unpacked(known, StoredTensor.of(name, tensor, live)))
     merge_scales(tensors)
     merge_adapters(tensors, lambda adapter, _: scales[adapter.layer, adapter.name])
     return tensors

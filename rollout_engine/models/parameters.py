@@ -1,6 +1,6 @@
 """Allocates a model's weights, and knows where each of a checkpoint's tensors goes in them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,30 +33,31 @@ class Parameters:
         self._destinations[f"{module}.weight"] = _Destination((size,), vector.copy_)
         return vector
 
-    def table(self, module: str, tokens: int, size: int) -> Matrix:
-        """The embedding or the head."""
-        table = self._kernels.new_matrix([tokens], size, self.unquantised_dtype)
+    def table(self, module: str, rows: int, size: int) -> Matrix:
+        """A matrix that is never quantised: the embedding, the head or a router."""
+        table = self._kernels.new_matrix([rows], size, self.unquantised_dtype)
         write = partial(table.write_rows, 0)
-        self._destinations[f"{module}.weight"] = _Destination((tokens, size), write)
+        self._destinations[f"{module}.weight"] = _Destination((rows, size), write)
         return table
 
     def matrix(
         self, modules: Mapping[str, int], inputs: int, bias: bool = False, gated: bool = False
     ) -> Matrix:
         """One matrix for several linear modules with the same input, given with their outputs."""
-        quantised = self.dtype == FP8
         matrix = self._kernels.new_matrix(list(modules.values()), inputs, self.dtype, gated)
-        first_row = 0
-        for module, outputs in modules.items():
-            write = partial(matrix.write_rows, first_row)
-            self._destinations[f"{module}.weight"] = _Destination(
-                (outputs, inputs), write, quantised
-            )
-            if bias:
-                write = partial(matrix.write_bias, first_row)
-                self._destinations[f"{module}.bias"] = _Destination((outputs,), write)
-            first_row += outputs
+        self._register(matrix, modules, inputs, bias)
         return matrix
+
+    def experts(
+        self, name: str, count: int, modules: Mapping[str, int], inputs: int, gated: bool = False
+    ) -> Sequence[Matrix]:
+        """As `matrix`, for the same modules of each expert."""
+        parts = list(modules.values())
+        experts = self._kernels.new_experts(count, parts, inputs, self.dtype, gated)
+        for index, expert in enumerate(experts):
+            own = {f"{name}.{index}.{module}": outputs for module, outputs in modules.items()}
+            self._register(expert, own, inputs, bias=False)
+        return experts
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -72,3 +73,15 @@ class Parameters:
         else:
             destination.write(stored.read())
         self._kernels.wait()  # its owner may change it next, on another stream
+
+    def _register(
+        self, matrix: Matrix, modules: Mapping[str, int], inputs: int, bias: bool
+    ) -> None:
+        first_row, quantised = 0, self.dtype == FP8
+        for module, rows in modules.items():
+            write = partial(matrix.write_rows, first_row)
+            self._destinations[f"{module}.weight"] = _Destination((rows, inputs), write, quantised)
+            if bias:
+                write = partial(matrix.write_bias, first_row)
+                self._destinations[f"{module}.bias"] = _Destination((rows,), write)
+            first_row += rows

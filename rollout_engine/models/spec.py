@@ -8,7 +8,32 @@ from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.models.block_fp8 import check_quantization
 from rollout_engine.models.rope import Rope
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+MAX_EXPERTS = 4096
+
+
+@dataclass(frozen=True)
+class Experts:
+    layers: tuple[int, ...]  # those that have a mixture in place of one MLP
+    count: int
+    per_token: int
+    intermediate_size: int
+    normalise: bool  # a token's weights add up to 1
+
+    @classmethod
+    def from_config(cls, config: Any) -> "Experts | None":
+        if config.model_type != "qwen3_moe" or not (count := config.num_experts):
+            return None
+        per_token, step = config.num_experts_per_tok, config.decoder_sparse_step
+        if not (1 <= per_token <= count <= MAX_EXPERTS and step >= 1):
+            raise CheckpointError(
+                f"num_experts_per_tok ({per_token}) must be from 1 to num_experts ({count}), which "
+                f"may be up to {MAX_EXPERTS}, and decoder_sparse_step ({step}) at least 1"
+            )
+        sparse = range(step - 1, config.num_hidden_layers, step)
+        layers = tuple(layer for layer in sparse if layer not in config.mlp_only_layers)
+        inner, normalise = config.moe_intermediate_size, bool(config.norm_topk_prob)
+        return cls(layers, count, per_token, inner, normalise) if layers else None
 
 
 @dataclass(frozen=True)
@@ -25,6 +50,20 @@ class ModelSpec:
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
+    experts: Experts | None = None
+
+    @property
+    def route_shape(self) -> tuple[int, int]:
+        """Of a token's choices: the layers that have experts, and how many it takes in each."""
+        return (len(self.experts.layers), self.experts.per_token) if self.experts else (0, 0)
+
+    @property
+    def active_features(self) -> int:
+        """The widest that a layer's MLPs are for one token."""
+        experts = self.experts
+        mixed = experts.per_token * experts.intermediate_size if experts else 0
+        dense = self.route_shape[0] < self.cache_shape.layers
+        return max(mixed, dense * self.intermediate_size)
 
     @property
     def longest_context(self) -> int:
@@ -46,7 +85,7 @@ class ModelSpec:
                 f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads}), "
                 f"and head_dim ({head_dim}) must be even"
             )
-        attention_bias = kind in ("llama", "qwen3") and config.attention_bias
+        attention_bias = kind in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
         return cls(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
@@ -56,10 +95,11 @@ class ModelSpec:
             context=config.max_position_embeddings,
             rope=Rope.from_config(config, head_dim),
             norm_eps=config.rms_norm_eps,
-            head_norm=kind == "qwen3",
+            head_norm=kind in ("qwen3", "qwen3_moe"),
             qkv_bias=attention_bias or kind == "qwen2",
             output_bias=attention_bias,
             mlp_bias=kind == "llama" and config.mlp_bias,
+            experts=Experts.from_config(config),
         )
 
 
@@ -80,6 +120,8 @@ def _windows(config: Any) -> tuple[int | None, ...]:
             raise CheckpointError("mistral with mixed layer_types (Ministral) is not supported")
         return tuple(config.sliding_window for _ in layers)
     window = config.sliding_window if config.use_sliding_window else None
+    if config.model_type == "qwen3_moe":
+        return tuple(window for _ in layers)
     window_of = {"full_attention": None, "sliding_attention": window}
     if unknown := set(kinds) - set(window_of):
         raise CheckpointError(f"layer_types {sorted(unknown)} are not supported")

@@ -62,6 +62,8 @@ class EpisodeReception:
         for name in ("prefix", "lenience", "pruner"):
             if keywords.get(name) is not None:
                 raise ArgumentError(f"{name} does not apply to Hogwild! episodes")
+        if reception.capacity.route_shape:
+            raise ArgumentError("routed_experts does not apply to Hogwild! episodes")
         own = HogwildOptions.field_names()
         options = HogwildOptions.from_keywords({k: v for k, v in keywords.items() if k in own})
         others = {k: v for k, v in keywords.items() if k not in (*own, "pruner")}

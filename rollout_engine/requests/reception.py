@@ -30,6 +30,7 @@ class Capacity:
     pool_tokens: int
     hidden_size: int
     step_tokens: int
+    route_shape: tuple[int, int] | None = None  # of a token's experts, if they are recorded
 
 
 class Reception:
@@ -77,7 +78,8 @@ class Reception:
         checked_ids("prefix", params.prefix, self.vocabulary)
         stop_strings = StopStrings(params.stop, self.vocabulary) if params.stop else None
         rules = make_rules(params, self.vocabulary, stop_strings)
-        return Common(self.vocabulary, rules, stop_strings, list(params.prefix), judge)
+        prefix, route_shape = list(params.prefix), self.capacity.route_shape
+        return Common(self.vocabulary, rules, stop_strings, prefix, judge, route_shape)
 
     def check(self, index: int, prompt: Any, limit: int | None, prefix: int) -> tuple[Ints, int]:
         """The prompt's ids, and the most tokens that its completions may have."""

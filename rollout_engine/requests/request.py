@@ -26,6 +26,7 @@ class Common:
     stop_strings: StopStrings | None
     prefix: list[int]
     judge: Judge | None
+    route_shape: tuple[int, int] | None
 
     def text(self, sequence: Sequence) -> str | None:
         if self.vocabulary.tokenizer is None:
@@ -164,6 +165,8 @@ class Request:
         )
         if self.params.top_logprobs:
             sequence.top_logprobs = []
+        if self.common.route_shape:
+            sequence.routes = []
         if judge and len(prefix) < judge.settings.detect_at:
             sequence.watch_at = judge.settings.detect_at
         return sequence
@@ -184,6 +187,8 @@ class Request:
             survival_probability=fate.survival_probability,
             reused_tokens=sequence.reused,
         )
+        if self.common.route_shape:
+            rollout.routed_experts = sequence.routed_experts(self.common.route_shape)
         judge, state = self.common.judge, sequence.hidden_state
         # A shorter one's state would be that of a rejected draft.
         if judge and state is not None and len(sequence.completion) >= sequence.watch_at:

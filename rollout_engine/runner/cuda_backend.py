@@ -91,7 +91,7 @@ class CudaBackend:
     def new_runner(self, model: Decoder, limits: Limits, context: int, banned: Ints) -> GraphRunner:
         rotary = model.spec.rope.table(min(context, limits.pool_tokens))
         cache = self.kernels.new_cache(model.spec.cache_shape, limits.pages, rotary)
-        runner = GraphRunner(model, self._target, cache, banned, self._graphs, limits.swap_pages)
+        runner = GraphRunner(model, self._target, cache, banned, self._graphs, limits)
         if not INTERPRETED:  # where it would take minutes
             runner.capture_all(limits.max_step_tokens)
         return runner
@@ -101,8 +101,7 @@ def _step_bytes(spec: ModelSpec, tokens: int) -> int:
     """A bound on what steps allocate: each kind of activation at once, in fp32, in graphs too."""
     shape = spec.cache_shape
     attention = (3 * shape.heads + 2 * shape.kv_heads) * shape.head_dim
-    activations = (tokens + GRAPH_ROWS) * (
-        3 * spec.hidden_size + 2 * spec.intermediate_size + attention
-    )
+    hidden = (3 + spec.route_shape[1]) * spec.hidden_size
+    activations = (tokens + GRAPH_ROWS) * (hidden + 2 * spec.active_features + attention)
     logits = LOGIT_ROWS * spec.vocab_size
     return 4 * activations + (4 + SCRATCH_BYTES_PER_LOGIT) * logits + _SLACK_BYTES

@@ -19,6 +19,7 @@ from rollout_engine.kernels.layout import SEGMENT, Ints, Layout
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
+from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.plan import StepPlan
 
 LOGIT_ROWS = 256  # at a time. From here on the head is bound by arithmetic, so more gain nothing
@@ -42,28 +43,32 @@ class GraphRunner:
         cache: CudaCache,
         always_banned: Ints,
         graphs: bool,
-        swap_pages: int,
+        limits: Limits,
     ) -> None:
         self._model = model
         self._target = target
         self._cache = cache
         self._always_banned = always_banned
         self._graph_rows = GRAPH_ROWS if graphs else 0
-        self._swap_pages = swap_pages
+        self._swap_pages = limits.swap_pages
+        self._routes = model.new_routes(bucket(limits.max_step_tokens))
         self._upload = Upload(target, _UPLOAD_WORDS)
         self._graphs: dict[int, tuple[list[int], Step]] = {}  # with the addresses that they read
 
     @torch.inference_mode(False)  # buffers that it makes are written again outside that mode
     def run(self, plan: StepPlan) -> Samples:
         try:
-            results, *watched = (part.to("cpu", non_blocking=True) for part in self._queue(plan))
+            results, routes, *watched = (
+                part.to("cpu", non_blocking=True) for part in self._queue(plan)
+            )
         finally:
             # After an exception too, or the next step would overwrite a copy in flight.
             with phase("wait"):
                 self._target.wait()
         samples = Samples.empty(plan.draws)
         unpack_results(results.numpy(), plan.draws.rows, samples)
-        return replace(samples, hidden_states=watched[0].numpy()) if watched else samples
+        states = watched[0].numpy() if watched else None
+        return replace(samples, hidden_states=states, routes=routes.numpy())
 
     @torch.inference_mode(False)
     def capture_all(self, most_rows: int) -> None:
@@ -82,7 +87,7 @@ class GraphRunner:
         return self._cache.new_host_pool(self._swap_pages)
 
     def _queue(self, plan: StepPlan) -> list[Tensor]:
-        """The sampler's results, then any hidden states that the plan watches."""
+        """The sampler's results, the routes, then any hidden states that the plan watches."""
         cache, real = self._cache, len(plan.tokens)
         with phase("forward"):
             if len(plan.swap_outs):
@@ -104,7 +109,7 @@ class GraphRunner:
             copies, key_moves, sample_rows, watched_rows, draws, lists = sent
             cache.mover.move(cache.pool, cache.pool, copies)
             cache.move_sent_keys(key_moves)
-            hidden = self._replay(inputs) if in_graph else self._model.forward(inputs[0], cache)
+            hidden = self._replay(inputs) if in_graph else self._forward(inputs[0])
 
         # These launches vary with the draws, and cost nothing: the GPU is still busy.
         with phase("sample"):
@@ -112,9 +117,11 @@ class GraphRunner:
             for start in range(0, len(sample_rows), LOGIT_ROWS):
                 part = slice(start, start + LOGIT_ROWS)
                 sampler.draw(self._model.logits(hidden.index_select(0, sample_rows[part])), part)
-        if len(watched_rows):
-            return [sampler.results, hidden.index_select(0, watched_rows).float()]
-        return [sampler.results]
+        watched = [hidden.index_select(0, watched_rows).float()] if len(watched_rows) else []
+        return [sampler.results, self._routes[:, :real], *watched]
+
+    def _forward(self, tokens: Tensor) -> Tensor:
+        return self._model.forward(tokens, self._cache, self._routes)
 
     def _send(
         self,
@@ -138,7 +145,7 @@ class GraphRunner:
         size, addresses = len(inputs[0]), [tensor.data_ptr() for tensor in inputs]
         if size in self._graphs and self._graphs[size][0] == addresses:
             return self._graphs[size][1]()
-        forward = partial(self._model.forward, inputs[0], self._cache)
+        forward = partial(self._forward, inputs[0])
         hidden = forward()  # which also compiles the kernels, as a capture may not
         with phase("capture"):
             self._graphs[size] = addresses, self._target.capture(forward)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from rollout_engine.kernels.layout import Ints
@@ -35,26 +34,21 @@ class HostRunner:
         cache = self._cache = kernels.new_cache(spec.cache_shape, pages, rotary)
         tokens = torch.zeros(limits.max_step_tokens, dtype=torch.int32, device="cpu")
         hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")
-        self._forward = kernels.capture(lambda tokens: model.forward(tokens, cache), tokens)
+        routes = model.new_routes(len(tokens))
+        self._routes = routes.numpy()
+        self._forward = kernels.capture(lambda tokens: model.forward(tokens, cache, routes), tokens)
         self._logits = kernels.capture(model.logits, hidden)
 
     def run(self, plan: StepPlan) -> Samples:
         with phase("forward"):
-            self._move_pages(plan)
+            for moves in plan.page_moves(self._pool_pages):
+                self._cache.copy_pages(moves)
+            if len(plan.key_moves):
+                self._cache.move_keys(plan.key_moves)
             self._cache.plan(plan.layout)
             hidden = self._forward(torch.from_numpy(plan.tokens))
         with phase("sample"):
             return self._sample(hidden, plan)
-
-    def _move_pages(self, plan: StepPlan) -> None:
-        if len(plan.swap_outs):
-            self._cache.copy_pages(plan.swap_outs + np.array([0, self._pool_pages], np.int32))
-        if len(plan.swap_ins):
-            self._cache.copy_pages(plan.swap_ins + np.array([self._pool_pages, 0], np.int32))
-        if len(plan.copies):
-            self._cache.copy_pages(plan.copies)
-        if len(plan.key_moves):
-            self._cache.move_keys(plan.key_moves)
 
     def _sample(self, hidden: torch.Tensor, plan: StepPlan) -> Samples:
         samples = Samples.empty(plan.draws)
@@ -63,6 +57,5 @@ class HostRunner:
             logits = self._logits(hidden.index_select(0, torch.from_numpy(plan.sample_rows[part])))
             draws = replace(plan.draws, rows=plan.draws.rows[part])
             self._kernels.sample(logits, draws, self._always_banned, samples[part])
-        if len(plan.watched_rows):
-            return replace(samples, hidden_states=hidden.numpy()[plan.watched_rows])
-        return samples
+        states = hidden.numpy()[plan.watched_rows] if len(plan.watched_rows) else None
+        return replace(samples, hidden_states=states, routes=self._routes[:, : len(hidden)])

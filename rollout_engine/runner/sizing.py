@@ -131,7 +131,7 @@ def _swap_from(room: Room, spec: ModelSpec) -> int:
     """The length from which a prefill costs more than moving its pages out and in again."""
     shape = spec.cache_shape
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
+    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.active_features)
     # In FLOPs a token and layer: the products take 2 * weights, and attention 2 * queries * length.
     moving = 2 * room.token_bytes / shape.layers * room.flops_per_swapped_byte
     return max(0, int((moving - 2 * weights) / (2 * queries)))

@@ -47,6 +47,15 @@ class StepPlan:
     key_moves: Ints = field(default_factory=lambda: np.zeros((0, 3), np.int32))
     episodes: EpisodeStep = field(default_factory=EpisodeStep)
 
+    def page_moves(self, pool_pages: int) -> list[Ints]:
+        """In their order, for a swap space whose pages are numbered on from the pool's."""
+        moves = (
+            (self.swap_outs, 0, pool_pages),
+            (self.swap_ins, pool_pages, 0),
+            (self.copies, 0, 0),
+        )
+        return [pairs + np.array(starts, np.int32) for pairs, *starts in moves if len(pairs)]
+
     def forward_only(self) -> "StepPlan":
         """For a rank that fills its part of the cache, and samples nothing. It is only arrays."""
         none = self.tokens[:0]

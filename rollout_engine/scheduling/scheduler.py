@@ -18,6 +18,7 @@ from rollout_engine.scheduling.ordering import Arrival, Ordering
 from rollout_engine.scheduling.plan import StepPlan, build_plan
 from rollout_engine.scheduling.queue import Queue
 from rollout_engine.scheduling.residency import Residency
+from rollout_engine.scheduling.route_log import RouteLog
 from rollout_engine.scheduling.sequence import UNQUEUED, Cohort, Sequence
 from rollout_engine.scheduling.verification import accept_drafts, place_drafts
 
@@ -41,8 +42,13 @@ class Scheduler:
     """
 
     def __init__(
-        self, limits: Limits, drafter: Drafter | None = None, ordering: Ordering | None = None
+        self,
+        limits: Limits,
+        drafter: Drafter | None = None,
+        ordering: Ordering | None = None,
+        routed_experts: bool = False,
     ) -> None:
+        self._routed_experts = routed_experts
         self.limits = limits
         self.drafter = drafter
         self.totals = Stats()
@@ -59,6 +65,7 @@ class Scheduler:
         """Drops every sequence and cached prefix. Safe wherever an exception struck."""
         self._batch = Batch()
         self._residency = Residency(self.limits, self._batch, self.totals)
+        self._route_log = RouteLog(self.limits) if self._routed_experts else None
         self._queue.clear()
         self._parked: set[Sequence] = set()  # halted, and neither running nor queued
         self._unfinished = 0
@@ -179,6 +186,8 @@ class Scheduler:
         drafted = sum(len(draft.tokens) for draft in plan.drafts)
         if drafted:
             finished += accept_drafts(plan.drafts, samples[len(drawers) :], batch, self.pool)
+        if self._route_log and samples.routes is not None:
+            self._route_log.record(plan, samples.routes, batch)
         if plan.scored:
             finished += self._record_scores(plan.scored, samples[len(drawers) + drafted :])
         written = len(plan.episodes.drawers)

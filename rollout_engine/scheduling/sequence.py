@@ -14,6 +14,7 @@ from rollout_engine.outputs import FinishReason, Pass
 from rollout_engine.scheduling.offer import Offer
 
 NEVER = 2**62
+ROUTE = np.int16  # an expert's number
 Distribution = tuple[float, ...]  # the temperature, the truncations and the penalties
 
 
@@ -65,6 +66,7 @@ class Sequence:
     prefix_length: int = 0  # of the completion's start that belongs to the stem
     packed_logprobs: bytearray = field(default_factory=bytearray)  # one append a token, no floats
     top_logprobs: list[dict[int, float]] | None = None
+    routes: list[bytes] | None = None  # the experts of each token before its last, as ROUTEs
     finish_reason: FinishReason | None = None
     earlier_versions: tuple[int, ...] = ()  # of the tokens from before the last weight update
     job: int = 0
@@ -139,6 +141,9 @@ class Sequence:
         # Of a copy: a bytearray that has a view cannot grow.
         return np.frombuffer(bytes(self.packed_logprobs), np.float32).reshape(-1, 3).T
 
+    def routed_experts(self, shape: tuple[int, int]) -> NDArray[np.int16]:
+        return np.frombuffer(bytearray().join(self.routes or ()), ROUTE).reshape(-1, *shape)
+
     def append(self, token: int, logprobs: bytes) -> bool:
         """Records a sampled token; True if it was the last."""
         if self.offer:
@@ -152,6 +157,10 @@ class Sequence:
         tokens = self.recorded
         if self.top_logprobs is not None:
             tokens = min(tokens, len(self.top_logprobs))
+        if self.routes is not None:
+            tokens = min(tokens, max(len(self.routes) + 1 - self.stem_length, 0))
+        if self.top_logprobs is not None:
+            del self.top_logprobs[tokens:]
         del self.completion[self.prefix_length + tokens :]
         del self.packed_logprobs[tokens * LOGPROB_BYTES :]
         self.finish_reason = None

@@ -12,6 +12,7 @@ from rollout_engine.selftest import dense_checks as dense
 from rollout_engine.selftest import engine_checks as engine
 from rollout_engine.selftest import fp8_checks as fp8
 from rollout_engine.selftest import sampler_checks as sampling
+from rollout_engine.selftest.expert_checks import experts
 from rollout_engine.selftest.subject import Check, Subject
 from rollout_engine.selftest.timing import fp8_speed, profile, speed
 
@@ -30,6 +31,7 @@ def checks(subject: Subject) -> dict[str, Check]:
         name, (shape, window) = dtype_name(dtype), _ATTENTION[dtype]
         length = 1100 if not subject.interpreted else 550 if window is None else window + 70
         found[f"kernels/linear/{name}"] = partial(dense.linear, dtype=dtype)
+        found[f"kernels/experts/{name}"] = partial(experts, dtype=dtype)
         found[f"kernels/norm/{name}"] = partial(dense.embedding_and_norm, dtype=dtype)
         found[f"kernels/attention/{name}"] = partial(
             attention.however_cut, dtype=dtype, shape=shape, length=length, window=window
@@ -51,6 +53,7 @@ def checks(subject: Subject) -> dict[str, Check]:
         shape = CacheShape(1, 4, 2, 18 if subject.interpreted else 128)
         found["kernels/fp8/cache"] = partial(in_cache, shape=shape, kv_dtype=FP8)
         found |= {"kernels/fp8/quantiser": fp8.quantiser, "kernels/fp8/linear": fp8.linear}
+        found["kernels/fp8/experts"] = partial(experts, dtype=FP8)
         found["kernels/fp8/training"] = fp8.training_products
         if subject.backend == "cuda":
             found["kernels/fp8/fused"] = fp8.fused_quantisers

@@ -1,5 +1,6 @@
 """Gives a trainer's model the precision flow of an engine with dtype="fp8"."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
+from rollout_engine.kernels.reference import mix_in_turn
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.models.modules import transformers_model
 from rollout_engine.models.names import unwrapped
@@ -23,14 +25,16 @@ _UNQUANTISED = unquantised_dtype(FP8)
 def convert_to_fp8(model: _Model) -> _Model:
     """In place, and returns `model`. Its parameters stay as they are, as the master weights.
 
-    Every linear layer but the head multiplies in FP8, forwards and backwards. The other
-    parameters are rounded to bf16 as they are used.
+    Every linear layer and expert multiplies in FP8, forwards and backwards, but for the head and
+    the routers. The other parameters are rounded to bf16 as they are used.
     """
     if not isinstance(model, nn.Module):
         raise wrong_type("model", "a torch module", model)
     inner = transformers_model(model)
     head = inner.get_output_embeddings() if inner else None
     spared = set(head.modules()) if head else set()
+    mixtures: list[Any] = [m for m in model.modules() if {"gate", "experts"} <= m._modules.keys()]
+    spared |= {mixture.gate for mixture in mixtures}
     layers = {
         name: module
         for name, module in model.named_modules()
@@ -39,6 +43,8 @@ def convert_to_fp8(model: _Model) -> _Model:
     _check(model, layers)
     for layer in layers.values():
         layer.__class__ = Fp8Linear
+    for packed in (m.experts for m in mixtures if hasattr(m.experts, "gate_up_proj")):
+        packed.forward = partial(_mix_in_fp8, packed)
     for module in model.modules():
         if not isinstance(module, Fp8Linear):
             _round_weight_in_use(module)
@@ -64,6 +70,22 @@ class Fp8Linear(nn.Linear):
         autocast = torch.is_autocast_enabled(device)
         result: Tensor = y.to(torch.get_autocast_dtype(device) if autocast else input.dtype)
         return result.view(*input.shape[:-1], self.out_features)
+
+
+@_uncompiled
+def _mix_in_fp8(packed: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """For transformers 5's experts. A gate and its up projection are quantised apart."""
+    flow, rows = Fp8Flow(arithmetic_on(hidden.device)), packed.down_proj.shape[2]
+    gate_up, down = packed.gate_up_proj.flatten(0, 1).split(rows), packed.down_proj.unbind()
+
+    def expert(index: int, x: Tensor) -> Tensor:
+        saved = flow.save(x.detach())
+        gate, up = (_Product.apply(x, w, flow, saved) for w in gate_up[2 * index : 2 * index + 2])
+        inner = (packed.act_fn(gate) * up).to(x.dtype)
+        result: Tensor = _Product.apply(inner, down[index], flow, flow.save(inner.detach()))
+        return result
+
+    return mix_in_turn(expert, hidden, top_k_index, top_k_weights).to(hidden.dtype)
 
 
 class _Product(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torch.nn import functional
 from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.layout import Layout
 from rollout_engine.kernels.protocol import CacheShape, Combine, HeadNorm, Kernels, Matrix
-from rollout_engine.kernels.reference import rotate, split_heads
+from rollout_engine.kernels.reference import expert_weights, mix_in_turn, rotate, split_heads
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.training.flows import Flow, Fp8Flow, PlainFlow
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
@@ -63,6 +63,11 @@ class Differentiable:
     ) -> LiveMatrix:
         return LiveMatrix((tuple(parts), inputs, dtype, gated))
 
+    def new_experts(
+        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
+    ) -> Sequence[Matrix]:
+        return [self.new_matrix(parts, inputs, dtype, gated) for _ in range(count)]
+
     def wait(self) -> None:
         """Nothing has been copied."""
 
@@ -83,6 +88,24 @@ class Differentiable:
 
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand:
         return self._multiply(self.kernels.linear_operand, x, matrix)
+
+    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
+        kernel = partial(self.kernels.route, normalise=normalise, chosen=chosen)
+        weights: Tensor = Defined.apply(kernel, partial(expert_weights, chosen, normalise), scores)
+        return weights
+
+    def mix(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+    ) -> Tensor:
+        def expert(index: int, rows: Tensor) -> Tensor:
+            return self.linear(self.linear_operand(rows, gate_up[index]), down[index])
+
+        return mix_in_turn(expert, x, chosen, weights)
 
     def add_rms_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float

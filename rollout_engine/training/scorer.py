@@ -66,7 +66,8 @@ class Scorer:
         with torch.autocast(kernels.device.type, enabled=False):
             decoder = Decoder(self.spec, recorder, weights.dtype, weights.blueprint(self.spec).tied)
             weights.load(decoder.parameters.write)
-            hidden = decoder.forward(tokens.to(kernels.device), attention(recorder))[rows]
+            routes = decoder.new_routes(len(tokens))
+            hidden = decoder.forward(tokens.to(kernels.device), attention(recorder), routes)[rows]
             recorder.free_buffers()
 
             # Logits outweigh all else, so those of all but the last rows are computed again.

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -122,6 +123,11 @@ class CpuKernels:
             native.bind_scales(scales.table.numpy(), scales.rows.numpy())
         return CpuMatrix(native, outputs, inputs, dtype, scales)
 
+    def new_experts(
+        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
+    ) -> Sequence[Matrix]:
+        return [self.new_matrix(parts, inputs, dtype, gated) for _ in range(count)]
+
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CpuCache:
         kv_type = _native_type(self.kv_dtype)
         page_bytes = shape.kv_heads * _native.KvCache.head_bytes(shape.head_dim, kv_type)
@@ -150,12 +156,27 @@ class CpuKernels:
 
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
-        x = plain(x)
-        if matrix.scales:
-            shape = (len(x), matrix.native.operand_size)
-            x = self._launcher.launch(_native.Program.quantise_operand, shape, x)
+        x = self._operand(plain(x), matrix)
         shape = (len(x), matrix.outputs)
         return self._launcher.launch(_native.Program.linear, shape, x, matrix.native)
+
+    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
+        shape = (len(scores), chosen.shape[1])
+        return self._launcher.launch(_native.Program.route, shape, scores, normalise, chosen)
+
+    def mix(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+    ) -> Tensor:
+        first, second = _natives(gate_up), _natives(down)
+        size = chosen.shape[1] * _native.pair_size(first[0], second[0])
+        workspace = self._launcher.buffer((len(x), size))
+        arguments = (self._operand(x, gate_up[0]), chosen, weights, first, second, workspace)
+        return self._launcher.launch(_native.Program.mix, (len(x), x.shape[1]), *arguments)
 
     def add_rms_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
@@ -181,3 +202,14 @@ class CpuKernels:
             out.top_tokens,
             out.top_logprobs,
         )
+
+    def _operand(self, x: Tensor, matrix: Matrix) -> Tensor:
+        assert isinstance(matrix, CpuMatrix)
+        if not matrix.scales:
+            return x
+        shape = (len(x), matrix.native.operand_size)
+        return self._launcher.launch(_native.Program.quantise_operand, shape, x)
+
+
+def _natives(matrices: Sequence[Matrix]) -> tuple[_native.Matrix, ...]:
+    return tuple(cast(CpuMatrix, matrix).native for matrix in matrices)

@@ -38,13 +38,15 @@ class Launcher:
         self._arena = arena
         self._recording: _Recording | None = None
 
+    def buffer(self, shape: tuple[int, int]) -> Tensor:
+        if self._recording:
+            return self._recording.buffer(shape)
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+
     def launch(self, operation: Callable[..., None], shape: tuple[int, int], *args: Any) -> Tensor:
         """Calls a method of `Program` whose last argument is its result, of `shape`."""
-        if self._recording:
-            program, result = self._recording.program, self._recording.buffer(shape)
-        else:
-            program = _native.Program(self._device)
-            result = torch.empty(shape, dtype=torch.float32, device="cpu")
+        program = self._recording.program if self._recording else _native.Program(self._device)
+        result = self.buffer(shape)
         # detach() shares the memory but not the tensor, whose death frees a recorded buffer.
         views = (a.detach().numpy() if isinstance(a, Tensor) else a for a in (*args, result))
         operation(program, *views)

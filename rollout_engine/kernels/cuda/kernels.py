@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.cuda import matmul
+from rollout_engine.kernels.cuda import experts, matmul
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
 from rollout_engine.kernels.cuda.draws import PackedDraws, unpack_results
 from rollout_engine.kernels.cuda.fp8 import quantise
@@ -38,6 +38,12 @@ class CudaKernels:
         self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
     ) -> CudaMatrix:
         return CudaMatrix.allocate(self.target, parts, inputs, dtype, gated)
+
+    def new_experts(
+        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
+    ) -> Sequence[Matrix]:
+        stack = self.new_matrix([*parts] * count, inputs, dtype, gated)
+        return [experts.CudaExpert(stack, index * sum(parts)) for index in range(count)]
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CudaCache:
         return CudaCache(self.target, shape, pages, rotary, self.cache_options, self._dtype)
@@ -67,6 +73,20 @@ class CudaKernels:
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand:
         assert isinstance(matrix, CudaMatrix)
         return self._product(x, matrix, self._dtype)
+
+    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
+        return experts.route(self.target, scores, normalise, chosen)
+
+    def mix(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        gate_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+    ) -> Tensor:
+        operand = quantise(self.target, x, GROUPS) if self._dtype == FP8 else x
+        return experts.mix(self.target, operand, chosen, weights, gate_up, down)
 
     def add_rms_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float

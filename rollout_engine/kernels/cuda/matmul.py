@@ -67,6 +67,15 @@ class CudaMatrix:
 
 
 @dataclass(frozen=True)
+class Pairs:
+    """For a matrix that stacks experts: the results that each makes, and from which rows."""
+
+    lists: Tensor  # [experts, room], of indices into the results
+    lengths: Tensor  # [experts]
+    for_each_row: int  # consecutive results that have the same input
+
+
+@dataclass(frozen=True)
 class Tiles:
     rows: int
     outputs: int
@@ -76,9 +85,8 @@ class Tiles:
 
     @classmethod
     def choose(
-        cls, rows: int, outputs: int, weight: Tensor, target: Target, quantises: bool
+        cls, rows: int, outputs: int, itemsize: int, sides: int, target: Target, quantises: bool
     ) -> "Tiles":
-        itemsize, sides = weight.itemsize, len(weight) // outputs
         on_tensor_cores = itemsize <= 2
         inputs = fp8.SIDE if on_tensor_cores else 32
         most_rows = 64 if quantises else 128 if on_tensor_cores else 32
@@ -96,10 +104,14 @@ class Tiles:
         return cls(tile_rows, width, inputs, warps, min(max(stages, 2), 8))
 
 
-def linear(target: Target, x: Operand, matrix: CudaMatrix, dtype: torch.dtype) -> Operand:
+def linear(
+    target: Target, x: Operand, matrix: CudaMatrix, dtype: torch.dtype, pairs: Pairs | None = None
+) -> Operand:
     """`x` is quantised if the matrix is. So is the result, if `dtype` is FP8."""
     scales, rows = (matrix.scales.table, matrix.scales.rows) if matrix.scales else (None, None)
-    return _multiply(target, x, matrix.weight, scales, rows, matrix.bias, matrix.gated, dtype)
+    return _multiply(
+        target, x, matrix.weight, scales, rows, matrix.bias, matrix.gated, dtype, pairs
+    )
 
 
 def fp8_product(target: Target, a: Quantised, b: Quantised) -> Tensor:
@@ -128,18 +140,29 @@ def _multiply(
     bias: Tensor | None,
     gated: bool,
     dtype: torch.dtype,
+    pairs: Pairs | None = None,
 ) -> Operand:
-    (rows, inputs), outputs = pointers(x)[0].shape, len(weight) // (2 if gated else 1)
+    rows, inputs = pointers(x)[0].shape
+    experts, room = pairs.lists.shape if pairs else (1, rows)
+    rows, sides = rows * (pairs.for_each_row if pairs else 1), 2 if gated else 1
+    outputs = len(weight) // experts // sides
     y = new_operand(target, (rows, outputs), dtype)
     if not rows:
         return y
-    tiles = Tiles.choose(rows, outputs, weight, target, dtype == FP8)
-    row_tiles = blocks(rows, tiles.rows)
+    # Popular experts have more than the mean, and a second tile would read their weights again.
+    expected = min(room, blocks(2 * rows, experts))
+    tiles = Tiles.choose(expected, outputs, weight.itemsize, sides, target, dtype == FP8)
+    row_tiles = blocks(rows, tiles.rows) + min(experts, rows) - 1  # each may end in a partial one
     passes = blocks(row_tiles, _ROW_TILES_TOGETHER)
     target.launch(
         _linear,
         (blocks(row_tiles, passes), blocks(outputs, tiles.outputs), passes),
-        *(*pointers(x), weight, scales, scale_rows, bias, *pointers(y), rows, outputs, inputs),
+        *(*pointers(x), weight, scales, scale_rows, bias, *pointers(y)),
+        *((pairs.lists, pairs.lengths) if pairs else (None, None)),
+        *(room, outputs, inputs),
+        EXPERTS=experts,
+        PADDED_EXPERTS=padded(experts),
+        FOR_EACH_ROW=pairs.for_each_row if pairs else 1,
         GATED=gated,
         WHOLE_INPUT_TILES=inputs % tiles.inputs == 0,
         ROWS=tiles.rows,
@@ -170,6 +193,21 @@ def _gated(gate: Block, up: Block) -> Block:
     return gate / (1 + tl.exp(-gate)) * up
 
 
+@triton.jit
+def _find_expert(
+    lengths: Pointer, row: Scalar, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[Scalar, Scalar, Scalar]:
+    """Of a row in the experts' lists, laid end to end in whole tiles: its expert, its place in
+    that list, and the list's length. Beyond the last, the length is 0."""
+    expert = tl.arange(0, BLOCK)
+    length = tl.load(lengths + expert, expert < EXPERTS, 0)
+    room = (length + ROWS - 1) // ROWS * ROWS
+    before = tl.cumsum(room, 0) <= row
+    found = tl.sum(before.to(tl.int32))
+    place = row - tl.sum(tl.where(before, room, 0))
+    return found, place, tl.sum(tl.where(expert == found, length, 0))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _linear(
     x: Pointer,
@@ -180,9 +218,14 @@ def _linear(
     bias: Pointer,
     y: Pointer,
     y_scales: Pointer,
+    lists: Pointer,
+    lengths: Pointer,
     rows: Scalar,
     outputs: Scalar,
     inputs: Scalar,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    FOR_EACH_ROW: tl.constexpr,
     GATED: tl.constexpr,
     WHOLE_INPUT_TILES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -193,19 +236,31 @@ def _linear(
     # token and a thousand go through the same instruction.
     first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
     first_output = tl.program_id(1) * OUTPUTS
+    if lists is not None:
+        expert, first_row, length = _find_expert(lengths, first_row, EXPERTS, PADDED_EXPERTS, ROWS)
+        lists += expert.to(tl.int64) * rows + first_row
+        rows, expert_row = length, expert.to(tl.int64) * outputs * (2 if GATED else 1)
+        weight += expert_row * inputs
+        if scales is not None:
+            scale_rows += expert_row
     if first_row >= rows:
         return
     row, output, k = tl.arange(0, ROWS), tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
     # Only a tile's origin needs 64 bits. Past an edge, it reads the last row again.
-    x += first_row.to(tl.int64) * inputs
     gate_weight = weight + first_output.to(tl.int64) * inputs
     up_weight = weight + (first_output.to(tl.int64) + outputs) * inputs
     read_row = tl.minimum(row, rows - first_row - 1)[None, :]
+    if lists is None:
+        origin, written_row = first_row.to(tl.int64), row[None, :]
+    else:
+        origin, written_row = 0, tl.load(lists + read_row).to(tl.int64)
+        read_row = written_row // FOR_EACH_ROW
+    x += origin * inputs
     read_output = tl.minimum(output, outputs - first_output - 1)[:, None]
     in_x, in_weight = read_row * inputs + k[:, None], read_output * inputs + k[None, :]
     if scales is not None:
         groups = (inputs + INPUTS - 1) // INPUTS
-        x_scales += first_row.to(tl.int64) * groups + read_row * groups
+        x_scales += origin * groups + read_row * groups
         gate_scales = scales + tl.load(scale_rows + first_output + read_output) * groups
         if GATED:
             up_scales = scales + tl.load(scale_rows + outputs + first_output + read_output) * groups
@@ -241,9 +296,9 @@ def _linear(
         results = narrow(total, y.dtype.element_ty)
     else:
         results, scale = quantise_results(total, real_output, 0)
-        scale_at = (first_row.to(tl.int64) + row[None, :]) * tl.num_programs(1) + tl.program_id(1)
+        scale_at = (origin + written_row) * tl.num_programs(1) + tl.program_id(1)
         tl.store(y_scales + scale_at, scale, real_row)
-    at = y + first_row.to(tl.int64) * outputs + (row[None, :] * outputs + output[:, None])
+    at = y + origin * outputs + (written_row * outputs + output[:, None])
     tl.store(at, results, real_row & real_output)
 
 

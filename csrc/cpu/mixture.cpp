@@ -1,0 +1,109 @@
+#include "cpu/mixture.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace rollout {
+
+void route(const float* scores, int experts, int count, bool normalise, int32_t* chosen,
+           float* weights) {
+  for (int expert = 0; expert < experts; ++expert) {
+    int place = std::min(expert, count);
+    for (; place > 0 && scores[expert] > scores[chosen[place - 1]]; --place) {
+      if (place < count) chosen[place] = chosen[place - 1];
+    }
+    if (place < count) chosen[place] = expert;
+  }
+  const float peak = scores[chosen[0]];
+  float all = 0, best = 0;
+  for (int expert = 0; expert < experts; ++expert) all += expf(scores[expert] - peak);
+  for (int i = 0; i < count; ++i) best += weights[i] = expf(scores[chosen[i]] - peak);
+  const float total = normalise && !std::isnan(all) ? best : all;  // a NaN must reach the logits
+  for (int i = 0; i < count; ++i) weights[i] /= total;
+}
+
+Mixture::Products::Products(Experts experts) : experts_(std::move(experts)) {
+  products_.reserve(experts_.size());
+  first_tasks_.reserve(experts_.size() + 1);
+}
+
+void Mixture::Products::plan(const std::vector<int64_t>& starts, const float* x, float* y) {
+  products_.clear();
+  first_tasks_.assign(1, 0);
+  for (size_t expert = 0; expert < experts_.size(); ++expert) {
+    const Matrix& matrix = *experts_[expert];
+    const int64_t start = starts[expert], rows = starts[expert + 1] - start;
+    if (rows == 0) continue;
+    products_.emplace_back(matrix, x + start * matrix.operand_size(), rows,
+                           y + start * matrix.panels().outputs);
+    first_tasks_.push_back(first_tasks_.back() + products_.back().tasks());
+  }
+}
+
+void Mixture::Products::run(Worker& worker) const {
+  worker.for_each(first_tasks_.back(), [&](int64_t task) {
+    const auto first = std::upper_bound(first_tasks_.begin(), first_tasks_.end(), task) - 1;
+    products_[first - first_tasks_.begin()].run(task - *first);
+  });
+}
+
+Mixture::Mixture(Experts gate_up, Experts down, Grid<int32_t> chosen, Grid<float> weights,
+                 float* workspace)
+    : gate_up_(gate_up),
+      down_(down),
+      chosen_(chosen),
+      weights_(weights),
+      workspace_(workspace),
+      starts_(down.size() + 1),
+      places_(chosen.rows * chosen.columns) {}
+
+int64_t Mixture::pair_size(const Matrix& gate_up, const Matrix& down) {
+  const bool quantised = down.panels().type == ElementType::kFp8;
+  return gate_up.operand_size() + gate_up.panels().outputs + (quantised ? down.operand_size() : 0);
+}
+
+void Mixture::sort(int64_t pairs) {
+  // An earlier operation of the same run makes the choices, so they cannot be checked before it.
+  const uint32_t last = starts_.size() - 2;
+  const auto expert_of = [&](int64_t pair) { return std::min<uint32_t>(chosen_.data[pair], last); };
+  std::fill(starts_.begin(), starts_.end(), 0);
+  for (int64_t pair = 0; pair < pairs; ++pair) ++starts_[expert_of(pair)];
+  std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+  for (int64_t pair = pairs - 1; pair >= 0; --pair) places_[pair] = --starts_[expert_of(pair)];
+}
+
+void Mixture::run(Worker& worker, Grid<float> x, int64_t rows, Grid<float> y) {
+  const Matrix& down = down_.first();
+  const int64_t count = chosen_.columns, pairs = rows * count, features = down.panels().inputs;
+  const bool quantised = down.panels().type == ElementType::kFp8;
+  float* const sorted = workspace_;  // the inputs, and later the results
+  float* const inner = sorted + pairs * x.columns;
+  float* const operand = quantised ? inner + pairs * features : inner;
+
+  worker.for_each(1, [&](int64_t) {
+    sort(pairs);
+    gate_up_.plan(starts_, sorted, inner);
+    down_.plan(starts_, operand, sorted);
+  });
+  worker.for_each(pairs, [&](int64_t pair) {
+    std::copy_n(x.row(pair / count), x.columns, sorted + places_[pair] * x.columns);
+  });
+  gate_up_.run(worker);
+  if (quantised) {
+    worker.for_each(pairs, [&](int64_t place) {
+      down.device().kernels().quantise_operand(inner + place * features, features,
+                                               operand + place * down.operand_size());
+    });
+  }
+  down_.run(worker);
+  worker.for_each(rows, [&](int64_t row) {
+    float* const total = y.row(row);
+    std::fill_n(total, y.columns, 0.f);
+    for (int64_t pair = row * count; pair < (row + 1) * count; ++pair) {
+      const float weight = weights_.data[pair], *result = sorted + places_[pair] * y.columns;
+      for (int64_t i = 0; i < y.columns; ++i) total[i] += weight * result[i];
+    }
+  });
+}
+
+}  // namespace rollout

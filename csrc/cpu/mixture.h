@@ -1,0 +1,55 @@
+// A mixture of experts. A pair is a row and one of its experts.
+//
+// Pairs are sorted by expert, so each expert's weights are read once. A row's results are then
+// added in the order of its choices, which no other row can change.
+#pragma once
+
+#include <vector>
+
+#include "cpu/product.h"
+
+namespace rollout {
+
+// The best `count` of a row's scores, best first and ties to the lowest, with their probabilities.
+void route(const float* scores, int experts, int count, bool normalise, int32_t* chosen,
+           float* weights);
+
+class Mixture {
+ public:
+  using Experts = std::vector<const Matrix*>;
+
+  Mixture(Experts gate_up, Experts down, Grid<int32_t> chosen, Grid<float> weights,
+          float* workspace);
+
+  // The floats of workspace that a pair needs.
+  static int64_t pair_size(const Matrix& gate_up, const Matrix& down);
+
+  // `x` has rows of the experts' operand_size().
+  void run(Worker& worker, Grid<float> x, int64_t rows, Grid<float> y);
+
+ private:
+  // The products of all the experts that have rows, as one list of tasks.
+  class Products {
+   public:
+    explicit Products(Experts experts);
+    const Matrix& first() const { return *experts_[0]; }
+    void plan(const std::vector<int64_t>& starts, const float* x, float* y);
+    void run(Worker& worker) const;
+
+   private:
+    Experts experts_;
+    std::vector<Product> products_;
+    std::vector<int64_t> first_tasks_;  // of each product, and then the total
+  };
+
+  void sort(int64_t pairs);
+
+  Products gate_up_, down_;
+  Grid<int32_t> chosen_;
+  Grid<float> weights_;
+  float* workspace_;
+  std::vector<int64_t> starts_;  // of each expert's pairs, and then the total
+  std::vector<int32_t> places_;  // of each pair among the sorted
+};
+
+}  // namespace rollout

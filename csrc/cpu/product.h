@@ -1,0 +1,40 @@
+// One matrix product, cut into tasks that threads may take in any order.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/matrix.h"
+
+namespace rollout {
+
+class Product {
+ public:
+  // `x` has rows of the matrix's operand_size(), and `y` of its outputs.
+  Product(const Matrix& matrix, const float* x, int64_t rows, float* y)
+      : matrix_(&matrix), x_(x), y_(y), rows_(rows) {
+    // Rows go in blocks whose inputs stay in L2 while the panels stream past.
+    constexpr int64_t kBlockBytes = 256 << 10, kMinRows = 64;
+    const int64_t row_bytes = matrix.operand_size() * sizeof(float), panels = matrix.panel_count();
+    blocks_ = ceil_div(rows, std::max(kMinRows, kBlockBytes / row_bytes));
+    const int64_t fewest = ceil_div(panels, matrix.device().kernels().panels_per_task(rows));
+    runs_ = std::min(panels, round_up(fewest, matrix.device().threads()));
+  }
+
+  int64_t tasks() const { return blocks_ * runs_; }
+
+  void run(int64_t task) const {
+    const Panels& panels = matrix_->panels();
+    const auto [row, height] = even_part(rows_, blocks_, task / runs_);
+    const auto [panel, count] = even_part(matrix_->panel_count(), runs_, task % runs_);
+    matrix_->device().kernels().matmul(panels, panel, count, x_ + row * matrix_->operand_size(),
+                                       height, y_ + row * panels.outputs);
+  }
+
+ private:
+  const Matrix* matrix_;
+  const float* x_;
+  float* y_;
+  int64_t rows_, blocks_, runs_;
+};
+
+}  // namespace rollout
