@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from bench import in_turns
 from rollout_engine import RolloutEngine
 
 PROMPTS, FACTOR, ROUNDS = 128, 10, 30
@@ -62,7 +63,7 @@ def main() -> None:
     for run in (one_call, submit_and_step):
         logs: dict[int, list[float]] = {short: [], long: []}
         for index in range(ROUNDS):
-            for size in (short, long) if index % 2 else (long, short):
+            for size in in_turns((long, short), index):
                 logs[size].append(math.log(microseconds(run, size)))
         differences = np.subtract(logs[long], logs[short])
         margin = STUDENT_T * differences.std(ddof=1) / math.sqrt(ROUNDS)

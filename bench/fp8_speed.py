@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import median
 
-from bench import MODEL, peers
+from bench import MODEL, in_turns, peers
 from bench.checkpoint import Checkpoint
 from bench.engines import OURS, Setup, WorkerProcess, set_up
 from bench.harness import checked_run
@@ -36,7 +36,7 @@ def compare(workload: str, others: list[str], rounds: int) -> None:
             process.run(WARM_UP.job(checkpoint, 0))
         for index in range(rounds):
             job = WORKLOADS[workload].job(checkpoint, index)
-            for name in list(runs)[:: -1 if index % 2 else 1]:
+            for name in in_turns(runs, index):
                 runs[name].append(checked_run(name, workload, index, job, workers[name].run(job)))
     for name, theirs in runs.items():
         ratios = [base.seconds / run.seconds for run, base in zip(theirs, runs[PLAIN], strict=True)]

@@ -3,7 +3,7 @@
 import time
 from statistics import fmean, median
 
-from bench import MODEL
+from bench import MODEL, in_turns
 from bench.checkpoint import Checkpoint
 from bench.paired import spread
 from bench.workloads import WORKLOADS
@@ -37,7 +37,7 @@ def main() -> None:
     prompts = WORKLOADS["step"].job(Checkpoint(MODEL), 0).prompts
     runs: dict[int, list[tuple[float, float]]] = {workers: [] for workers in WORKERS}
     for index in range(ROUNDS):
-        for workers in WORKERS[:: -1 if index % 2 else 1]:
+        for workers in in_turns(WORKERS, index):
             runs[workers].append(run(engine, prompts[index], workers, index))
     for workers, theirs in runs.items():
         ratios = [rate / alone for (rate, _), (alone, _) in zip(theirs, runs[1], strict=True)]

@@ -9,7 +9,7 @@ from operator import sub
 from statistics import fmean, stdev
 from typing import Any
 
-from bench import MODEL
+from bench import MODEL, in_turns
 from bench.checkpoint import Checkpoint
 from bench.summary import tail_time
 from bench.workers.protocol import Job
@@ -55,7 +55,7 @@ def compare(
     for index in range(rounds):
         job = WORKLOADS[workload].job(checkpoint, index)
         call = keywords_of(job) | keywords
-        for name in list(engines)[:: -1 if index % 2 else 1]:
+        for name in in_turns(engines, index):
             engines[name].clear_cache()
             if name in warmed:
                 engines[name].generate_groups(job.prompts, **{**call, **(warm_up or {})})

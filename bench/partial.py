@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from transformers import AutoModelForCausalLM
 
-from bench import MODEL
+from bench import MODEL, in_turns
 from bench.checkpoint import Checkpoint
 from bench.paired import keywords_of, run_cases, spread
 from bench.simulation import GROUP_SIZE, SCENARIOS, Scenario, gpu_limits
@@ -69,7 +69,7 @@ def measured() -> None:
 
     runs: dict[int, list[Outcome]] = {4: [], 8: []}
     for index in range(ROUNDS):
-        for in_flight in list(runs)[:: -1 if index % 2 else 1]:
+        for in_flight in in_turns(runs, index):
             runs[in_flight].append(run(index, in_flight))
     report("step", runs[8], runs[4])
 

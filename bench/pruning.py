@@ -3,7 +3,7 @@
 from dataclasses import replace
 from statistics import fmean
 
-from bench import MODEL
+from bench import MODEL, in_turns
 from bench.checkpoint import Checkpoint
 from bench.paired import Run, keywords_of, spread, timed
 from bench.workloads import WORKLOADS
@@ -35,7 +35,7 @@ def main() -> None:
     runs: dict[int, list[Run]] = {length: [] for length in pruners}
     for index in range(ROUNDS):
         job = WORKLOADS["step"].job(checkpoint, index)
-        for length in list(pruners)[:: -1 if index % 2 else 1]:
+        for length in in_turns(pruners, index):
             engine.clear_cache()
             runs[length].append(
                 timed(engine, job.prompts, pruner=pruners[length], **keywords_of(job))

@@ -7,6 +7,7 @@ from typing import Any
 from sums import problems
 from with_trl import make_trainer
 
+from bench import in_turns
 from rollout_engine.adapters.trl import use_rollout_engine
 
 ROUNDS = 3
@@ -28,7 +29,7 @@ def main() -> None:
     ratios = []
     for index in range(ROUNDS):
         batch, seconds = problems(4 * ROUNDS)[4 * index :][:4], {}
-        for name in list(trainers)[:: -1 if index % 2 else 1]:
+        for name in in_turns(trainers, index):
             seconds[name], tokens = timed_generation(trainers[name], batch)
             print(f"{name:>15}: {seconds[name]:5.1f} s, {tokens} tokens", flush=True)
         ratios.append(seconds["default"] / seconds["rollout_engine"])

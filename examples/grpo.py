@@ -11,6 +11,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import baseline
 import small_model
 import torch
 from figures import head_figures, summarise
@@ -54,7 +55,8 @@ def train(settings: Settings) -> None:
         steering = 2 if settings.prune == "head" else 0
         pruner = Pruner(settings.detect_at, keep=0.5, warmup_steps=10, steering=steering)
 
-    with RolloutEngine.from_model(model, tokenizer, dtype=settings.dtype) as engine:
+    options = {"dtype": settings.dtype, "speculation": "off" if settings.no_drafts else "auto"}
+    with RolloutEngine.from_model(model, tokenizer, **options) as engine:
         evaluate(engine, settings, pruner, log, step=0)
         for step in range(1, settings.steps + 1):
             in_flight = round(settings.oversample * settings.prompts_per_step)
@@ -63,13 +65,15 @@ def train(settings: Settings) -> None:
             picture = settings.timeline if step == 1 else None
             recording = engine.record_timeline() if picture else nullcontext()
             with log.timed("rollout"), recording as timeline:
-                groups = engine.collect(
-                    [problem.prompt for problem in problems],
-                    groups=settings.prompts_per_step,
-                    data=problems,
-                    pruner=pruner,
-                    **keywords,
-                )
+                if settings.transformers:
+                    groups = baseline.generate_groups(
+                        model, tokenizer, problems, keywords, step - 1
+                    )
+                else:
+                    prompts, wanted = [p.prompt for p in problems], settings.prompts_per_step
+                    groups = engine.collect(
+                        prompts, wanted, data=problems, pruner=pruner, **keywords
+                    )
                 rewards = rewards_of([group.data for group in groups], groups)
             if timeline and picture:
                 timeline.save(picture)
@@ -83,7 +87,9 @@ def train(settings: Settings) -> None:
             gaps = {"mean_gap": gap.mean_abs_difference, "max_gap": gap.max_abs_difference}
             log.write("step", step=step, **figures, **gaps)
             if step % settings.evaluate_every == 0 or step == settings.steps:
-                evaluate(engine, settings, pruner, log, step)
+                held_out = evaluate(engine, settings, pruner, log, step)
+                if settings.until is not None and held_out >= settings.until:
+                    break
 
     if settings.save:
         model.save_pretrained(settings.save)
@@ -143,7 +149,7 @@ def learn(
 
 def evaluate(
     engine: RolloutEngine, settings: Settings, pruner: Pruner | None, log: RunLog, step: int
-) -> None:
+) -> float:
     problems = draw(settings.task, settings.evaluate_on, settings.held_out_prompts)
     with log.timed("evaluation"):
         groups = engine.generate_groups(
@@ -160,6 +166,7 @@ def evaluate(
     error = rewards.mean(1).std().item() / len(problems) ** 0.5
     figures = summarise(groups, rewards, engine.version) | head_figures(groups, rewards)
     log.write("evaluation", step=step, **figures, standard_error=error)
+    return figures["reward"]
 
 
 if __name__ == "__main__":

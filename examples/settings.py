@@ -33,6 +33,9 @@ class Settings:
     oversample: float = 1
     fp8: bool = False
     exact: bool = False
+    no_drafts: bool = False
+    transformers: bool = False
+    until: float | None = None
     log: Path | None = None
     save: Path | None = None
     timeline: Path | None = None
@@ -88,11 +91,17 @@ def parse(arguments: Sequence[str] | None = None) -> Settings:
     add("--oversample", type=_real(1, 3), help="groups in flight for each one trained on")
     add("--fp8", action="store_true", help="quantise the rollouts and the trainer alike")
     add("--exact", action="store_true", help="train through the engine's kernels")
+    add("--no-drafts", action="store_true", help="turn speculation off")
+    add("--transformers", action="store_true", help="train on transformers' rollouts instead")
+    add("--until", type=_real(0, 1), metavar="REWARD", help="stop when an evaluation reaches it")
     add("--evaluate-on", choices=("held-out", "tuning"), help="the split (default: held-out)")
     add("--log", type=_file, metavar="FILE", help="write each step's figures as JSON Lines")
     add("--save", type=_folder, metavar="FOLDER", help="write the trained model")
     add("--timeline", type=_picture, metavar="FILE", help="draw the first step's rollouts (.png)")
     flags = vars(parser.parse_args(arguments))
+    of_the_engine = {"refresh", "lenience", "prune", "oversample", "fp8", "exact", "timeline"}
+    if "transformers" in flags and (given := of_the_engine & flags.keys()):
+        parser.error(f"--transformers does not go with --{min(given)}")
     return replace(DEFAULTS[flags["model"]], **flags)
 
 

@@ -115,7 +115,7 @@ class AsyncRolloutEngine:
         **sampling: Any,
     ) -> list[Group]:
         """`progress` is called on the engine's thread."""
-        return await self._run(partial(self.engine._generation, prompts, progress, sampling))
+        return await self._run(partial(self.engine._calls.generation, prompts, progress, sampling))
 
     async def generate_hogwild(
         self,
@@ -125,7 +125,7 @@ class AsyncRolloutEngine:
         watch: Callable[[list[str]], object] | None = None,
         **keywords: Any,
     ) -> Episode:
-        job = partial(self.engine._one_episode, prompt, workers, watch, keywords)
+        job = partial(self.engine._calls.one_episode, prompt, workers, watch, keywords)
         return (await self._run(job))[0]
 
     async def generate_episodes(
@@ -135,7 +135,9 @@ class AsyncRolloutEngine:
         progress: ProgressCallback | None = None,
         **keywords: Any,
     ) -> list[list[Episode]]:
-        episodes = await self._run(partial(self.engine._episodes, prompts, progress, keywords))
+        episodes = await self._run(
+            partial(self.engine._calls.episodes, prompts, progress, keywords)
+        )
         return in_groups(episodes, keywords.get("n"))
 
     async def score(
@@ -146,7 +148,9 @@ class AsyncRolloutEngine:
     async def score_batch(
         self, prompts: Iterable[Prompt], completions: Iterable[TokenIds], temperature: float = 1.0
     ) -> list[list[float]]:
-        return await self._run(partial(self.engine._scoring, prompts, completions, temperature))
+        return await self._run(
+            partial(self.engine._calls.scoring, prompts, completions, temperature)
+        )
 
     async def submit(self, prompt: Prompt, **sampling: Any) -> int:
         return await self._submit(partial(self.engine.submit, prompt, **sampling))
@@ -194,18 +198,13 @@ class AsyncRolloutEngine:
 
         def select() -> Selection:
             with state.turns.take():
-                return self.engine._select(
+                return self.engine._calls.selection(
                     prompts, groups, keywords, lambda: self._queued_aborts or cancelled.is_set()
                 )
 
         # The groups are taken out here and not on the thread, so that a cancellation loses none.
         async with self._collecting:
-            try:
-                return state.collector.take(await self._call(select))
-            except asyncio.CancelledError:
-                cancelled.set()
-                await _to_the_end(self._call(lambda: None))  # from here on, `pending` is settled
-                raise
+            return state.collector.take(await self._call_until(cancelled, select))
 
     async def drain(
         self, *, filter: GroupFilter | None = None, max_staleness: int | None = None
@@ -253,12 +252,7 @@ class AsyncRolloutEngine:
             if not cancelled.is_set():
                 self.engine.sleep(level)
 
-        try:
-            await self._call(drain_and_sleep)
-        except asyncio.CancelledError:
-            cancelled.set()
-            await _to_the_end(self._call(lambda: None))  # from here on, `asleep` is settled
-            raise
+        await self._call_until(cancelled, drain_and_sleep)
 
     async def wake(self) -> None:
         await self._call(self.engine.wake)
@@ -281,6 +275,15 @@ class AsyncRolloutEngine:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def _call_until(self, cancelled: threading.Event, command: Callable[[], _T]) -> _T:
+        """A cancellation sets the event, and is raised once the command has stopped."""
+        try:
+            return await self._call(command)
+        except asyncio.CancelledError:
+            cancelled.set()
+            await _to_the_end(self._call(lambda: None))
+            raise
 
     async def _run(self, make_job: Callable[[], Job[_T]]) -> _T:
         future = self._driver.run(make_job)

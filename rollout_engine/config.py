@@ -2,63 +2,37 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from difflib import get_close_matches
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from rollout_engine.errors import ArgumentError, ArgumentTypeError
-from rollout_engine.validation import boolean, choice, integer, is_list, items, real, wrong_type
+from rollout_engine.errors import ArgumentError
+from rollout_engine.validation import (
+    MAX_INT32,
+    Checked,
+    boolean,
+    choice,
+    integer,
+    is_list,
+    items,
+    real,
+    token_ids,
+    wrong_type,
+)
 
 MAX_GROUP_SIZE = 2**20
 MAX_ROLLOUTS_PER_CALL = 2**22
 MAX_STOPS = 2**16
 MAX_STOP_CHARACTERS = 4096
 MAX_TOP_LOGPROBS = 1024
-MAX_WORKERS = 64
-_MAX_INT32 = 2**31 - 1
-_MAX_SEED = 2**64 - 1
-_MAX_SCALE = 1e6  # of temperatures and penalties: keeps fp32 logits finite
+MAX_SEED = 2**64 - 1
+MAX_SCALE = 1e6  # of temperatures and penalties: keeps fp32 logits finite
 
 DTYPES = ("float32", "bfloat16", "float16", "fp8")
-Text = str | Sequence[int]
-
-
-_Self = TypeVar("_Self", bound="_Checked")
-
-
-@dataclass(frozen=True)
-class _Checked:
-    @classmethod
-    def field_names(cls) -> list[str]:
-        return [field.name for field in fields(cls)]
-
-    @classmethod
-    def from_keywords(
-        cls: type[_Self], keywords: Mapping[str, Any], also_known: Sequence[str] = ()
-    ) -> _Self:
-        """None means the default, as in trainers' configs. `also_known` are only for hints."""
-        known = cls.field_names()
-        for name in keywords.keys() - known:
-            hint = "".join(
-                f"; did you mean {near!r}?"
-                for near in get_close_matches(name, [*known, *also_known], 1)
-            )
-            raise ArgumentTypeError(f"unknown keyword {name!r}{hint}")
-        return cls(**{name: value for name, value in keywords.items() if value is not None})
-
-    def _check(self, name: str, check: Callable[..., Any], *limits: Any, **options: Any) -> None:
-        object.__setattr__(self, name, check(name, getattr(self, name), *limits, **options))
-
-    def _check_optional(
-        self, name: str, check: Callable[..., Any], *limits: Any, **options: Any
-    ) -> None:
-        if getattr(self, name) is not None:
-            self._check(name, check, *limits, **options)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineConfig(_Checked):
+class EngineConfig(Checked):
     """How an engine runs.
 
     Only the device, the back end, the types, `max_model_len`, `tensor_parallel_size` and
@@ -70,6 +44,7 @@ class EngineConfig(_Checked):
     dtype: str = "auto"
     kv_dtype: str | None = None
     memory_fraction: float = 0.5
+    device_fraction: float | None = None
     kv_cache_tokens: int | None = None
     prefix_cache_tokens: int | None = None
     max_model_len: int | None = None
@@ -93,26 +68,27 @@ class EngineConfig(_Checked):
         self._check("dtype", _dtype)
         self._check_optional("kv_dtype", _dtype)
         self._check("memory_fraction", real, 0, 1, above=True)
-        self._check_optional("kv_cache_tokens", integer, 1, _MAX_INT32 - 15)
-        self._check_optional("prefix_cache_tokens", integer, 0, _MAX_INT32)
-        self._check_optional("max_model_len", integer, 2, _MAX_INT32)
+        self._check_optional("device_fraction", real, 0, 1, above=True)
+        self._check_optional("kv_cache_tokens", integer, 1, MAX_INT32 - 15)
+        self._check_optional("prefix_cache_tokens", integer, 0, MAX_INT32)
+        self._check_optional("max_model_len", integer, 2, MAX_INT32)
         self._check("tensor_parallel_size", integer, 1, 1024)
         self._check("batch_invariant", boolean)
         self._check("cuda_graphs", boolean)
         self._check_optional("max_running", integer, 1, MAX_GROUP_SIZE)
         self._check_optional("max_step_tokens", integer, 1, 2**20)
         self._check("order", choice, ("longest", "arrival"))
-        self._check("chunk_tokens", integer, 1, _MAX_INT32)
-        self._check_optional("swap_tokens", integer, 0, _MAX_INT32)
+        self._check("chunk_tokens", integer, 1, MAX_INT32)
+        self._check_optional("swap_tokens", integer, 0, MAX_INT32)
         self._check_optional("threads", integer, 1, 1024)
         self._check("speculation", choice, ("auto", "off", "always"))
         self._check("history_tokens", integer, 0, 2**48)
         self._check("routed_experts", boolean)
-        self._check_optional("seed", integer, 0, _MAX_SEED)
+        self._check_optional("seed", integer, 0, MAX_SEED)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingParams(_Checked):
+class SamplingParams(Checked):
     """The keywords of `generate_group`. docs/sampling.md defines each."""
 
     n: int = 1
@@ -139,20 +115,20 @@ class SamplingParams(_Checked):
     def __post_init__(self) -> None:
         self._check("n", integer, 1, MAX_GROUP_SIZE)
         self._check_optional("max_new_tokens", integer, 1, 2**63 - 1)
-        self._check("min_new_tokens", integer, 0, _MAX_INT32)
-        self._check("temperature", real, 0, _MAX_SCALE)
+        self._check("min_new_tokens", integer, 0, MAX_INT32)
+        self._check("temperature", real, 0, MAX_SCALE)
         self._check("top_p", real, 0, 1, above=True)
-        self._check_optional("top_k", integer, -1, _MAX_INT32)
+        self._check_optional("top_k", integer, -1, MAX_INT32)
         self._check("min_p", real, 0, 1)
-        self._check("repetition_penalty", real, 1 / _MAX_SCALE, _MAX_SCALE)
-        self._check("presence_penalty", real, -_MAX_SCALE, _MAX_SCALE)
-        self._check("frequency_penalty", real, -_MAX_SCALE, _MAX_SCALE)
+        self._check("repetition_penalty", real, 1 / MAX_SCALE, MAX_SCALE)
+        self._check("presence_penalty", real, -MAX_SCALE, MAX_SCALE)
+        self._check("frequency_penalty", real, -MAX_SCALE, MAX_SCALE)
         self._check("stop", _stop_strings)
-        self._check("stop_token_ids", _token_ids, MAX_STOPS)
+        self._check("stop_token_ids", token_ids, MAX_STOPS)
         self._check("ignore_eos", boolean)
-        self._check_optional("seed", integer, 0, _MAX_SEED)
+        self._check_optional("seed", integer, 0, MAX_SEED)
         self._check("first_index", integer, 0, 2**63 - 1)
-        self._check("prefix", _token_ids, 2**24)
+        self._check("prefix", token_ids, 2**24)
         self._check("top_logprobs", integer, 0, MAX_TOP_LOGPROBS)
         self._check("epoch", integer, 0, 2**62)
         self._check_optional("refresh", real, 0, 1)
@@ -167,7 +143,7 @@ class SamplingParams(_Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CollectOptions(_Checked):
+class CollectOptions(Checked):
     """The keywords of `collect` beside those of sampling. None sets no bound."""
 
     groups: int | None = None
@@ -179,7 +155,7 @@ class CollectOptions(_Checked):
         self._check_optional("groups", integer, 1, MAX_ROLLOUTS_PER_CALL)
         self._check_optional("max_in_flight", integer, 1, MAX_ROLLOUTS_PER_CALL)
         self._check_optional("max_staleness", integer, 0, 2**62)
-        self._check_optional("segment_tokens", integer, 1, _MAX_INT32)
+        self._check_optional("segment_tokens", integer, 1, MAX_INT32)
         if self.groups and self.max_in_flight and self.max_in_flight < self.groups:
             raise ArgumentError(
                 f"max_in_flight ({self.max_in_flight}) is less than groups ({self.groups})"
@@ -193,78 +169,6 @@ class CollectOptions(_Checked):
         return room
 
 
-@dataclass(frozen=True, kw_only=True)
-class HogwildOptions(_Checked):
-    """The keywords of `generate_hogwild` beside those of sampling. docs/hogwild.md defines each."""
-
-    workers: int = 2
-    layout: str = "combined"
-    preamble: Text | None = None
-    others_header: Text | None = None
-    own_header: Text | None = None
-    label: Text | None = None
-    nudge: Text | None = None
-    nudge_every: int = 256
-    step_end_ids: Sequence[int] = ()
-    answer_pattern: str | None = None
-    answer_suffix: Text | None = None
-    answer_tokens: int = 16
-
-    def __post_init__(self) -> None:
-        self._check("workers", integer, 1, MAX_WORKERS)
-        self._check("layout", choice, ("combined", "contiguous", "interleaved"))
-        for name in ("preamble", "others_header", "own_header", "label", "nudge", "answer_suffix"):
-            self._check_optional(name, _text)
-        self._check("nudge_every", integer, 1, _MAX_INT32)
-        self._check("step_end_ids", _token_ids, MAX_STOPS)
-        self._check_optional("answer_pattern", _pattern)
-        self._check("answer_tokens", integer, 0, _MAX_INT32)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrunerSettings(_Checked):
-    """docs/pruning.md defines each."""
-
-    detect_at: int = 64
-    keep: float = 0.5
-    warmup_steps: int = 20
-    balance: float = 0.5
-    steering: float = 0.5
-    min_survival: float = 0.1
-    success_reward: float = 0.5
-    buffer_size: int = 2048
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        self._check("detect_at", integer, 1, _MAX_INT32)
-        self._check("keep", real, 0, 1, above=True)
-        self._check("warmup_steps", integer, 0, 2**62)
-        self._check("balance", real, 0, 1)
-        self._check("steering", real, 0, _MAX_SCALE)
-        self._check("min_survival", real, 0, 1, above=True)
-        self._check("success_reward", real, -math.inf, math.inf)
-        self._check("buffer_size", integer, 1, MAX_ROLLOUTS_PER_CALL)
-        self._check("seed", integer, 0, _MAX_SEED)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AllocatorSettings(_Checked):
-    """docs/pruning.md defines each."""
-
-    min_n: int = 4
-    max_n: int = 32
-    explore: float = 0.5
-    success_reward: float = 0.5
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        self._check("min_n", integer, 1, MAX_GROUP_SIZE)
-        self._check("max_n", integer, self.min_n, MAX_GROUP_SIZE)
-        self._check("explore", real, 0, 1, above=True)
-        self._check("success_reward", real, -math.inf, math.inf)
-        self._check("seed", integer, 0, _MAX_SEED)
-
-
 def _device(name: str, value: Any) -> str:
     device = str(value)  # takes a torch.device too
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
@@ -275,27 +179,6 @@ def _device(name: str, value: Any) -> str:
 def _dtype(name: str, value: Any) -> str:
     given = str(value).removeprefix("torch.")
     return choice(name, "fp8" if given == "float8_e4m3fn" else given, ("auto", *DTYPES))
-
-
-def _token_ids(name: str, value: Any, limit: int) -> tuple[int, ...]:
-    ids = items(name, value, limit) if is_list(value) else [value]
-    return tuple(integer(f"an id in {name}", token, 0, _MAX_INT32) for token in ids)
-
-
-def _text(name: str, value: Any) -> Text:
-    if not isinstance(value, str) and not is_list(value):
-        raise wrong_type(name, "a string or a list of token ids", value)
-    return value if isinstance(value, str) else _token_ids(name, value, 2**24)
-
-
-def _pattern(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise wrong_type(name, "a regular expression in a string", value)
-    try:
-        re.compile(value)
-    except re.error as error:
-        raise ArgumentError(f"{name} is no regular expression: {error}") from None
-    return value
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from inspect import iscoroutinefunction
 from typing import Any
 
 import torch
 
-from rollout_engine.config import CollectOptions, EngineConfig
+from rollout_engine.config import EngineConfig
 from rollout_engine.core import saved_state
-from rollout_engine.core.collector import Entry, GroupFilter, Selection
-from rollout_engine.core.jobs import Job, ProgressCallback
+from rollout_engine.core.calls import Calls
+from rollout_engine.core.collector import GroupFilter
+from rollout_engine.core.jobs import ProgressCallback
 from rollout_engine.core.loop import Loop
 from rollout_engine.core.state import State
 from rollout_engine.core.stepping import new_scheduler, take_step
@@ -30,21 +30,16 @@ from rollout_engine.models.pretrained import open_pretrained
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.outputs import Collected, Episode, Group, Stats
 from rollout_engine.profiling import phase
-from rollout_engine.requests.arguments import as_list
-from rollout_engine.requests.call import Call
-from rollout_engine.requests.episode_call import EpisodeCall, in_groups
-from rollout_engine.requests.episode_reception import EpisodeReception
+from rollout_engine.requests.episode_call import in_groups
 from rollout_engine.requests.prompts import Prompt, TokenIds
 from rollout_engine.requests.reception import Capacity, Reception
-from rollout_engine.requests.request import Request
-from rollout_engine.requests.score_call import ScoreCall
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.runner.backends import choose_backend
 from rollout_engine.runner.protocol import Holder
 from rollout_engine.runner.sizing import context_length, scheduler_limits
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.speculation.history import History
-from rollout_engine.validation import integer, one_for_each, wrong_type
+from rollout_engine.validation import integer
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +62,7 @@ class RolloutEngine:
         vocabulary, history = Vocabulary.of(checkpoint), History(config.history_tokens)
         holder = self._open_holder(config, blueprint)
         try:
-            limits = scheduler_limits(config, holder.site.room, spec, context)
+            limits = scheduler_limits(config, holder.site.room, blueprint, context)
             with phase("load"):
                 weights.load(holder.write)
             holder.start(limits, context, vocabulary.unknown_ids)
@@ -97,6 +92,7 @@ class RolloutEngine:
         self._reception = Reception(vocabulary, capacity, history, config.seed)
         loop = self._new_loop(holder, blueprint, limits, history)
         self._state = State(blueprint, holder, loop, config.dtype == "auto")
+        self._calls = Calls(self._state, self._reception)
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
 
     @classmethod
@@ -129,7 +125,7 @@ class RolloutEngine:
     ) -> list[Group]:
         """One group for each prompt, in order. `n`, `seed` and `max_new_tokens` may be lists."""
         with self._state.turns.take():
-            return self._state.loop.run(self._generation(prompts, progress, sampling))
+            return self._state.loop.run(self._calls.generation(prompts, progress, sampling))
 
     def generate_hogwild(
         self,
@@ -144,7 +140,9 @@ class RolloutEngine:
         After every step, `watch` gets each worker's text so far.
         """
         with self._state.turns.take():
-            return self._state.loop.run(self._one_episode(prompt, workers, watch, keywords))[0]
+            return self._state.loop.run(self._calls.one_episode(prompt, workers, watch, keywords))[
+                0
+            ]
 
     def generate_episodes(
         self,
@@ -155,20 +153,20 @@ class RolloutEngine:
     ) -> list[list[Episode]]:
         """`n` episodes of each prompt, in order. They share steps, and their prompt's pages."""
         with self._state.turns.take():
-            episodes = self._state.loop.run(self._episodes(prompts, progress, keywords))
+            episodes = self._state.loop.run(self._calls.episodes(prompts, progress, keywords))
         return in_groups(episodes, keywords.get("n"))
 
     def submit_hogwild(self, prompt: Prompt, workers: int | None = None, **keywords: Any) -> int:
         """`submit` for one episode."""
         with self._state.turns.take():
             return self._state.tickets.submit(
-                self._one_episode(prompt, workers, None, keywords).work
+                self._calls.one_episode(prompt, workers, None, keywords).work
             )
 
     def submit(self, prompt: Prompt, **sampling: Any) -> int:
         """Queues a group, and returns the ticket that it will have when `step` hands it out."""
         with self._state.turns.take():
-            return self._state.tickets.submit(self._generation([prompt], None, sampling).work)
+            return self._state.tickets.submit(self._calls.generation([prompt], None, sampling).work)
 
     def step(self) -> list[Group]:
         """Returns the submitted groups that have ended, after a forward step if none had."""
@@ -200,7 +198,7 @@ class RolloutEngine:
         `max_in_flight`, `max_staleness` and `segment_tokens`; see docs/partial-rollouts.md.
         """
         with self._state.turns.take():
-            return self._state.collector.take(self._select(prompts, groups, keywords))
+            return self._state.collector.take(self._calls.selection(prompts, groups, keywords))
 
     def drain(
         self, *, filter: GroupFilter | None = None, max_staleness: int | None = None
@@ -234,7 +232,7 @@ class RolloutEngine:
     ) -> list[list[float]]:
         """`score` for each prompt and its completion. Repeated prompts share their pages."""
         with self._state.turns.take():
-            return self._state.loop.run(self._scoring(prompts, completions, temperature))
+            return self._state.loop.run(self._calls.scoring(prompts, completions, temperature))
 
     @property
     def version(self) -> int:
@@ -332,81 +330,3 @@ class RolloutEngine:
             if state.tickets.need_a_step:
                 state.check_ready()
                 state.loop.step()
-
-    def _generation(
-        self, prompts: Iterable[Prompt], progress: ProgressCallback | None, sampling: dict[str, Any]
-    ) -> Job[list[Group]]:
-        _check_callback("progress", progress)
-        self._state.check_ready()
-        with phase("prompts"):
-            return Job(Call(self._receive(prompts, sampling)), progress)
-
-    def _episodes(
-        self, prompts: Iterable[Prompt], progress: ProgressCallback | None, keywords: dict[str, Any]
-    ) -> Job[list[Episode]]:
-        _check_callback("progress", progress)
-        return Job(self._episode_call(prompts, keywords), progress)
-
-    def _one_episode(
-        self,
-        prompt: Prompt,
-        workers: int | None,
-        watch: Callable[[list[str]], object] | None,
-        keywords: dict[str, Any],
-    ) -> Job[list[Episode]]:
-        _check_callback("watch", watch)
-        if keywords.get("n") not in (None, 1):
-            raise ArgumentError("n must be 1 for one episode; generate_episodes makes several")
-        call = self._episode_call([prompt], keywords | {"workers": workers})
-        return Job(call, (lambda _: watch(call.requests[0].texts())) if watch else None)
-
-    def _episode_call(self, prompts: Iterable[Prompt], keywords: dict[str, Any]) -> EpisodeCall:
-        self._state.check_ready()
-        with phase("prompts"):
-            return EpisodeCall(EpisodeReception(self._reception, keywords).receive(prompts))
-
-    def _receive(self, prompts: Iterable[Prompt], sampling: dict[str, Any]) -> list[Request]:
-        history = self._state.loop.history
-        if self._state.loop.idle:
-            history.free_lanes()
-        if sampling.get("lenience") is not None:
-            for request in (entry.request for entry in self._state.collector.entries):
-                history.hold_lane(request.prompt, request.indices.start, request.lane)
-        return self._reception.receive(prompts, sampling)
-
-    def _select(
-        self,
-        prompts: Iterable[Prompt],
-        groups: int | None,
-        keywords: dict[str, Any],
-        cut_short: Callable[[], object] = lambda: False,
-    ) -> Selection:
-        if "workers" in keywords:
-            raise ArgumentError("collect does not apply to Hogwild! episodes; use submit_hogwild")
-        bounds = {name: keywords.pop(name, None) for name in vars(CollectOptions())}
-        options = CollectOptions.from_keywords(bounds | {"groups": groups})
-        accepts, data = keywords.pop("filter", None), keywords.pop("data", None)
-        _check_callback("filter", accepts)
-        self._state.check_ready()
-        with phase("prompts"):
-            listed = as_list(prompts, "prompts", "generate_group")
-            data = (
-                [None] * len(listed)
-                if data is None
-                else one_for_each("data", data, len(listed), "prompts")
-            )
-            entries = list(map(Entry, self._receive(listed, keywords), data))
-        return self._state.collector.select(entries, options, accepts, cut_short)
-
-    def _scoring(
-        self, prompts: Iterable[Prompt], completions: Iterable[TokenIds], temperature: float
-    ) -> Job[list[list[float]]]:
-        self._state.check_ready()
-        with phase("prompts"):
-            vocabulary, capacity = self._reception.vocabulary, self._reception.capacity
-            return Job(ScoreCall(prompts, completions, temperature, vocabulary, capacity))
-
-
-def _check_callback(name: str, callback: Any) -> None:
-    if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
-        raise wrong_type(name, "callable, and not with async def", callback)

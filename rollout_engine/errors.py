@@ -64,6 +64,14 @@ class EngineStateError(RolloutEngineError, RuntimeError):
 
 
 @contextmanager
+def about_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise PromptError(index, str(error)) from error.__cause__
+
+
+@contextmanager
 def needing_extra(extra: str, what: str, otherwise: str = "") -> Iterator[None]:
     """Around the imports of an optional part."""
     try:

@@ -1,12 +1,52 @@
-"""Checks of single arguments. Each returns the plain Python value, or names what is wrong."""
+"""Checks of arguments. Each returns the plain Python value, or names what is wrong."""
 
 import operator
 import reprlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from rollout_engine.errors import ArgumentError, ArgumentTypeError
+
+MAX_INT32 = 2**31 - 1
+_Self = TypeVar("_Self", bound="Checked")
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Keywords that `__post_init__` replaces by their checked values."""
+
+    @classmethod
+    def field_names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
+    def from_keywords(
+        cls: type[_Self], keywords: Mapping[str, Any], also_known: Sequence[str] = ()
+    ) -> _Self:
+        """None means the default, as in trainers' configs. `also_known` are only for hints."""
+        cls.check_names(keywords, also_known)
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
+
+    @classmethod
+    def check_names(cls, names: Iterable[str], also_known: Sequence[str]) -> None:
+        known = cls.field_names()
+        for name in names:
+            if name not in known:
+                near = get_close_matches(name, [*known, *also_known], 1)
+                hint = f"; did you mean {near[0]!r}?" if near else ""
+                raise ArgumentTypeError(f"unknown keyword {name!r}{hint}")
+
+    def _check(self, name: str, check: Callable[..., Any], *limits: Any, **options: Any) -> None:
+        object.__setattr__(self, name, check(name, getattr(self, name), *limits, **options))
+
+    def _check_optional(
+        self, name: str, check: Callable[..., Any], *limits: Any, **options: Any
+    ) -> None:
+        if getattr(self, name) is not None:
+            self._check(name, check, *limits, **options)
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
@@ -54,6 +94,11 @@ def items(name: str, value: Any, limit: int) -> list[Any]:
     if len(value) > limit:
         raise ArgumentError(f"{name} has {len(value):,} items; the limit is {limit:,}")
     return list(value.tolist() if hasattr(value, "tolist") else value)
+
+
+def token_ids(name: str, value: Any, limit: int) -> tuple[int, ...]:
+    ids = items(name, value, limit) if is_list(value) else [value]
+    return tuple(integer(f"an id in {name}", token, 0, MAX_INT32) for token in ids)
 
 
 def one_for_each(name: str, value: Any, count: int, of: str) -> list[Any]:

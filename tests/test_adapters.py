@@ -84,6 +84,31 @@ def test_an_aborted_request_goes_on_with_its_own_bits(model):
     asyncio.run(main())
 
 
+def test_a_rejecting_abort_returns_the_requests_that_wait(model):
+    async def main():
+        server = serve(model)
+        server.pause()
+        waiting = asyncio.create_task(ask(server, 2))
+        await asyncio.sleep(0.1)
+        await server.abort(reject=True)
+        rejected = await asyncio.wait_for(waiting, 5) + await ask(server, 1)
+        assert [(r.finish_reason, r.token_ids) for r in rejected] == [("aborted", [])] * 3
+        server.resume()
+        assert await ask(server, 2) == await ask(serve(model), 2)
+
+    asyncio.run(main())
+
+
+def test_a_trainers_share_of_the_device_includes_the_weights(model, monkeypatch):
+    monkeypatch.setattr("rollout_engine.runner.backends.usable_memory", lambda: 2_000_000)
+    weights, token = 4 * model.num_parameters(), 2 * 2 * 2 * 10 * 4
+    config = RolloutEngine.from_model(model, memory_fraction=1, device_fraction=0.5).config
+    assert config.kv_cache_tokens == pytest.approx((1_000_000 - weights) / token, rel=0.3)
+    assert config.kv_cache_tokens < RolloutEngine.from_model(model).config.kv_cache_tokens
+    with pytest.raises(ArgumentError, match="the weights alone"):
+        RolloutEngine.from_model(model, device_fraction=0.1)
+
+
 @pytest.mark.parametrize(("options", "distinct"), [({}, 8), ({"refresh": 0}, 4)])
 def test_a_prompt_keeps_its_noise_across_updates_only_if_asked(model, options, distinct):
     async def main():

@@ -199,3 +199,13 @@ def test_bad_flags(flag, message, capsys):
     with pytest.raises(SystemExit):
         parse([flag])
     assert message in capsys.readouterr().err
+
+
+def test_the_baseline_has_the_trainers_logprobs_and_stops_at_the_reward(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(small_model, "RECIPE", BRIEF)
+    log = tmp_path / "log.jsonl"
+    settings = parse(["--model=small", "--transformers", "--until=0", f"--log={log}"])
+    grpo.train(replace(settings, prompts_per_step=3, held_out_prompts=4, evaluate_every=2))
+    steps = [r for r in map(json.loads, log.read_text().splitlines()) if r["kind"] == "step"]
+    assert len(steps) == 2 and all(step["max_gap"] < 1e-4 and not step["stale"] for step in steps)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from fp8_oracle import cosine, round_blocks
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from tiny import (
     TOLERANCE,
@@ -115,6 +116,19 @@ def test_experts_that_come_in_fp8(tmp_path, mixed, trained, layout):
     engine.update_weights(layout(tensors).items(), 0)
     expected = RolloutEngine.from_model(trained, dtype="fp8").generate_group(PROMPT, **CALL)
     assert engine.generate_group(PROMPT, **CALL) == expected
+
+
+def test_lora_on_every_linear_layer_is_merged_and_learns_in_exact_mode():
+    config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    base = make_model("qwen3_moe")
+    engine, model = RolloutEngine.from_model(base), get_peft_model(base, config)
+    engine.update_weights(model)
+    assert largest_error(model, engine.generate_group(PROMPT, **CALL)) < TOLERANCE
+    ids, factors = torch.tensor([PROMPT]), [p for p in model.parameters() if p.requires_grad]
+    assert any("experts" in name and "lora" in name for name, _ in model.named_parameters())
+    ours = torch.autograd.grad(-exact_logprobs(model, ids).mean(), factors)
+    theirs = torch.autograd.grad(model(ids, labels=ids).loss, factors, materialize_grads=True)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE)
 
 
 def test_bad_experts_are_refused(tmp_path, mixed):

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from tiny import drain, make_model, random_ids
 
 from rollout_engine import EngineConfig, RolloutEngine
 from rollout_engine.kernels.sampling import DRAW, Samples
+from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.runner.sizing import Room, scheduler_limits
 from rollout_engine.scheduling.limits import Limits
@@ -149,7 +151,8 @@ def test_small_models_recompute_short_sequences_on_a_gpu():
     def swap_from(name):
         spec = ModelSpec.from_config(shape_config(name))
         room = Room.of_gpu(80 << 30, spec.cache_shape.elements_per_token * 2)
-        return scheduler_limits(EngineConfig(), room, spec, 4096).swap_from
+        blueprint = Blueprint(spec, torch.bfloat16, tied=True)
+        return scheduler_limits(EngineConfig(), room, blueprint, 4096).swap_from
 
     assert swap_from("qwen3-8b") == 0 < swap_from("qwen3-1.7b") < swap_from("qwen3-0.6b")
 

@@ -22,8 +22,7 @@ void Matrix::bind(Span<uint8_t> storage) {
 }
 
 void Matrix::bind_scales(Grid<float> scales, Span<int32_t> scale_rows) {
-  require(scale_rows.size == int64_t(panels_.outputs) * (panels_.gated ? 2 : 1) &&
-              scales.columns == ceil_div(panels_.inputs, kFp8Block),
+  require(scale_rows.size == weight_rows() && scales.columns == ceil_div(panels_.inputs, kFp8Block),
           "the scales do not fit the matrix");
   require(std::is_sorted(scale_rows.begin(), scale_rows.end()) && scale_rows[0] >= 0 &&
               scale_rows[scale_rows.size - 1] < scales.rows,
@@ -46,8 +45,7 @@ int64_t Matrix::column_of(int row) const {
 }
 
 void Matrix::check_rows(int first_row, int64_t count) const {
-  require(first_row >= 0 && first_row + count <= int64_t(panels_.outputs) * (panels_.gated ? 2 : 1),
-          "the rows lie outside the matrix");
+  require(first_row >= 0 && first_row + count <= weight_rows(), "the rows lie outside the matrix");
 }
 
 void Matrix::write_rows(int first_row, Grid<uint8_t> rows, ElementType type) {

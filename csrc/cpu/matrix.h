@@ -14,8 +14,9 @@ class Matrix {
   Matrix(Device& device, int outputs, int inputs, ElementType type, bool gated);
 
   int64_t storage_bytes() const { return panel_count_ * panels_.panel_bytes; }
+  bool quantised() const { return panels_.type == ElementType::kFp8; }
   int64_t operand_size() const {
-    return panels_.type == ElementType::kFp8 ? fp8_operand_size(panels_.inputs) : panels_.inputs;
+    return quantised() ? fp8_operand_size(panels_.inputs) : panels_.inputs;
   }
   // `storage` must be zeroed: the last panel's spare columns are multiplied too.
   void bind(Span<uint8_t> storage);
@@ -32,6 +33,7 @@ class Matrix {
   int panel_count() const { return panel_count_; }
 
  private:
+  int64_t weight_rows() const { return int64_t(panels_.outputs) * (panels_.gated ? 2 : 1); }
   int64_t column_of(int row) const;
   void check_rows(int first_row, int64_t count) const;
   void pack_rows(Worker& worker, int first_row, int count, const uint8_t* source,

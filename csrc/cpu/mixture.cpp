@@ -58,8 +58,8 @@ Mixture::Mixture(Experts gate_up, Experts down, Grid<int32_t> chosen, Grid<float
       places_(chosen.rows * chosen.columns) {}
 
 int64_t Mixture::pair_size(const Matrix& gate_up, const Matrix& down) {
-  const bool quantised = down.panels().type == ElementType::kFp8;
-  return gate_up.operand_size() + gate_up.panels().outputs + (quantised ? down.operand_size() : 0);
+  return gate_up.operand_size() + gate_up.panels().outputs +
+         (down.quantised() ? down.operand_size() : 0);
 }
 
 void Mixture::sort(int64_t pairs) {
@@ -75,10 +75,9 @@ void Mixture::sort(int64_t pairs) {
 void Mixture::run(Worker& worker, Grid<float> x, int64_t rows, Grid<float> y) {
   const Matrix& down = down_.first();
   const int64_t count = chosen_.columns, pairs = rows * count, features = down.panels().inputs;
-  const bool quantised = down.panels().type == ElementType::kFp8;
   float* const sorted = workspace_;  // the inputs, and later the results
   float* const inner = sorted + pairs * x.columns;
-  float* const operand = quantised ? inner + pairs * features : inner;
+  float* const operand = down.quantised() ? inner + pairs * features : inner;
 
   worker.for_each(1, [&](int64_t) {
     sort(pairs);
@@ -89,7 +88,7 @@ void Mixture::run(Worker& worker, Grid<float> x, int64_t rows, Grid<float> y) {
     std::copy_n(x.row(pair / count), x.columns, sorted + places_[pair] * x.columns);
   });
   gate_up_.run(worker);
-  if (quantised) {
+  if (down.quantised()) {
     worker.for_each(pairs, [&](int64_t place) {
       down.device().kernels().quantise_operand(inner + place * features, features,
                                                operand + place * down.operand_size());

@@ -27,8 +27,7 @@ void Program::use(Grid<float> buffer, int64_t columns) {
 void Program::use(const Matrix& matrix) const {
   require(&matrix.device() == &device_, "the matrix was packed for another device");
   require(matrix.panels().data, "the matrix has no storage");
-  require(matrix.panels().type != ElementType::kFp8 || matrix.panels().scales,
-          "the matrix has no scales");
+  require(!matrix.quantised() || matrix.panels().scales, "the matrix has no scales");
 }
 
 void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {

@@ -45,7 +45,8 @@ class NoiseLedger:
         key = digest(prompt)
         # The first epoch is the version, so that a resumed run does not start its noise over.
         visit = self._visits.pop(key, None) or _Visit(version, epoch=version)
-        if visit.version != version and visit.samples % group_size == 0:  # no sibling is to come
+        may_have_siblings = visit.samples % group_size and version == visit.version + 1
+        if visit.version != version and not may_have_siblings:
             visit = _Visit(version, visit.epoch + 1)
         self._visits[key] = visit
         if len(self._visits) > _MOST_PROMPTS:

@@ -23,6 +23,7 @@ class _Origin(NamedTuple):
 
     prompt_length: int
     noise: Noise
+    version: int  # of the weights when it was last asked for
 
 
 @dataclass
@@ -42,8 +43,8 @@ class Server:
         self._gathering: dict[tuple[int, str], _Siblings] = {}
         self._interrupted: dict[int, list[_Origin]] = {}  # by the tokens so far
         self._holds: set[str] = set()
-        self._open = asyncio.Event()
-        self._open.set()
+        self._changed = asyncio.Event()
+        self._rejecting = False
         self._update: AsyncWeightUpdate | None = None
         self._counts = Counter(groups=0, rollouts=0, reused_tokens=0, resumed_rollouts=0)
 
@@ -54,8 +55,10 @@ class Server:
         async def gather_and_run(siblings: _Siblings) -> list[Rollout]:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(siblings.complete.wait(), _SIBLING_SECONDS)
-            await self._until_open()
+            admitted = await self._admitted()
             del self._gathering[key]
+            if not admitted:
+                return _rejected(siblings.count)
             runs = _runs(self._origins(tokens, siblings.count, group_size))
             groups = await asyncio.gather(*(self._run(tokens, sampling, *run) for run in runs))
             return [rollout for group in groups for rollout in group]
@@ -73,18 +76,24 @@ class Server:
             self.unfinished -= 1
 
     def pause(self) -> None:
-        self._hold("paused")
+        self._holds.add("paused")
 
     def resume(self) -> None:
+        self._rejecting = False
         self._release("paused")
 
-    async def abort(self) -> None:
-        """Pauses, and returns what each request has. Sent again with that, it goes on as it was."""
+    async def abort(self, reject: bool = False) -> None:
+        """Pauses, and returns what each request has. Sent again with that, it goes on as it was.
+
+        With `reject`, those that wait or come later return at once, to be sent elsewhere.
+        """
         self.pause()
+        self._rejecting = reject
+        self._changed.set()
         await self.engine.abort_all()
 
     async def sleep(self, level: int) -> None:
-        self._hold("asleep")
+        self._holds.add("asleep")
         await self.engine.sleep(level)
 
     async def wake(self) -> None:
@@ -108,15 +117,20 @@ class Server:
         return {"version": self.engine.version, **self._counts, **asdict(await self.engine.stats())}
 
     def _origins(self, tokens: list[int], count: int, group_size: int) -> list[_Origin]:
-        key = digest(tokens)
-        waiting = sorted(self._interrupted.pop(key, ()))
+        key, version = digest(tokens), self.engine.version
+        # One without tokens that was not sent again soon must not pass for the next epoch's.
+        waiting = sorted(
+            origin
+            for origin in self._interrupted.pop(key, ())
+            if origin.prompt_length < len(tokens) or origin.version + 1 >= version
+        )
         origins = waiting[:count]
         if waiting[count:]:
             self._interrupted[key] = waiting[count:]
         self._counts["resumed_rollouts"] += sum(o.prompt_length < len(tokens) for o in origins)
         for _ in range(count - len(origins)):
-            noise = self._ledger.take(tokens, 1, self.engine.version, group_size)
-            origins.append(_Origin(len(tokens), noise))
+            noise = self._ledger.take(tokens, 1, version, group_size)
+            origins.append(_Origin(len(tokens), noise, version))
         return origins
 
     async def _run(
@@ -127,35 +141,40 @@ class Server:
         keywords |= sampling | self._ledger.keywords(first.noise)
         if keywords.get("max_new_tokens"):
             keywords["max_new_tokens"] += len(prefix)
-        await self._until_open()
+        if not await self._admitted():
+            return _rejected(n)
         group = await self.engine.generate_group(prompt, **keywords)
         self._counts.update(groups=1, rollouts=n, reused_tokens=sum(r.reused_tokens for r in group))
-        for rollout in (r for r in group if r.finish_reason == "aborted"):
-            origin = first._replace(noise=first.noise._replace(first_index=rollout.index))
+        for rollout in (r for r in group if r.finish_reason == "aborted" and not self._rejecting):
+            noise = first.noise._replace(first_index=rollout.index)
+            origin = _Origin(first.prompt_length, noise, self.engine.version)
             self._interrupted.setdefault(digest(tokens + rollout.token_ids), []).append(origin)
             if len(self._interrupted) > _MOST_INTERRUPTED:
                 del self._interrupted[next(iter(self._interrupted))]
         return group.rollouts
 
-    def _hold(self, reason: str) -> None:
-        self._holds.add(reason)
-        self._open.clear()
-
     def _release(self, reason: str) -> None:
         self._holds.discard(reason)
-        if not self._holds:
-            self._open.set()
+        self._changed.set()
 
-    async def _until_open(self) -> None:
-        while self._holds:
-            await self._open.wait()
+    async def _admitted(self) -> bool:
+        while self._holds and not self._rejecting:
+            self._changed.clear()
+            await self._changed.wait()
+        return not self._rejecting
+
+
+def _rejected(count: int) -> list[Rollout]:
+    lists = ("token_ids", "logprobs", "raw_logprobs", "tempered_logprobs", "versions")
+    nothing: dict[str, Any] = {name: [] for name in lists}
+    return [Rollout(**nothing, text="", finish_reason="aborted", index=0)] * count
 
 
 def _runs(origins: list[_Origin]) -> Iterator[tuple[_Origin, int]]:
     """The first and the length of each run of consecutive indices, which is one group."""
 
     def start_of_run(numbered: tuple[int, _Origin]) -> tuple[int, ...]:
-        place, (prompt_length, noise) = numbered
+        place, (prompt_length, noise, _) = numbered
         return prompt_length, noise.seed, noise.epoch, noise.first_index - place
 
     for _, numbered in groupby(enumerate(origins), start_of_run):

@@ -14,8 +14,8 @@ from rollout_engine.cli.arguments import ENGINE, EPISODE_SAMPLING, HOGWILD, give
 from rollout_engine.cli.destination import Destination
 from rollout_engine.cli.errors import InputError
 from rollout_engine.cli.render import harmless
-from rollout_engine.config import HogwildOptions
 from rollout_engine.errors import PromptError
+from rollout_engine.hogwild.options import HogwildOptions
 
 _GUTTER, _NARROWEST = " | ", 16
 _REDRAW_SECONDS = 0.05

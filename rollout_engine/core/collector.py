@@ -27,7 +27,7 @@ class Entry:
     group: Group | None = None
 
     def staleness(self, version: int) -> int:
-        seen = {v for sequence in self.request.sequences for v in sequence.earlier_versions}
+        seen = set[int]().union(*(s.earlier_versions for s in self.request.sequences))
         return max((abs(version - v) for v in seen), default=0)
 
     def is_due(self, version: int) -> bool:
@@ -56,6 +56,14 @@ class Collector:
     def replace(self, entries: list[Entry]) -> None:
         self._endings = count(1 + max((entry.end_order or 0 for entry in entries), default=0))
         self.entries = entries  # in order of arrival
+
+    def prepare_lanes(self, lenient: bool) -> None:
+        """Pending groups are outside the loop, but lenience must not give their lanes away."""
+        history = self._loop.history
+        if self._loop.idle:
+            history.free_lanes()
+        for request in (entry.request for entry in self.entries) if lenient else ():
+            history.hold_lane(request.prompt, request.indices.start, request.lane)
 
     def select(
         self,

@@ -8,7 +8,13 @@ from typing import Any
 
 import ray
 import torch
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import (
+    NodeDiedError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayTaskError,
+)
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.leases import Orders, Report
@@ -110,7 +116,7 @@ class Fleet:
             if not isinstance(error.cause, EngineStateError) or len(self.living) == 1:
                 raise error.cause from error
             death: Exception = error.cause  # it lost a rank, or its memory
-        except RayActorError as error:
+        except (RayActorError, OutOfMemoryError, NodeDiedError, ObjectLostError) as error:
             death = error
         member.alive = False
         ray.kill(member.actor)

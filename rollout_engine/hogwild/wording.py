@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rollout_engine.config import HogwildOptions
+from rollout_engine.hogwild.options import HogwildOptions
 
 _DEFAULTS = {
     "preamble": (

@@ -1,7 +1,7 @@
 """The kernels in plain torch: slow, short, and not batch-invariant. The others are tested on it."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from rollout_engine.kernels.protocol import (
     HeadNorm,
     Matrix,
     Memory,
+    Operations,
     RowFunction,
 )
 from rollout_engine.kernels.rounding import rounded
@@ -171,10 +172,7 @@ class ReferenceKernels:
         gate_up: Sequence[Matrix],
         down: Sequence[Matrix],
     ) -> Tensor:
-        def expert(index: int, rows: Tensor) -> Tensor:
-            return self.linear(self.linear(rows, gate_up[index]), down[index])
-
-        return mix_in_turn(expert, x, chosen, weights)
+        return mix_in_turn(partial(expert_result, self, gate_up, down), x, chosen, weights)
 
     def add_rms_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
@@ -221,6 +219,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def expert_weights(chosen: Tensor, normalise: bool, scores: Tensor) -> Tensor:
     weights = scores.softmax(1).gather(1, chosen.long())
     return weights / weights.sum(1, keepdim=True) if normalise else weights
+
+
+def expert_result(
+    kernels: Operations, gate_up: Sequence[Matrix], down: Sequence[Matrix], index: int, x: Tensor
+) -> Tensor:
+    return kernels.linear(kernels.linear_operand(x, gate_up[index]), down[index])
 
 
 def mix_in_turn(

@@ -1,5 +1,6 @@
 """Gathers the tensors of one weight update, and checks that they are exactly the model's."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -111,6 +112,8 @@ class Intake:
         return list(pieces)
 
     def _check(self, known: str, name: str, stored: StoredTensor) -> None:
+        if is_factor(known) and re.search(r"\.(experts|gate)\.lora_", known):
+            raise WeightError(f"{name} adapts packed experts or a router; pass the module itself")
         if known in self._tensors:
             raise WeightError(f"{known} comes twice in the update, the second time as {name}")
         if not (is_factor(known) or is_scale(known)):

@@ -1,8 +1,14 @@
 """Reads a trainer's module through its wrappers, and leaves it as it is."""
 
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import chain, product
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.nn import Module
 
 from rollout_engine.errors import WeightError
@@ -36,6 +42,7 @@ def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor
     if live:
         _refuse_copies(module, state)
     scales: dict[tuple[str, str | None], float] = {}
+    deltas: defaultdict[str, list[Callable[[], Tensor]]] = defaultdict(list)
     for path, layer in module.named_modules(remove_duplicate=False):
         # A wrapper hands attributes through, so ask for the children that only PEFT's layers have.
         children = dict(layer.named_children())
@@ -43,12 +50,10 @@ def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor
             raise WeightError(
                 f"{unwrapped(path)} has PEFT's trainable tokens, which are not supported"
             )
-        if "base_layer" in children and hasattr(layer, "parameter_name") and not layer.merged:
-            raise WeightError(
-                f"{unwrapped(path)} has LoRA on target_parameters, as on packed experts; call "
-                "merge_adapter() before the update"
-            )
-        if "base_layer" in children:
+        if "base_layer" in children and hasattr(layer, "parameter_name"):
+            adapted = f"{unwrapped(path)}.{layer.parameter_name}"
+            deltas[adapted] += _take_parameter_adapters(state, unwrapped(path), layer)
+        elif "base_layer" in children:
             scales |= _keep_active_adapters(state, unwrapped(path), layer)
         elif "modules_to_save" in children:
             _keep_active_copy(state, unwrapped(path), layer)
@@ -56,7 +61,10 @@ def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor
     tensors: dict[str, StoredTensor] = {}
     for name, tensor in state.items():
         if (known := checkpoint_name(name)) is not None:
-            tensors.update(unpacked(known, StoredTensor.of(name, tensor, live)))
+            stored = StoredTensor.of(name, tensor, live)
+            if own := deltas.get(name):
+                stored = replace(stored, read=partial(_with_deltas, stored, own, live), merged=True)
+            tensors.update(unpacked(known, stored))
     merge_scales(tensors)
     merge_adapters(tensors, lambda adapter, _: scales[adapter.layer, adapter.name])
     return tensors
@@ -76,9 +84,7 @@ def _keep_active_adapters(
     state: dict[str, Any], path: str, layer: Any
 ) -> dict[tuple[str, str | None], float]:
     """Drops the tensors of adapters that are off or already merged. Returns the others' scales."""
-    if layer.merged and layer.disable_adapters:
-        raise WeightError(f"{path} has adapters that are merged but disabled; unmerge them first")
-    active = [] if layer.merged or layer.disable_adapters else layer.active_adapters
+    active = _unmerged_adapters(path, layer)
     if active and (not hasattr(layer, "lora_A") or set(active) & set(_variants(layer))):
         raise WeightError(
             f"{path} has an adapter other than plain LoRA; call merge_adapter() before the update"
@@ -88,6 +94,31 @@ def _keep_active_adapters(
         if len(parts) > 1 and parts[1] not in active:
             state.pop(".".join([path, *parts]), None)
     return {(path, name): layer.scaling[name] for name in active if name in layer.scaling}
+
+
+def _take_parameter_adapters(
+    state: dict[str, Any], path: str, layer: Any
+) -> list[Callable[[], Tensor]]:
+    """LoRA on `target_parameters`, as on packed experts. Only PEFT knows its factors' layout."""
+    for factor, name in product("AB", layer.lora_A):
+        state.pop(f"{path}.lora_{factor}.{name}.weight", None)
+    active = (name for name in _unmerged_adapters(path, layer) if name in layer.lora_A)
+    return [partial(layer.get_delta_weight, name) for name in active]
+
+
+def _with_deltas(base: StoredTensor, deltas: list[Callable[[], Tensor]], live: bool) -> Tensor:
+    weight = base.read().float()
+    with (
+        torch.set_grad_enabled(live and torch.is_grad_enabled()),
+        torch.autocast(weight.device.type, enabled=False),
+    ):
+        return sum((StoredTensor.of("a LoRA delta", d(), live).read() for d in deltas), weight)
+
+
+def _unmerged_adapters(path: str, layer: Any) -> list[str]:
+    if layer.merged and layer.disable_adapters:
+        raise WeightError(f"{path} has adapters that are merged but disabled; unmerge them first")
+    return [] if layer.merged or layer.disable_adapters else list(layer.active_adapters)
 
 
 def _variants(layer: Any) -> list[str]:

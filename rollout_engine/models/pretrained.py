@@ -21,6 +21,7 @@ from rollout_engine.validation import wrong_type
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _DOWNLOADS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+_MOST_RESIDENT_BYTES = 64 << 20
 _DTYPES = {
     "F64": "float64",
     "F32": "float32",
@@ -80,6 +81,8 @@ def _read_config(folder: Path) -> Any:
         # Saved by transformers 5 and read by 4, which would quietly use the default rope.
         config.rope_scaling = stored["rope_parameters"]
         config.rope_theta = stored["rope_parameters"].get("rope_theta", config.rope_theta)
+    if "num_local_experts" in stored:  # likewise
+        config.num_experts = stored["num_local_experts"]
     return config
 
 
@@ -104,19 +107,30 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors = {}
+    tensors, reader = {}, _Reader()
     for path in _weight_files(folder):
         with _failing_as(f"{path} is missing, truncated or damaged"), safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 (not iterable)
                 header = file.get_slice(name)
                 dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
-                read = partial(_read_tensor, path, name)
+                read = partial(reader.read, path, name)
                 tensors[name] = StoredTensor(tuple(header.get_shape()), dtype, read)
     return tensors
 
 
-def _read_tensor(path: Path, name: str) -> Tensor:
-    # Opened anew for each tensor: an open file keeps what was read from it resident.
-    with _failing_as(f"cannot read {name} from {path}"), safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
+class _Reader:
+    """An open file keeps what was read from it resident, but opening it parses a long header."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Any] = {}
+        self._resident_bytes = 0
+
+    def read(self, path: Path, name: str) -> Tensor:
+        with _failing_as(f"cannot read {name} from {path}"):
+            if path not in self._files:
+                self._files[path] = safe_open(path, "pt")
+            tensor: Tensor = self._files[path].get_tensor(name)
+        self._resident_bytes += tensor.nbytes
+        if self._resident_bytes > _MOST_RESIDENT_BYTES:
+            self._files, self._resident_bytes = {}, 0
         return tensor

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from rollout_engine import storage
-from rollout_engine.config import MAX_GROUP_SIZE, MAX_ROLLOUTS_PER_CALL, AllocatorSettings
+from rollout_engine.config import MAX_GROUP_SIZE, MAX_ROLLOUTS_PER_CALL
 from rollout_engine.errors import ArgumentError
 from rollout_engine.pruning.rewards import reward
+from rollout_engine.pruning.settings import AllocatorSettings
 from rollout_engine.validation import integer, items, one_for_each, wrong_type
 
 _KIND, _FORMAT_VERSION = "rollout_engine allocator", 1

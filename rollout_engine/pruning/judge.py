@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout_engine.config import PrunerSettings
 from rollout_engine.kernels.noise import PRUNING_STREAM, position_uniforms
 from rollout_engine.pruning import calibration
 from rollout_engine.pruning.head import Features, Head
+from rollout_engine.pruning.settings import PrunerSettings
 from rollout_engine.pruning.survival import Floats, survival_probabilities, systematic_sample
 
 _LEAST_SURVIVORS = 2  # or a group has no advantages

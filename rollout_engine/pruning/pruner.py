@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from rollout_engine import storage
-from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, PrunerSettings
+from rollout_engine.config import MAX_ROLLOUTS_PER_CALL
 from rollout_engine.errors import ArgumentError
 from rollout_engine.outputs import Group
 from rollout_engine.pruning import calibration
 from rollout_engine.pruning.head import Features, Head
 from rollout_engine.pruning.judge import Judge
 from rollout_engine.pruning.rewards import rewards_of
+from rollout_engine.pruning.settings import PrunerSettings
 from rollout_engine.pruning.survival import Floats
 from rollout_engine.validation import items, one_for_each
 

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, SamplingParams
-from rollout_engine.errors import ArgumentError, ArgumentTypeError, PromptError
+from rollout_engine.errors import ArgumentError, about_prompt
 from rollout_engine.validation import is_list, items, one_for_each, wrong_type
 
 _PER_PROMPT = ("n", "seed", "max_new_tokens")
@@ -38,10 +38,8 @@ def split_params(
     common = SamplingParams.from_keywords({k: v for k, v in keywords.items() if k not in lists})
     per_prompt = [common] * prompts
     for index, row in enumerate(zip(*lists.values(), strict=True)):
-        try:
+        with about_prompt(index):
             per_prompt[index] = replace(common, **dict(zip(lists, row, strict=True)))
-        except (ArgumentError, ArgumentTypeError) as error:
-            raise PromptError(index, str(error)) from None
     _check_total(sum(params.n for params in per_prompt))
     return common, per_prompt
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, HogwildOptions, SamplingParams, Text
-from rollout_engine.errors import ArgumentError, ArgumentTypeError, PromptError
+from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, CollectOptions, SamplingParams
+from rollout_engine.errors import ArgumentError, about_prompt
+from rollout_engine.hogwild.options import HogwildOptions, Text
 from rollout_engine.hogwild.team import FIRST_WORKER, Design, Team, Tokens, write_limit
 from rollout_engine.hogwild.wording import fill, with_wording
 from rollout_engine.kernels.layout import PAGE_SIZE, Ints
@@ -62,6 +63,8 @@ class EpisodeReception:
         for name in ("prefix", "lenience", "pruner"):
             if keywords.get(name) is not None:
                 raise ArgumentError(f"{name} does not apply to Hogwild! episodes")
+        if given := keywords.keys() & CollectOptions.field_names():
+            raise ArgumentError(f"collect's {min(given)} does not apply to Hogwild! episodes")
         if reception.capacity.route_shape:
             raise ArgumentError("routed_experts does not apply to Hogwild! episodes")
         own = HogwildOptions.field_names()
@@ -92,11 +95,9 @@ class EpisodeReception:
             )
         checked = []
         for index, prompt in enumerate(listed):
-            try:
+            with about_prompt(index):
                 ids = self._encode_prompt(prompt)
                 checked.append((ids, *self._sizes(len(ids))))
-            except (ArgumentError, ArgumentTypeError) as error:
-                raise PromptError(index, str(error)) from error.__cause__
         seed = self._reception.fresh_seed() if params.seed is None else params.seed
         started, requests = Counter[bytes](), list[EpisodeRequest]()
         for ids, *sizes in checked:
@@ -163,13 +164,15 @@ class EpisodeReception:
     def _encode_prompt(self, prompt: Any) -> Ints:
         """The preamble follows it: in a chat, within the last message."""
         vocabulary, context = self._vocabulary, self._reception.capacity.context
-        ids, preamble = encode_prompt(prompt, vocabulary, context), self._options.preamble
-        last = prompt[-1] if isinstance(prompt, list | tuple) else None
+        preamble = self._options.preamble
+        last = prompt[-1] if isinstance(prompt, list | tuple) and prompt else None
         if isinstance(preamble, str) and isinstance(last, Mapping):
             if not isinstance(content := last.get("content"), str):
+                encode_prompt(prompt, vocabulary, context)  # a malformed chat is reported first
                 raise ArgumentError("the preamble joins the last message, which must be text")
             content += fill(preamble, workers=self._options.workers)
             return encode_prompt([*prompt[:-1], {**last, "content": content}], vocabulary, context)
+        ids = encode_prompt(prompt, vocabulary, context)
         return np.concatenate([ids, np.array(self._encode("preamble", preamble), np.int32)])
 
     def _make_design(self) -> Design:

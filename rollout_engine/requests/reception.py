@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollout_engine.config import SamplingParams
-from rollout_engine.errors import ArgumentError, ArgumentTypeError, PromptError, warn
+from rollout_engine.errors import ArgumentError, PromptError, about_prompt, warn
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.pruning.judge import Judge
 from rollout_engine.pruning.pruner import Pruner
@@ -84,10 +84,8 @@ class Reception:
     def check(self, index: int, prompt: Any, limit: int | None, prefix: int) -> tuple[Ints, int]:
         """The prompt's ids, and the most tokens that its completions may have."""
         context, pool_tokens = self.capacity.context, self.capacity.pool_tokens
-        try:
+        with about_prompt(index):
             ids = encode_prompt(prompt, self.vocabulary, context)
-        except (ArgumentError, ArgumentTypeError) as error:
-            raise PromptError(index, str(error)) from error.__cause__
         budget = min(limit or context, context - len(ids))
         if prefix > budget:
             raise PromptError(

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rollout_engine.config import SamplingParams
-from rollout_engine.errors import ArgumentError, ArgumentTypeError, PromptError
+from rollout_engine.errors import ArgumentError, about_prompt
 from rollout_engine.requests.arguments import as_list
 from rollout_engine.requests.prompts import checked_ids, encode_prompt, unbatched
 from rollout_engine.requests.reception import Capacity
@@ -35,10 +35,8 @@ class ScoreCall:
             raise ArgumentError(f"got {len(completions)} completions for {len(listed)} prompts")
         self.groups: list[list[Sequence]] = []
         for index, pair in enumerate(zip(listed, completions, strict=True)):
-            try:
+            with about_prompt(index):
                 self.groups.append([self._sequence(*pair)])
-            except (ArgumentError, ArgumentTypeError) as error:
-                raise PromptError(index, str(error)) from error.__cause__
 
     def unfinished_siblings(self) -> list[list[Sequence]]:
         """Gathered by prompt, so that each finds its pages in the cache."""

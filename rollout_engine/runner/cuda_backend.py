@@ -45,7 +45,7 @@ def cuda_kernels(
     target: Target, config: EngineConfig, dtype: torch.dtype, rows: int
 ) -> CudaKernels:
     """For weights of `dtype`, and steps of up to `rows`."""
-    kv_dtype = cache_dtype(config, unquantised_dtype(dtype))
+    kv_dtype = _kv_dtype(config, dtype)
     for option, chosen in (("dtype", dtype), ("kv_dtype", kv_dtype)):
         if chosen == FP8 and not target.has_fp8:
             raise ArgumentError(
@@ -69,7 +69,7 @@ class CudaBackend:
             )
         target = self._target = open_target(device)
         self._graphs = config.cuda_graphs
-        kv_dtype = cache_dtype(config, unquantised_dtype(blueprint.dtype))
+        kv_dtype = _kv_dtype(config, blueprint.dtype)
 
         free, total = target.free_and_total_bytes()
         shape = spec.cache_shape
@@ -95,6 +95,10 @@ class CudaBackend:
         if not INTERPRETED:  # where it would take minutes
             runner.capture_all(limits.max_step_tokens)
         return runner
+
+
+def _kv_dtype(config: EngineConfig, weights: torch.dtype) -> torch.dtype:
+    return cache_dtype(config, unquantised_dtype(weights))
 
 
 def _step_bytes(spec: ModelSpec, tokens: int) -> int:

@@ -9,6 +9,7 @@ from rollout_engine.errors import ArgumentError
 from rollout_engine.host import usable_memory
 from rollout_engine.kernels.dtypes import named_dtype
 from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
+from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.scheduling.limits import Limits
 
@@ -84,7 +85,9 @@ def context_length(config: EngineConfig, spec: ModelSpec) -> int:
     return config.max_model_len
 
 
-def scheduler_limits(config: EngineConfig, room: Room, spec: ModelSpec, context: int) -> Limits:
+def scheduler_limits(
+    config: EngineConfig, room: Room, blueprint: Blueprint, context: int
+) -> Limits:
     max_running = config.max_running or room.max_running
     most_tokens = room.free_bytes // room.token_bytes
     idle_tokens = config.prefix_cache_tokens
@@ -93,7 +96,7 @@ def scheduler_limits(config: EngineConfig, room: Room, spec: ModelSpec, context:
 
     if config.kv_cache_tokens is None:
         tokens = min(
-            int(config.memory_fraction * room.total_bytes) // room.token_bytes,
+            _allowed_bytes(config, room, blueprint) // room.token_bytes,
             most_tokens,
             2 * max_running * (context + PAGE_SIZE) + idle_tokens,  # more would never be touched
         )
@@ -112,8 +115,22 @@ def scheduler_limits(config: EngineConfig, room: Room, spec: ModelSpec, context:
         max_step_tokens=min(room.step_tokens_for(config), pages * PAGE_SIZE),
         chunk_tokens=config.chunk_tokens,
         swap_pages=_swap_pages(config, room, pages),
-        swap_from=_swap_from(room, spec),
+        swap_from=_swap_from(room, blueprint.spec),
     )
+
+
+def _allowed_bytes(config: EngineConfig, room: Room, blueprint: Blueprint) -> int:
+    allowed = int(config.memory_fraction * room.total_bytes)
+    if config.device_fraction is None:
+        return allowed
+    budget = int(config.device_fraction * room.total_bytes)
+    weights = blueprint.nbytes // config.tensor_parallel_size
+    if budget <= weights:
+        raise ArgumentError(
+            f"device_fraction={config.device_fraction:g}, a trainer's gpu_memory_utilization, is "
+            f"{budget / 2**30:.1f} GiB, but the weights alone take {weights / 2**30:.1f} GiB"
+        )
+    return min(allowed, budget - weights)
 
 
 def _swap_pages(config: EngineConfig, room: Room, pool_pages: int) -> int:

@@ -31,11 +31,10 @@ class EpisodeStep:
 class _Run:
     def __init__(self, host: Sequence, script: Script, blocks: Blocks) -> None:
         self.blocks = blocks
-        self.waiting = False  # for the draws of its last pass
         self._job, self._writers, self._drawn = host.job, script.writers, Counter[int]()
         self._passes = script.passes()
         [prompt] = next(self._passes).writes
-        self.upcoming: Pass | None = Pass((replace(prompt, tokens=prompt.tokens[host.length :]),))
+        self._expect(Pass((replace(prompt, tokens=prompt.tokens[host.length :]),)))
 
     def place(self, step: EpisodeStep, upcoming: Pass) -> None:
         last_rows = self.blocks.lay_out(upcoming, step.rows)
@@ -52,7 +51,12 @@ class _Run:
             self.advance()
 
     def advance(self) -> None:
-        self.upcoming, self.waiting = next(self._passes, None), False
+        self._expect(next(self._passes, None))
+
+    def _expect(self, upcoming: Pass | None) -> None:
+        self.upcoming = upcoming
+        self.waiting = False  # for the draws of its last pass
+        self.missing_pages = self.blocks.missing_pages(upcoming) if upcoming else 0
 
 
 class Episodes:
@@ -74,7 +78,7 @@ class Episodes:
 
     def missing_pages(self) -> int:
         """For one pass of each."""
-        return sum(r.blocks.missing_pages(r.upcoming) for r in self._runs.values() if r.upcoming)
+        return sum(run.missing_pages for run in self._runs.values())
 
     def reserved_rows(self, step_tokens: int) -> int:
         """For a pass of each that has its prompt: at least one, and else up to half of the step."""
@@ -122,7 +126,7 @@ class Episodes:
         fits = (
             len(step.rows.tokens) + _rows(upcoming) <= most_rows
             and step.reads + _reads(upcoming) <= MAX_SHIFTED_READS
-            and run.blocks.missing_pages(upcoming) <= self._pool.available
+            and run.missing_pages <= self._pool.available
         )
         if fits:
             run.place(step, upcoming)

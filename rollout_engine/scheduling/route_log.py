@@ -3,6 +3,8 @@
 So a prompt that was found in the cache, or prefilled by a sibling, has its routes too.
 """
 
+from copy import copy
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,7 +12,7 @@ from rollout_engine.kernels.layout import PAGE_SIZE, Ints
 from rollout_engine.scheduling.batch import Batch
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.plan import StepPlan
-from rollout_engine.scheduling.sequence import ROUTE, Sequence
+from rollout_engine.scheduling.sequence import ROUTE
 
 
 class RouteLog:
@@ -20,21 +22,23 @@ class RouteLog:
 
     def record(self, plan: StepPlan, routes: Ints, batch: Batch) -> None:
         """Once the step's tokens are appended. A record only grows, whatever is computed again."""
-        slots = self._store(plan, routes).reshape(-1)
+        pages, running = self._store(plan, routes), plan.drawing_slots
+        numbers, offsets = np.divmod(batch.computed[running] - 1, PAGE_SIZE)
+        newest = pages[batch.pages[running, numbers], offsets].tolist()
 
-        def extend(sequence: Sequence, holder: Sequence) -> None:
+        def catch_up(record: list[bytes], length: int, slot: int) -> None:
+            numbers, offsets = np.divmod(np.arange(len(record), length - 1), PAGE_SIZE)
+            record += pages[batch.pages[slot, numbers], offsets].tolist()
+
+        for sequence, route in zip(plan.drawers, newest, strict=False):
             assert sequence.routes is not None
-            numbers, offsets = np.divmod(
-                np.arange(len(sequence.routes), sequence.length - 1), PAGE_SIZE
-            )
-            own = batch.pages[holder.slot, numbers] * PAGE_SIZE + offsets
-            sequence.routes += slots[own].tolist()
-
-        for sequence in plan.drawers[: len(plan.drawing_slots)]:
-            extend(sequence, sequence)
+            if len(sequence.routes) == sequence.length - 2:
+                sequence.routes.append(route)
+            else:  # after a prompt or a draft
+                catch_up(sequence.routes, sequence.length, sequence.slot)
         for leader in plan.leaders:
             for follower in leader.followers or ():
-                extend(follower, leader)
+                follower.routes = copy(leader.routes)
 
     def _store(self, plan: StepPlan, routes: Ints) -> NDArray[np.void]:
         by_row = np.ascontiguousarray(routes.swapaxes(0, 1), ROUTE).reshape(routes.shape[1], -1)

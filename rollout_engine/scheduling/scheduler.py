@@ -195,23 +195,8 @@ class Scheduler:
             last = samples[len(samples.tokens) - written :]
             finished += self._residency.episodes.commit(plan.episodes, last)
 
-        for leader in plan.leaders:
-            self._fork(leader)
-        for sequence in finished:
-            if sequence.slot >= 0:
-                self._stop(sequence)
-            if self._ordering.finished(sequence):
-                self._queue.reorder(sequence.cohort)
-
-        self._unfinished -= len(finished)
-        self._tidy()
-        self.totals.forward_steps += 1
-        self.totals.prefill_tokens += plan.prefill_tokens
-        accepted = sum(draft.accepted for draft in plan.drafts)
-        self.totals.generated_tokens += len(drawers) + accepted + written
-        self.totals.drafted_tokens += drafted
-        self.totals.accepted_tokens += accepted
-        self.totals.verifications += len(plan.drafts)
+        self._retire(plan.leaders, finished)
+        self._count(plan)
         if self.drafter:
             self.drafter.committed()
         return finished
@@ -306,6 +291,26 @@ class Scheduler:
                 sequence.finish_reason = "length"
         self.totals.scored_tokens += first
         return [sequence for sequence, _ in scored if sequence.finish_reason]
+
+    def _retire(self, leaders: list[Sequence], finished: list[Sequence]) -> None:
+        for leader in leaders:
+            self._fork(leader)
+        for sequence in finished:
+            if sequence.slot >= 0:
+                self._stop(sequence)
+            if self._ordering.finished(sequence):
+                self._queue.reorder(sequence.cohort)
+        self._unfinished -= len(finished)
+        self._tidy()
+
+    def _count(self, plan: StepPlan) -> None:
+        self.totals.forward_steps += 1
+        self.totals.prefill_tokens += plan.prefill_tokens
+        accepted = sum(draft.accepted for draft in plan.drafts)
+        self.totals.generated_tokens += len(plan.drawers) + accepted + len(plan.episodes.drawers)
+        self.totals.drafted_tokens += sum(len(draft.tokens) for draft in plan.drafts)
+        self.totals.accepted_tokens += accepted
+        self.totals.verifications += len(plan.drafts)
 
     def _fork(self, leader: Sequence) -> None:
         """Queues the followers that their first token did not already finish."""

@@ -1,13 +1,14 @@
 """Routing and the fused experts: against `reference`, against plain products, in other batches."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.kernels.protocol import Kernels, Matrix
-from rollout_engine.kernels.reference import ReferenceKernels, mix_in_turn
+from rollout_engine.kernels.reference import ReferenceKernels, expert_result, mix_in_turn
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 
 
@@ -38,8 +39,7 @@ def experts(subject: Subject, dtype: torch.dtype) -> Figures:
 
     gate_up, down = (_filled(kernels, w, dtype, fused=False) for w in (first, second))
     in_turn = mix_in_turn(
-        lambda e, own: kernels.linear(kernels.linear_operand(own, gate_up[e]), down[e]),
-        *(on_device, chosen, weights),
+        partial(expert_result, kernels, gate_up, down), on_device, chosen, weights
     )
     require(in_turn.equal(y), "fusing changes no bit, which exact mode relies on")
     gate_up, down = (_filled(reference, w, dtype, fused=True) for w in (first, second))

@@ -6,7 +6,7 @@ So the decoder, which is written once, is also the trainer's forward pass. Gradi
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,13 @@ from torch.nn import functional
 from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.layout import Layout
 from rollout_engine.kernels.protocol import CacheShape, Combine, HeadNorm, Kernels, Matrix
-from rollout_engine.kernels.reference import expert_weights, mix_in_turn, rotate, split_heads
+from rollout_engine.kernels.reference import (
+    expert_result,
+    expert_weights,
+    mix_in_turn,
+    rotate,
+    split_heads,
+)
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.training.flows import Flow, Fp8Flow, PlainFlow
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
@@ -102,10 +108,11 @@ class Differentiable:
         gate_up: Sequence[Matrix],
         down: Sequence[Matrix],
     ) -> Tensor:
-        def expert(index: int, rows: Tensor) -> Tensor:
-            return self.linear(self.linear_operand(rows, gate_up[index]), down[index])
-
-        return mix_in_turn(expert, x, chosen, weights)
+        y = mix_in_turn(partial(expert_result, self, gate_up, down), x, chosen, weights)
+        # An exact zero puts idle experts in the graph: every rank must reduce the same gradients.
+        idle = set(range(len(down))) - set(chosen.unique().tolist())
+        matrices = (cast(LiveMatrix, half[e]) for e in sorted(idle) for half in (gate_up, down))
+        return y - sum(weight[:0].sum() for matrix in matrices for weight in matrix.parameters)
 
     def add_rms_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float

@@ -59,7 +59,8 @@ class PyNcclCommunicator:
 
 def install() -> None:
     modules: dict[str, dict[str, Any]] = {
-        "vllm": {"__version__": "0.11.0", "SamplingParams": SamplingParams},
+        # Below 0.16, OpenRLHF changes a setting of NCCL for vLLM's sake.
+        "vllm": {"__version__": "0.16.0", "SamplingParams": SamplingParams},
         "vllm.inputs": {"TokensPrompt": dict},
         "vllm.utils": {"random_uuid": lambda: uuid.uuid4().hex},
         "vllm.distributed": {},

@@ -130,7 +130,8 @@ def _settings_of(trainer: Any, options: dict[str, Any]) -> Settings:
         {
             "device": device if device.type == "cuda" else "cpu",
             "dtype": "fp8" if converted else computed_in,
-            "memory_fraction": args.vllm_gpu_memory_utilization,
+            "memory_fraction": 1,
+            "device_fraction": args.vllm_gpu_memory_utilization,
             "max_model_len": args.vllm_max_model_length,
             "tensor_parallel_size": args.vllm_tensor_parallel_size,
             "seed": args.seed,

@@ -29,6 +29,7 @@ def settings_of(rollout: Any, model: Any) -> Settings:
         | {
             f"rollout.quantization={rollout.quantization}": not known_format,
             f"rollout.logprobs_mode={rollout.logprobs_mode}": not known_mode,
+            "rollout.full_determinism": rollout.full_determinism,
             "rollout.prometheus": rollout.prometheus.enable,
             "model.mtp.enable_rollout": model.mtp.enable and model.mtp.enable_rollout,
             "LoRA without model.lora.merge=True": has_lora and not model.lora.get("merge"),
@@ -42,7 +43,8 @@ def settings_of(rollout: Any, model: Any) -> Settings:
     derived = {
         "dtype": "fp8" if fp8 else rollout.dtype,
         "tensor_parallel_size": rollout.tensor_model_parallel_size,
-        "memory_fraction": rollout.gpu_memory_utilization,
+        "memory_fraction": 1,
+        "device_fraction": rollout.gpu_memory_utilization,
         "max_model_len": rollout.max_model_len,
         "max_running": rollout.max_num_seqs,
         "cuda_graphs": not rollout.enforce_eager,

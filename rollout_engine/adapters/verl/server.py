@@ -16,7 +16,6 @@ from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
 class VerlServer:
     def __init__(self, config: Any, replica_rank: int, shares_devices: bool) -> None:
         self._config, self._rank, self._shares_devices = config, replica_rank, shares_devices
-        self._rejecting = False
 
     async def load(self, model: Any, settings: Settings) -> None:
         path = copy_to_local(model.path, use_shm=model.use_shm)
@@ -27,8 +26,6 @@ class VerlServer:
         self, request_id: str, prompt_ids: Any, sampling_params: dict[str, Any], **media: Any
     ) -> TokenOutput:
         refuse(media)
-        if self._rejecting:
-            return self._output([], [], "aborted")
         config, tokens, params = self._config, normalize_token_ids(prompt_ids), {**sampling_params}
         wants_logprobs = params.pop("logprobs", False)
         room = config.prompt_length + config.response_length - len(tokens)
@@ -38,16 +35,19 @@ class VerlServer:
         }
         rollout = await self._server.sample(tokens, defaults | sampling_keywords(params), config.n)
         raw = config.logprobs_mode == "raw_logprobs"
-        output = self._output(
-            rollout.token_ids,
-            (rollout.raw_logprobs if raw else rollout.logprobs) if wants_logprobs else None,
-            "aborted" if rollout.finish_reason == "aborted" else "completed",
-            *rollout.versions[-1:],
+        return TokenOutput(
+            token_ids=rollout.token_ids,
+            log_probs=(rollout.raw_logprobs if raw else rollout.logprobs)
+            if wants_logprobs
+            else None,
+            routed_experts=rollout.routed_experts,
+            stop_reason="aborted" if rollout.finish_reason == "aborted" else "completed",
+            extra_fields={"global_steps": (rollout.versions or [self._server.engine.version])[-1]},
         )
-        output.routed_experts = rollout.routed_experts
-        return output
 
     async def add_weights(self, bucket: Bucket, version: int | None) -> None:
+        if version is None:  # validation sends the same weights again
+            version = self._server.engine.version
         with bucket.opened() as tensors:
             await self._server.add_weights(tensors, bucket.last, version)
         if bucket.last and not self._config.disable_log_stats:
@@ -69,11 +69,9 @@ class VerlServer:
         await self._server.wake()
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
-        self._rejecting = reject_request
-        await self._server.abort()
+        await self._server.abort(reject_request)
 
     async def resume_generation(self) -> None:
-        self._rejecting = False
         self._server.resume()
 
     async def clear_kv_cache(self) -> None:
@@ -84,11 +82,3 @@ class VerlServer:
 
     async def stop_profile(self) -> None:
         """As `start_profile`."""
-
-    def _output(
-        self, tokens: list[int], logprobs: Any, reason: str, version: int | None = None
-    ) -> TokenOutput:
-        fields = {"global_steps": self._server.engine.version if version is None else version}
-        return TokenOutput(
-            token_ids=tokens, log_probs=logprobs, stop_reason=reason, extra_fields=fields
-        )

@@ -1,0 +1,65 @@
+"""The keywords of an episode, checked when they are made."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollout_engine.config import MAX_STOPS
+from rollout_engine.errors import ArgumentError
+from rollout_engine.validation import (
+    MAX_INT32,
+    Checked,
+    choice,
+    integer,
+    is_list,
+    token_ids,
+    wrong_type,
+)
+
+MAX_WORKERS = 64
+Text = str | Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HogwildOptions(Checked):
+    """The keywords of `generate_hogwild` beside those of sampling. docs/hogwild.md defines each."""
+
+    workers: int = 2
+    layout: str = "combined"
+    preamble: Text | None = None
+    others_header: Text | None = None
+    own_header: Text | None = None
+    label: Text | None = None
+    nudge: Text | None = None
+    nudge_every: int = 256
+    step_end_ids: Sequence[int] = ()
+    answer_pattern: str | None = None
+    answer_suffix: Text | None = None
+    answer_tokens: int = 16
+
+    def __post_init__(self) -> None:
+        self._check("workers", integer, 1, MAX_WORKERS)
+        self._check("layout", choice, ("combined", "contiguous", "interleaved"))
+        for name in ("preamble", "others_header", "own_header", "label", "nudge", "answer_suffix"):
+            self._check_optional(name, _text)
+        self._check("nudge_every", integer, 1, MAX_INT32)
+        self._check("step_end_ids", token_ids, MAX_STOPS)
+        self._check_optional("answer_pattern", _pattern)
+        self._check("answer_tokens", integer, 0, MAX_INT32)
+
+
+def _text(name: str, value: Any) -> Text:
+    if not isinstance(value, str) and not is_list(value):
+        raise wrong_type(name, "a string or a list of token ids", value)
+    return value if isinstance(value, str) else token_ids(name, value, 2**24)
+
+
+def _pattern(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, "a regular expression in a string", value)
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ArgumentError(f"{name} is no regular expression: {error}") from None
+    return value
