@@ -58,7 +58,8 @@ def parse(output):
 
 
 def without_pruner_fields(rollout):
-    return {k: v for k, v in vars(rollout).items() if k not in ("quality", "hidden_state")}
+    api_only = ("quality", "hidden_state", "routed_experts")
+    return {k: v for k, v in vars(rollout).items() if k not in api_only}
 
 
 def expected(prompts, groups):

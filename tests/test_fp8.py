@@ -198,7 +198,8 @@ def test_a_published_checkpoint_keeps_its_codes(blocky, tmp_path, config, suffix
     tensors = publish(blocky, tmp_path, config, suffix)
     engine = RolloutEngine.from_pretrained(tmp_path, backend="reference")
     assert engine.config.dtype == "fp8"
-    down, name = engine._state.holder.model.layers[0].down, "model.layers.0.mlp.down_proj.weight"
+    down = engine._state.holder.model.layers[0].mlp._down
+    name = "model.layers.0.mlp.down_proj.weight"
     assert down.weight.view(torch.uint8).equal(tensors[name].view(torch.uint8))
     assert down.scales.table.equal(tensors[name + suffix].float())
 

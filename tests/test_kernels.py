@@ -198,7 +198,7 @@ def test_a_capture_equals_eager_calls_and_reuses_its_buffers(cpu):
     assert len(addresses) == 2
     for rows in (40, 1, 7):
         x = randn(rows, 24, seed=rows)
-        assert torch.equal(replay(x), chain(x))
+        assert torch.equal(torch.from_numpy(replay(x.numpy())), chain(x))
 
 
 def test_a_capture_holds_its_weights_exactly_as_long_as_it_lives():

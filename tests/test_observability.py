@@ -1,7 +1,6 @@
 """Counters, logs, profiler ranges and the timeline."""
 
 import logging
-from contextlib import contextmanager
 
 import nvtx
 import pytest
@@ -9,6 +8,7 @@ from matplotlib.image import imread
 from tiny import drain, random_ids
 
 from rollout_engine import RolloutEngine
+from rollout_engine.profiling import phase
 
 pytestmark = pytest.mark.usefixtures("one_token_a_step")
 
@@ -43,22 +43,18 @@ def test_logging(model, caplog, capsys):
 
 
 def test_each_phase_has_a_range(model, monkeypatch):
-    ranges, annotate = [], nvtx.annotate
-
-    @contextmanager
-    def recorded(name, domain):
-        with annotate(name, domain=domain):
-            ranges.append(name)
-            yield
-
-    monkeypatch.setattr(nvtx, "annotate", recorded)
+    ranges, names = [], ["load", "prompts", "schedule", "forward", "sample", "commit", "results"]
+    names += ["sleep", "write weights", "wake"]
+    name_of, enter = {phase(name): name for name in names}, nvtx.annotate.__enter__
+    monkeypatch.setattr(
+        nvtx.annotate, "__enter__", lambda self: ranges.append(name_of[self]) or enter(self)
+    )
     engine = RolloutEngine.from_model(model)
     engine.generate_group(PROMPT, max_new_tokens=1)
     engine.sleep()
     engine.update_weights(model)
     engine.wake()
-    step = ["schedule", "forward", "sample", "commit"]
-    assert ranges == ["load", "prompts", *step, "results", "sleep", "write weights", "wake"]
+    assert ranges == names
 
 
 def test_the_timeline_has_a_bar_for_each_rollout(model, tmp_path):

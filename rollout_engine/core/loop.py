@@ -171,15 +171,14 @@ class Loop:
         if outcome.failed is not None:
             self._fail(outcome.failed)
             return
-        with phase("commit"):
-            halted = [s for s in outcome.drawers if s.halt_at != NEVER and s.halted]
-            pruned = self._review(outcome.finished, halted)
-            for observer in self.observers:
-                observer.advanced(outcome.drawers + pruned)
-            finished = outcome.finished + pruned
-            advanced = {sequence.job: self._jobs[sequence.job] for sequence in finished}
-            for sequence in finished:
-                advanced[sequence.job].unfinished -= 1
+        halted = [s for s in outcome.drawers if s.halt_at != NEVER and s.halted]
+        pruned = self._review(outcome.finished, halted) if outcome.finished or halted else []
+        for observer in self.observers:
+            observer.advanced(outcome.drawers + pruned)
+        finished = outcome.finished + pruned
+        advanced = {sequence.job: self._jobs[sequence.job] for sequence in finished}
+        for sequence in finished:
+            advanced[sequence.job].unfinished -= 1
         if self._watched:
             self._report_progress(outcome.drawn())
         for job in advanced.values():

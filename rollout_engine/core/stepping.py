@@ -72,7 +72,7 @@ def take_step(scheduler: Scheduler, runner: Runner) -> Outcome:
     with phase("schedule"):
         plan = scheduler.schedule()
     samples = runner.run(plan)
-    if (samples.tokens == INVALID_TOKEN).any():
+    if INVALID_TOKEN in samples.tokens.tolist():
         return Outcome(failed=_at_fault(plan, samples))
     with phase("commit"):
         return Outcome(plan.drawers, scheduler.commit(plan, samples), partial(_drawn, plan))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout_engine.kernels.fp8 import FP8, Operand
@@ -12,6 +14,7 @@ from rollout_engine.kernels.layout import Ints, Layout
 from rollout_engine.kernels.sampling import Draws, Samples
 
 RowFunction = Callable[[Tensor], Tensor]
+ArrayFunction = Callable[[NDArray[Any]], NDArray[np.float32]]
 Combine = Callable[[Tensor], None]  # changes its argument
 
 # "weights" is the matrices; "cache" is the KV pages and the buffers of captured functions.
@@ -149,7 +152,13 @@ class Kernels(Operations, Protocol):
 
 
 class HostKernels(Kernels, Protocol):
-    def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
+    """Its steps go from arrays to arrays: on cold caches, each call of torch takes 0.1 ms."""
+
+    def sample(
+        self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
+    ) -> None: ...
+
+    def capture(self, function: RowFunction, example: Tensor) -> ArrayFunction:
         """A faster `function` for inputs of up to len(example) rows.
 
         As with a CUDA graph, `function` may only call these kernels, and each result is valid

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -20,6 +22,7 @@ from rollout_engine.kernels.fp8 import (
 from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, pages_for
 from rollout_engine.kernels.noise import token_noise
 from rollout_engine.kernels.protocol import (
+    ArrayFunction,
     CacheShape,
     Combine,
     HeadNorm,
@@ -183,14 +186,17 @@ class ReferenceKernels:
 
     linear_operand, norm_operand = linear, add_rms_norm
 
-    def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
-        def in_fp32(x: Tensor) -> Tensor:
+    def capture(self, function: RowFunction, example: Tensor) -> ArrayFunction:
+        def in_fp32(x: NDArray[Any]) -> NDArray[np.float32]:
             with torch.autocast("cpu", enabled=False):  # the caller's trainer may have it on
-                return function(x)
+                return function(torch.from_numpy(x)).numpy()
 
         return in_fp32
 
-    def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
+    def sample(
+        self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
+    ) -> None:
+        logits = torch.as_tensor(logits, device="cpu")
         for row, draw in enumerate(draws.rows):
             scale = float(draw["inverse_temperature"])
             raw = logits[row].double().log_softmax(0)

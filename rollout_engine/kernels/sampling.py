@@ -9,6 +9,7 @@ from rollout_engine.kernels.layout import Ints, Records
 
 INVALID_TOKEN = -1  # drawn from logits that hold NaN or infinity
 LOGPROB_BYTES = 12  # of a row of Samples.logprobs
+_PACKED = np.dtype(f"V{LOGPROB_BYTES}")
 
 # One token to draw.
 DRAW = np.dtype(
@@ -52,17 +53,24 @@ class Samples:
     routes: Ints | None = None  # a runner's, for all rows, as `Decoder.new_routes` has them
 
     @classmethod
-    def empty(cls, draws: Draws) -> "Samples":
-        rows, top = len(draws.rows), draws.rows["top_logprobs"].max(initial=0)
+    def empty(
+        cls,
+        draws: Draws,
+        hidden_states: NDArray[np.float32] | None = None,
+        routes: Ints | None = None,
+    ) -> "Samples":
+        rows, top = len(draws.rows), max(draws.rows["top_logprobs"].tolist(), default=0)
         return cls(
             np.full(rows, INVALID_TOKEN, np.int32),
             np.zeros((rows, 3), np.float32),
             np.full((rows, top), INVALID_TOKEN, np.int32),
             np.zeros((rows, top), np.float32),
+            hidden_states,
+            routes,
         )
 
     def packed_logprobs(self) -> list[bytes]:
-        rows: list[bytes] = self.logprobs.view(f"V{LOGPROB_BYTES}").ravel().tolist()
+        rows: list[bytes] = self.logprobs.view(_PACKED).ravel().tolist()
         return rows
 
     def top_of(self, row: int) -> dict[int, float]:

@@ -1,7 +1,6 @@
 """From a plan to samples on a GPU: one copy in, a graph for each size of step, and one wait."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -65,10 +64,9 @@ class GraphRunner:
             # After an exception too, or the next step would overwrite a copy in flight.
             with phase("wait"):
                 self._target.wait()
-        samples = Samples.empty(plan.draws)
+        samples = Samples.empty(plan.draws, watched[0].numpy() if watched else None, routes.numpy())
         unpack_results(results.numpy(), plan.draws.rows, samples)
-        states = watched[0].numpy() if watched else None
-        return replace(samples, hidden_states=states, routes=routes.numpy())
+        return samples
 
     @torch.inference_mode(False)
     def capture_all(self, most_rows: int) -> None:

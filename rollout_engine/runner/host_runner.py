@@ -6,7 +6,7 @@ import torch
 
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import HostKernels
-from rollout_engine.kernels.sampling import Samples
+from rollout_engine.kernels.sampling import Draws, Samples
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
 from rollout_engine.scheduling.limits import Limits
@@ -40,22 +40,25 @@ class HostRunner:
         self._logits = kernels.capture(model.logits, hidden)
 
     def run(self, plan: StepPlan) -> Samples:
+        # Both native calls leave the caches cold, so as little as possible happens between them.
+        draws = plan.draws
+        samples = Samples.empty(draws, routes=self._routes[:, : len(plan.tokens)])
+        parts = (slice(row, row + _LOGIT_ROWS) for row in range(0, len(draws.rows), _LOGIT_ROWS))
+        chunks = [
+            (plan.sample_rows[p], Draws(draws.rows[p], draws.history, draws.banned), samples[p])
+            for p in parts
+        ]
         with phase("forward"):
             for moves in plan.page_moves(self._pool_pages):
                 self._cache.copy_pages(moves)
             if len(plan.key_moves):
                 self._cache.move_keys(plan.key_moves)
             self._cache.plan(plan.layout)
-            hidden = self._forward(torch.from_numpy(plan.tokens))
+            hidden = self._forward(plan.tokens)
         with phase("sample"):
-            return self._sample(hidden, plan)
-
-    def _sample(self, hidden: torch.Tensor, plan: StepPlan) -> Samples:
-        samples = Samples.empty(plan.draws)
-        for start in range(0, len(plan.sample_rows), _LOGIT_ROWS):
-            part = slice(start, start + _LOGIT_ROWS)
-            logits = self._logits(hidden.index_select(0, torch.from_numpy(plan.sample_rows[part])))
-            draws = replace(plan.draws, rows=plan.draws.rows[part])
-            self._kernels.sample(logits, draws, self._always_banned, samples[part])
-        states = hidden.numpy()[plan.watched_rows] if len(plan.watched_rows) else None
-        return replace(samples, hidden_states=states, routes=self._routes[:, : len(hidden)])
+            for rows, own_draws, own_samples in chunks:
+                logits = self._logits(hidden.take(rows, axis=0))
+                self._kernels.sample(logits, own_draws, self._always_banned, own_samples)
+        if len(plan.watched_rows):
+            return replace(samples, hidden_states=hidden[plan.watched_rows])
+        return samples

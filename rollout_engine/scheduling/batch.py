@@ -25,7 +25,9 @@ class Batch:
 
     def __init__(self) -> None:
         self.sequences: list[Sequence] = []  # by rank, which keeps siblings together
+        self.roster = 0  # changes whenever they do
         self._order = array("i")
+        self._as_array: tuple[int, Slots] = 0, np.zeros(0, np.intp)
         self._free_slots: list[int] = []
 
         self.tokens: Ints = np.zeros((0, 0), np.int32)
@@ -47,8 +49,10 @@ class Batch:
 
     @property
     def order(self) -> Slots:
-        """The slots of `sequences`."""
-        return np.array(self._order, np.intp)
+        """The slots of `sequences`. Read-only."""
+        if self._as_array[0] != self.roster:
+            self._as_array = self.roster, np.array(self._order, np.intp)
+        return self._as_array[1]
 
     def add(self, sequence: Sequence, pages: list[int], computed: int) -> None:
         if not self._free_slots:
@@ -58,6 +62,7 @@ class Batch:
         place = bisect_left(self.sequences, sequence.rank, key=_rank_of)
         self.sequences.insert(place, sequence)
         self._order.insert(place, slot)
+        self.roster += 1
 
         self.tokens[slot, : sequence.length] = sequence.tokens()
         self.pages[slot, : len(pages)] = pages
@@ -78,6 +83,7 @@ class Batch:
     def remove(self, sequence: Sequence) -> None:
         place = bisect_left(self.sequences, sequence.rank, key=_rank_of)
         del self.sequences[place], self._order[place]
+        self.roster += 1
         self._free_slots.append(sequence.slot)
         sequence.slot = -1
 
@@ -104,8 +110,9 @@ class Batch:
         self.page_count[slots] += 1
 
     def append_tokens(self, slots: Slots, tokens: Ints) -> None:
-        self.tokens[slots, self.length[slots]] = tokens
-        self.length[slots] += 1
+        length = self.length[slots]
+        self.tokens[slots, length] = tokens
+        self.length[slots] = length + 1
 
     def add_draft(self, sequence: Sequence, tokens: list[int], pages: list[int]) -> None:
         """Behind its known tokens, where penalties find them too."""

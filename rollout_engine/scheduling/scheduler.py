@@ -11,7 +11,7 @@ from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.outputs import FinishReason, Stats
 from rollout_engine.scheduling.batch import Batch
-from rollout_engine.scheduling.drafts import Drafter
+from rollout_engine.scheduling.drafts import Draft, Drafter
 from rollout_engine.scheduling.episode_plan import with_episodes
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.ordering import Arrival, Ordering
@@ -20,7 +20,8 @@ from rollout_engine.scheduling.queue import Queue
 from rollout_engine.scheduling.residency import Residency
 from rollout_engine.scheduling.route_log import RouteLog
 from rollout_engine.scheduling.sequence import UNQUEUED, Cohort, Sequence
-from rollout_engine.scheduling.verification import accept_drafts, place_drafts
+from rollout_engine.scheduling.stride import Stride
+from rollout_engine.scheduling.verification import accept_drafts, place_drafts, ready_for_drafts
 
 _BATCHES_IN_A_WAVE = 8
 _WAVES_IN_THE_POOL = 4  # of their stems, which waiting siblings hold
@@ -70,6 +71,7 @@ class Scheduler:
         self._parked: set[Sequence] = set()  # halted, and neither running nor queued
         self._unfinished = 0
         self._standoff: _Standoff | None = None
+        self._stride: Stride | None = None
 
     @property
     def busy(self) -> bool:
@@ -155,19 +157,15 @@ class Scheduler:
             self._queue.push(sequence)
 
     def schedule(self) -> StepPlan:
-        if self._standoff and self.limits.swap_pages:
-            self._give_way(self._standoff)
-        self._make_room()
-        batch, episodes, tokens = self._batch, self._residency.episodes, self.limits.max_step_tokens
-        self._admit_waiting(self._continue_running(tokens - episodes.reserved_rows(tokens)))
-        moves = self._residency.take_moves()
-        passes = (
-            episodes.place(tokens - int(batch.scheduled[batch.order].sum())) if episodes else None
-        )
-        tokens -= len(passes.rows.tokens) if passes else 0
-        drafts = place_drafts(self.drafter, batch, self.pool, tokens) if self.drafter else []
-        plan = build_plan(batch, moves, drafts)
-        return with_episodes(plan, passes) if passes else plan
+        batch, stride = self._batch, self._stride
+        if not (stride and stride.holds(batch)) or self._queue.head():
+            plan = self._schedule_afresh()
+            self._stride = Stride.from_plan(plan, batch)
+            return plan
+        if drafts := self._place_drafts(batch.sequences, len(batch), self.limits.max_step_tokens):
+            self._stride = None
+            return build_plan(batch, self._residency.take_moves(), drafts)
+        return stride.next_plan(batch)
 
     def commit(self, plan: StepPlan, samples: Samples) -> list[Sequence]:
         """Returns the sequences that finished."""
@@ -204,6 +202,26 @@ class Scheduler:
     def audit(self) -> None:
         """Asserts that the counts of pages are those that sequences really hold."""
         self._residency.audit()
+
+    def _schedule_afresh(self) -> StepPlan:
+        if self._standoff and self.limits.swap_pages:
+            self._give_way(self._standoff)
+        self._make_room()
+        batch, episodes, tokens = self._batch, self._residency.episodes, self.limits.max_step_tokens
+        self._admit_waiting(self._continue_running(tokens - episodes.reserved_rows(tokens)))
+        moves = self._residency.take_moves()
+        rows = int(batch.scheduled[batch.order].sum())
+        passes = episodes.place(tokens - rows) if episodes else None
+        tokens -= len(passes.rows.tokens) if passes else 0
+        drafts = self._place_drafts(ready_for_drafts(batch), rows, tokens)
+        plan = build_plan(batch, moves, drafts)
+        return with_episodes(plan, passes) if passes else plan
+
+    def _place_drafts(self, ready: list[Sequence], rows: int, most_rows: int) -> list[Draft]:
+        if not self.drafter:
+            return []
+        proposed = self.drafter.propose([s for s in ready if s.drafting], rows, most_rows - rows)
+        return place_drafts(proposed, self._batch, self.pool)
 
     def _give_way(self, standoff: _Standoff) -> None:
         """Swaps out the last running sequence, once it has had a chunk, for a prior one."""

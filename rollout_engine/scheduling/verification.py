@@ -6,18 +6,22 @@ from rollout_engine.cache.page_pool import PagePool
 from rollout_engine.kernels.layout import PAGE_SIZE, pages_for
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.scheduling.batch import Batch
-from rollout_engine.scheduling.drafts import Draft, Drafter
+from rollout_engine.scheduling.drafts import Draft
 from rollout_engine.scheduling.sequence import Sequence
 
 
-def place_drafts(drafter: Drafter, batch: Batch, pool: PagePool, step_tokens: int) -> list[Draft]:
-    """They take only what is left over, so they never hold a sequence back or preempt one."""
+def ready_for_drafts(batch: Batch) -> list[Sequence]:
+    """Those that draw in this step, and not their first token."""
     order = batch.order
     scheduled, length = batch.scheduled[order], batch.length[order]
     drawing = (batch.computed[order] + scheduled == length) & (length > batch.stem_length[order])
-    ready = [s for s in compress(batch.sequences, drawing.tolist()) if s.drafting]
-    rows, placed = int(scheduled.sum()), []
-    for draft in drafter.propose(ready, rows, step_tokens - rows):
+    return list(compress(batch.sequences, drawing.tolist()))
+
+
+def place_drafts(proposed: list[Draft], batch: Batch, pool: PagePool) -> list[Draft]:
+    """They take only what is left over, so they never hold a sequence back or preempt one."""
+    placed = []
+    for draft in proposed:
         sequence = draft.sequence
         held = int(batch.page_count[sequence.slot])
         spare = max(pool.available - len(batch), 0)

@@ -6,6 +6,7 @@ import numpy as np
 
 _BINS = 16
 _MEMORY = 0.995  # of an observation, after the next
+_FITS = 12  # of the steps' cost, within the span of that memory
 _MOST_OVERHEAD = 0.01  # of the steps' time, that drafting may take beyond what it saves
 
 
@@ -43,13 +44,19 @@ class StepCost:
         self._candidates = expected_fixed_rows * 2**octaves
         self._prior = 0.02 * octaves**2
         self._count, self._sum, self._squares = 0.0, np.zeros(25), np.zeros(25)
+        self._unfitted: list[tuple[int, float]] = []
         self._credit = 0.0
 
     def observe(self, rows: int, seconds: float) -> None:
-        logs = math.log(seconds) - np.log(np.hypot(self._candidates, rows))
-        self._count = self._count * _MEMORY + 1
-        self._sum = self._sum * _MEMORY + logs
-        self._squares = self._squares * _MEMORY + logs * logs
+        self._unfitted.append((rows, seconds))
+        if len(self._unfitted) < self._count / _FITS:  # a fit takes 1% of a short step
+            return
+        sizes, times = np.array(self._unfitted).T[..., None]
+        self._unfitted.clear()
+        logs, memory = np.log(times / np.hypot(self._candidates, sizes)), _MEMORY ** len(sizes)
+        self._count = self._count * memory + len(sizes)
+        self._sum = self._sum * memory + logs.sum(0)
+        self._squares = self._squares * memory + (logs * logs).sum(0)
         misfit = self._squares - self._sum**2 / self._count + self._prior
         self.fixed_rows = float(self._candidates[misfit.argmin()])
 

@@ -14,8 +14,42 @@ namespace {
 constexpr int kPageVectors = kPageSize / kLanes;
 constexpr int kQueryRows = 12 / kPageVectors;
 constexpr int kBlockPages = 4;  // pages whose values and weights stay in L1 together
-template <ElementType Type>
-using PageRow = PlainRow<Type, kPageVectors>;
+// With one vector to a row, each product would need a broadcast of its own. So take two rows.
+constexpr int kMostRuns = kPageVectors == 1 ? 2 : 1;
+
+// A row of 16 from each of `Runs` runs: of keys in several pages, or of values' dimensions.
+template <ElementType Type, int Runs>
+struct PageRows : Fused {
+  using Row = PlainRow<Type, kPageVectors>;
+  static constexpr int kVectors = Runs * kPageVectors, kBytes = Row::kBytes;
+  ptrdiff_t apart;
+
+  ROLLOUT_INLINE void read(const char* row, Floats* out) const {
+    ROLLOUT_UNROLL
+    for (int run = 0; run < Runs; ++run) Row::read(row + run * apart, out + run * kPageVectors);
+  }
+};
+
+// Keeps up with a reader of several runs.
+template <int Runs>
+struct Hastened {
+  Lookahead lookahead;
+
+  ROLLOUT_INLINE void advance() {
+    ROLLOUT_UNROLL
+    for (int run = 0; run < Runs; ++run) lookahead.advance();
+  }
+};
+
+template <int Runs>
+struct Lookaheads {
+  Lookahead each[2];
+
+  ROLLOUT_INLINE void advance() {
+    ROLLOUT_UNROLL
+    for (int run = 0; run < Runs; ++run) each[run].advance();
+  }
+};
 
 // The keys [begin, end) of a segment.
 struct KeyRange {
@@ -31,25 +65,32 @@ struct PageRead {
   int key_count;  // later slots may hold anything, so their values are never read
 };
 
-template <int Rows, ElementType Type>
-__attribute__((noinline)) void score_tile(const float* queries, int dim, const char* keys,
-                                          Lookahead& lookahead, float* scores) {
-  Tile<Rows, PageRow<Type>> tile;
+template <int Rows, ElementType Type, int Pages>
+__attribute__((noinline)) void score_tile(const float* queries, int dim, const PageRead* reads,
+                                          int score_offset, Lookaheads<Pages>& lookaheads) {
+  Tile<Rows, PageRows<Type, Pages>> tile;
   tile.clear();
-  tile.accumulate(queries, dim, keys, dim, lookahead);
-  tile.for_each([&](Floats sum, int r, int v) { store(scores + r * kPageSize + v * kLanes, sum); });
+  tile.accumulate(queries, dim, reads[0].keys, dim, lookaheads,
+                  {{}, reads[Pages - 1].keys - reads[0].keys});
+  float* const scores[] = {reads[0].scores + score_offset, reads[Pages - 1].scores + score_offset};
+  tile.for_each([&](Floats sum, int r, int v) {
+    store(scores[v / kPageVectors] + r * kPageSize + v % kPageVectors * kLanes, sum);
+  });
 }
 
-// Adds a block of pages to 16 dimensions of `Rows` outputs.
-template <int Rows, ElementType Type>
+// Adds a block of pages to `Runs` times 16 dimensions of `Rows` outputs.
+template <int Rows, ElementType Type, int Runs>
 __attribute__((noinline)) void weigh_tile(const PageRead* reads, int count, int score_offset,
                                           int value_offset, Lookahead* lookaheads, float* outputs,
                                           int stride) {
-  Tile<Rows, PageRow<Type>> tile;
+  using Reader = PageRows<Type, Runs>;
+  Tile<Rows, Reader> tile;
   tile.for_each([&](Floats& sum, int r, int v) { sum = load(outputs + r * stride + v * kLanes); });
   for (int i = 0; i < count; ++i) {
+    Hastened<Runs> ahead{lookaheads[i]};
     tile.accumulate(reads[i].scores + score_offset, kPageSize, reads[i].keys + value_offset,
-                    reads[i].key_count, lookaheads[i]);
+                    reads[i].key_count, ahead, {{}, kPageSize * Reader::kBytes});
+    lookaheads[i] = ahead.lookahead;
   }
   tile.for_each([&](Floats sum, int r, int v) { store(outputs + r * stride + v * kLanes, sum); });
 }
@@ -88,10 +129,13 @@ class TileAttention {
     list_pages(kv_head);
 
     for (int q = 0; q < queries; ++q) peaks_[q] = splat(-kInfinity);
-    for (int i = 0; i < read_count_; ++i) {
+    for (int i = 0, count; i < read_count_; i += count) {
       const Visit& visit = tile_.visits[reads_[i].visit];
       if (i == 0 || reads_[i].visit != reads_[i - 1].visit) prepare_queries(visit, kv_head, qkv);
-      score_page(visit, i);
+      count = pages_of_visit(i, kMostRuns);
+      with_constant<kMostRuns>(count,
+                               [&](auto pages) { score_pages<decltype(pages)::value>(visit, i); });
+      for (int page = i; page < i + count; ++page) mask_and_find_peaks(visit, reads_[page]);
     }
 
     for (int q = 0; q < queries; ++q) {
@@ -100,8 +144,7 @@ class TileAttention {
     }
     memset(outputs_, 0, sizeof(float) * queries * padded_dim_);
     for (int i = 0, count; i < read_count_; i += count) {
-      const int limit = min(kBlockPages, read_count_ - i);
-      for (count = 1; count < limit && reads_[i + count].visit == reads_[i].visit;) ++count;
+      count = pages_of_visit(i, kBlockPages);
       weigh_block(tile_.visits[reads_[i].visit], i, count);
     }
 
@@ -151,6 +194,15 @@ class TileAttention {
     }
   }
 
+  // From `first` on, and up to `most`.
+  int pages_of_visit(int first, int most) const {
+    int count = 1;
+    while (count < min(most, read_count_ - first) &&
+           reads_[first + count].visit == reads_[first].visit)
+      ++count;
+    return count;
+  }
+
   // The task reads the keys of every page and then the values; `index` counts through both.
   const char* upcoming(int index) const {
     if (index < read_count_) return reads_[index].keys;
@@ -183,18 +235,21 @@ class TileAttention {
     }
   }
 
-  void score_page(const Visit& visit, int index) {
-    const PageRead& read = reads_[index];
-    const int queries = visit.rows * group_;
-    Lookahead lookahead(upcoming(index + 1), ceil_div(queries, kQueryRows));
+  template <int Pages>
+  void score_pages(const Visit& visit, int index) {
+    const int queries = visit.rows * group_, passes = ceil_div(queries, kQueryRows);
+    Lookaheads<Pages> lookaheads{
+        {{upcoming(index + Pages), passes}, {upcoming(index + Pages + 1), passes}}};
     with_type(layer_.type, [&](auto type) {
       for_each_tile<kQueryRows>(queries, [&](auto height, int first) {
         score_tile<decltype(height)::value, decltype(type)::value>(
-            queries_ + first * dim_, dim_, read.keys, lookahead, read.scores + first * kPageSize);
+            queries_ + first * dim_, dim_, reads_ + index, first * kPageSize, lookaheads);
       });
     });
-    apply_scales(read, queries, false);
+  }
 
+  void mask_and_find_peaks(const Visit& visit, const PageRead& read) {
+    apply_scales(read, visit.rows * group_, false);
     float* scores = read.scores;
     Floats* peak = peaks_ + first_query(visit);
     for (int row = 0, group = group_; row < visit.rows; ++row) {
@@ -244,10 +299,12 @@ class TileAttention {
                                          {upcoming(next + 3), passes}};
     with_type(layer_.type, [&](auto type) {
       for_each_tile<kQueryRows>(queries, [&](auto height, int q) {
-        for (int d = 0; d < dim_; d += kPageSize) {
-          weigh_tile<decltype(height)::value, decltype(type)::value>(
-              reads, count, q * kPageSize, values_offset(layer_, d), lookaheads,
-              outputs_ + (first + q) * padded_dim_ + d, padded_dim_);
+        for (int d = 0; d < dim_; d += kMostRuns * kPageSize) {
+          with_constant<kMostRuns>(min(kMostRuns, (padded_dim_ - d) / kPageSize), [&](auto runs) {
+            weigh_tile<decltype(height)::value, decltype(type)::value, decltype(runs)::value>(
+                reads, count, q * kPageSize, values_offset(layer_, d), lookaheads,
+                outputs_ + (first + q) * padded_dim_ + d, padded_dim_);
+          });
         }
       });
     });

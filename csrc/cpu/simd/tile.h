@@ -86,7 +86,7 @@ struct Tile {
   // sums[r] += a[r * stride + k] * b[k] for k in [0, depth)
   template <class Ahead>
   ROLLOUT_INLINE void accumulate(const float* a, int64_t stride, const void* b, int depth,
-                                 Ahead& lookahead) {
+                                 Ahead& lookahead, Reader reader = {}) {
     constexpr int kUnroll = 8;
     const char* row = static_cast<const char*>(b);
     const float* inputs[Rows];
@@ -96,19 +96,19 @@ struct Tile {
     for (; depth >= kUnroll; depth -= kUnroll) {
       ROLLOUT_UNROLL
       for (int line = 0; line < kUnroll * Reader::kBytes / kCacheLine; ++line) ahead.advance();
-      add_products<kUnroll>(inputs, row);
+      add_products<kUnroll>(inputs, row, reader);
     }
-    for (; depth > 0; --depth) add_products<1>(inputs, row);
+    for (; depth > 0; --depth) add_products<1>(inputs, row, reader);
     lookahead = ahead;
   }
 
  private:
   template <int Depth>
-  ROLLOUT_INLINE void add_products(const float** inputs, const char*& row) {
+  ROLLOUT_INLINE void add_products(const float** inputs, const char*& row, Reader reader) {
     ROLLOUT_UNROLL
     for (int k = 0; k < Depth; ++k, row += Reader::kBytes) {
       Floats b[kVectors];
-      Reader::read(row, b);
+      reader.read(row, b);
       ROLLOUT_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Floats factor = Reader::broadcast(inputs[r] + k);

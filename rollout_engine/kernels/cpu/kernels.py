@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
@@ -20,6 +21,7 @@ from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
 from rollout_engine.kernels.layout import Ints, Layout
 from rollout_engine.kernels.protocol import (
+    ArrayFunction,
     CacheShape,
     Combine,
     HeadNorm,
@@ -186,13 +188,15 @@ class CpuKernels:
 
     linear_operand, norm_operand = linear, add_rms_norm
 
-    def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
+    def capture(self, function: RowFunction, example: Tensor) -> ArrayFunction:
         return self._launcher.capture(function, example)
 
-    def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
+    def sample(
+        self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
+    ) -> None:
         _native.sample(
             self._device,
-            logits.numpy(),
+            np.asarray(logits),
             draws.rows,
             draws.history,
             draws.banned,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollout_engine import _native
 from rollout_engine.kernels.arena import Arena
-from rollout_engine.kernels.protocol import Combine, RowFunction
+from rollout_engine.kernels.protocol import ArrayFunction, Combine, RowFunction
 
 
 class _Recording:
@@ -62,18 +62,18 @@ class Launcher:
         view, recording.program = x.detach(), _native.Program(self._device)
         recording.stages += [lambda rows: function(view[:rows]), recording.program.run]
 
-    def capture(self, function: RowFunction, example: Tensor) -> RowFunction:
+    def capture(self, function: RowFunction, example: Tensor) -> ArrayFunction:
         inputs = np.zeros_like(example.numpy())
         self._recording = _Recording(self._device, self._arena)
         try:
             stages = self._recording.stages
-            outputs = function(torch.from_numpy(inputs))
+            outputs = function(torch.from_numpy(inputs)).numpy()
         finally:
             self._recording = None
 
-        def replay(x: Tensor) -> Tensor:
+        def replay(x: NDArray[Any]) -> NDArray[np.float32]:
             rows = len(x)
-            inputs[:rows] = x.numpy()
+            inputs[:rows] = x
             for stage in stages:
                 stage(rows)
             return outputs[:rows]
