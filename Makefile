@@ -8,9 +8,9 @@ FLASHINFER := 0.7.8
 NEWEST_TRL := 1.20.0
 ON_RAY := tests/on_ray/isolated.sh
 
-.PHONY: demo grpo test lint bench test-full test-avx512-emulated test-oldest
+.PHONY: demo grpo test lint bench test-full test-avx512-emulated test-installs
 .PHONY: test-cpu test-cuda test-interpreted test-compiled test-oldest-triton test-flashinfer
-.PHONY: test-trainers test-trl test-verl test-openrlhf test-pool smollm2
+.PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool smollm2
 
 demo: .venv/.engine
 	$(BIN)/rollout-engine generate --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -50,8 +50,8 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
-test-full: test test-pool test-trainers test-avx512-emulated test-oldest test-oldest-triton \
-	test-flashinfer
+test-full: test test-pool test-trainers test-avx512-emulated test-oldest test-newest \
+	test-installs test-oldest-triton test-flashinfer
 
 test-pool: .venv/.dev
 	$(ON_RAY) $(BIN)/pytest -q tests/on_ray
@@ -85,15 +85,18 @@ test-avx512-emulated: .venv/.dev
 	cd build/emulated/lib && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(CURDIR)/$(BIN)/python -m pytest -o pythonpath= --capture=sys \
-		$(addprefix $(CURDIR)/tests/test_,kernels.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py hogwild.py) \
+		$(addprefix $(CURDIR)/tests/test_,kernels.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py hogwild.py experts.py) \
 		-k "not rare and not counts_fit and not (test_the_one_rule and not avx512)"
 
-# An installed wheel beside the oldest transformers that pyproject.toml allows.
-test-oldest:
-	$(PYTHON) -m venv build/oldest
-	build/oldest/bin/pip install -q -r third_party/requirements-oldest.txt .
-	cd build/oldest && bin/pytest -q -o pythonpath= ../../tests --ignore-glob='$(CURDIR)/tests/test_bench*' \
-		--ignore-glob='$(CURDIR)/tests/test_cuda_*'
+# One wheel beside the oldest and the newest torch and transformers: the tests that depend on them.
+OF_VERSIONS := models checkpoints updates wrappers training conversion exact fp8 experts \
+	combinations tensor_parallel adapters hogwild pruning stops sleep cli examples docs
+test-oldest test-newest: test-%: build/envs/%/.engine
+	cd $(<D) && bin/pytest -q -o pythonpath= $(OF_VERSIONS:%=$(CURDIR)/tests/test_%.py) -k "not ctrl_c"
+
+# Needs qemu-x86_64. The git URL has the last commit.
+test-installs: build/wheel
+	tests/installs.sh $(CURDIR)/$(BIN)/python $(CURDIR)/build/wheel/*.whl
 
 # An environment from third_party/, and then our wheel in it.
 .PRECIOUS: build/envs/%/.pins
