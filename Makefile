@@ -92,7 +92,8 @@ test-avx512-emulated: .venv/.dev
 OF_VERSIONS := models checkpoints updates wrappers training conversion exact fp8 experts \
 	combinations tensor_parallel adapters hogwild pruning stops sleep cli examples docs
 test-oldest test-newest: test-%: build/envs/%/.engine
-	cd $(<D) && bin/pytest -q -o pythonpath= $(OF_VERSIONS:%=$(CURDIR)/tests/test_%.py) -k "not ctrl_c"
+	cd $(<D) && bin/pytest -q -o pythonpath= $(OF_VERSIONS:%=$(CURDIR)/tests/test_%.py) \
+		-k "not ctrl_c and not cuda"
 
 # Needs qemu-x86_64. The git URL has the last commit.
 test-installs: build/wheel

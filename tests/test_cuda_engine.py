@@ -226,3 +226,9 @@ def test_a_gpu_without_fp8_is_refused_by_name(one_layer, monkeypatch, option):
     monkeypatch.setattr("rollout_engine.kernels.cuda.target.Interpreter.has_fp8", False)
     with pytest.raises(ValueError, match=f"^{option} is 'fp8'.*8.9.*{option}='bfloat16'"):
         interpreted(one_layer, **{option: "fp8"})
+
+
+def test_an_old_triton_is_named(one_layer, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.0.0")
+    with pytest.raises(ArgumentError, match=r"Triton 3\.6 or later, not 3\.0\.0"):
+        interpreted(one_layer)

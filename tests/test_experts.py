@@ -62,12 +62,14 @@ def packed(tensors):
     for name in tensors:
         if match := re.fullmatch(r"(.*experts)\.0\.down_proj\.weight(.*)", name):
             stem, suffix = match.groups()
-            gate, up, down = (
-                torch.stack([tensors[f"{stem}.{e}.{m}_proj.weight{suffix}"] for e in range(7)])
+            gate, up, down = (  # by way of fp32, as torch 2.4 cannot join FP8
+                torch.stack(
+                    [tensors[f"{stem}.{e}.{m}_proj.weight{suffix}"].float() for e in range(7)]
+                )
                 for m in ("gate", "up", "down")
             )
-            result[f"{stem}.gate_up_proj{suffix}"] = torch.cat([gate, up], dim=1)
-            result[f"{stem}.down_proj{suffix}"] = down
+            result[f"{stem}.gate_up_proj{suffix}"] = torch.cat([gate, up], dim=1).to(tensors[name])
+            result[f"{stem}.down_proj{suffix}"] = down.to(tensors[name])
     return result
 
 

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import make_model, random_ids, without_versions
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -31,7 +31,7 @@ def fsdp1(model):
 def fsdp2(model):
     mesh = init_device_mesh("cpu", (2,))
     for module in [*model.get_decoder().layers, model]:
-        fully_shard(module, mesh=mesh)
+        distributed.fsdp.fully_shard(module, mesh=mesh)
     assert all(hasattr(parameter, "full_tensor") for parameter in model.parameters())
     return model
 
@@ -78,10 +78,11 @@ def main(store, rank):
     torch.manual_seed(0)
     lora = LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
     adapted = get_peft_model(make_model(tie_word_embeddings=True), lora)
-    for wrap in (DistributedDataParallel, fsdp1, fsdp2):
+    newer = [fsdp2] if hasattr(distributed.fsdp, "fully_shard") else []  # from torch 2.6 on
+    for wrap in (DistributedDataParallel, fsdp1, *newer):
         check(wrap, make_model(tie_word_embeddings=True))
         check(wrap, adapted)
-    for wrap in (DistributedDataParallel, fsdp2):
+    for wrap in (DistributedDataParallel, *newer):
         model = make_model("qwen2", tie_word_embeddings=True).train()
         check_training(wrap, exact_loss, model)
         model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -38,7 +38,8 @@ from rollout_engine.kernels.sampling import Draws, Samples
 class ReferenceMatrix:
     def __init__(self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool) -> None:
         self.gated = gated
-        self.weight = torch.zeros(sum(parts), inputs, dtype=dtype)
+        row_bytes = inputs * dtype.itemsize  # torch 2.4 cannot fill FP8
+        self.weight = torch.zeros(sum(parts), row_bytes, dtype=torch.uint8).view(dtype)
         self.bias = torch.zeros(len(self.weight), dtype=torch.float32)
         self.scales = None
         if dtype == FP8:

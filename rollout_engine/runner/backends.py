@@ -1,6 +1,7 @@
 """Picks the back end that an engine's options ask for."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -65,8 +66,17 @@ def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows
         )
 
 
-def needing_the_cuda_extra() -> AbstractContextManager[None]:
-    return needing_extra("cuda", "the CUDA back end", ", or use device='cpu'")
+@contextmanager
+def needing_the_cuda_extra() -> Iterator[None]:
+    with needing_extra("cuda", "the CUDA back end", ", or use device='cpu'"):
+        import triton
+
+        if [int(part) for part in triton.__version__.split(".")[:2]] < [3, 6]:
+            raise ArgumentError(
+                f"the CUDA back end needs Triton 3.6 or later, not {triton.__version__}: install "
+                "rollout-engine[cuda] with a recent torch, or use device='cpu'"
+            )
+        yield
 
 
 class HostBackend:
