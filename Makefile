@@ -10,7 +10,7 @@ ON_RAY := tests/on_ray/isolated.sh
 
 .PHONY: demo grpo test lint bench test-full test-avx512-emulated test-installs
 .PHONY: test-cpu test-cuda test-interpreted test-compiled test-oldest-triton test-flashinfer
-.PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool smollm2
+.PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool test-under-trl smollm2
 
 demo: .venv/.engine
 	$(BIN)/rollout-engine generate --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -20,21 +20,25 @@ demo: .venv/.engine
 grpo: .venv/.engine
 	$(BIN)/python examples/grpo.py $(ARGS)
 
-test: test-cpu test-cuda
+# Each part keeps about one core busy, so they run side by side. None needs a GPU.
+SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync
+test: .venv/.dev
+	+$(SIDE_BY_SIDE) test-cpu test-compiled test-interpreted test-under-trl
+
+test-cuda: .venv/.dev
+	+$(SIDE_BY_SIDE) test-compiled test-interpreted
 
 test-cpu: .venv/.dev
 	$(BIN)/pytest -q --ignore-glob='*/test_cuda_*'
+
+test-under-trl:
 	$(BIN)/pytest -q tests/trainers/test_trl.py -m "not slow"
 
-# Needs no GPU. Each part keeps one core busy, so they run side by side.
-test-cuda: .venv/.dev
-	OMP_NUM_THREADS=1 $(MAKE) -j2 --output-sync test-interpreted test-compiled
-
 test-interpreted:
-	$(BIN)/pytest -q $(filter-out %_compile.py,$(wildcard tests/test_cuda_*.py))
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(filter-out %_compile.py,$(wildcard tests/test_cuda_*.py))
 
 test-compiled:
-	$(BIN)/pytest -q tests/test_cuda_compile.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/test_cuda_compile.py
 
 test-oldest-triton: build/triton-$(OLDEST_TRITON)
 	PYTHONPATH=$(CURDIR)/$< $(BIN)/pytest -q tests/test_cuda_compile.py tests/test_cuda_kernels.py \
