@@ -14,21 +14,10 @@ namespace {
 constexpr int kPageVectors = kPageSize / kLanes;
 constexpr int kQueryRows = 12 / kPageVectors;
 constexpr int kBlockPages = 4;  // pages whose values and weights stay in L1 together
-// With one vector to a row, each product would need a broadcast of its own. So take two rows.
-constexpr int kMostRuns = kPageVectors == 1 ? 2 : 1;
 
 // A row of 16 from each of `Runs` runs: of keys in several pages, or of values' dimensions.
 template <ElementType Type, int Runs>
-struct PageRows : Fused {
-  using Row = PlainRow<Type, kPageVectors>;
-  static constexpr int kVectors = Runs * kPageVectors, kBytes = Row::kBytes;
-  ptrdiff_t apart;
-
-  ROLLOUT_INLINE void read(const char* row, Floats* out) const {
-    ROLLOUT_UNROLL
-    for (int run = 0; run < Runs; ++run) Row::read(row + run * apart, out + run * kPageVectors);
-  }
-};
+using PageRows = Abreast<PlainRow<Type, kPageVectors>, Runs>;
 
 // Keeps up with a reader of several runs.
 template <int Runs>
@@ -38,16 +27,6 @@ struct Hastened {
   ROLLOUT_INLINE void advance() {
     ROLLOUT_UNROLL
     for (int run = 0; run < Runs; ++run) lookahead.advance();
-  }
-};
-
-template <int Runs>
-struct Lookaheads {
-  Lookahead each[2];
-
-  ROLLOUT_INLINE void advance() {
-    ROLLOUT_UNROLL
-    for (int run = 0; run < Runs; ++run) each[run].advance();
   }
 };
 
@@ -67,10 +46,10 @@ struct PageRead {
 
 template <int Rows, ElementType Type, int Pages>
 __attribute__((noinline)) void score_tile(const float* queries, int dim, const PageRead* reads,
-                                          int score_offset, Lookaheads<Pages>& lookaheads) {
+                                          int score_offset, LookaheadAbreast<Pages>& lookahead) {
   Tile<Rows, PageRows<Type, Pages>> tile;
   tile.clear();
-  tile.accumulate(queries, dim, reads[0].keys, dim, lookaheads,
+  tile.accumulate(queries, dim, reads[0].keys, dim, lookahead,
                   {{}, reads[Pages - 1].keys - reads[0].keys});
   float* const scores[] = {reads[0].scores + score_offset, reads[Pages - 1].scores + score_offset};
   tile.for_each([&](Floats sum, int r, int v) {
@@ -238,12 +217,12 @@ class TileAttention {
   template <int Pages>
   void score_pages(const Visit& visit, int index) {
     const int queries = visit.rows * group_, passes = ceil_div(queries, kQueryRows);
-    Lookaheads<Pages> lookaheads{
-        {{upcoming(index + Pages), passes}, {upcoming(index + Pages + 1), passes}}};
+    const char* next = upcoming(index + Pages);
+    LookaheadAbreast<Pages> lookahead{{next, passes}, upcoming(index + Pages + 1) - next};
     with_type(layer_.type, [&](auto type) {
       for_each_tile<kQueryRows>(queries, [&](auto height, int first) {
         score_tile<decltype(height)::value, decltype(type)::value>(
-            queries_ + first * dim_, dim_, reads_ + index, first * kPageSize, lookaheads);
+            queries_ + first * dim_, dim_, reads_ + index, first * kPageSize, lookahead);
       });
     });
   }

@@ -24,6 +24,16 @@ void quantise_operand(const float* x, int size, float* y) {
   }
 }
 
+// Not inlined, so that the register allocator sees this loop alone.
+template <int Rows, class Reader>
+__attribute__((noinline)) void multiply_tile(const float* x, int64_t stride, const void* panel,
+                                             int depth, Lookahead& lookahead, Floats* sums) {
+  Tile<Rows, Reader> tile;
+  tile.clear();
+  tile.accumulate(x, stride, panel, depth, lookahead);
+  tile.for_each([&](Floats sum, int r, int v) { sums[2 * r + v] = sum; });
+}
+
 class Fp8Product {
  public:
   Fp8Product(const Panels& weights, const float* x)

@@ -32,22 +32,35 @@ __attribute__((noinline)) void stream_panels(const Panels& weights, int first, i
   for (int p = 0; p < count; ++p) finish_tile(weights, first + p, sums[p], Rows, y);
 }
 
-// Many rows are bound by arithmetic: they pass over one panel while the next one is fetched.
-template <class Reader>
-void multiply_panel(const Panels& weights, int panel, const float* x, int rows, float* y) {
+// Not inlined, so that the register allocator sees this loop alone.
+template <int Rows, class Reader, int Runs>
+__attribute__((noinline)) void multiply_abreast(const float* x, int inputs, const char* data,
+                                                LookaheadAbreast<Runs>& lookahead, Floats* sums) {
+  Tile<Rows, Abreast<Reader, Runs>> tile;
+  tile.clear();
+  tile.accumulate(x, inputs, data, inputs, lookahead, {{}, lookahead.apart});
+  tile.for_each([&](Floats sum, int r, int v) { sums[2 * (v / 2 * Rows + r) + v % 2] = sum; });
+}
+
+// Many rows are bound by arithmetic: they pass over `Runs` panels while the next are fetched.
+template <class Reader, int Runs>
+void multiply_panels(const Panels& weights, int panel, const float* x, int rows, float* y) {
   const char* data = weights.data + panel * weights.panel_bytes;
   constexpr int kLatencyBytes = 3072;  // all the lead that a single pass needs
-  const int passes = ceil_div(rows, kMatmulRows), inputs = weights.inputs;
-  Lookahead lookahead(data + (passes == 1 ? kLatencyBytes : weights.panel_bytes), passes);
-  for_each_tile<kMatmulRows>(rows, [&](auto height, int64_t first) {
+  const int passes = ceil_div(rows, kMatmulRows / Runs), inputs = weights.inputs;
+  const int64_t lead = passes == 1 ? kLatencyBytes : Runs * weights.panel_bytes;
+  LookaheadAbreast<Runs> lookahead{{data + lead, passes}, weights.panel_bytes};
+  for_each_tile<kMatmulRows / Runs>(rows, [&](auto height, int64_t first) {
     constexpr int kRows = decltype(height)::value;
-    Floats sums[2 * kRows];
-    multiply_tile<kRows, Reader>(x + first * inputs, inputs, data, inputs, lookahead, sums);
-    finish_tile(weights, panel, sums, kRows, y + first * weights.outputs);
+    Floats sums[Runs * 2 * kRows];
+    multiply_abreast<kRows, Reader>(x + first * inputs, inputs, data, lookahead, sums);
+    for (int run = 0; run < Runs; ++run) {
+      finish_tile(weights, panel + run, sums + run * 2 * kRows, kRows, y + first * weights.outputs);
+    }
   });
 }
 
-int panels_per_task(int rows) { return rows <= kStreamedRows ? kStreamedPanels : 1; }
+int panels_per_task(int rows) { return rows <= kStreamedRows ? kStreamedPanels : kMostRuns; }
 
 void matmul(const Panels& weights, int first, int count, const float* x, int rows, float* y) {
   with_type(weights.type, [&](auto type) {
@@ -55,8 +68,11 @@ void matmul(const Panels& weights, int first, int count, const float* x, int row
     if constexpr (kType == ElementType::kFp8) {
       const Fp8Product product(weights, x);
       for (int panel = first; panel < first + count; ++panel) product.multiply(panel, rows, y);
+    } else if (rows > kStreamedRows) {
+      with_constant<kMostRuns>(count, [&](auto runs) {
+        multiply_panels<PanelRow<kType>, decltype(runs)::value>(weights, first, x, rows, y);
+      });
     } else {
-      if (rows > kStreamedRows) return multiply_panel<PanelRow<kType>>(weights, first, x, rows, y);
       with_constant<kStreamedRows>(rows, [&](auto height) {
         stream_panels<decltype(height)::value, PanelRow<kType>>(weights, first, count, x, y);
       });

@@ -1,4 +1,4 @@
-// What products of every type share: a tile's pass over a panel of weights, and its results.
+// What products of every type share: the height of a tile, and what becomes of its sums.
 #pragma once
 
 #include "cpu/simd/tile.h"
@@ -26,16 +26,6 @@ void finish_tile(const Panels& weights, int panel, const Floats* sums, int rows,
     store_some(y, weights.gated ? silu(left) * right : left, columns);
     if (!weights.gated && columns > kLanes) store_some(y + kLanes, right, columns - kLanes);
   }
-}
-
-// Not inlined, so that the register allocator sees this loop alone.
-template <int Rows, class Reader>
-__attribute__((noinline)) void multiply_tile(const float* x, int64_t stride, const void* panel,
-                                             int depth, Lookahead& lookahead, Floats* sums) {
-  Tile<Rows, Reader> tile;
-  tile.clear();
-  tile.accumulate(x, stride, panel, depth, lookahead);
-  tile.for_each([&](Floats sum, int r, int v) { sums[2 * r + v] = sum; });
 }
 
 }  // namespace

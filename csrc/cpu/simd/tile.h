@@ -46,6 +46,21 @@ struct PanelRow<ElementType::kBFloat16> : Fused {
   }
 };
 
+// A row from each of `Runs` operands, side by side, so that a broadcast serves more products.
+template <class Row, int Runs>
+struct Abreast : Fused {
+  static constexpr int kVectors = Runs * Row::kVectors, kBytes = Row::kBytes;
+  ptrdiff_t apart;
+
+  ROLLOUT_INLINE void read(const char* row, Floats* out) const {
+    ROLLOUT_UNROLL
+    for (int run = 0; run < Runs; ++run) Row::read(row + run * apart, out + run * Row::kVectors);
+  }
+};
+
+// Only 32 registers hold such tiles.
+constexpr int kMostRuns = kLanes == 16 ? 2 : 1;
+
 // Memory that is wanted soon, requested a little at a time so that it arrives under the arithmetic.
 struct Lookahead {
   uintptr_t address;  // an integer, because it may run past the end of a buffer
@@ -58,6 +73,21 @@ struct Lookahead {
   ROLLOUT_INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
     address += step;
+  }
+};
+
+// The same for `Abreast`.
+template <int Runs>
+struct LookaheadAbreast {
+  Lookahead first;
+  ptrdiff_t apart;
+
+  ROLLOUT_INLINE void advance() {
+    ROLLOUT_UNROLL
+    for (int run = 1; run < Runs; ++run) {
+      __builtin_prefetch(reinterpret_cast<const void*>(first.address + run * apart), 0, 2);
+    }
+    first.advance();
   }
 };
 
