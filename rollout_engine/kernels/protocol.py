@@ -152,7 +152,7 @@ class Kernels(Operations, Protocol):
 
 
 class HostKernels(Kernels, Protocol):
-    """Its steps go from arrays to arrays: on cold caches, each call of torch takes 0.1 ms."""
+    """Its steps go from arrays to arrays: on cold caches, calls of torch are slow."""
 
     def sample(
         self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
