@@ -24,7 +24,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", *INSTRUCTION_SETS["avx2"]]
     if os.environ.get("ROLLOUT_ENGINE_EMULATE_AVX512"):  # for tests: 16 lanes on any processor
-        INSTRUCTION_SETS["avx512"] = []
+        INSTRUCTION_SETS["avx512"] = ["-O1", "-g1"]  # or the sanitizers take many minutes on it
         MACROS.append(("ROLLOUT_EMULATE_AVX512", None))
 ZEN4_FLAGS = ["-mavx512bw", "-mavx512vbmi", "-mavx512bf16"]  # beyond avx512's; from GCC 10 on
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n"
@@ -49,7 +49,7 @@ class BuildNative(build_ext):
             self.build_with_nvcc(ext)
             return
         sets = dict(INSTRUCTION_SETS)
-        if sets.get("avx512") and self.can_build(ZEN4_PROBE, ZEN4_FLAGS):
+        if "-mavx512f" in sets.get("avx512", ()) and self.can_build(ZEN4_PROBE, ZEN4_FLAGS):
             sets["zen4"] = [*sets["avx512"], *ZEN4_FLAGS]
             ext.define_macros.append(("ROLLOUT_HAS_ZEN4", None))
 

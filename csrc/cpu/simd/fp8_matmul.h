@@ -24,16 +24,6 @@ void quantise_operand(const float* x, int size, float* y) {
   }
 }
 
-// Not inlined, so that the register allocator sees this loop alone.
-template <int Rows, class Reader>
-__attribute__((noinline)) void multiply_tile(const float* x, int64_t stride, const void* panel,
-                                             int depth, Lookahead& lookahead, Floats* sums) {
-  Tile<Rows, Reader> tile;
-  tile.clear();
-  tile.accumulate(x, stride, panel, depth, lookahead);
-  tile.for_each([&](Floats sum, int r, int v) { sums[2 * r + v] = sum; });
-}
-
 class Fp8Product {
  public:
   Fp8Product(const Panels& weights, const float* x)
@@ -84,7 +74,7 @@ class Fp8Product {
       constexpr int kRows = decltype(height)::value;
       Floats sums[2 * kRows];
       const float* x = x_ + int64_t(first_row + first) * stride_ + step;
-      multiply_tile<kRows, Reader>(x, stride_, block, depth(step), lookahead, sums);
+      multiply_tile<kRows>(x, stride_, block, depth(step), Reader{}, lookahead, sums);
       add_scaled(scales, step, first_row + first, kRows, sums, totals + 2 * first);
     });
   }

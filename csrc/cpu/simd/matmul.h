@@ -32,16 +32,6 @@ __attribute__((noinline)) void stream_panels(const Panels& weights, int first, i
   for (int p = 0; p < count; ++p) finish_tile(weights, first + p, sums[p], Rows, y);
 }
 
-// Not inlined, so that the register allocator sees this loop alone.
-template <int Rows, class Reader, int Runs>
-__attribute__((noinline)) void multiply_abreast(const float* x, int inputs, const char* data,
-                                                LookaheadAbreast<Runs>& lookahead, Floats* sums) {
-  Tile<Rows, Abreast<Reader, Runs>> tile;
-  tile.clear();
-  tile.accumulate(x, inputs, data, inputs, lookahead, {{}, lookahead.apart});
-  tile.for_each([&](Floats sum, int r, int v) { sums[2 * (v / 2 * Rows + r) + v % 2] = sum; });
-}
-
 // Many rows are bound by arithmetic: they pass over `Runs` panels while the next are fetched.
 template <class Reader, int Runs>
 void multiply_panels(const Panels& weights, int panel, const float* x, int rows, float* y) {
@@ -50,10 +40,11 @@ void multiply_panels(const Panels& weights, int panel, const float* x, int rows,
   const int passes = ceil_div(rows, kMatmulRows / Runs), inputs = weights.inputs;
   const int64_t lead = passes == 1 ? kLatencyBytes : Runs * weights.panel_bytes;
   LookaheadAbreast<Runs> lookahead{{data + lead, passes}, weights.panel_bytes};
+  const Abreast<Reader, Runs> reader{{}, weights.panel_bytes};
   for_each_tile<kMatmulRows / Runs>(rows, [&](auto height, int64_t first) {
     constexpr int kRows = decltype(height)::value;
     Floats sums[Runs * 2 * kRows];
-    multiply_abreast<kRows, Reader>(x + first * inputs, inputs, data, lookahead, sums);
+    multiply_tile<kRows>(x + first * inputs, inputs, data, inputs, reader, lookahead, sums);
     for (int run = 0; run < Runs; ++run) {
       finish_tile(weights, panel + run, sums + run * 2 * kRows, kRows, y + first * weights.outputs);
     }
