@@ -11,7 +11,7 @@ from tiny import largest_error, make_model, random_ids
 
 from rollout_engine import ArgumentError, RolloutEngine
 from rollout_engine.adapters import buckets
-from rollout_engine.adapters.noise import NoiseLedger
+from rollout_engine.adapters.noise import NoiseLedger, digest
 from rollout_engine.adapters.openrlhf.launcher import split_arguments
 from rollout_engine.adapters.server import Server
 from rollout_engine.adapters.settings import Settings, sampling_keywords
@@ -102,7 +102,8 @@ def test_a_rejecting_abort_returns_the_requests_that_wait(model):
 def test_a_trainers_share_of_the_device_includes_the_weights(model, monkeypatch):
     monkeypatch.setattr("rollout_engine.runner.backends.usable_memory", lambda: 2_000_000)
     weights, token = 4 * model.num_parameters(), 2 * 2 * 2 * 10 * 4
-    config = RolloutEngine.from_model(model, memory_fraction=1, device_fraction=0.5).config
+    options = Settings({}, {"device_fraction": 0.5}).engine_options
+    config = RolloutEngine.from_model(model, **options).config
     assert config.kv_cache_tokens == pytest.approx((1_000_000 - weights) / token, rel=0.3)
     assert config.kv_cache_tokens < RolloutEngine.from_model(model).config.kv_cache_tokens
     with pytest.raises(ArgumentError, match="the weights alone"):
@@ -122,7 +123,7 @@ def test_a_prompt_keeps_its_noise_across_updates_only_if_asked(model, options, d
 
 def test_an_update_between_two_siblings_does_not_repeat_an_index():
     ledger = NoiseLedger(Settings({"refresh": 0}, {}), rank=0)
-    taken = [ledger.take(PROMPT, 1, version, group_size=2) for version in (0, 1, 1)]
+    taken = [ledger.take(digest(PROMPT), 1, version, group_size=2) for version in (0, 1, 1)]
     assert [(noise.epoch, noise.first_index) for noise in taken] == [(0, 0), (0, 1), (1, 0)]
 
 

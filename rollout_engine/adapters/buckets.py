@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
+from rollout_engine.kernels.layout import ceil_div
+
 Weights = Iterable[tuple[str, Tensor]] | AsyncIterable[tuple[str, Tensor]]
 
 _ALIGNMENT = 256
@@ -63,7 +65,7 @@ async def send(
     with closing(_Buffer()) as buffer:
         slots: list[_Slot] = []
         async for name, tensor in each_of(weights):
-            start = -(-slots[-1].end // _ALIGNMENT) * _ALIGNMENT if slots else 0
+            start = ceil_div(slots[-1].end, _ALIGNMENT) * _ALIGNMENT if slots else 0
             if start + tensor.nbytes > len(buffer.memory):
                 if slots:
                     await deliver(Bucket(buffer.address(), slots, last=False))

@@ -41,8 +41,8 @@ class NoiseLedger:
         self._settings, self._stream = settings, [settings.config.seed or 0, rank]
         self._visits: OrderedDict[int, _Visit] = OrderedDict()
 
-    def take(self, prompt: Sequence[int], n: int, version: int, group_size: int) -> Noise:
-        key = digest(prompt)
+    def take(self, key: int, n: int, version: int, group_size: int) -> Noise:
+        """For `n` samples of the prompt whose `digest` is `key`."""
         # The first epoch is the version, so that a resumed run does not start its noise over.
         visit = self._visits.pop(key, None) or _Visit(version, epoch=version)
         may_have_siblings = visit.samples % group_size and version == visit.version + 1

@@ -129,7 +129,7 @@ class Server:
             self._interrupted[key] = waiting[count:]
         self._counts["resumed_rollouts"] += sum(o.prompt_length < len(tokens) for o in origins)
         for _ in range(count - len(origins)):
-            noise = self._ledger.take(tokens, 1, version, group_size)
+            noise = self._ledger.take(key, 1, version, group_size)
             origins.append(_Origin(len(tokens), noise, version))
         return origins
 

@@ -1,10 +1,11 @@
 """What every adapter takes from its user, and what it refuses."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
+
+from packaging.version import Version
 
 from rollout_engine import ArgumentError, EngineConfig, SamplingParams
 from rollout_engine.validation import boolean
@@ -19,6 +20,8 @@ class Settings:
 
     def __init__(self, options: Mapping[str, Any], derived: Mapping[str, Any]) -> None:
         given = {k: v for k, v in (*derived.items(), *options.items()) if v is not None}
+        if "device_fraction" in given:  # as in vLLM, it is then the only bound
+            given.setdefault("memory_fraction", 1)
         reuse = SamplingParams(refresh=given.get("refresh"), lenience=given.get("lenience"))
         self.refresh, self.lenience = reuse.refresh, reuse.lenience
         self._allow_fp8_mismatch = boolean(
@@ -64,11 +67,7 @@ def require_version(package: str, oldest: str, first_untested: str) -> None:
         found = version(package)
     except PackageNotFoundError:
         raise ArgumentError(f"{package} is missing: install rollout-engine[{package}]") from None
-    if not _release(oldest) <= _release(found) < _release(first_untested):
+    if not Version(oldest).release <= Version(found).release < Version(first_untested).release:
         raise ArgumentError(
             f"rollout_engine supports {package}>={oldest},<{first_untested}, not {found}"
         )
-
-
-def _release(text: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", text)[:3]]

@@ -9,6 +9,7 @@ from rollout_engine.core.stepping import Outcome
 from rollout_engine.distributed.fleet import Fleet, Member
 from rollout_engine.distributed.leases import Chunk, Orders, Report, pack_chunk, parts
 from rollout_engine.host import uninterrupted
+from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.outputs import FinishReason, Stats
 from rollout_engine.scheduling.drafts import Drafter
 from rollout_engine.scheduling.limits import Limits
@@ -116,7 +117,7 @@ class Dispatcher:
     def _hand_out(self, living: list[_Account]) -> None:
         """To the least loaded. What no replica could start soon stays here, for the first free."""
         total = len(self._waiting) + sum(len(account.leases) for account in living)
-        fair_share = -(-total // len(living))
+        fair_share = ceil_div(total, len(living))
         capacity = min(fair_share, 2 * self._limits.max_running)
         while self._queue:
             account = min(living, key=lambda account: len(account.leases))

@@ -9,6 +9,7 @@ import torch
 
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.fp8 import FP8, SIDE, Operand, Quantised
+from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.models.blueprint import Blueprint
 
 
@@ -58,9 +59,10 @@ class Shard:
         module, kind = name.split(".")[-2:]
         rows = {"q_proj": self._queries, "k_proj": self._keys, "v_proj": self._keys}
         columns = {"o_proj": self._queries}
-        if module in ("gate_proj", "up_proj", "down_proj"):
-            axis = -1 if module == "down_proj" else 0
-            (columns if axis else rows)[module] = self._features(self.whole.shapes[name][axis])
+        if module in ("gate_proj", "up_proj"):
+            rows[module] = self._features(self.whole.shapes[name][0])
+        if module == "down_proj":
+            columns[module] = self._features(self.whole.shapes[name][-1])
         if module in rows:
             return _narrowed(whole, 0, rows[module])
         if module in columns and kind == "weight":
@@ -85,13 +87,13 @@ class Shard:
         return self._share(size, SIDE if size > SIDE * (self.ranks - 1) else 1)
 
     def _share(self, size: int, unit: int) -> range:
-        units = -(-size // unit)
+        units = ceil_div(size, unit)
         start, stop = (units * rank // self.ranks * unit for rank in (self.rank, self.rank + 1))
         return range(start, min(stop, size))
 
 
 def _narrowed(whole: Operand, axis: int, run: range) -> Operand:
     if isinstance(whole, Quantised):
-        scales = whole.scales.narrow(axis, run.start // SIDE, -(-len(run) // SIDE))
+        scales = whole.scales.narrow(axis, run.start // SIDE, ceil_div(len(run), SIDE))
         return replace(whole, codes=whole.codes.narrow(axis, run.start, len(run)), scales=scales)
     return whole.narrow(axis, run.start, len(run))

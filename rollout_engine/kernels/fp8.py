@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rollout_engine.kernels.layout import ceil_div
+
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 LEAST_PEAK = 2.0**-100  # keeps the scale of zeros a normal float, yet spares the tiniest gradients
@@ -70,7 +72,7 @@ def unquantised_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def scales_shape(shape: Sequence[int], tiling: Tiling) -> tuple[int, int]:
-    return -(-shape[0] // tiling[0]), -(-shape[1] // tiling[1])
+    return ceil_div(shape[0], tiling[0]), ceil_div(shape[1], tiling[1])
 
 
 class WeightScales:
@@ -83,7 +85,9 @@ class WeightScales:
         heights = [scales_shape((part, inputs), BLOCKS)[0] for part in parts]
         starts = list(accumulate(heights, initial=0))
         self._start_at_row = dict(zip(accumulate(parts, initial=0), starts, strict=True))
-        self.table = torch.zeros(starts[-1], -(-inputs // SIDE), dtype=torch.float32, device=device)
+        self.table = torch.zeros(
+            starts[-1], ceil_div(inputs, SIDE), dtype=torch.float32, device=device
+        )
         rows = [
             s + row // SIDE for s, part in zip(starts, parts, strict=False) for row in range(part)
         ]

@@ -1,7 +1,7 @@
 """Where a step's rows write and read the KV cache. Plain arrays, the same for every back end."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ PAGE_SIZE = 16
 
 Ints = NDArray[np.int32]
 Records = NDArray[Any]
+Count = TypeVar("Count", int, Ints)
 
 NO_SHIFT = -1
 MAX_SHIFTED_READS = 16384  # of a segment by a row, in one step. A GPU keeps a result for each
@@ -40,5 +41,9 @@ class Layout:
     shifts: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+def ceil_div(size: Count, unit: int) -> Count:
+    return -(-size // unit)
+
+
+def pages_for(tokens: Count) -> Count:
+    return ceil_div(tokens, PAGE_SIZE)

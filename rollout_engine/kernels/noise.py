@@ -9,7 +9,7 @@ from math import floor
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout_engine.kernels.layout import Ints
+from rollout_engine.kernels.layout import Ints, ceil_div
 
 TOKEN_STREAM, LENIENCE_STREAM, PRUNING_STREAM = 0, 1, 2
 _LOW = 0xFFFFFFFF
@@ -70,6 +70,6 @@ def position_uniforms(key: int, stream: int, positions: int) -> NDArray[np.float
 
 
 def token_noise(key: int, position: int, vocab_size: int) -> NDArray[np.float64]:
-    counters = np.zeros((-(-vocab_size // 4), 4), np.uint64)
+    counters = np.zeros((ceil_div(vocab_size, 4), 4), np.uint64)
     counters[:, 0], counters[:, 1], counters[:, 2] = TOKEN_STREAM, position, range(len(counters))
     return gumbel(philox(key, counters).ravel()[:vocab_size])

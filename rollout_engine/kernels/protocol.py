@@ -94,6 +94,7 @@ class Operations(Protocol):
         self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
     ) -> Sequence[Matrix]:
         """Matrices of one shape, for `mix`."""
+        return [self.new_matrix(parts, inputs, dtype, gated) for _ in range(count)]
 
     def wait(self) -> None:
         """Until the device has done what this thread gave it."""

@@ -26,6 +26,7 @@ from rollout_engine.kernels.protocol import (
     CacheShape,
     Combine,
     HeadNorm,
+    HostKernels,
     Matrix,
     Memory,
     Operations,
@@ -108,7 +109,7 @@ class ReferenceCache:
         return torch.stack(outputs).flatten(1)
 
 
-class ReferenceKernels:
+class ReferenceKernels(HostKernels):
     device = torch.device("cpu")
     operand_dtype = torch.float32
 
@@ -122,11 +123,6 @@ class ReferenceKernels:
         matrix = ReferenceMatrix(parts, inputs, dtype, gated)
         self._tensors["weights"].append(matrix.weight)
         return matrix
-
-    def new_experts(
-        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
-    ) -> Sequence[Matrix]:
-        return [self.new_matrix(parts, inputs, dtype, gated) for _ in range(count)]
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> ReferenceCache:
         cache = ReferenceCache(shape, pages, rotary, self.kv_dtype)

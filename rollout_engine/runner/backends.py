@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from packaging.version import Version
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.errors import ArgumentError, needing_extra
@@ -71,7 +72,7 @@ def needing_the_cuda_extra() -> Iterator[None]:
     with needing_extra("cuda", "the CUDA back end", ", or use device='cpu'"):
         import triton
 
-        if [int(part) for part in triton.__version__.split(".")[:2]] < [3, 6]:
+        if Version(triton.__version__).release < (3, 6):
             raise ArgumentError(
                 f"the CUDA back end needs Triton 3.6 or later, not {triton.__version__}: install "
                 "rollout-engine[cuda] with a recent torch, or use device='cpu'"

@@ -68,7 +68,7 @@ class CudaBackend:
                 f"the model has {spec.vocab_size}"
             )
         target = self._target = open_target(device)
-        self._graphs = config.cuda_graphs
+        self._config = config
         kv_dtype = _kv_dtype(config, blueprint.dtype)
 
         free, total = target.free_and_total_bytes()
@@ -91,7 +91,7 @@ class CudaBackend:
     def new_runner(self, model: Decoder, limits: Limits, context: int, banned: Ints) -> GraphRunner:
         rotary = model.spec.rope.table(min(context, limits.pool_tokens))
         cache = self.kernels.new_cache(model.spec.cache_shape, limits.pages, rotary)
-        runner = GraphRunner(model, self._target, cache, banned, self._graphs, limits)
+        runner = GraphRunner(model, self._target, cache, banned, self._config, limits)
         if not INTERPRETED:  # where it would take minutes
             runner.capture_all(limits.max_step_tokens)
         return runner

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.config import EngineConfig
 from rollout_engine.kernels.cuda.attention import DevicePlan
 from rollout_engine.kernels.cuda.cache import CudaCache
 from rollout_engine.kernels.cuda.draws import PackedDraws, unpack_results
@@ -41,14 +42,15 @@ class GraphRunner:
         target: Target,
         cache: CudaCache,
         always_banned: Ints,
-        graphs: bool,
+        config: EngineConfig,
         limits: Limits,
     ) -> None:
         self._model = model
         self._target = target
         self._cache = cache
         self._always_banned = always_banned
-        self._graph_rows = GRAPH_ROWS if graphs else 0
+        self._graph_rows = GRAPH_ROWS if config.cuda_graphs else 0
+        self._records_routes = config.routed_experts
         self._swap_pages = limits.swap_pages
         self._routes = model.new_routes(bucket(limits.max_step_tokens))
         self._upload = Upload(target, _UPLOAD_WORDS)
@@ -116,7 +118,7 @@ class GraphRunner:
                 part = slice(start, start + LOGIT_ROWS)
                 sampler.draw(self._model.logits(hidden.index_select(0, sample_rows[part])), part)
         watched = [hidden.index_select(0, watched_rows).float()] if len(watched_rows) else []
-        return [sampler.results, self._routes[:, :real], *watched]
+        return [sampler.results, self._routes[:, : real if self._records_routes else 0], *watched]
 
     def _forward(self, tokens: Tensor) -> Tensor:
         return self._model.forward(tokens, self._cache, self._routes)

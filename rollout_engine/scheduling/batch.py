@@ -102,7 +102,7 @@ class Batch:
         order = self.order
         length = self.length[order]
         reach = length + np.minimum(self.max_length[order] - length, tokens)
-        return int((-(-reach // PAGE_SIZE) - self.page_count[order]).sum())
+        return int((pages_for(reach) - self.page_count[order]).sum())
 
     def append_pages(self, slots: Slots, pages: list[int]) -> None:
         self._widen(int(self.page_count[slots].max()) + 1)

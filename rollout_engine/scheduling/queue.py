@@ -4,7 +4,7 @@ import heapq
 from collections import deque
 from itertools import count
 
-from rollout_engine.kernels.layout import pages_for
+from rollout_engine.kernels.layout import ceil_div, pages_for
 from rollout_engine.scheduling.ordering import Ordering
 from rollout_engine.scheduling.sequence import Cohort, Sequence
 
@@ -110,7 +110,7 @@ class Queue:
 
     def _open_wave(self) -> None:
         # In equal parts, or the last groups of a call might be too few to be put in any order.
-        parts = max(1, -(-self._backlog_share // _FULL_WAVE))
+        parts = max(1, ceil_div(self._backlog_share, _FULL_WAVE))
         wave, rest = next(self._waves), self._backlog_share - self._backlog_share // parts
         while self._backlog and (self._backlog_share > rest or not rest):
             share, cohort, ready = self._backlog.popleft()

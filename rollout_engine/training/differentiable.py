@@ -14,7 +14,14 @@ from torch.nn import functional
 
 from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.layout import Layout
-from rollout_engine.kernels.protocol import CacheShape, Combine, HeadNorm, Kernels, Matrix
+from rollout_engine.kernels.protocol import (
+    CacheShape,
+    Combine,
+    HeadNorm,
+    Kernels,
+    Matrix,
+    Operations,
+)
 from rollout_engine.kernels.reference import (
     expert_result,
     expert_weights,
@@ -54,7 +61,7 @@ class LiveMatrix:
         return [tensors[row] for tensors in (self.weights, self.biases) for row in sorted(tensors)]
 
 
-class Differentiable:
+class Differentiable(Operations):
     def __init__(self, kernels: Kernels, dtype: torch.dtype, padding_id: int | None) -> None:
         self.kernels = kernels
         self.device = kernels.device
@@ -68,11 +75,6 @@ class Differentiable:
         self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
     ) -> LiveMatrix:
         return LiveMatrix((tuple(parts), inputs, dtype, gated))
-
-    def new_experts(
-        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
-    ) -> Sequence[Matrix]:
-        return [self.new_matrix(parts, inputs, dtype, gated) for _ in range(count)]
 
     def wait(self) -> None:
         """Nothing has been copied."""

@@ -37,7 +37,6 @@ def create_engines(
         "seed": seed,
         "cuda_graphs": not enforce_eager,
         "max_model_len": max_model_len,
-        "memory_fraction": gpu_memory_utilization and 1,
         "device_fraction": gpu_memory_utilization,
     }
     settings, loading = Settings(options, derived), []

@@ -86,7 +86,9 @@ class Generation(VLLMGeneration):
         before, places, groups = engine.stats(), {}, []
         try:
             for place, (prompt, n) in wanted.items():
-                noise = ledger.keywords(ledger.take(prompt, n, engine.version, group_size=1))
+                noise = ledger.keywords(
+                    ledger.take(digest(prompt), n, engine.version, group_size=1)
+                )
                 places[engine.submit(prompt, n=n, pruner=pruner, **noise, **self._sampling)] = place
             while engine.busy:
                 groups += [group for group in engine.step() if group.ticket in places]
@@ -130,7 +132,6 @@ def _settings_of(trainer: Any, options: dict[str, Any]) -> Settings:
         {
             "device": device if device.type == "cuda" else "cpu",
             "dtype": "fp8" if converted else computed_in,
-            "memory_fraction": 1,
             "device_fraction": args.vllm_gpu_memory_utilization,
             "max_model_len": args.vllm_max_model_length,
             "tensor_parallel_size": args.vllm_tensor_parallel_size,

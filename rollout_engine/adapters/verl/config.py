@@ -43,7 +43,6 @@ def settings_of(rollout: Any, model: Any) -> Settings:
     derived = {
         "dtype": "fp8" if fp8 else rollout.dtype,
         "tensor_parallel_size": rollout.tensor_model_parallel_size,
-        "memory_fraction": 1,
         "device_fraction": rollout.gpu_memory_utilization,
         "max_model_len": rollout.max_model_len,
         "max_running": rollout.max_num_seqs,

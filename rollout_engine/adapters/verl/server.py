@@ -34,12 +34,12 @@ class VerlServer:
             "ignore_eos": config.ignore_eos,
         }
         rollout = await self._server.sample(tokens, defaults | sampling_keywords(params), config.n)
-        raw = config.logprobs_mode == "raw_logprobs"
+        logprobs = (
+            rollout.raw_logprobs if config.logprobs_mode == "raw_logprobs" else rollout.logprobs
+        )
         return TokenOutput(
             token_ids=rollout.token_ids,
-            log_probs=(rollout.raw_logprobs if raw else rollout.logprobs)
-            if wants_logprobs
-            else None,
+            log_probs=logprobs if wants_logprobs else None,
             routed_experts=rollout.routed_experts,
             stop_reason="aborted" if rollout.finish_reason == "aborted" else "completed",
             extra_fields={"global_steps": (rollout.versions or [self._server.engine.version])[-1]},

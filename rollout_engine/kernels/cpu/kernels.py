@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine import _native
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.arena import Arena
@@ -20,11 +19,14 @@ from rollout_engine.kernels.cpu.launcher import Launcher
 from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
 from rollout_engine.kernels.layout import Ints, Layout
+
+# After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
     Combine,
     HeadNorm,
+    HostKernels,
     Matrix,
     Memory,
     RowFunction,
@@ -103,7 +105,7 @@ class CpuCache:
         self._native.move_keys(moves)
 
 
-class CpuKernels:
+class CpuKernels(HostKernels):
     device = torch.device("cpu")
     operand_dtype = torch.float32
 
@@ -124,11 +126,6 @@ class CpuKernels:
             scales = WeightScales(parts, inputs, self.device, partial(quantise, self._device))
             native.bind_scales(scales.table.numpy(), scales.rows.numpy())
         return CpuMatrix(native, outputs, inputs, dtype, scales)
-
-    def new_experts(
-        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
-    ) -> Sequence[Matrix]:
-        return [self.new_matrix(parts, inputs, dtype, gated) for _ in range(count)]
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CpuCache:
         kv_type = _native_type(self.kv_dtype)

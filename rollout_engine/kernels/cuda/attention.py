@@ -22,7 +22,6 @@ from rollout_engine.kernels.cuda.language import (
     Block,
     Pointer,
     Scalar,
-    blocks,
     bound,
     dot,
     narrow,
@@ -32,6 +31,7 @@ from rollout_engine.kernels.cuda.language import (
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.rope import scales_in
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.layout import ceil_div
 
 MAX_GROUP = 64  # query heads for each key head
 
@@ -111,7 +111,7 @@ def attend(
     together = _folded_together(heads)
     target.launch(
         _fold_partials,
-        (rows, blocks(heads, together)),
+        (rows, ceil_div(heads, together)),
         *(plan.rows, partials.values, partials.scales, *pointers(y)),
         TOGETHER=together,
         **shape,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, Records
+from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, Records, ceil_div
 
 SPLIT = 256
 NO_SLOT = -1  # of a row that only pads a step
@@ -158,12 +158,12 @@ def _find_stems(spans: Records, rows: int) -> Indices:
 
 
 def _splits(spans: Records) -> Ints:
-    splits: Ints = -(-spans["end_key"] // SPLIT) - spans["first_key"] // SPLIT
+    splits: Ints = ceil_div(spans["end_key"], SPLIT) - spans["first_key"] // SPLIT
     return splits
 
 
 def _cut(spans: Records, spread: NDArray[np.bool_], tile_rows: int) -> Records:
-    across = -(-spans["rows"] // tile_rows)
+    across = ceil_div(spans["rows"], tile_rows)
     counts = across * np.where(spread, _splits(spans), 1)
     source = np.repeat(np.arange(len(spans)), counts)
     split, band = np.divmod(runs(np.zeros_like(counts), counts), across[source])

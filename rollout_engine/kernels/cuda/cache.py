@@ -28,7 +28,7 @@ from rollout_engine.kernels.cuda.pages import PageMover
 from rollout_engine.kernels.cuda.rope import move_keys, store_keys_and_values
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import FP8, Operand, plain, unquantised_dtype
-from rollout_engine.kernels.layout import PAGE_SIZE, Ints, Layout
+from rollout_engine.kernels.layout import PAGE_SIZE, Ints, Layout, ceil_div
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 
 _MAX_HEAD_DIM = 256
@@ -61,7 +61,7 @@ def page_shape(shape: CacheShape, dtype: torch.dtype) -> tuple[int, int, int, in
     """
     slots = PAGE_SIZE
     if dtype == FP8:
-        slots += -(-4 * PAGE_SIZE // shape.head_dim)
+        slots += ceil_div(4 * PAGE_SIZE, shape.head_dim)
         slots += -slots % (16 // math.gcd(16, shape.head_dim))
     return 2, shape.kv_heads, slots, shape.head_dim
 

@@ -13,18 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout_engine.kernels.cuda import matmul
-from rollout_engine.kernels.cuda.language import (
-    INFINITY,
-    Pointer,
-    Scalar,
-    blocks,
-    bound,
-    padded,
-    widen,
-)
+from rollout_engine.kernels.cuda.language import INFINITY, Pointer, Scalar, bound, padded, widen
 from rollout_engine.kernels.cuda.matmul import CudaMatrix, Pairs
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import Operand, plain
+from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.protocol import Matrix
 
 _BLOCK = 1024
@@ -68,7 +61,7 @@ def mix(
     results = plain(matmul.linear(target, inner, second, torch.float32, Pairs(lists, lengths, 1)))
     size = results.shape[1]
     y = target.empty((rows, size), torch.float32)
-    target.launch(_add_up, (rows, blocks(size, _BLOCK)), results, weights, y, size, count, _BLOCK)
+    target.launch(_add_up, (rows, ceil_div(size, _BLOCK)), results, weights, y, size, count, _BLOCK)
     return y
 
 

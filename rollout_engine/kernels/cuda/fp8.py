@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout_engine.kernels import fp8
-from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, blocks, narrow, widen
+from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow, widen
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import FP8, GROUPS, Operand, Quantised, Tiling, scales_shape
+from rollout_engine.kernels.layout import ceil_div
 
 SIDE, LARGEST = tl.constexpr(fp8.SIDE), tl.constexpr(fp8.LARGEST)
 LEAST_PEAK_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", fp8.LEAST_PEAK))[0])
@@ -38,7 +39,7 @@ def quantise(target: Target, x: Tensor, tiling: Tiling) -> Quantised:
     rows = max(tiling[0], _ROWS_OF_GROUPS)
     target.launch(
         _quantise,
-        (blocks(len(x), rows), scales.shape[1]),
+        (ceil_div(len(x), rows), scales.shape[1]),
         *(x, codes, scales, *x.shape, *x.stride()),
         ROWS=rows,
         ONE_SCALE=tiling[0] > 1,

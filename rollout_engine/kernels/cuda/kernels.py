@@ -21,11 +21,11 @@ from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.fp8 import FP8, GROUPS, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.layout import Ints
-from rollout_engine.kernels.protocol import CacheShape, Combine, Matrix, Memory
+from rollout_engine.kernels.protocol import CacheShape, Combine, Kernels, Matrix, Memory
 from rollout_engine.kernels.sampling import Draws, Samples
 
 
-class CudaKernels:
+class CudaKernels(Kernels):
     def __init__(self, target: Target, dtype: torch.dtype, cache: CacheOptions) -> None:
         self.target = target
         self.device = target.device

@@ -67,7 +67,3 @@ else:
 def padded(size: int, least: int = 1) -> int:
     """The block that holds `size` elements."""
     return max(1 << (size - 1).bit_length(), least)
-
-
-def blocks(size: int, block: int) -> int:
-    return -(-size // block)

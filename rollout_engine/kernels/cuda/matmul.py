@@ -19,7 +19,6 @@ from rollout_engine.kernels.cuda.language import (
     Block,
     Pointer,
     Scalar,
-    blocks,
     bound,
     dot,
     narrow,
@@ -28,6 +27,7 @@ from rollout_engine.kernels.cuda.language import (
 )
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, WeightScales, plain
+from rollout_engine.kernels.layout import ceil_div
 
 _ROW_TILES_TOGETHER = 16  # their inputs stay in L2 while the weights stream past
 _GATE_BLOCK = 1024
@@ -97,7 +97,7 @@ class Tiles:
         width = 128 // sides if rows > 256 and itemsize == 2 else 64
         if quantises:
             width = fp8.SIDE  # a whole group of results
-        crowded = tile_rows <= 32 and blocks(outputs, width) > target.multiprocessors
+        crowded = tile_rows <= 32 and ceil_div(outputs, width) > target.multiprocessors
         room = target.shared_bytes // (2 if crowded else 1)
         stages = room // ((tile_rows + sides * width) * inputs * itemsize)
         warps = 8 if quantises or tile_rows * width * sides > 64 * 128 else 4
@@ -150,13 +150,13 @@ def _multiply(
     if not rows:
         return y
     # Popular experts have more than the mean, and a second tile would read their weights again.
-    expected = min(room, blocks(2 * rows, experts))
+    expected = min(room, ceil_div(2 * rows, experts))
     tiles = Tiles.choose(expected, outputs, weight.itemsize, sides, target, dtype == FP8)
-    row_tiles = blocks(rows, tiles.rows) + min(experts, rows) - 1  # each may end in a partial one
-    passes = blocks(row_tiles, _ROW_TILES_TOGETHER)
+    row_tiles = ceil_div(rows, tiles.rows) + min(experts, rows) - 1  # each may end in a partial one
+    passes = ceil_div(row_tiles, _ROW_TILES_TOGETHER)
     target.launch(
         _linear,
-        (blocks(row_tiles, passes), blocks(outputs, tiles.outputs), passes),
+        (ceil_div(row_tiles, passes), ceil_div(outputs, tiles.outputs), passes),
         *(*pointers(x), weight, scales, scale_rows, bias, *pointers(y)),
         *((pairs.lists, pairs.lengths) if pairs else (None, None)),
         *(room, outputs, inputs),
@@ -184,7 +184,7 @@ def library_linear(target: Target, x: Tensor, matrix: CudaMatrix) -> Tensor:
     if not matrix.gated:
         return product
     y = target.empty((rows, outputs), x.dtype)
-    target.launch(_gate, (rows, blocks(outputs, _GATE_BLOCK)), product, y, outputs, _GATE_BLOCK)
+    target.launch(_gate, (rows, ceil_div(outputs, _GATE_BLOCK)), product, y, outputs, _GATE_BLOCK)
     return y
 
 

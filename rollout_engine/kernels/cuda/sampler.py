@@ -19,11 +19,12 @@ from rollout_engine.kernels.cuda.draws import (
     PackedDraws,
     field,
 )
-from rollout_engine.kernels.cuda.language import INFINITY, Block, Pointer, Scalar, blocks, padded
+from rollout_engine.kernels.cuda.language import INFINITY, Block, Pointer, Scalar, padded
 from rollout_engine.kernels.cuda.noise import LOWEST_NOISE, gumbel, noise_bound, token_words
 from rollout_engine.kernels.cuda.penalties import edit_logits
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.truncation import find_cutoffs, rank_of, top_tokens
+from rollout_engine.kernels.layout import ceil_div
 
 # Besides the logits: their edited copy, then counts, ranks, or what the top tokens take.
 SCRATCH_BYTES_PER_LOGIT = 36
@@ -50,7 +51,7 @@ class Sampler:
         logits, results = logits.float(), self.results[part]
         rows, vocabulary = logits.shape
         chunk = min(padded(vocabulary, least=128), _CHUNK)
-        chunks = blocks(vocabulary, chunk)
+        chunks = ceil_div(vocabulary, chunk)
         width = padded(chunks)
         shape = {"VOCABULARY": vocabulary, "CHUNKS": chunks, "CHUNK_BLOCK": width}
 
