@@ -7,6 +7,7 @@ import argparse
 import subprocess
 import sys
 from pathlib import Path
+from statistics import mean
 
 from matplotlib.figure import Figure
 from plot_curves import Run, read
@@ -34,33 +35,38 @@ def label(name: str) -> str:
     return f"+ {name}" if name in ADDED else name
 
 
+def outcome(run: Run) -> str:
+    return f"{run[-1]['step']} steps" + ("" if run[-1]["reward"] >= REWARD else ", not reached")
+
+
 def table(runs: dict[str, Run]) -> str:
     lines = [
-        "| run | steps | held-out reward | rollout s a step | speed-up | rollout s | total s |",
+        "| run | steps | held-out reward | mean length | rollout s a step | speed-up | total s |",
         "|---|--:|--:|--:|--:|--:|--:|",
     ]
     per_step = {name: seconds(run, "rollout") / run[-1]["step"] for name, run in runs.items()}
     for name, run in runs.items():
         total = seconds(run, "rollout", "training", "update")
+        length = mean(record["mean_length"] for record in run if record["kind"] == "step")
         lines.append(
-            f"| {label(name)} | {run[-1]['step']} | {run[-1]['reward']:.2f} | {per_step[name]:.2f} "
-            f"| {next(iter(per_step.values())) / per_step[name]:.1f} "
-            f"| {seconds(run, 'rollout'):.0f} | {total:.0f} |"
+            f"| {label(name)} | {run[-1]['step']} | {run[-1]['reward']:.2f} | {length:.0f} "
+            f"| {per_step[name]:.2f} | {next(iter(per_step.values())) / per_step[name]:.1f} "
+            f"| {total:.0f} |"
         )
     return "\n".join(lines)
 
 
 def draw(runs: dict[str, Run], path: Path) -> None:
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
     times, curves = figure.subplots(1, 2, width_ratios=(3, 2))
-    names = [f"{label(name)} ({run[-1]['step']} steps)" for name, run in runs.items()]
+    names = [f"{label(name)} ({outcome(run)})" for name, run in runs.items()]
     rollout = [seconds(run, "rollout") for run in runs.values()]
     rest = [seconds(run, "training", "update") for run in runs.values()]
     times.barh(names, rollout, color=OUR_COLOUR, label="rollouts")
-    totals = times.barh(names, rest, left=rollout, color=PEER_COLOUR, label="training and updates")
-    times.bar_label(totals, fmt="%.0f", padding=3)
+    bars = times.barh(names, rest, left=rollout, color=PEER_COLOUR, label="training and updates")
+    times.bar_label(bars, [f"{a + b:.0f}" for a, b in zip(rollout, rest, strict=True)], padding=3)
     times.invert_yaxis()
-    times.set(xlabel=f"seconds until the first evaluation with a reward of {REWARD}", xmargin=0.08)
+    times.set(xlabel=f"seconds until the first evaluation with a reward of {REWARD}", xmargin=0.1)
     figure.legend(loc="outside upper left", ncols=2, frameon=False)
     for name, run in runs.items():
         points = [record for record in run if record["kind"] == "evaluation"]
@@ -68,7 +74,7 @@ def draw(runs: dict[str, Run], path: Path) -> None:
         curves.errorbar(*columns, marker=".", capsize=2, label=label(name))
     curves.axhline(REWARD, color=FAINT, linestyle=":", linewidth=1)
     curves.set(xlabel="step", ylabel="held-out reward")
-    curves.legend(frameon=False, fontsize=8)
+    curves.legend(frameon=False, fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(path, dpi=120)
 
 

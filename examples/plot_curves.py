@@ -17,7 +17,7 @@ from run_log import FORMAT_VERSION
 Run = list[dict[str, Any]]
 
 _METHODS = {"refresh": None, "lenience": None, "prune": None, "oversample": 1}  # and what is off
-_METHODS |= {"fp8": False, "exact": False}
+_METHODS |= {"fp8": False, "exact": False, "transformers": False}
 
 
 def read(path: Path) -> Run:
