@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before Triton is imported. These tests are the CPU's; a GPU has `rollout-engine selftest`.
 os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
@@ -17,6 +18,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+# A shell starts background jobs with Ctrl-C ignored, and tests that send it would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_report_header():
