@@ -8,7 +8,15 @@ from torch import Tensor
 from rollout_engine.kernels import layout
 from rollout_engine.kernels.cuda.attention_plan import ROW
 from rollout_engine.kernels.cuda.fp8 import encode, peak_bits, scale_of
-from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow, padded, widen
+from rollout_engine.kernels.cuda.language import (
+    MAX_REGISTERS,
+    Block,
+    Pointer,
+    Scalar,
+    narrow,
+    padded,
+    widen,
+)
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.protocol import HeadNorm
@@ -48,6 +56,7 @@ def store_keys_and_values(
         KV_HEAD_BLOCK=padded(kv_heads),
         HALF_BLOCK=padded(head_dim // 2),
         num_warps=8,
+        maxnreg=MAX_REGISTERS,
     )
     return queries
 
