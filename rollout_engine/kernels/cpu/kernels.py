@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+# After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine import _native
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.arena import Arena
@@ -19,8 +20,6 @@ from rollout_engine.kernels.cpu.launcher import Launcher
 from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
 from rollout_engine.kernels.layout import Ints, Layout
-
-# After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,

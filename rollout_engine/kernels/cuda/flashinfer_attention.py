@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels.cuda.attention_plan import Spans, runs
-from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, ceil_div
+from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, pages_for
 from rollout_engine.kernels.protocol import CacheShape
 
 WORKSPACE_BYTES = 256 << 20
@@ -48,7 +48,7 @@ class Levels:
         ):
             return None
         in_stem = own["own_start"] // PAGE_SIZE
-        in_own = ceil_div(own["end_key"], PAGE_SIZE) - in_stem
+        in_own = pages_for(own["end_key"]) - in_stem
         last = (own["end_key"] - 1) % PAGE_SIZE + 1
         firsts = np.stack([own["stem_pages"], own["own_pages"]], 1).ravel()
         both = layout.pages[runs(firsts, np.stack([in_stem, in_own], 1).ravel())]
