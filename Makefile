@@ -57,7 +57,7 @@ bench: .venv/.dev
 test-full: test test-pool test-trainers test-avx512-emulated test-oldest test-newest \
 	test-installs test-oldest-triton test-flashinfer
 
-test-pool: .venv/.dev
+test-pool: .venv/.dev smollm2
 	$(ON_RAY) $(BIN)/pytest -q tests/on_ray
 
 test-trainers: test-trl test-verl test-openrlhf

@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 from isolation import require_isolation, start_ray
+from manual import run_samples
 from tiny import TOLERANCE, drain, largest_error, make_model, random_ids, without_versions
 
 from rollout_engine import (
@@ -215,6 +216,10 @@ def test_a_replica_may_be_tensor_parallel(ray):
     assert largest_error(model, group) < TOLERANCE
     with RolloutEngine.from_model(model, tensor_parallel_size=2) as engine:
         assert engine.generate_group(PROMPTS[1], **SAMPLING) == group
+
+
+def test_the_samples_in_the_docs_run(ray):
+    run_samples("scaling.md")
 
 
 def test_more_replicas_than_the_cluster_holds_are_refused(ray, model):

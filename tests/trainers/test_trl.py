@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from datasets import Dataset
+from manual import run_samples
 from peft import LoraConfig
 from sums import problems
 from tiny import EOS, make_model, make_tokenizer
@@ -52,6 +53,10 @@ def train(trainer):
 
 def completions(groups):
     return {(*group.prompt_ids, *rollout.token_ids) for group in groups for rollout in group}
+
+
+def test_the_sample_in_the_docs_runs(tmp_path):
+    run_samples("trl.md", trainer=tiny_trainer(tmp_path, max_steps=1))
 
 
 def test_smollm2_agrees_with_the_trainer_after_updates(tmp_path):
