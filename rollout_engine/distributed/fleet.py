@@ -1,6 +1,7 @@
 """A pool's replicas as Ray actors. Nothing else in the engine knows of Ray."""
 
 import os
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 import ray
 import torch
+from ray._private.state import available_resources_per_node  # Ray's DeveloperAPI
 from ray.exceptions import (
     NodeDiedError,
     ObjectLostError,
@@ -29,6 +31,7 @@ from rollout_engine.runner.protocol import Site
 from rollout_engine.scheduling.limits import Limits
 
 _PLACEMENT_SECONDS = 600  # an autoscaler may have to start a node
+_REPORT_SECONDS = 0.5  # nodes report what they have free every 0.1 s
 
 
 @dataclass(eq=False)
@@ -139,9 +142,7 @@ def _share_of_the_cluster(
         resources = {"num_cpus": 1, "num_gpus": config.tensor_parallel_size} | actor_options
         config = replace(config, device="cuda")
     else:
-        nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-        fitting = (t for t in range(int(max(nodes)), 0, -1) if sum(n // t for n in nodes) >= count)
-        threads = config.threads or next(fitting, 1)
+        threads = config.threads or _share_of_the_free_cpus(count)
         resources = {"num_cpus": threads} | actor_options
         config = replace(config, device="cpu", threads=threads)
     for option, name in (("num_cpus", "CPU"), ("num_gpus", "GPU")):
@@ -151,3 +152,11 @@ def _share_of_the_cluster(
                 f"has {cluster.get(name, 0):g}; use fewer, or say what each takes in actor_options"
             )
     return config, resources
+
+
+def _share_of_the_free_cpus(count: int) -> int:
+    """The most that each of `count` replicas can have on one node, beside Ray's other work."""
+    time.sleep(_REPORT_SECONDS)  # or a pool that was just closed would still count
+    nodes = [free.get("CPU", 0) for free in available_resources_per_node().values()]
+    shares = range(int(max(nodes, default=0)), 0, -1)
+    return next((share for share in shares if sum(n // share for n in nodes) >= count), 1)

@@ -222,6 +222,13 @@ def test_the_samples_in_the_docs_run(ray):
     run_samples("scaling.md")
 
 
+def test_replicas_share_the_cpus_that_others_leave(ray, shared_pool, model, monkeypatch):
+    monkeypatch.setattr("rollout_engine.distributed.fleet._PLACEMENT_SECONDS", 60)
+    for replicas in (2, 1):  # the second takes what the first has just given back
+        with ReplicaPool.from_model(model, replicas=replicas):
+            assert "CPU" not in ray.available_resources()
+
+
 def test_more_replicas_than_the_cluster_holds_are_refused(ray, model):
     with pytest.raises(ArgumentError, match="replicas=9 need 9 CPUs, but the Ray cluster has 8"):
         ReplicaPool.from_model(model, replicas=9)
