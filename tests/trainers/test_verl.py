@@ -56,6 +56,8 @@ def test_partial_rollouts_under_colocate_async(tmp_path):
         tmp_path,
         "trainer.v1.trainer_mode=colocate_async",
         "trainer.total_training_steps=2",
+        # verl looks for finished groups every 2 s. A fast machine must still have work then.
+        "trainer.v1.colocate_async.num_warmup_batches=16",
         "data.max_response_length=32",
         "actor_rollout_ref.rollout.max_num_seqs=6",  # so that the groups end at different times
     )
