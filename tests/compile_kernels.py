@@ -57,6 +57,7 @@ class Compiler(Interpreter):
     def __init__(self, arch):
         super().__init__()
         self.shared_bytes, self.seen, self.case = SHARED_BYTES[arch], set(), {}
+        self.capability = divmod(arch, 10)
         self.multiprocessors = 132 if arch == 90 else 108
         driver = SimpleNamespace(
             get_current_device=lambda: 0,

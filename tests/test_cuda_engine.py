@@ -223,7 +223,7 @@ def test_what_the_back_end_lacks_is_named(tiny_folder, prelude, message):
 
 @pytest.mark.parametrize("option", ["dtype", "kv_dtype"])
 def test_a_gpu_without_fp8_is_refused_by_name(one_layer, monkeypatch, option):
-    monkeypatch.setattr("rollout_engine.kernels.cuda.target.Interpreter.has_fp8", False)
+    monkeypatch.setattr(Interpreter, "capability", (8, 0))
     with pytest.raises(ValueError, match=f"^{option} is 'fp8'.*8.9.*{option}='bfloat16'"):
         interpreted(one_layer, **{option: "fp8"})
 

@@ -12,8 +12,11 @@ _PATIENCE = timedelta(minutes=30)  # a rank may be compiling kernels. One that d
 class Collectives:
     """The ranks are on one host, and meet through the file `rendezvous`."""
 
-    def __init__(self, rendezvous: str, rank: int, ranks: int, device: torch.device) -> None:
-        self._ranks = ranks
+    def __init__(self, rank: int, ranks: int) -> None:
+        self._rank, self.ranks = rank, ranks
+
+    def connect(self, rendezvous: str, device: torch.device) -> None:
+        rank, ranks = self._rank, self.ranks
         c10d: Any = distributed
         store = c10d.FileStore(rendezvous, ranks)
         if device.type == "cuda":
@@ -31,10 +34,10 @@ class Collectives:
         """From the first rank."""
         self._group.broadcast([tensor]).wait()
 
-    def add_up(self, x: Tensor) -> None:
-        """In place, and in the order of the ranks. An all-reduce picks its order by size."""
-        parts = x.new_empty((self._ranks, *x.shape))
-        self._group._allgather_base(parts.view(-1), x.view(-1)).wait()
-        torch.add(parts[0], parts[1], out=x)
-        for part in parts[2:]:
-            x += part
+    def all_gather(self, gathered: Tensor, x: Tensor) -> None:
+        """`gathered` gets every rank's `x`, end to end in the order of the ranks."""
+        self._group._allgather_base(gathered.view(-1), x.view(-1)).wait()
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        """Both are cut into equal parts, and each rank's i-th part goes to rank i."""
+        self._group.alltoall_base(received.view(-1), sent.view(-1), [], []).wait()

@@ -18,21 +18,19 @@ from rollout_engine.runner.worker import Worker
 class Rank(Worker):
     def __init__(self, config: EngineConfig, shard: Shard) -> None:
         self._shard = shard
-        # Not a method of this rank, whose memory would then wait for the cycle collector.
-        peers = self._peers = list[Collectives]()
-        super().__init__(config, shard.blueprint, lambda x: peers[0].add_up(x))
+        self._peers = Collectives(shard.rank, shard.ranks)
+        super().__init__(config, shard.blueprint, self._peers)
 
     def meet(self, rendezvous: str) -> None:
-        shard = self._shard
-        self._peers.append(Collectives(rendezvous, shard.rank, shard.ranks, self.site.device))
+        self._peers.connect(rendezvous, self.site.device)
 
     def receive(self, label: Label, contents: list[Tensor] | None = None) -> None:
         """A whole tensor, whose `contents` the first rank has. Each keeps its own part."""
         contents = contents or label.empty(self.site.device)
         for part in contents:
-            self._peers[0].broadcast(part)
-        mine = self._shard.cut(label.name, label.unpack(contents))
-        self.write(label.name, as_stored(label.name, mine), label.round_vectors)
+            self._peers.broadcast(part)
+        for name, own in self._shard.parts(label.name, label.unpack(contents)).items():
+            self.write(name, as_stored(name, own), label.round_vectors)
 
 
 class Channel(Connection):

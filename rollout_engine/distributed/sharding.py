@@ -11,6 +11,7 @@ from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.fp8 import FP8, SIDE, Operand, Quantised
 from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.models.blueprint import Blueprint
+from rollout_engine.models.names import HEAD
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,11 @@ class Shard:
         # Only the first rank samples, so the others need no head.
         return replace(self.whole, spec=spec, tied=self.whole.tied or self.rank > 0)
 
-    def cut(self, name: str, whole: Operand) -> Operand:
+    def parts(self, name: str, whole: Operand) -> dict[str, Operand]:
+        """What this rank stores of a whole tensor, by the names in its own blueprint."""
+        return {} if name == HEAD and self.rank else {name: self._cut(name, whole)}
+
+    def _cut(self, name: str, whole: Operand) -> Operand:
         module, kind = name.split(".")[-2:]
         rows = {"q_proj": self._queries, "k_proj": self._keys, "v_proj": self._keys}
         columns = {"o_proj": self._queries}

@@ -23,7 +23,6 @@ from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import Memory
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.blueprint import Blueprint
-from rollout_engine.models.names import HEAD
 from rollout_engine.models.tensors import StoredTensor
 from rollout_engine.runner.backends import choose_backend
 from rollout_engine.runner.protocol import Site
@@ -60,9 +59,6 @@ class TensorParallel:
         self.site = replace(site, room=site.room.shared_by(ranks) if _on_host(site) else site.room)
 
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
-        if name == HEAD:
-            self._first.write(name, stored, round_vectors)
-            return
         label, contents = pack(name, stored, round_vectors, self.site.device)
         with self._together("receive", label):
             self._first.receive(label, contents)

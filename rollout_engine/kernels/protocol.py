@@ -46,6 +46,18 @@ class HeadNorm:
     eps: float
 
 
+class Peers(Protocol):
+    """The tensor-parallel ranks of a model. All of them make each call, in the same order."""
+
+    ranks: int
+
+    def all_gather(self, gathered: Tensor, x: Tensor) -> None:
+        """`gathered` gets every rank's `x`, end to end in the order of the ranks."""
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        """Both are cut into equal parts, and each rank's i-th part goes to rank i."""
+
+
 class Matrix(Protocol):
     """A linear layer's weights in a back end's own layout, filled in a run of rows at a time.
 

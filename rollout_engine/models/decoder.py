@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.protocol import Attention, Combine, HeadNorm, Operations
+from rollout_engine.kernels.protocol import Attention, HeadNorm, Operations, Peers
 from rollout_engine.models.feed_forward import Mixture, Mlp
 from rollout_engine.models.parameters import Parameters
 from rollout_engine.models.spec import ModelSpec
@@ -39,7 +39,7 @@ class Layer:
 
 
 class Decoder:
-    """For a shard of a model, `combine` adds the other shards' results to its own."""
+    """For a shard of a model, `peers` hold the other shards."""
 
     def __init__(
         self,
@@ -47,9 +47,9 @@ class Decoder:
         kernels: Operations,
         dtype: torch.dtype,
         tied: bool,
-        combine: Combine | None = None,
+        peers: Peers | None = None,
     ) -> None:
-        self._combine = combine
+        self._peers = peers
         self.spec = spec
         self.kernels = kernels
         parameters = self.parameters = Parameters(kernels, dtype)
@@ -91,6 +91,12 @@ class Decoder:
         return self.kernels.linear(hidden, self.head)
 
     def _whole(self, change: Tensor) -> Tensor:
-        if self._combine:
-            self.kernels.call(self._combine, change)
+        if peers := self._peers:
+
+            def add_up(x: Tensor) -> None:
+                parts = x.new_empty((peers.ranks, *x.shape))
+                peers.all_gather(parts, x)
+                x.copy_(sum(parts[1:], parts[0]))
+
+            self.kernels.call(add_up, change)
         return change

@@ -116,7 +116,9 @@ class GraphRunner:
             sampler = Sampler(self._target, packed, draws, lists)
             for start in range(0, len(sample_rows), LOGIT_ROWS):
                 part = slice(start, start + LOGIT_ROWS)
-                sampler.draw(self._model.logits(hidden.index_select(0, sample_rows[part])), part)
+                logits = self._model.logits(hidden.index_select(0, sample_rows[part]))
+                if len(packed.rows):  # of tensor-parallel ranks, only the first draws
+                    sampler.draw(logits, part)
         watched = [hidden.index_select(0, watched_rows).float()] if len(watched_rows) else []
         return [sampler.results, self._routes[:, : real if self._records_routes else 0], *watched]
 

@@ -43,7 +43,8 @@ class HostRunner:
         # Both native calls leave the caches cold, so as little as possible happens between them.
         draws = plan.draws
         samples = Samples.empty(draws, routes=self._routes[:, : len(plan.tokens)])
-        parts = (slice(row, row + _LOGIT_ROWS) for row in range(0, len(draws.rows), _LOGIT_ROWS))
+        starts = range(0, len(plan.sample_rows), _LOGIT_ROWS)
+        parts = (slice(row, row + _LOGIT_ROWS) for row in starts)
         chunks = [
             (plan.sample_rows[p], Draws(draws.rows[p], draws.history, draws.banned), samples[p])
             for p in parts
@@ -58,7 +59,8 @@ class HostRunner:
         with phase("sample"):
             for rows, own_draws, own_samples in chunks:
                 logits = self._logits(hidden.take(rows, axis=0))
-                self._kernels.sample(logits, own_draws, self._always_banned, own_samples)
+                if len(draws.rows):  # of tensor-parallel ranks, only the first draws
+                    self._kernels.sample(logits, own_draws, self._always_banned, own_samples)
         if len(plan.watched_rows):
             return replace(samples, hidden_states=hidden[plan.watched_rows])
         return samples

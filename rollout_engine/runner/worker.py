@@ -2,7 +2,7 @@
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.kernels.layout import Ints
-from rollout_engine.kernels.protocol import Combine, Memory
+from rollout_engine.kernels.protocol import Memory, Peers
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.decoder import Decoder
@@ -14,15 +14,15 @@ from rollout_engine.scheduling.plan import StepPlan
 
 
 class Worker:
-    """`combine` is for a shard of a model; see `Decoder`."""
+    """`peers` is for a shard of a model; see `Decoder`."""
 
     def __init__(
-        self, config: EngineConfig, blueprint: Blueprint, combine: Combine | None = None
+        self, config: EngineConfig, blueprint: Blueprint, peers: Peers | None = None
     ) -> None:
         backend = self._backend = open_backend(config, blueprint)
         kernels = backend.kernels
         self.site = Site(backend.name, kernels.device, kernels.kv_dtype, backend.room)
-        self.model = Decoder(blueprint.spec, kernels, blueprint.dtype, blueprint.tied, combine)
+        self.model = Decoder(blueprint.spec, kernels, blueprint.dtype, blueprint.tied, peers)
 
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
         self.model.parameters.write(name, stored, round_vectors)

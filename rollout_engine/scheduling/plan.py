@@ -57,15 +57,13 @@ class StepPlan:
         return [pairs + np.array(starts, np.int32) for pairs, *starts in moves if len(pairs)]
 
     def forward_only(self) -> "StepPlan":
-        """For a rank that fills its part of the cache, and samples nothing. It is only arrays."""
+        """For a rank that computes its part of the logits, and draws nothing. It is only arrays."""
         none = self.tokens[:0]
         draws = Draws(self.draws.rows[:0], np.zeros((0, 0), np.int32), none)
         nobody: dict[str, Any] = {
             name: [] for name in ("drawers", "leaders", "drafts", "scored", "watchers")
         }
-        return replace(
-            self, sample_rows=none, draws=draws, watched_rows=none, episodes=EpisodeStep(), **nobody
-        )
+        return replace(self, draws=draws, watched_rows=none, episodes=EpisodeStep(), **nobody)
 
 
 class _Points(NamedTuple):

@@ -40,7 +40,7 @@ class Gpu(Target):
                 f"{properties.major}.{properties.minor}; the CUDA back end needs 8.0 or later"
             )
         self.device = device
-        self.has_fp8 = (properties.major, properties.minor) >= (8, 9)
+        self.capability = (properties.major, properties.minor)
         self.multiprocessors = properties.multi_processor_count
         limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
         self.shared_bytes = limits["max_shared_mem"]

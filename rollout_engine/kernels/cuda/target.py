@@ -2,9 +2,9 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from rollout_engine.kernels.arena import Arena
 from rollout_engine.kernels.protocol import Memory
 
 Step = Callable[[], Tensor]
+Candidate = TypeVar("Candidate")
 
 
 class Target(ABC):
@@ -23,7 +24,23 @@ class Target(ABC):
     device: torch.device
     shared_bytes: int  # that one program may use
     multiprocessors: int
-    has_fp8: bool
+    capability: tuple[int, int]
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= (9, 0)
+
+    def choose(self, case: str, candidates: Sequence[Candidate]) -> Candidate:
+        """One of a kernel's configurations, which must all give the same bits.
+
+        `case` names the kernel and all that its speed depends on. The first candidate is the
+        canonical one, and serves until another has been timed and found equal to it.
+        """
+        return candidates[0]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **meta: Any) -> None:
         # Contraction would let the compiler round one kernel differently from another.
@@ -67,7 +84,7 @@ class Interpreter(Target):
     device = torch.device("cpu")
     shared_bytes = 227 << 10
     multiprocessors = 2
-    has_fp8 = True
+    capability = (9, 0)
 
     _lock = threading.Lock()  # the interpreter's state is global
 

@@ -1,0 +1,77 @@
+"""The fixed order of a long sum, so that its bits do not depend on who computes which part.
+
+The terms are cut into runs, which are the tree's leaves, and each leaf is summed from zero. Every
+other node adds its children from left to right. A program or a tensor-parallel rank may compute any
+whole node, and whoever adds the nodes above it arrives at the same bits.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from rollout_engine.kernels.layout import ceil_div
+
+
+@dataclass(frozen=True)
+class SumTree:
+    """A tree over `size` terms, or the leaves of it that one of `ranks` ranks holds."""
+
+    size: int
+    unit: int = 1  # a leaf starts at a multiple of this
+    fanouts: tuple[int, ...] = ()  # the children of a node at each depth, starting at the root
+    rank: int = 0
+    ranks: int = 1
+
+    @classmethod
+    def with_leaves(cls, leaves: int, size: int, unit: int) -> "SumTree":
+        """The smallest factors are nearest the root, where the common numbers of ranks cut it."""
+        fanouts: list[int] = []
+        for factor in range(2, leaves + 1):
+            while leaves % (math.prod(fanouts) * factor) == 0:
+                fanouts.append(factor)
+        return cls(size, unit, tuple(fanouts))
+
+    def shard(self, rank: int, ranks: int) -> "SumTree":
+        assert self.all_leaves % ranks == 0
+        return replace(self, rank=rank, ranks=ranks)
+
+    @property
+    def all_leaves(self) -> int:
+        return math.prod(self.fanouts)
+
+    @property
+    def leaves(self) -> int:
+        """Those that this rank holds."""
+        return self.all_leaves // self.ranks
+
+    @property
+    def edges(self) -> list[int]:
+        """Where each of this rank's leaves starts among all the terms, and where the last ends."""
+        units, first = ceil_div(self.size, self.unit), self.rank * self.leaves
+        leaves = range(first, first + self.leaves + 1)
+        return [min(leaf * units // self.all_leaves * self.unit, self.size) for leaf in leaves]
+
+    @property
+    def terms(self) -> range:
+        """Those that this rank holds."""
+        edges = self.edges
+        return range(edges[0], edges[-1])
+
+    @property
+    def top_depth(self) -> int:
+        """The depth nearest the root at which this rank holds only whole nodes."""
+        depths = range(len(self.fanouts) + 1)
+        return next(d for d in depths if math.prod(self.fanouts[:d]) % self.ranks == 0)
+
+    def nodes(self, depth: int) -> int:
+        """How many nodes this rank holds at a depth that is not above `top_depth`."""
+        return math.prod(self.fanouts[:depth]) // self.ranks
+
+
+@dataclass(frozen=True)
+class PartialSums:
+    """The nodes at one depth of a tree. The kernel that reads them next adds them up as it does."""
+
+    nodes: Tensor  # [nodes, rows, features], in fp32
+    fanouts: tuple[int, ...]  # of the depths above them
