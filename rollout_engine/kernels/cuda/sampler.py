@@ -1,5 +1,6 @@
 """Draws a token from each row of logits. A row's chunks run side by side, then are summed."""
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -24,7 +25,8 @@ from rollout_engine.kernels.cuda.noise import LOWEST_NOISE, gumbel, noise_bound,
 from rollout_engine.kernels.cuda.penalties import edit_logits
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.truncation import find_cutoffs, rank_of, top_tokens
-from rollout_engine.kernels.layout import ceil_div
+from rollout_engine.kernels.cuda.upload import Upload
+from rollout_engine.kernels.layout import Ints, ceil_div
 
 # Besides the logits: their edited copy, then counts, ranks, or what the top tokens take.
 SCRATCH_BYTES_PER_LOGIT = 36
@@ -79,6 +81,18 @@ class Sampler:
         out[:, :count] = tokens
         top_logits[:, :count] = logits.gather(1, tokens)
         top_logits[:, count:].fill_(-torch.inf)
+
+
+def warm_up(target: Target, vocabulary: int, always_banned: Ints) -> None:
+    """Launches every kernel that a draw can need, so that none compiles in the middle of a run."""
+    rows = np.zeros(1, sampling.DRAW)
+    rows["inverse_temperature"], rows["repetition_penalty"], rows["prompt_length"] = 1, 2, 1
+    rows["top_k"], rows["top_p"], rows["top_logprobs"] = 2, 0.5, 1
+    draws = sampling.Draws(rows, np.zeros((1, 1), np.int32), np.zeros(0, np.int32))
+    packed, upload = PackedDraws.of(draws, always_banned), Upload(target)
+    logits = torch.zeros((1, vocabulary), dtype=torch.float32, device=target.device)
+    Sampler(target, packed, *upload.send(packed.arrays)).draw(logits, slice(None))
+    target.wait()
 
 
 @triton.jit
