@@ -1,9 +1,7 @@
-"""Builds rollout_engine._native and, with nvcc, _move_pages. The rest is in pyproject.toml."""
+"""Builds rollout_engine._native. The rest is in pyproject.toml."""
 
 import os
 import platform
-import shutil
-import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,24 +28,11 @@ ZEN4_FLAGS = ["-mavx512bw", "-mavx512vbmi", "-mavx512bf16"]  # beyond avx512's; 
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n"
 ZEN4_PROBE = 'int main(void) { return __builtin_cpu_supports("avx512bf16"); }\n'
 
-# Machine code for Ampere and Hopper, and PTX that the driver compiles for any later GPU.
-NVCC_FLAGS = ["-O3", "-std=c++17", "-shared", "-Xcompiler=-fPIC"]
-NVCC_FLAGS += [
-    "-gencode=arch=compute_80,code=[sm_80,compute_80]",
-    "-gencode=arch=compute_90,code=sm_90",
-]
-NVCC = shutil.which("nvcc") or shutil.which(
-    f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin/nvcc"
-)
-
 
 class BuildNative(build_ext):
     compiler: Any
 
     def build_extension(self, ext: Extension) -> None:
-        if ext is move_pages:
-            self.build_with_nvcc(ext)
-            return
         sets = dict(INSTRUCTION_SETS)
         if "-mavx512f" in sets.get("avx512", ()) and self.can_build(ZEN4_PROBE, ZEN4_FLAGS):
             sets["zen4"] = [*sets["avx512"], *ZEN4_FLAGS]
@@ -72,12 +57,6 @@ class BuildNative(build_ext):
             ext.extra_link_args.append("-fopenmp")
         super().build_extension(ext)
 
-    def build_with_nvcc(self, ext: Extension) -> None:
-        library = Path(self.get_ext_fullpath(ext.name))
-        library.parent.mkdir(parents=True, exist_ok=True)
-        if subprocess.call([str(NVCC), *NVCC_FLAGS, *ext.sources, "-o", library]):
-            raise CompileError("nvcc failed, so pages will be moved with torch")
-
     def can_build(self, source: str, flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.c")
@@ -99,5 +78,4 @@ native = Pybind11Extension(
     extra_compile_args=FLAGS,
     cxx_std=17,
 )
-move_pages = Extension("rollout_engine._move_pages", ["csrc/cuda/move_pages.cu"], optional=True)
-setup(ext_modules=[native, move_pages] if NVCC else [native], cmdclass={"build_ext": BuildNative})
+setup(ext_modules=[native], cmdclass={"build_ext": BuildNative})

@@ -1,13 +1,7 @@
-"""Virtual memory against a stand-in for the driver, and the page kernel compiled by nvcc."""
+"""Virtual memory against a stand-in for the driver, and the moves of pages."""
 
-import ctypes
 import gc
-import re
-import shutil
-import subprocess
-import sysconfig
 from contextlib import nullcontext
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
@@ -18,9 +12,10 @@ import triton
 from cuda.bindings import driver
 
 from rollout_engine import ArgumentError, EngineStateError
-from rollout_engine.kernels.cuda import gpu, pages
+from rollout_engine.kernels.cuda import gpu
 from rollout_engine.kernels.protocol import CacheShape
-from rollout_engine.selftest.attention_checks import page_moves, past_32_bits, rotary_table
+from rollout_engine.selftest.attention_checks import past_32_bits, rotary_table
+from rollout_engine.selftest.page_checks import page_moves
 from rollout_engine.selftest.subject import Subject
 
 GRANULE, OK = 2 << 20, driver.CUresult.CUDA_SUCCESS
@@ -141,35 +136,8 @@ def test_an_old_gpu_is_refused(fake):
         gpu.Gpu(torch.device("cuda:3"))
 
 
-@pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    """With the nvcc of the development environment, so that no machine skips this."""
-    toolkit = Path(sysconfig.get_path("purelib"), "nvidia/cu13")
-    library = tmp_path_factory.mktemp("nvcc") / "move_pages.so"
-    command = [
-        shutil.which("nvcc", path=toolkit / "bin"),
-        "-O3",
-        "-shared",
-        "-Xcompiler=-fPIC,-Wall",
-    ]
-    command += ["-Werror=all-warnings", "-Xptxas=-v", f"-L{toolkit}/lib", "-o", library]
-    command += [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in (80, 90)]
-    source = Path(__file__).parent.parent / "csrc/cuda/move_pages.cu"
-    log = subprocess.check_output([*command, source], stderr=subprocess.STDOUT, text=True)
-    return ctypes.CDLL(str(library)), log
-
-
-def test_the_page_kernel_compiles_without_spills_and_loads_without_a_driver(compiled):
-    library, log = compiled
-    assert re.findall(r"entry function .* for '(\w+)'", log) == ["sm_80", "sm_90"]
-    assert re.findall(r"(\d+) bytes spill stores", log) == ["0", "0"]
-    assert library.rollout_check_device(0) != 0
-
-
-@pytest.mark.parametrize("moved_by", ["csrc", "torch"])
-def test_pages_move(compiled, monkeypatch, moved_by):
-    monkeypatch.setattr(pages, "library", lambda: compiled[0] if moved_by == "csrc" else None)
-    assert page_moves(SUBJECT) == {"moved_by": moved_by}
+def test_pages_move():
+    page_moves(SUBJECT)
     assert past_32_bits(SUBJECT)["elements"] > 2**31
 
 
@@ -178,7 +146,7 @@ def test_a_page_outside_its_pool_is_refused():
         CacheShape(1, 1, 1, 2), 9, rotary_table(2)
     )
     with pytest.raises(ValueError, match="outside"):
-        cache.swap_out(cache.new_host_pool(4), np.array([[8, 4]], np.int32))
+        cache.copy_pages(np.array([[8, 9]], np.int32))
 
 
 def test_graphs_share_a_pool_and_are_captured_without_collection(fake, monkeypatch):

@@ -12,7 +12,9 @@ from rollout_engine.kernels.cuda.attention import DevicePlan
 from rollout_engine.kernels.cuda.cache import CudaCache
 from rollout_engine.kernels.cuda.draws import PackedDraws, unpack_results
 from rollout_engine.kernels.cuda.flashinfer_attention import Levels
+from rollout_engine.kernels.cuda.pages import copy_pages
 from rollout_engine.kernels.cuda.sampler import Sampler
+from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Step, Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.layout import SEGMENT, Ints, Layout
@@ -82,18 +84,18 @@ class GraphRunner:
             self._target.wait()
 
     @cached_property
-    def _swap_space(self) -> Tensor:
+    def _swapper(self) -> Swapper:
         """Pinned at the first swap, which most runs never make."""
-        return self._cache.new_host_pool(self._swap_pages)
+        return Swapper(self._target, self._cache.pool, self._swap_pages)
 
     def _queue(self, plan: StepPlan) -> list[Tensor]:
         """The sampler's results, the routes, then any hidden states that the plan watches."""
         cache, real = self._cache, len(plan.tokens)
         with phase("forward"):
             if len(plan.swap_outs):
-                cache.swap_out(self._swap_space, plan.swap_outs)
+                self._swapper.swap_out(plan.swap_outs)
             if len(plan.swap_ins):
-                cache.swap_in(self._swap_space, plan.swap_ins)
+                self._swapper.swap_in(plan.swap_ins)
             levels = cache.library_levels(plan.layout) if real > _LIBRARY_ROWS else None
             in_graph = real <= self._graph_rows and levels is None
             size = bucket(real) if in_graph else real
@@ -107,7 +109,7 @@ class GraphRunner:
             )
             inputs, sent = self._send(plan.tokens, plan.layout, size, in_graph, levels, more)
             copies, key_moves, sample_rows, watched_rows, draws, lists = sent
-            cache.mover.move(cache.pool, cache.pool, copies)
+            copy_pages(self._target, cache.pool, cache.pool, copies)
             cache.move_sent_keys(key_moves)
             hidden = self._replay(inputs) if in_graph else self._forward(inputs[0])
 

@@ -168,18 +168,3 @@ def past_32_bits(subject: Subject) -> Figures:
     copied = layer.attend(qkv[20:], sequence_layout([pages - 1, pages - 3], 20, 21))
     require(torch.cat([high, copied]).equal(low), "high pages give the bits of low ones")
     return {"elements": pages * PAGE_SIZE * shape.elements_per_token}
-
-
-def page_moves(subject: Subject) -> Figures:
-    kernels, shape = subject.cuda_kernels(torch.bfloat16), CacheShape(3, 6, 3, 70)
-    cache = kernels.new_cache(shape, 9, rotary_table(shape.head_dim))
-    expected = randn(*cache.pool.shape).bfloat16()
-    cache.pool.copy_(expected)
-    host = cache.new_host_pool(4).zero_()
-    cache.copy_pages(np.array([[8, 0], [8, 2], [1, 5]], np.int32))
-    cache.swap_out(host, np.array([[2, 3], [7, 0]], np.int32))
-    cache.swap_in(host, np.array([[3, 4], [0, 6]], np.int32))
-    kernels.wait()
-    require(cache.pool.cpu().equal(expected[:, [8, 1, 8, 3, 8, 1, 7, 7, 8]]), "pages arrive whole")
-    require(not host[:, 1:3].any(), "no other page of the host is written")
-    return {"moved_by": "csrc" if cache.mover.native else "torch"}

@@ -13,6 +13,7 @@ from rollout_engine.selftest import engine_checks as engine
 from rollout_engine.selftest import fp8_checks as fp8
 from rollout_engine.selftest import sampler_checks as sampling
 from rollout_engine.selftest.expert_checks import experts
+from rollout_engine.selftest.page_checks import page_moves
 from rollout_engine.selftest.subject import Check, Subject
 from rollout_engine.selftest.timing import fp8_speed, profile, speed
 
@@ -63,7 +64,7 @@ def checks(subject: Subject) -> dict[str, Check]:
     found["kernels/sampler/tied"] = partial(sampling.sampler, tied=True)
     found["kernels/sampler/invalid"] = sampling.invalid_logits
     if subject.backend == "cuda":
-        found["kernels/pages"] = attention.page_moves
+        found["kernels/pages"] = page_moves
         found["kernels/offsets"] = attention.past_32_bits
         found["kernels/cublas"] = partial(dense.linear, dtype=torch.bfloat16, batch_invariant=False)
 

@@ -24,7 +24,7 @@ from rollout_engine.kernels.cuda.flashinfer_attention import (
     Levels,
 )
 from rollout_engine.kernels.cuda.fp8 import new_operand
-from rollout_engine.kernels.cuda.pages import PageMover
+from rollout_engine.kernels.cuda.pages import check_pairs, copy_pages
 from rollout_engine.kernels.cuda.rope import move_keys, store_keys_and_values
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import FP8, Operand, plain, unquantised_dtype
@@ -81,7 +81,6 @@ class CudaCache:
         self._shape = shape
         self._output_dtype = output_dtype
         self._rotary = rotary.to(target.device)
-        self.mover = PageMover(target)
         allocate = partial(target.allocate, "cache")
         page = page_shape(shape, options.dtype)
         self.pool = allocate((shape.layers, pages, *page), options.dtype)
@@ -134,7 +133,8 @@ class CudaCache:
         return y
 
     def copy_pages(self, copies: Ints) -> None:
-        self._move(self.pool, self.pool, copies)
+        check_pairs(copies, self.pool.shape[1], self.pool.shape[1])
+        copy_pages(self._target, self.pool, self.pool, self._send(copies))
 
     def move_keys(self, moves: Ints) -> None:
         self.move_sent_keys(self._send(moves))
@@ -142,24 +142,6 @@ class CudaCache:
     def move_sent_keys(self, moves: Tensor) -> None:
         if moves.numel():
             move_keys(self._target, moves, self._rotary, self.pool)
-
-    def new_host_pool(self, pages: int) -> Tensor:
-        """Pinned memory to swap pages into."""
-        layers, _, *page = self.pool.shape
-        return self._target.host_buffer((layers, pages, *page), self.pool.dtype)
-
-    def swap_out(self, host_pool: Tensor, pairs: Ints) -> None:
-        """Copies [count, (page, host page)], in the stream's order."""
-        self._move(self.pool, host_pool, pairs)
-
-    def swap_in(self, host_pool: Tensor, pairs: Ints) -> None:
-        """Copies [count, (host page, page)], in the stream's order."""
-        self._move(host_pool, self.pool, pairs)
-
-    def _move(self, source: Tensor, target: Tensor, pairs: Ints) -> None:
-        if ((pairs < 0) | (pairs >= (source.shape[1], target.shape[1]))).any():
-            raise ValueError("a page lies outside the cache")
-        self.mover.move(source, target, self._send(pairs))
 
     def _send(self, array: Ints) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array, np.int32)).to(self._target.device)
