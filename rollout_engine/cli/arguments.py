@@ -57,6 +57,9 @@ ENGINE: Flags = {
     "dtype": {"help": "float32, bfloat16, float16 or fp8 (default: the checkpoint's)"},
     "kv_dtype": {"metavar": "DTYPE", "help": "type of the KV cache, from the same"},
     "memory_fraction": _float("size of the KV cache, as a share of the device's memory"),
+    "device_fraction": _float(
+        "share of the device's memory for the whole engine: vLLM's gpu_memory_utilization"
+    ),
     "kv_cache_tokens": _int("size of the KV cache, in tokens"),
     "prefix_cache_tokens": _int("cap on idle cached prefixes"),
     "max_model_len": _int("context limit (default: the model's)"),
