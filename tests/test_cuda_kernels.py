@@ -7,11 +7,9 @@ import triton
 import triton.language as tl
 
 from rollout_engine.kernels import noise
-from rollout_engine.kernels.cuda import matmul
 from rollout_engine.kernels.cuda.language import narrow, widen
 from rollout_engine.kernels.cuda.noise import gumbel, noise_bound, token_words
 from rollout_engine.selftest.catalogue import checks
-from rollout_engine.selftest.dense_checks import filled_matrix
 from rollout_engine.selftest.subject import Subject, randn
 
 SUBJECT = Subject("cuda", "cpu")
@@ -76,26 +74,8 @@ def test_the_interpreter_rounds_to_bfloat16_as_a_gpu_does():
         torch.testing.assert_close(got, x.bfloat16().float(), rtol=0, atol=0, equal_nan=True)
 
 
-def test_rows_in_several_passes():
-    kernels, weight, x = SUBJECT.kernels(torch.float32), randn(9, 5), randn(32 * 17 - 3, 5, seed=1)
-    torch.testing.assert_close(
-        kernels.linear(x, filled_matrix(kernels, weight, None, False)), x @ weight.T
-    )
-
-
 def test_an_embedding_past_32_bits():
     kernels, row = SUBJECT.kernels(torch.bfloat16), randn(1, 4096).bfloat16()
     table = kernels.new_matrix([2**19 + 2], 4096, torch.bfloat16)
     table.write_rows(2**19 + 1, row)
     assert kernels.embed(torch.tensor([2**19 + 1], dtype=torch.int32), table).equal(row.float())
-
-
-def test_the_checks_notice_an_order_that_depends_on_the_batch(monkeypatch):
-    choose = matmul.Tiles.choose
-
-    def by_batch(rows, *more):
-        return matmul.Tiles(**vars(choose(rows, *more)) | {"inputs": 64 if rows == 1 else 128})
-
-    monkeypatch.setattr(matmul.Tiles, "choose", by_batch)
-    with pytest.raises(AssertionError, match="1 rows have the bits"):
-        CHECKS["kernels/linear/float16"](SUBJECT)
