@@ -1,14 +1,17 @@
 """Where the kernels run: a GPU, or Triton's interpreter on the CPU."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from triton.runtime.interpreter import interpreter_builder
 
 from rollout_engine.host import usable_memory
 from rollout_engine.kernels.arena import Arena
@@ -16,6 +19,9 @@ from rollout_engine.kernels.protocol import Memory
 
 Step = Callable[[], Tensor]
 Candidate = TypeVar("Candidate")
+
+# Repeated, these bytes are a NaN of any floating type, and an integer that is far below zero.
+_FLOAT_POISON, _INTEGER_POISON = 0xFF, 0xA5
 
 
 class Target(ABC):
@@ -79,24 +85,37 @@ class Target(ABC):
 
 
 class Interpreter(Target):
-    """Has an H100's shared memory, and so its tiles."""
+    """Has an H100's shared memory, and so its tiles.
+
+    A GPU promises neither an order of programs nor the contents of fresh memory. So programs run
+    in a shuffled order here, and `empty` is filled with poison.
+    """
 
     device = torch.device("cpu")
     shared_bytes = 227 << 10
     multiprocessors = 2
     capability = (9, 0)
 
-    _lock = threading.Lock()  # the interpreter's state is global
+    _lock = threading.RLock()  # the interpreter's state is global
 
     def __init__(self) -> None:
         self._arenas: dict[Memory, Arena] = {"weights": Arena(), "cache": Arena()}
         self._recording: list[Callable[[], object]] | None = None
+        self._order = np.random.default_rng(0)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        buffer = super().empty(shape, dtype)
+        poison = _FLOAT_POISON if dtype.is_floating_point else _INTEGER_POISON
+        # It is submitted so that each replay of a captured step starts from poison too.
+        self.submit(partial(buffer.untyped_storage().fill_, poison))
+        return buffer
 
     def submit(self, work: Callable[[], object]) -> None:
         if self._recording is not None:
             self._recording.append(work)
             return
-        with self._lock, np.errstate(all="ignore"):  # infinities and NaN are meant
+        # Infinities and NaN are meant.
+        with self._lock, np.errstate(all="ignore"), _shuffled_programs(self._order):
             work()
 
     def wait(self) -> None:
@@ -127,3 +146,21 @@ class Interpreter(Target):
 
     def free_and_total_bytes(self) -> tuple[int, int]:
         return usable_memory(), usable_memory()
+
+
+@contextmanager
+def _shuffled_programs(generator: np.random.Generator) -> Iterator[None]:
+    """Triton's interpreter counts through a grid in order. Each step gets another program's ids."""
+    builder, previous = interpreter_builder, interpreter_builder.set_grid_idx
+    remaining: list[int] = []
+
+    def start_program(*ids: int) -> None:
+        if not any(ids):
+            remaining[:] = generator.permutation(math.prod(builder.grid_dim)).tolist()
+        builder.grid_idx = tuple(map(int, np.unravel_index(remaining.pop(), builder.grid_dim)))
+
+    builder.set_grid_idx = start_program
+    try:
+        yield
+    finally:
+        builder.set_grid_idx = previous
