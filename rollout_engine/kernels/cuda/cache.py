@@ -30,6 +30,7 @@ from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import FP8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.layout import PAGE_SIZE, Ints, Layout, ceil_div
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
+from rollout_engine.kernels.sum_tree import PartialSums
 
 _MAX_HEAD_DIM = 256
 
@@ -114,7 +115,7 @@ class CudaCache:
         self.bind(on_device, self.library_levels(layout))
 
     def attention(
-        self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
+        self, layer: int, qkv: Tensor | PartialSums, window: int | None, norm: HeadNorm | None
     ) -> Operand:
         target, plan, pages, levels = self._target, self._plan, self.pool[layer], self._levels
         queries = store_keys_and_values(
@@ -123,7 +124,7 @@ class CudaCache:
         heads, head_dim, dtype = self._shape.heads, self._shape.head_dim, self._output_dtype
         if levels or not can_quantise(heads, head_dim):
             dtype = unquantised_dtype(dtype)  # the product will quantise it
-        y = new_operand(target, (len(qkv), heads * head_dim), dtype)
+        y = new_operand(target, (len(queries), heads * head_dim), dtype)
         if (library := self._library) and levels:
             target.submit(
                 lambda: plain(y).copy_(library.attend(queries, pages, levels, window).flatten(1))

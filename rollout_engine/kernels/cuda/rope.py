@@ -17,9 +17,14 @@ from rollout_engine.kernels.cuda.language import (
     padded,
     widen,
 )
+from rollout_engine.kernels.cuda.partial_sums import as_partial_sums, load_sum
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.protocol import HeadNorm
+from rollout_engine.kernels.sum_tree import PartialSums
+
+_HEAD_BLOCK = 16
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 ROW_WORDS, POSITION, SLOT = words(ROW), word(ROW, "position"), word(ROW, "slot")
@@ -27,7 +32,7 @@ ROW_WORDS, POSITION, SLOT = words(ROW), word(ROW, "position"), word(ROW, "slot")
 
 def store_keys_and_values(
     target: Target,
-    qkv: Tensor,
+    qkv: Tensor | PartialSums,
     rows: Tensor,
     rotary: Tensor,
     pages: Tensor,
@@ -38,22 +43,24 @@ def store_keys_and_values(
 
     They stay in fp32 for our attention, which rotates them for each segment.
     """
+    sums = as_partial_sums(qkv)
+    _, count, features = sums.nodes.shape
     _, _, kv_heads, slots, head_dim = pages.shape
-    heads = qkv.shape[1] // head_dim - 2 * kv_heads
+    heads = features // head_dim - 2 * kv_heads
     dtype = pages.dtype if rotate_queries else torch.float32
-    queries = target.empty((len(qkv), heads, head_dim), dtype)
+    queries = target.empty((count, heads, head_dim), dtype)
     norms = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
     target.launch(
         _store,
-        (len(qkv),),
-        *(qkv, rows, rotary, pages, queries, *norms),
+        (ceil_div(count * features // head_dim, _HEAD_BLOCK),),
+        *(sums.nodes, count, rows, rotary, pages, queries, *norms),
+        FANOUTS=sums.fanouts,
         ROTATE_QUERIES=rotate_queries,
         HEADS=heads,
         KV_HEADS=kv_heads,
         SLOTS=slots,
         HALF=head_dim // 2,
-        HEAD_BLOCK=padded(heads),
-        KV_HEAD_BLOCK=padded(kv_heads),
+        HEAD_BLOCK=_HEAD_BLOCK,
         HALF_BLOCK=padded(head_dim // 2),
         num_warps=8,
         maxnreg=MAX_REGISTERS,
@@ -78,17 +85,12 @@ def move_keys(target: Target, moves: Tensor, rotary: Tensor, pool: Tensor) -> No
 
 
 @triton.jit
-def _load_heads(
-    at: Pointer, inside: Block, weight: Pointer, eps: Scalar, HALF: tl.constexpr
-) -> tuple[Block, Block]:
-    """The two halves of each head, normed if there is a weight."""
-    low, high = widen(tl.load(at, inside, 0.0)), widen(tl.load(at + HALF, inside, 0.0))
-    if weight is not None:
-        column = tl.arange(0, at.shape[1])[None, :]
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low = low * scale * tl.load(weight + column, column < HALF)
-        high = high * scale * tl.load(weight + HALF + column, column < HALF)
-    return low, high
+def _sum_in_pairs(x: Block) -> Block:
+    """Adds neighbours until one column is left. No layout can change the order of such a sum."""
+    if x.shape[1] > 1:
+        return _sum_in_pairs(tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2))
+    else:
+        return x
 
 
 @triton.jit
@@ -119,9 +121,10 @@ def _store_in_page(
         _store_heads(at, inside, low, high, HALF)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _store(
     qkv: Pointer,
+    count: Scalar,
     rows: Pointer,
     rotary: Pointer,
     pages: Pointer,
@@ -129,47 +132,56 @@ def _store(
     query_norm: Pointer,
     key_norm: Pointer,
     eps: Scalar,
+    FANOUTS: tl.constexpr,
     ROTATE_QUERIES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SLOTS: tl.constexpr,
     HALF: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    KV_HEAD_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    qkv += row * (HEADS + 2 * KV_HEADS) * 2 * HALF
+    """The query, key and value heads of all rows form one list, and a program takes a block."""
+    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    index = tl.program_id(0) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     column = tl.arange(0, HALF_BLOCK)[None, :]
-    angles = rotary + tl.load(rows + row * ROW_WORDS + POSITION).to(tl.int64) * 2 * HALF + column
-    cos, sin = tl.load(angles, column < HALF), tl.load(angles + HALF, column < HALF)
+    row, head = (index // ALL_HEADS).to(tl.int64), index % ALL_HEADS
+    real = row < count
+    inside = real & (column < HALF)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    position = tl.load(rows + row * ROW_WORDS + POSITION, real, 0).to(tl.int64)
+    slot = tl.load(rows + row * ROW_WORDS + SLOT, real, -1).to(tl.int64)
 
-    head = tl.arange(0, HEAD_BLOCK)[:, None]
-    at, inside = head * 2 * HALF + column, (head < HEADS) & (column < HALF)
-    low, high = _load_heads(qkv + at, inside, query_norm, eps, HALF)
+    at = qkv + index.to(tl.int64) * 2 * HALF + column
+    stride = tl.cast(count, tl.int64) * ALL_HEADS * 2 * HALF
+    low, high = load_sum(at, inside, stride, FANOUTS), load_sum(at + HALF, inside, stride, FANOUTS)
+    if query_norm is not None:
+        scale = tl.rsqrt(_sum_in_pairs(low * low + high * high) / (2 * HALF) + eps)
+        weight = tl.where(is_query, query_norm, key_norm) + column
+        low = tl.where(is_value, low, low * scale * tl.load(weight, inside, 0.0))
+        high = tl.where(is_value, high, high * scale * tl.load(weight + HALF, inside, 0.0))
+
+    query = (row * HEADS + head) * 2 * HALF + column
+    if not ROTATE_QUERIES:
+        _store_heads(queries + query, inside & is_query, low, high, HALF)
+    angles = rotary + position * 2 * HALF + column
+    cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HALF, inside, 0.0)
+    rotated_low, rotated_high = low * cos - high * sin, high * cos + low * sin
+    low, high = tl.where(is_value, low, rotated_low), tl.where(is_value, high, rotated_high)
     if ROTATE_QUERIES:
-        low, high = low * cos - high * sin, high * cos + low * sin
-    _store_heads(queries + row * HEADS * 2 * HALF + at, inside, low, high, HALF)
+        _store_heads(queries + query, inside & is_query, low, high, HALF)
 
-    slot = tl.load(rows + row * ROW_WORDS + SLOT).to(tl.int64)
-    if slot < 0:  # a padding row
-        return
-    head = tl.arange(0, KV_HEAD_BLOCK)[:, None]
-    real, offset = head < KV_HEADS, slot % PAGE_SIZE
-    at, inside = (HEADS + head) * 2 * HALF + column, real & (column < HALF)
-    keys = pages + (slot // PAGE_SIZE * 2 * KV_HEADS + head) * SLOTS * 2 * HALF
-    low, high = _load_heads(qkv + at, inside, key_norm, eps, HALF)
-    _store_in_page(keys, real, offset, low * cos - high * sin, high * cos + low * sin, HALF)
-    low, high = _load_heads(qkv + KV_HEADS * 2 * HALF + at, inside, None, eps, HALF)
-    _store_in_page(keys + KV_HEADS * SLOTS * 2 * HALF, real, offset, low, high, HALF)
+    # In a page the values' heads follow the keys', as they do here. A padding row has no slot.
+    heads = pages + (slot // PAGE_SIZE * 2 * KV_HEADS + head - HEADS) * SLOTS * 2 * HALF
+    _store_in_page(heads, (slot >= 0) & (head >= HEADS), slot % PAGE_SIZE, low, high, HALF)
 
 
 @triton.jit
 def _load_from_page(
     heads: Pointer, real: Block, offset: Scalar, column: Block, HALF: tl.constexpr
 ) -> tuple[Block, Block]:
-    at = heads + offset * 2 * HALF + column
-    low, high = _load_heads(at, real & (column < HALF), None, 0.0, HALF)
+    at, inside = heads + offset * 2 * HALF + column, real & (column < HALF)
+    low, high = widen(tl.load(at, inside, 0.0)), widen(tl.load(at + HALF, inside, 0.0))
     if heads.dtype.element_ty == tl.float8e4nv:
         scale = tl.load(scales_in(heads, 2 * HALF) + offset, real, 0.0)
         low, high = low * scale, high * scale
