@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
@@ -34,7 +35,8 @@ _SETTINGS: tuple[dict[str, float], ...] = (
     {"offered": 1, "offered_token": 9, "bar": -60, "inverse_temperature": 0},
     {"offered": 1, "offered_token": 11, "bar": -60},
 )
-_ALWAYS_BANNED = np.array([3, 11], np.int32)
+_ALONE = (0, 8, 10, 11)  # rows that each take other launches when they are alone
+_SCATTERED_BANS = np.array([3, 11], np.int32)
 
 
 def _draws(vocabulary: int) -> Draws:
@@ -49,21 +51,30 @@ def _draws(vocabulary: int) -> Draws:
     return Draws(rows, history, rng.integers(vocabulary, size=601, dtype=np.int32))
 
 
-def _sample(kernels: Kernels, logits: Tensor, draws: Draws) -> Samples:
-    samples = Samples.empty(draws)
-    kernels.sample(logits.to(kernels.device, copy=True), draws, _ALWAYS_BANNED, samples)
+def _sample(kernels: Kernels, logits: Tensor, draws: Draws, always_banned: Ints) -> Samples:
+    samples, given = Samples.empty(draws), logits.to(kernels.device, copy=True)
+    kernels.sample(given, draws, always_banned, samples)
+    intact = torch.equal(given.cpu().view(torch.int32), logits.view(torch.int32))
+    require(intact, "the logits are left as they were")
     return samples
 
 
 def sampler(subject: Subject, tied: bool) -> Figures:
-    """With `tied`, logits take few values, so every cutoff falls among equals."""
+    """With `tied`, logits take few values, so every cutoff falls among equals.
+
+    Without, the ids that are always banned are a vocabulary's padding, and hold the largest logit.
+    """
     vocabulary = 4500 if subject.interpreted else 151936
     kernels, draws = subject.kernels(torch.float32), _draws(vocabulary)
     logits = 3 * randn(len(_SETTINGS), vocabulary)
     logits[:, :400] += 3  # so that penalties and bans strike likely tokens
     if tied:
         logits = logits.round().clamp(max=9) - 9
-    got, expected = _sample(kernels, logits, draws), _sample(ReferenceKernels(), logits, draws)
+        banned = _SCATTERED_BANS
+    else:
+        logits[:, -5] = logits.max() + 1
+        banned = np.arange(vocabulary - 40, vocabulary, dtype=np.int32)
+    got, expected = (_sample(each, logits, draws, banned) for each in (kernels, ReferenceKernels()))
     require(np.array_equal(got.tokens, expected.tokens), f"{got.tokens} are {expected.tokens}")
     require(np.array_equal(got.top_tokens, expected.top_tokens), "the top tokens are equal")
     error = max(
@@ -73,10 +84,9 @@ def sampler(subject: Subject, tied: bool) -> Figures:
             (got.top_logprobs, expected.top_logprobs),
         )
     )
-    for row in (0, 8, 11):
-        alone = _sample(
-            kernels, logits[row : row + 1], replace(draws, rows=draws.rows[row : row + 1])
-        )
+    for row in _ALONE:
+        own = replace(draws, rows=draws.rows[row : row + 1])
+        alone = _sample(kernels, logits[row : row + 1], own, banned)
         require(alone.packed_logprobs()[0] == got.packed_logprobs()[row], "a row alone is equal")
     return {"error": error}
 
@@ -90,8 +100,8 @@ def invalid_logits(subject: Subject) -> Figures:
         torch.nan,
     )
     logits[4, 100:] = -torch.inf
-    rows = draws.rows[[0, 1, 8, 9, 0]]
-    tokens = _sample(subject.kernels(torch.float32), logits, replace(draws, rows=rows)).tokens
+    draws = replace(draws, rows=draws.rows[[0, 1, 8, 9, 0]])
+    tokens = _sample(subject.kernels(torch.float32), logits, draws, _SCATTERED_BANS).tokens
     require((tokens[:4] == INVALID_TOKEN).all(), "NaN and infinity give no token")
     require(0 <= tokens[4] < 100, "a row beside them is sampled")
     return {}

@@ -25,30 +25,40 @@ FIRST_BANNED, BANNED_COUNT = word(DRAW, "first_banned"), word(DRAW, "banned_coun
 RESULT_WORDS = 6
 
 
+# `lists` starts with the ids that are always banned: a range, then how many others, then those.
+BANNED_FROM, BANNED_UNTIL, OTHERS_BANNED, FIRST_OTHER = map(tl.constexpr, range(4))
+
+
 @dataclass(frozen=True)
 class PackedDraws:
     """`history_row` and `first_banned` are indices into `lists`."""
 
     rows: Records
     lists: Ints  # the ids that are always banned, the other bans, and the histories that are read
-    always_banned: int
 
     @classmethod
     def of(cls, draws: Draws, always_banned: Ints) -> "PackedDraws":
-        rows = draws.rows.copy()
-        rows["first_banned"] += len(always_banned)
-        lists = [always_banned, draws.banned]
+        rows, lists = draws.rows.copy(), [_range_and_others(always_banned), draws.banned]
+        rows["first_banned"] += len(lists[0])
         if (reads := is_penalised(rows)).any():
             needed, index = np.unique(rows["history_row"][reads], return_inverse=True)
             lengths = rows["prompt_length"] + rows["position"]
             history = draws.history[needed, : lengths[reads].max()]
             rows["history_row"][reads] = sum(map(len, lists)) + index * history.shape[1]
             lists.append(history.ravel())
-        return cls(rows, np.concatenate(lists, dtype=np.int32), len(always_banned))
+        return cls(rows, np.concatenate(lists, dtype=np.int32))
 
     @property
     def arrays(self) -> tuple[Ints, Ints]:
         return self.rows.view(np.int32), self.lists
+
+
+def _range_and_others(ids: Ints) -> Ints:
+    """The last run of consecutive ids is a vocabulary's padding, which two comparisons can ban."""
+    gaps = np.flatnonzero(ids[1:] != ids[:-1] + 1)
+    others = gaps[-1] + 1 if len(gaps) else 0
+    head = (ids[others], ids[-1] + 1, others) if len(ids) else (0, 0, 0)
+    return np.concatenate([head, ids[:others]], dtype=np.int32)
 
 
 def unpack_results(results: Ints, rows: Records, out: Samples) -> None:

@@ -1,5 +1,7 @@
 """The addressed noise of docs/sampling.md, in Triton."""
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -8,6 +10,8 @@ from rollout_engine.kernels.cuda.language import Block, Scalar
 
 TOKEN_STREAM = tl.constexpr(noise.TOKEN_STREAM)
 LOWEST_NOISE = tl.constexpr(-3.14)
+_BITS_OF_2_TO_32 = tl.constexpr((127 + 32) << 23)
+_NATS_PER_UNIT = tl.constexpr(math.log(2) / 2**23)
 
 
 @triton.jit
@@ -28,5 +32,9 @@ def gumbel(words: Block) -> Block:
 
 @triton.jit
 def noise_bound(words: Block) -> Block:
-    """At least `gumbel`, in fp32, which most GPUs run many times as fast."""
-    return 1e-3 - tl.log((words.to(tl.float32) + 0.5) * 2.0**-32)
+    """At least `gumbel`, with room for fp32's rounding of a score, in a few instructions.
+
+    The noise is below -log(v), and a float's bits, read as an integer, never overstate its log2.
+    """
+    bits = (words.to(tl.float32) + 0.5).to(tl.int32, bitcast=True)
+    return (bits - _BITS_OF_2_TO_32).to(tl.float32) * -_NATS_PER_UNIT + 1e-3

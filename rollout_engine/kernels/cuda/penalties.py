@@ -1,4 +1,8 @@
-"""Penalties and bans, written into a copy of the logits."""
+"""Penalties and bans, applied as the logits are loaded. The logits themselves are never written.
+
+A row with edits has a bit in `marks` for each token. Only where that is set does `values` hold
+anything: the logit that replaces the model's.
+"""
 
 import torch
 import triton
@@ -7,77 +11,154 @@ from torch import Tensor
 
 from rollout_engine.kernels.cuda.draws import (
     BANNED_COUNT,
+    BANNED_FROM,
+    BANNED_UNTIL,
     DRAW_WORDS,
     FIRST_BANNED,
+    FIRST_OTHER,
     FREQUENCY,
     HISTORY,
+    OTHERS_BANNED,
     POSITION,
     PRESENCE,
     PROMPT_LENGTH,
     REPETITION,
     field,
 )
-from rollout_engine.kernels.cuda.language import INFINITY, Pointer, Scalar, bound
+from rollout_engine.kernels.cuda.language import INFINITY, Block, Pointer, Scalar, bound
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.layout import Ints, Records, ceil_div
+from rollout_engine.kernels.sampling import is_penalised
+
+# The first arguments of a kernel that reads edited logits: logits, draws, lists, marks and values.
+EditedLogits = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-def edit_logits(
-    target: Target, logits: Tensor, draws: Tensor, lists: Tensor, always_banned: int
-) -> Tensor:
+def any_edits(rows: Records, lists: Ints) -> bool:
+    """Whether `_has_edits` holds for one of these draws."""
+    return bool(
+        lists[OTHERS_BANNED.value] or rows["banned_count"].any() or is_penalised(rows).any()
+    )
+
+
+def without_edits(logits: Tensor, draws: Tensor, lists: Tensor) -> EditedLogits:
+    """No row will read the last two, so any tensors of the right types serve."""
+    return logits, draws, lists, lists, logits
+
+
+def with_edits(target: Target, logits: Tensor, draws: Tensor, lists: Tensor) -> EditedLogits:
     rows, vocabulary = logits.shape
-    edited, counts = logits.clone(), target.empty((rows, vocabulary), torch.int32)
-    arguments = (logits, edited, counts, draws, lists, always_banned)
-    target.launch(_edit, (rows,), *arguments, VOCABULARY=vocabulary, BLOCK=512)
+    marks = target.empty((rows, ceil_div(vocabulary, 32)), torch.int32)
+    edited = logits, draws, lists, marks, target.empty((rows, vocabulary), torch.float32)
+    target.launch(_edit, (rows,), *edited, VOCABULARY=vocabulary, BLOCK=512)
     return edited
 
 
 @triton.jit
-def _ban(edited: Pointer, tokens: Pointer, count: Scalar, BLOCK: tl.constexpr) -> None:
-    for start in range(0, bound(count), BLOCK):
-        index = start + tl.arange(0, BLOCK)
-        tl.store(edited + tl.load(tokens + index, index < count, 0), -INFINITY, index < count)
-
-
-@triton.jit(do_not_specialize=["always_banned"])
-def _edit(
+def load_logits(
     logits: Pointer,
-    edited: Pointer,
-    counts: Pointer,
     draws: Pointer,
     lists: Pointer,
-    always_banned: Scalar,
+    marks: Pointer,
+    values: Pointer,
+    token: Block,
+    VOCABULARY: tl.constexpr,
+) -> tuple[Block, Block]:
+    """Of this program's row, raw and edited. Tokens past the vocabulary have -inf."""
+    row, inside = tl.program_id(0).to(tl.int64), token < VOCABULARY
+    raw = tl.load(logits + row * VOCABULARY + token, inside, -INFINITY)
+    logit = raw
+    if _has_edits(draws + row * DRAW_WORDS, lists):
+        word = tl.load(marks + row * ((VOCABULARY + 31) // 32) + (token >> 5), inside, 0)
+        marked = (word >> (token & 31)) & 1 != 0
+        logit = tl.where(marked, tl.load(values + row * VOCABULARY + token, marked, 0.0), raw)
+    banned = (token >= tl.load(lists + BANNED_FROM)) & (token < tl.load(lists + BANNED_UNTIL))
+    return raw, tl.where(banned, -INFINITY, logit)
+
+
+@triton.jit
+def _is_penalised(draw: Pointer) -> Scalar:
+    presence, frequency = field(draw + PRESENCE, tl.float32), field(draw + FREQUENCY, tl.float32)
+    return (field(draw + REPETITION, tl.float32) != 1) | (presence != 0) | (frequency != 0)
+
+
+@triton.jit
+def _has_edits(draw: Pointer, lists: Pointer) -> Scalar:
+    bans = tl.load(lists + OTHERS_BANNED) + tl.load(draw + BANNED_COUNT)
+    return _is_penalised(draw) | (bans != 0)
+
+
+@triton.jit
+def _mark(marks: Pointer, token: Block, inside: Block) -> Block:
+    """True for one occurrence of each token that had no mark."""
+    bit = tl.full(token.shape, 1, tl.int32) << (token & 31)
+    return inside & (tl.atomic_or(marks + (token >> 5), bit, inside, sem="relaxed") & bit == 0)
+
+
+@triton.jit
+def _ban(
+    marks: Pointer, values: Pointer, tokens: Pointer, count: Scalar, BLOCK: tl.constexpr
+) -> None:
+    for start in range(0, bound(count), BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        token = tl.load(tokens + index, index < count, 0)
+        _mark(marks, token, index < count)
+        tl.store(values + token, -INFINITY, index < count)
+
+
+@triton.jit
+def _penalise(
+    logits: Pointer,
+    draw: Pointer,
+    lists: Pointer,
+    marks: Pointer,
+    values: Pointer,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A token's place in `values` first counts its occurrences in the completion."""
+    counts, lane = values.to(tl.pointer_type(tl.int32)), tl.arange(0, BLOCK)
+    history, prompt = lists + tl.load(draw + HISTORY), tl.load(draw + PROMPT_LENGTH)
+    length = prompt + tl.load(draw + POSITION)
+    for start in range(0, bound(length), BLOCK):
+        inside = start + lane < length
+        tl.store(counts + tl.load(history + start + lane, inside, 0), 0, inside)
+    tl.debug_barrier()
+    for start in range(bound(prompt), bound(length), BLOCK):
+        inside = start + lane < length
+        tl.atomic_add(counts + tl.load(history + start + lane, inside, 0), 1, inside, sem="relaxed")
+    tl.debug_barrier()
+    repetition = field(draw + REPETITION, tl.float32)
+    presence, frequency = field(draw + PRESENCE, tl.float32), field(draw + FREQUENCY, tl.float32)
+    for start in range(0, bound(length), BLOCK):
+        token = tl.load(history + start + lane, start + lane < length, 0)
+        first = _mark(marks, token, start + lane < length)  # so no count is read once replaced
+        count = tl.load(counts + token, first, 0, cache_modifier=".cg")  # atomics bypass L1
+        logit = tl.load(logits + token)
+        logit = tl.where(logit > 0, tl.div_rn(logit, repetition), logit * repetition)
+        logit -= tl.where(count > 0, frequency * count.to(tl.float32) + presence, 0.0)
+        tl.store(values + token, logit, first)
+
+
+@triton.jit
+def _edit(
+    logits: Pointer,
+    draws: Pointer,
+    lists: Pointer,
+    marks: Pointer,
+    values: Pointer,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    draw, lane = draws + row * DRAW_WORDS, tl.arange(0, BLOCK)
-    logits, edited, counts = (
-        logits + row * VOCABULARY,
-        edited + row * VOCABULARY,
-        counts + row * VOCABULARY,
-    )
-    repetition = field(draw + REPETITION, tl.float32)
-    presence, frequency = field(draw + PRESENCE, tl.float32), field(draw + FREQUENCY, tl.float32)
-    if (repetition != 1) | (presence != 0) | (frequency != 0):
-        history, prompt = lists + tl.load(draw + HISTORY), tl.load(draw + PROMPT_LENGTH)
-        length = prompt + tl.load(draw + POSITION)
-        for start in range(0, bound(length), BLOCK):
-            inside = start + lane < length
-            tl.store(counts + tl.load(history + start + lane, inside, 0), 0, inside)
-        tl.debug_barrier()
-        for start in range(bound(prompt), bound(length), BLOCK):
-            inside = start + lane < length
-            tl.atomic_add(counts + tl.load(history + start + lane, inside, 0), 1, inside)
-        tl.debug_barrier()
-        # A token that comes twice is written twice, with the same value.
-        for start in range(0, bound(length), BLOCK):
-            inside = start + lane < length
-            token = tl.load(history + start + lane, inside, 0)
-            logit = tl.load(logits + token)
-            count = tl.load(counts + token, inside, 0, cache_modifier=".cg")  # atomics bypass L1
-            logit = tl.where(logit > 0, tl.div_rn(logit, repetition), logit * repetition)
-            logit -= tl.where(count > 0, frequency * count.to(tl.float32) + presence, 0.0)
-            tl.store(edited + token, logit, inside)
-        tl.debug_barrier()
-    _ban(edited, lists, always_banned, BLOCK)
-    _ban(edited, lists + tl.load(draw + FIRST_BANNED), tl.load(draw + BANNED_COUNT), BLOCK)
+    row, words = tl.program_id(0).to(tl.int64), (VOCABULARY + 31) // 32
+    draw, marks, values = draws + row * DRAW_WORDS, marks + row * words, values + row * VOCABULARY
+    if _has_edits(draw, lists) == 0:
+        return
+    for start in range(0, (VOCABULARY + 31) // 32, BLOCK):
+        word = start + tl.arange(0, BLOCK)
+        tl.store(marks + word, 0, word < words)
+    tl.debug_barrier()
+    if _is_penalised(draw):
+        _penalise(logits + row * VOCABULARY, draw, lists, marks, values, BLOCK)
+    tl.debug_barrier()
+    _ban(marks, values, lists + FIRST_OTHER, tl.load(lists + OTHERS_BANNED), BLOCK)
+    _ban(marks, values, lists + tl.load(draw + FIRST_BANNED), tl.load(draw + BANNED_COUNT), BLOCK)

@@ -1,4 +1,12 @@
-"""Draws a token from each row of logits. A row's chunks run side by side, then are summed."""
+"""Draws a token from each row of logits, in one pass over them.
+
+A row's chunks run side by side. Each sums exponentials against its own peak, and bounds the score
+that its tokens can reach. One program then joins the sums, and computes the exact scores of only
+those chunks that could hold the winner.
+
+Each kernel has one variant for a vocabulary, and branches on its own row's draw alone. A launch is
+left out only if no row would read what it writes. So a row's bits never depend on its batch.
+"""
 
 import numpy as np
 import torch
@@ -12,7 +20,6 @@ from rollout_engine.kernels.cuda.draws import (
     DRAW_WORDS,
     INVERSE_TEMPERATURE,
     KEY,
-    MIN_P,
     OFFERED,
     OFFERED_TOKEN,
     POSITION,
@@ -20,21 +27,29 @@ from rollout_engine.kernels.cuda.draws import (
     PackedDraws,
     field,
 )
-from rollout_engine.kernels.cuda.language import INFINITY, Block, Pointer, Scalar, padded
+from rollout_engine.kernels.cuda.language import (
+    INFINITY,
+    MAX_REGISTERS,
+    Block,
+    Pointer,
+    Scalar,
+    padded,
+)
 from rollout_engine.kernels.cuda.noise import LOWEST_NOISE, gumbel, noise_bound, token_words
-from rollout_engine.kernels.cuda.penalties import edit_logits
+from rollout_engine.kernels.cuda.penalties import any_edits, load_logits, with_edits, without_edits
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.cuda.truncation import find_cutoffs, rank_of, top_tokens
+from rollout_engine.kernels.cuda.truncation import find_cutoffs, top_tokens, truncate
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.layout import Ints, ceil_div
 
-# Besides the logits: their edited copy, then counts, ranks, or what the top tokens take.
-SCRATCH_BYTES_PER_LOGIT = 36
+# Besides fp32 logits: 4 for edits and 8 for candidates, or later 12 for the top tokens; 2 if the
+# logits came in 16 bits; and 1 for all that is small, given a vocabulary of 20,000 or more.
+SCRATCH_BYTES_PER_LOGIT = 15
 
 _CHUNK = 2048
 INVALID_TOKEN = tl.constexpr(sampling.INVALID_TOKEN)
-# What each chunk reports. The first three are sums of exponentials.
-KEPT, RAW, TEMPERED, SCORE, WINNER, REPORTS = map(tl.constexpr, range(6))
+# What each chunk reports: two peaks, three sums of exponentials, and the bound on its scores.
+RAW_PEAK, PEAK, RAW, TEMPERED, KEPT, BOUND, REPORTS = map(tl.constexpr, range(7))
 
 
 class Sampler:
@@ -49,31 +64,28 @@ class Sampler:
         self.results = target.empty((len(packed.rows), RESULT_WORDS + 2 * self._top), torch.int32)
 
     def draw(self, logits: Tensor, part: slice) -> None:
+        """It only reads `logits`."""
+        logits = logits.float().contiguous()
+        self._draw_tokens(logits, part)
+        if self._packed.rows["top_logprobs"][part].any():
+            self._add_top_tokens(logits, self.results[part, RESULT_WORDS:])
+
+    def _draw_tokens(self, logits: Tensor, part: slice) -> None:
         target, host, draws = self._target, self._packed.rows[part], self._draws[part]
-        logits, results = logits.float(), self.results[part]
         rows, vocabulary = logits.shape
         chunk = min(padded(vocabulary, least=128), _CHUNK)
         chunks = ceil_div(vocabulary, chunk)
-        width = padded(chunks)
-        shape = {"VOCABULARY": vocabulary, "CHUNKS": chunks, "CHUNK_BLOCK": width}
-
-        # A pass is left out only if it would change no row, so rows never affect each other.
-        edited, always_banned = logits, self._packed.always_banned
-        if always_banned or host["banned_count"].any() or sampling.is_penalised(host).any():
-            edited = edit_logits(target, logits, draws, self._lists, always_banned)
-        peaks = target.empty((rows, 2, width), torch.float32)
-        cutoffs = target.empty((rows,), torch.int64)
-        target.launch(
-            _survey, (rows, chunks), logits, edited, peaks, cutoffs, vocabulary, width, chunk
-        )
-        if host["top_k"].any() or (host["top_p"] < 1).any():
-            find_cutoffs(target, edited, draws, cutoffs)
-        reports = target.empty((rows, REPORTS.value, width), torch.float64)
-        common = (logits, edited, draws, peaks, reports, cutoffs)
-        target.launch(_draw, (rows, chunks), *common, CHUNK=chunk, **shape, num_warps=8)
-        target.launch(_choose, (rows,), *common, results, results.stride(0), **shape)
-        if host["top_logprobs"].any():
-            self._add_top_tokens(logits, results[:, RESULT_WORDS:])
+        if any_edits(host, self._packed.lists):
+            edited = with_edits(target, logits, draws, self._lists)
+        else:
+            edited = without_edits(logits, draws, self._lists)
+        reports = target.empty((rows, REPORTS.value, chunks), torch.float32)
+        inputs = (*edited, find_cutoffs(target, edited, host, chunk), reports)
+        shape = {"VOCABULARY": vocabulary, "CHUNKS": chunks, "CHUNK": chunk}
+        target.launch(_summarise, (rows, chunks), *inputs, **shape)
+        results = self.results[part]
+        options = {"CHUNK_BLOCK": padded(chunks), "num_warps": 8, "maxnreg": MAX_REGISTERS}
+        target.launch(_choose, (rows,), *inputs, results, results.stride(0), **shape, **options)
 
     def _add_top_tokens(self, logits: Tensor, out: Tensor) -> None:
         count = min(self._top, logits.shape[1])
@@ -87,141 +99,141 @@ def warm_up(target: Target, vocabulary: int, always_banned: Ints) -> None:
     """Launches every kernel that a draw can need, so that none compiles in the middle of a run."""
     rows = np.zeros(1, sampling.DRAW)
     rows["inverse_temperature"], rows["repetition_penalty"], rows["prompt_length"] = 1, 2, 1
-    rows["top_k"], rows["top_p"], rows["top_logprobs"] = 2, 0.5, 1
+    rows["top_k"], rows["top_p"], rows["top_logprobs"] = 2, 0.5, 2
     draws = sampling.Draws(rows, np.zeros((1, 1), np.int32), np.zeros(0, np.int32))
     packed, upload = PackedDraws.of(draws, always_banned), Upload(target)
-    logits = torch.zeros((1, vocabulary), dtype=torch.float32, device=target.device)
+    logits = -torch.arange(vocabulary, dtype=torch.float32, device=target.device)[None]
     Sampler(target, packed, *upload.send(packed.arrays)).draw(logits, slice(None))
     target.wait()
 
 
 @triton.jit
-def _survey(
-    logits: Pointer,
-    edited: Pointer,
-    peaks: Pointer,
-    cutoffs: Pointer,
-    VOCABULARY: tl.constexpr,
-    CHUNK_BLOCK: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> None:
-    """Each chunk's largest logit, raw and edited; and a cutoff that keeps every token."""
-    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    token = chunk * CHUNK + tl.arange(0, CHUNK)
-    at, inside = row * VOCABULARY + token, token < VOCABULARY
-    peaks += 2 * row * CHUNK_BLOCK + chunk
-    tl.store(peaks, tl.max(tl.load(logits + at, inside, -INFINITY)))
-    tl.store(peaks + CHUNK_BLOCK, tl.max(tl.load(edited + at, inside, -INFINITY)))
-    tl.store(cutoffs + row, 0, chunk == 0)
-
-
-@triton.jit
-def _softmaxes(
-    draw: Pointer, peaks: Pointer, CHUNKS: tl.constexpr, CHUNK_BLOCK: tl.constexpr
-) -> tuple[Scalar, Scalar, Scalar, Scalar]:
-    """The raw peak, the edited peak, the scale of logits, and whether the draw is greedy."""
-    chunk = tl.arange(0, CHUNK_BLOCK)
-    raw_peak = tl.max(tl.load(peaks + chunk, chunk < CHUNKS, -INFINITY))
-    peak = tl.max(tl.load(peaks + CHUNK_BLOCK + chunk, chunk < CHUNKS, -INFINITY))
+def _temperature(draw: Pointer) -> tuple[Scalar, Scalar]:
+    """The scale of logits, and whether the draw is greedy."""
     scale = field(draw + INVERSE_TEMPERATURE, tl.float32)
-    return raw_peak, peak, tl.where(scale == 0, 1.0, scale), scale == 0
+    return tl.where(scale == 0, 1.0, scale), scale == 0
 
 
 @triton.jit
-def _truncated(
-    logit: Block, token: Block, peak: Scalar, scale: Scalar, draw: Pointer, cutoff: Scalar
-) -> Block:
-    """Tempered logits with a peak of 0, and -inf where top-k, top-p or min-p drops a token."""
-    z = (logit - peak) * scale
-    dropped = rank_of(logit, token) < cutoff
-    dropped |= tl.exp(z) < field(draw + MIN_P, tl.float64).to(tl.float32)
-    return tl.where(dropped, -INFINITY, z)
+def _tokens_of(chunk: Scalar, CHUNK: tl.constexpr) -> tuple[Block, Block]:
+    """The noise's counters, and the four tokens of each."""
+    counters = chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4)
+    return counters, 4 * counters[:, None] + tl.arange(0, 4)[None, :]
 
 
 @triton.jit
-def _draw(
+def _words(draw: Pointer, counters: Block) -> Block:
+    return token_words(field(draw + KEY, tl.uint64), tl.load(draw + POSITION), counters)
+
+
+@triton.jit
+def _below_peak(logit: Block) -> tuple[Scalar, Block]:
+    """The peak, and the logits less it. A chunk of -inf stays -inf."""
+    peak = tl.max(tl.max(logit, 1))
+    return peak, logit - tl.where(peak == -INFINITY, 0.0, peak)
+
+
+@triton.jit
+def _summarise(
     logits: Pointer,
-    edited: Pointer,
     draws: Pointer,
-    peaks: Pointer,
-    reports: Pointer,
+    lists: Pointer,
+    marks: Pointer,
+    values: Pointer,
     cutoffs: Pointer,
+    reports: Pointer,
     VOCABULARY: tl.constexpr,
     CHUNKS: tl.constexpr,
-    CHUNK_BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    draw, report = draws + row * DRAW_WORDS, reports + row * REPORTS * CHUNK_BLOCK + chunk
-    peaks += 2 * row * CHUNK_BLOCK
-    raw_peak, peak, scale, greedy = _softmaxes(draw, peaks, CHUNKS, CHUNK_BLOCK)
-    counters = chunk * (CHUNK // 4) + tl.arange(0, CHUNK // 4)
-    token = 4 * counters[:, None] + tl.arange(0, 4)[None, :]
-    at, inside = row * VOCABULARY + token, token < VOCABULARY
-
-    raw = tl.load(logits + at, inside, -INFINITY) - raw_peak
-    logit = tl.load(edited + at, inside, -INFINITY)
-    z = _truncated(logit, token, peak, scale, draw, tl.load(cutoffs + row))
-    z = tl.where(logit < tl.where(greedy, peak, -INFINITY), -INFINITY, z)
-    tl.store(report + KEPT * CHUNK_BLOCK, tl.sum(tl.sum(tl.exp(z), 1)))
-    tl.store(report + RAW * CHUNK_BLOCK, tl.sum(tl.sum(tl.exp(raw), 1)))
-    tl.store(report + TEMPERED * CHUNK_BLOCK, tl.sum(tl.sum(tl.exp(raw * scale), 1)))
-
-    # The peak scores more than the lowest noise, so most chunks have no need of fp64.
-    words = token_words(field(draw + KEY, tl.uint64), tl.load(draw + POSITION), counters)
-    best, winner = tl.full((), -INFINITY, tl.float64), tl.full((), 0, tl.int32)
-    if tl.max(z + noise_bound(words)) > LOWEST_NOISE:
-        score = z.to(tl.float64) + tl.where(greedy, 0.0, gumbel(words))
-        best = tl.max(score)
-        winner = tl.min(tl.where(score == best, token, VOCABULARY - 1))
-    tl.store(report + SCORE * CHUNK_BLOCK, best)
-    tl.store(report + WINNER * CHUNK_BLOCK, winner)
+    draw, report = draws + row * DRAW_WORDS, reports + row * REPORTS * CHUNKS + chunk
+    scale, greedy = _temperature(draw)
+    counters, token = _tokens_of(chunk, CHUNK)
+    raw, logit = load_logits(logits, draws, lists, marks, values, token, VOCABULARY)
+    raw_peak, raw = _below_peak(raw)
+    peak, z = _below_peak(truncate(logit, token, draw, cutoffs + row, VOCABULARY))
+    z *= scale
+    tl.store(report + RAW_PEAK * CHUNKS, raw_peak)
+    tl.store(report + PEAK * CHUNKS, peak)
+    tl.store(report + RAW * CHUNKS, tl.sum(tl.sum(tl.exp(raw), 1)))
+    tl.store(report + TEMPERED * CHUNKS, tl.sum(tl.sum(tl.exp(raw * scale), 1)))
+    tl.store(report + KEPT * CHUNKS, tl.sum(tl.sum(tl.exp(z), 1)))
+    highest = tl.full((), 0, tl.float32)
+    if (greedy == 0) & (peak > -INFINITY):
+        highest = tl.max(tl.max(z + noise_bound(_words(draw, counters)), 1))
+    tl.store(report + BOUND * CHUNKS, highest)
 
 
-@triton.jit(do_not_specialize=["result_words"])
+@triton.jit
+def _log_total(sums: Pointer, inside: Block, offsets: Block) -> Scalar:
+    """Of the chunks' sums, each of which was taken against a peak that is `offsets` too low."""
+    terms = tl.load(sums, inside, 0.0).to(tl.float64) * tl.exp(offsets).to(tl.float64)
+    return tl.log(tl.sum(terms)).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["result_words"], do_not_specialize_on_alignment=["results"])
 def _choose(
     logits: Pointer,
-    edited: Pointer,
     draws: Pointer,
-    peaks: Pointer,
-    reports: Pointer,
+    lists: Pointer,
+    marks: Pointer,
+    values: Pointer,
     cutoffs: Pointer,
+    reports: Pointer,
     results: Pointer,
     result_words: Scalar,
     VOCABULARY: tl.constexpr,
     CHUNKS: tl.constexpr,
     CHUNK_BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
-    row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK_BLOCK)
-    draw, report = draws + row * DRAW_WORDS, reports + row * REPORTS * CHUNK_BLOCK + chunk
-    peaks += 2 * row * CHUNK_BLOCK
-    raw_peak, peak, scale, greedy = _softmaxes(draw, peaks, CHUNKS, CHUNK_BLOCK)
-    inside = chunk < CHUNKS
-    log_kept = tl.log(tl.sum(tl.load(report + KEPT * CHUNK_BLOCK, inside, 0.0))).to(tl.float32)
-    log_raw = tl.log(tl.sum(tl.load(report + RAW * CHUNK_BLOCK, inside, 0.0))).to(tl.float32)
-    log_tempered = tl.log(tl.sum(tl.load(report + TEMPERED * CHUNK_BLOCK, inside, 0.0))).to(
-        tl.float32
-    )
-    scores = tl.load(report + SCORE * CHUNK_BLOCK, inside, -INFINITY)
-    winners = tl.load(report + WINNER * CHUNK_BLOCK, inside, 0.0).to(tl.int32)
-    token = tl.min(tl.where(inside & (scores == tl.max(scores)), winners, VOCABULARY - 1))
-    edited += row * VOCABULARY
-    sampled = tl.where(greedy, 0.0, (tl.load(edited + token) - peak) * scale - log_kept)
-
-    offer = tl.load(draw + OFFERED_TOKEN)
-    z = _truncated(tl.load(edited + offer), offer, peak, scale, draw, tl.load(cutoffs + row))
-    of_offer = tl.where(greedy, tl.where(offer == token, 0.0, -INFINITY), z - log_kept)
-    taken = (tl.load(draw + OFFERED) != 0) & (of_offer >= field(draw + BAR, tl.float32))
-    token, sampled = tl.where(taken, offer, token), tl.where(taken, of_offer, sampled)
-
-    raw = tl.load(logits + row * VOCABULARY + token) - raw_peak
+    row, chunks = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK_BLOCK)
+    draw, report = draws + row * DRAW_WORDS, reports + row * REPORTS * CHUNKS + chunks
+    cutoff, inside = cutoffs + row, chunks < CHUNKS
+    scale, greedy = _temperature(draw)
+    raw_peaks = tl.load(report + RAW_PEAK * CHUNKS, inside, -INFINITY)
+    peaks = tl.load(report + PEAK * CHUNKS, inside, -INFINITY)
+    raw_peak, peak = tl.max(raw_peaks), tl.max(peaks)
+    log_raw = _log_total(report + RAW * CHUNKS, inside, raw_peaks - raw_peak)
+    log_tempered = _log_total(report + TEMPERED * CHUNKS, inside, (raw_peaks - raw_peak) * scale)
+    log_kept = _log_total(report + KEPT * CHUNKS, inside, (peaks - peak) * scale)
     valid = (log_raw >= 0) & (log_kept >= 0)  # false for NaN; a peak alone adds 1
+
+    # The peak scores more than the lowest noise. Each round strikes out a chunk, and one round is
+    # usually enough. Only a valid row is sure to have no NaN among its bounds.
+    bounds = (peaks - peak) * scale + tl.load(report + BOUND * CHUNKS, inside, 0.0)
+    bounds = tl.where(valid, bounds, -INFINITY)
+    best, token = tl.full((), LOWEST_NOISE, tl.float64), tl.full((), 0, tl.int32)
+    highest = tl.max(bounds)
+    while highest.to(tl.float64) >= best:
+        chunk = tl.min(tl.where(bounds == highest, chunks, CHUNKS - 1))
+        counters, tokens = _tokens_of(chunk, CHUNK)
+        block = load_logits(logits, draws, lists, marks, values, tokens, VOCABULARY)[1]
+        z = (truncate(block, tokens, draw, cutoff, VOCABULARY) - peak) * scale
+        scores = z.to(tl.float64) + tl.where(greedy, 0.0, gumbel(_words(draw, counters)))
+        score = tl.max(tl.max(scores, 1))
+        winner = tl.min(tl.min(tl.where(scores == score, tokens, VOCABULARY - 1), 1))
+        wins = (score > best) | ((score == best) & (winner < token))
+        best, token = tl.where(wins, score, best), tl.where(wins, winner, token)
+        bounds = tl.where(chunks == chunk, -INFINITY, bounds)
+        highest = tl.max(bounds)
+    raw, logit = load_logits(logits, draws, lists, marks, values, token, VOCABULARY)
+    sampled = tl.where(greedy, 0.0, (logit - peak) * scale - log_kept)
+
+    if tl.load(draw + OFFERED) != 0:
+        offer = tl.load(draw + OFFERED_TOKEN)
+        raw_offer, logit = load_logits(logits, draws, lists, marks, values, offer, VOCABULARY)
+        of_offer = (truncate(logit, offer, draw, cutoff, VOCABULARY) - peak) * scale - log_kept
+        of_offer = tl.where(greedy, tl.where(offer == token, 0.0, -INFINITY), of_offer)
+        if of_offer >= field(draw + BAR, tl.float32):
+            token, sampled, raw = offer, of_offer, raw_offer
 
     results += row * result_words
     floats = results.to(tl.pointer_type(tl.float32))
     tl.store(results, tl.where(valid, token, INVALID_TOKEN))
     tl.store(floats + 1, sampled)
-    tl.store(floats + 2, raw - log_raw)
-    tl.store(floats + 3, raw * scale - log_tempered)
+    tl.store(floats + 2, (raw - raw_peak) - log_raw)
+    tl.store(floats + 3, (raw - raw_peak) * scale - log_tempered)
     tl.store(floats + 4, raw_peak)
     tl.store(floats + 5, log_raw)

@@ -1,0 +1,175 @@
+"""The Triton sampler on awkward logits, and what it launches and allocates."""
+
+import math
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rollout_engine.kernels.cuda import sampler
+from rollout_engine.kernels.cuda.draws import PackedDraws, unpack_results
+from rollout_engine.kernels.cuda.target import Interpreter
+from rollout_engine.kernels.cuda.upload import Upload
+from rollout_engine.kernels.reference import ReferenceKernels
+from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
+
+EVERYTHING = {"top_k": 5, "top_p": 0.9, "presence_penalty": 1, "top_logprobs": 1024}
+
+
+class Dirty(Interpreter):
+    """Fresh buffers hold ones in every bit, so every mark is set and every float is NaN."""
+
+    def empty(self, shape, dtype):
+        buffer = super().empty(shape, dtype)
+        buffer.view(torch.uint8).fill_(255)
+        return buffer
+
+
+class Recorder(Interpreter):
+    """Runs nothing. It keeps all that Triton would compile another variant for."""
+
+    def __init__(self):
+        super().__init__()
+        self.variants = []
+
+    def launch(self, kernel, grid, *arguments, **meta):
+        given, options = dict(zip(kernel.arg_names, arguments, strict=False)), kernel.kwargs
+        for name in options["do_not_specialize"] or ():
+            del given[name]
+        for name, value in given.items():
+            if isinstance(value, torch.Tensor):
+                anywhere = name in (options["do_not_specialize_on_alignment"] or ())
+                given[name] = value.dtype, anywhere or value.data_ptr() % 16 == 0
+        self.variants.append((kernel.fn.__name__, *(given | meta).items()))
+
+
+def draws_of(count, history=((0,),), banned=(), **fields):
+    rows = np.zeros(count, DRAW)
+    neutral = {"top_p": 1, "inverse_temperature": 1, "repetition_penalty": 1, "prompt_length": 1}
+    for name, value in (neutral | {"key": range(count)} | fields).items():
+        rows[name] = value
+    return Draws(rows, np.array(history, np.int32), np.array(banned, np.int32))
+
+
+def sample(target, logits, draws, always_banned=(), step=256):
+    packed = PackedDraws.of(draws, np.array(always_banned, np.int32))
+    drawing = sampler.Sampler(target, packed, *Upload(target).send(packed.arrays))
+    for start in range(0, len(logits), step):
+        drawing.draw(logits[start : start + step], slice(start, start + step))
+    samples = Samples.empty(draws)
+    unpack_results(drawing.results.numpy(), draws.rows, samples)
+    return samples
+
+
+def assert_as_the_reference(logits, draws, always_banned=()):
+    ours, theirs = sample(Dirty(), logits, draws, always_banned), Samples.empty(draws)
+    ReferenceKernels().sample(logits, draws, np.array(always_banned, np.int32), theirs)
+    assert ours.tokens.tolist() == theirs.tokens.tolist()
+    assert ours.top_tokens.tolist() == theirs.top_tokens.tolist()
+    np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-6, rtol=1e-6)
+    np.testing.assert_allclose(ours.top_logprobs, theirs.top_logprobs, atol=2e-6, rtol=1e-6)
+    return ours
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(sampler, "_CHUNK", 128)
+
+
+def random_case(size, rows, seed):
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(size=(rows, size)) * rng.choice([1e-4, 0.1, 2, 8, 200], (rows, 1))
+    logits[::3] = logits[::3].round()  # ties, and both zeros
+    logits[1::4, 128:256] = -np.inf
+    draws = draws_of(
+        rows,
+        history=rng.integers(size, size=(rows, 50)),
+        history_row=rng.permutation(rows),
+        prompt_length=rng.integers(1, 20, rows),
+        position=rng.integers(30, size=rows),
+        key=rng.integers(2**64, size=rows, dtype=np.uint64),
+        banned=rng.integers(size, size=5),
+        first_banned=1,
+        banned_count=rng.choice([0, 4 if size > 30 else 0], rows),
+        inverse_temperature=rng.choice([0, 0.004, 0.3, 1, 1, 2.5], rows),
+        top_k=rng.choice([0, 0, 0, 1, 5, 200, 10**6], rows),
+        top_p=rng.choice([1, 1, 1e-9, 0.4321, 0.9321], rows),
+        min_p=rng.choice([0, 0, 0, 0.02, 1], rows),
+        repetition_penalty=rng.choice([1, 1, 1.3], rows),
+        presence_penalty=rng.choice([0, 0, 0.5], rows),
+        frequency_penalty=rng.choice([0, 0, -0.25], rows),
+        top_logprobs=rng.choice([0, 3, 40], rows),
+    )
+    return torch.from_numpy(logits).float(), draws
+
+
+@pytest.mark.parametrize(
+    ("size", "rows", "always_banned"), [(1, 2, []), (37, 6, [2, 3, 9, 36]), (301, 14, [299, 300])]
+)
+def test_random_draws_equal_the_reference(small_chunks, size, rows, always_banned):
+    assert_as_the_reference(*random_case(size, rows, seed=size), always_banned)
+
+
+def test_the_chunk_with_the_highest_bound_need_not_win(small_chunks):
+    """Under these keys, the bounds rank the three tokens otherwise than their scores do."""
+    logits = torch.full((3, 384), -math.inf)
+    logits[:, ::128] = torch.tensor([0.0, 0.3, -0.2])
+    assert_as_the_reference(logits, draws_of(3, key=[44, 55, 58]))
+
+
+def test_of_tied_chunks_a_greedy_draw_takes_the_first(small_chunks):
+    logits = torch.zeros(1, 384)
+    logits[0, [200, 210, 300]] = 1
+    assert sample(Dirty(), logits, draws_of(1, inverse_temperature=0)).tokens == [200]
+
+
+@pytest.mark.parametrize("fields", [{"top_k": 3}, {"top_p": 0.5}, {"min_p": 0.5}], ids=str)
+def test_a_truncated_row_with_nan_gives_no_token(small_chunks, fields):
+    logits = torch.zeros(1, 200)
+    logits[0, 150] = -math.nan
+    assert sample(Dirty(), logits, draws_of(1, **fields)).tokens == [INVALID_TOKEN]
+
+
+def test_temperature_alone_takes_two_launches_with_a_padded_vocabulary():
+    target = Recorder()
+    sample(target, torch.zeros(3, 151936), draws_of(3), range(151665, 151936))
+    assert [name for name, *_ in target.variants] == ["_summarise", "_choose"]
+
+
+@pytest.mark.parametrize("vocabulary", [32001, 151936])
+def test_the_warm_up_launches_every_variant(vocabulary):
+    warm, later = Recorder(), Recorder()
+    sampler.warm_up(warm, vocabulary, np.zeros(0, np.int32))
+    for fields in ({}, {"min_p": 0.1}, {"banned": [1], "banned_count": 1}, EVERYTHING):
+        for rows, dtype in ((1, torch.float32), (16, torch.bfloat16)):
+            logits = torch.zeros(rows, vocabulary, dtype=dtype)
+            sample(later, logits, draws_of(rows, **fields), [7, 9], step=rows)
+    sample(later, torch.zeros(3, vocabulary, dtype=torch.bfloat16), draws_of(3), step=1)
+    assert set(later.variants) == set(warm.variants)
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most that tensors made under it have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.held, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords or {}))
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            storage = result.untyped_storage()
+            self.held[storage.data_ptr()] = storage.nbytes()
+            weakref.finalize(storage, self.held.pop, storage.data_ptr(), None)
+            self.peak = max(self.peak, sum(self.held.values()))
+        return result
+
+
+def test_the_scratch_is_within_its_bound():
+    with PeakBytes() as memory:
+        logits = torch.zeros(32, 32000, dtype=torch.bfloat16)
+        sample(Recorder(), logits, draws_of(32, **EVERYTHING))
+    scratch = memory.peak / logits.numel() - 4
+    assert sampler.SCRATCH_BYTES_PER_LOGIT - 2 < scratch <= sampler.SCRATCH_BYTES_PER_LOGIT
