@@ -98,6 +98,7 @@ class _Buffer:
         if size <= len(self.memory):
             return
         if device.type == "cuda":
+            self.memory = self.memory.new_empty(0)  # or the GPU would hold both buffers at once
             self.memory = torch.empty(size, dtype=torch.uint8, device=device)
         else:
             os.ftruncate(self._file, size)

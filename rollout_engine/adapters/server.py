@@ -34,7 +34,7 @@ class _Siblings:
 
 
 class Server:
-    """New requests wait while it is paused or asleep."""
+    """New requests wait while it is paused or asleep, or weights are written in place."""
 
     def __init__(self, engine: RolloutEngine, settings: Settings, rank: int) -> None:
         self.engine = AsyncRolloutEngine(engine)
@@ -103,18 +103,34 @@ class Server:
     async def add_weights(
         self, tensors: Iterable[tuple[str, Tensor]], last: bool, version: int | None = None
     ) -> None:
-        """A part of an update. Asleep, it writes in place; awake, it serves the old weights."""
+        """A part of an update."""
         update, self._update = self._update, None  # an error ends it
-        update = update or await self.engine.begin_update(version, staged=not self.engine.asleep)
-        for name, tensor in tensors:
-            await update.add(name, tensor)
-        if last:
-            await update.commit()
-        else:
-            self._update = update
+        try:
+            update = update or await self._begin_update(version)
+            for name, tensor in tensors:
+                await update.add(name, tensor)
+            if last:
+                await update.commit()
+            else:
+                self._update = update
+        finally:
+            if self._update is None:
+                if update:
+                    await update.abort()  # harmless after a commit
+                self._release("updating")
 
     async def stats(self) -> dict[str, int]:
         return {"version": self.engine.version, **self._counts, **asdict(await self.engine.stats())}
+
+    async def _begin_update(self, version: int | None) -> AsyncWeightUpdate:
+        """In place, so that it stays on the device, unless requests are meant to go on meanwhile.
+
+        Those of a paused server stand still from the first tensor until the commit.
+        """
+        staged = self.unfinished > 0 and not self._holds
+        if not staged:
+            self._holds.add("updating")
+        return await self.engine.begin_update(version, staged=staged)
 
     def _origins(self, tokens: list[int], count: int, group_size: int) -> list[_Origin]:
         key, version = digest(tokens), self.engine.version
