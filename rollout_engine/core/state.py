@@ -109,6 +109,11 @@ class State:
         self.asleep = False
         logger.info("awake")
 
+    def expect_close(self) -> None:
+        """Needs no turn. A call that holds it, and waits for a stuck rank, fails in seconds."""
+        if holder := self._holder:
+            holder.expect_close()  # type: ignore[attr-defined]
+
     def close(self) -> None:
         self.loop.close(EngineStateError("the engine was closed"))
         self.tickets.clear()

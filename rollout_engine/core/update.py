@@ -67,7 +67,8 @@ class WeightUpdate:
             return
         with self._turn(), self._attempt() as intake, phase("write weights"):
             self._claim_weights()
-            intake.write(name, tensor, self._state.holder.write)
+            holder = self._state.holder
+            intake.write(name, tensor, holder.write, holder.site.device)
 
     def commit(self) -> int:
         """Returns the new version."""
@@ -84,6 +85,7 @@ class WeightUpdate:
                     name, stored, rounded = writes[0]
                     state.holder.write(name, stored, rounded)
                     writes.popleft()
+                state.holder.flush()  # type: ignore[attr-defined]
                 state.finish_writing(version, self._options.keep_kv)
                 self._committed, self._intake = True, None
 
@@ -128,10 +130,11 @@ class WeightUpdate:
         self._state.abandon_writing(self)
 
     def _claim_weights(self) -> None:
-        if self._in_place and self._state.writer is not self:
+        if not self._in_place:
+            self._state.start_writing(self)
+            self._in_place = True
+        elif self._state.writer is not self:
             raise WeightError("another update, sleep(level=2) or close() has displaced this one")
-        self._state.start_writing(self)
-        self._in_place = True
 
     def _warn_once_of_narrowing(self, intake: Intake) -> None:
         state = self._state

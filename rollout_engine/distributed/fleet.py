@@ -20,8 +20,8 @@ from ray.exceptions import (
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.leases import Orders, Report
-from rollout_engine.distributed.parcel import pack
 from rollout_engine.distributed.replica import Replica
+from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta
 from rollout_engine.errors import ArgumentError, EngineStateError, warn
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import Memory
@@ -51,6 +51,7 @@ class Fleet:
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
             ray.init(include_dashboard=False)  # a running cluster if there is one, or a local one
         config, resources = _share_of_the_cluster(config, count, actor_options)
+        self._sender = BucketSender(1, torch.device("cpu"), blueprint.dtype)
         actors = ray.remote(Replica).options(**resources)
         self.members = [Member(actors.remote()) for _ in range(count)]
         try:
@@ -70,17 +71,28 @@ class Fleet:
         return [member for member in self.members if member.alive]
 
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
-        label, contents = pack(name, stored, round_vectors, torch.device("cpu"))
-        self.all("write", label, ray.put([part.numpy() for part in contents]))
+        weight = self._sender.read(name, stored)
+        self._sender.add(0, name, weight, round_vectors, self._send_bucket)
+
+    def flush(self) -> None:
+        self._sender.flush(self._send_bucket)
 
     def start(self, limits: Limits, context: int, banned: Ints) -> None:
+        self.flush()
         self.all("start", limits, context, banned.tolist())  # Ray's arrays are read-only
 
     def release(self, memory: Memory) -> None:
+        if memory == "weights":  # an update in place outlasts a sleep that keeps them
+            self._sender.discard()
         self.all("tell_worker", "release", memory)
 
     def reserve(self, memory: Memory) -> None:
+        if memory == "weights":  # an update begins, and the last may have been abandoned
+            self._sender.discard()
         self.all("tell_worker", "reserve", memory)
+
+    def expect_close(self) -> None:
+        """Each replica watches its own ranks."""
 
     def close(self) -> None:
         for member in self.living:
@@ -111,6 +123,10 @@ class Fleet:
     def check_alive(self) -> None:
         if not self.living:
             raise EngineStateError("every replica of the pool has died; see Ray's logs")
+
+    def _send_bucket(self, metas: list[list[TensorMeta]], bucket: torch.Tensor) -> None:
+        """One object in Ray's store serves every replica."""
+        self.all("receive_bucket", metas[0], ray.put(bucket.numpy()))
 
     def _result(self, member: Member, call: Any) -> Any:
         try:

@@ -1,64 +1,86 @@
 """One tensor-parallel rank. All but the first are this module, run as a program."""
 
-import pickle
+import ctypes
+import os
+import signal
 import sys
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.collectives import Collectives
-from rollout_engine.distributed.parcel import Label, as_stored
+from rollout_engine.distributed.rank_process import Channel, RankFailure
 from rollout_engine.distributed.sharding import Shard
+from rollout_engine.distributed.weight_transfer import BucketReceiver, TensorMeta, total_bytes
+from rollout_engine.errors import EngineStateError
+from rollout_engine.kernels.protocol import Memory
+from rollout_engine.models.tensors import wait_for
 from rollout_engine.runner.worker import Worker
+
+_PR_SET_PDEATHSIG = 1
 
 
 class Rank(Worker):
-    def __init__(self, config: EngineConfig, shard: Shard) -> None:
-        self._shard = shard
-        self._peers = Collectives(shard.rank, shard.ranks)
-        super().__init__(config, shard.blueprint, self._peers)
+    def __init__(self, config: EngineConfig, shard: Shard, peers: Collectives) -> None:
+        self._peers = peers
+        self._receiver = BucketReceiver()
+        super().__init__(config, shard.blueprint, peers)
 
     def meet(self, rendezvous: str) -> None:
         self._peers.connect(rendezvous, self.site.device)
 
-    def receive(self, label: Label, contents: list[Tensor] | None = None) -> None:
-        """A whole tensor, whose `contents` the first rank has. Each keeps its own part."""
-        contents = contents or label.empty(self.site.device)
-        for part in contents:
-            self._peers.broadcast(part)
-        for name, own in self._shard.parts(label.name, label.unpack(contents)).items():
-            self.write(name, as_stored(name, own), label.round_vectors)
+    def send_bucket(self, metas: list[list[TensorMeta]], bucket: Tensor) -> None:
+        self._peers.scatter(bucket, [total_bytes(own) for own in metas])
+        wait_for(self.site.device)
+
+    def receive_bucket(self, metas: list[TensorMeta]) -> None:
+        bucket = torch.empty(total_bytes(metas), dtype=torch.uint8, device=self.site.device)
+        self._peers.receive(bucket)
+        self._receiver.unpack(metas, bucket, self.write)
+
+    def try_to_reserve(self, memory: Memory) -> str | None:
+        """Returns why it could not. That needs no collective, so the ranks stay in step."""
+        try:
+            self.reserve(memory)
+        except EngineStateError as error:
+            return str(error)
+        return None
 
 
-class Channel(Connection):
-    """Sends tensors by value. `Connection` would share their memory, which needs a common key."""
-
-    def send(self, message: Any) -> None:
-        self.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-
-
-def follow(first: Channel) -> None:
-    """Answers each of the first rank's commands with a result or an error, until it hangs up."""
+def main(rank: int, parent: int, commands_fd: int, errors_fd: int) -> NoReturn:
+    commands, errors = Channel(commands_fd), Channel(errors_fd)
     try:
-        config, shard = first.recv()
-        if config.device != "cpu":
-            torch.cuda.set_device(config.device)
-        torch.set_num_threads(config.threads)
-        rank = Rank(config, shard)
-        answer: Any = rank.site
-        while True:
-            first.send(answer)
-            method, arguments = first.recv()
-            getattr(rank, method)(*arguments)
-            answer = None
-    except (EOFError, ConnectionError):
-        return
-    except Exception as error:
-        first.send(error)
+        _die_with_the_parent()
+        if os.getppid() == parent:  # or it died while this process was importing
+            _serve(commands)
+    except BaseException as error:
+        errors.send(RankFailure.of(rank, error))
+        while True:  # until it is killed: its exit would make the others fail, and hide the cause
+            commands.recv_bytes()
+    finally:
+        os._exit(1)  # the destructors of graphs and of the process group could block
+
+
+def _serve(commands: Channel) -> None:
+    config, shard = commands.recv()
+    if config.device != "cpu":
+        torch.cuda.set_device(config.device)
+    torch.set_num_threads(config.threads)
+    rank = Rank(config, shard, Collectives(shard.rank, shard.ranks))
+    answer: Any = rank.site
+    while True:
+        commands.send(answer)
+        method, arguments = commands.recv()
+        result = getattr(rank, method)(*arguments)
+        answer = None if method == "run" else result  # only the first rank has samples
+
+
+def _die_with_the_parent() -> None:
+    """Linux does this even while the process is stopped, or waits in a collective."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 if __name__ == "__main__":
-    follow(Channel(int(sys.argv[1])))
+    main(*map(int, sys.argv[1:]))

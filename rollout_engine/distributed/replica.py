@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from rollout_engine.config import EngineConfig
 from rollout_engine.core.stepping import new_scheduler, take_step
 from rollout_engine.distributed.leases import Gain, Mark, Orders, Report, parts, unpack_chunk
-from rollout_engine.distributed.parcel import Label, as_stored
 from rollout_engine.distributed.tensor_parallel import open_worker
+from rollout_engine.distributed.weight_transfer import BucketReceiver, TensorMeta
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.runner.protocol import Site
@@ -24,11 +24,12 @@ class Replica:
     def open(self, config: EngineConfig, blueprint: Blueprint) -> Site:
         self._config = config
         self._worker = open_worker(config, blueprint)
+        self._receiver = BucketReceiver()
         return self._worker.site
 
-    def write(self, label: Label, contents: list[NDArray[np.uint8]]) -> None:
-        weight = label.unpack([torch.tensor(part) for part in contents])
-        self._worker.write(label.name, as_stored(label.name, weight), label.round_vectors)
+    def receive_bucket(self, metas: list[TensorMeta], bucket: NDArray[np.uint8]) -> None:
+        self._receiver.unpack(metas, torch.tensor(bucket, device="cpu"), self._worker.write)
+        self._worker.flush()
 
     def start(self, limits: Limits, context: int, banned: list[int]) -> None:
         self._worker.start(limits, context, np.array(banned, np.int32))

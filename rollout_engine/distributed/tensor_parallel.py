@@ -1,23 +1,29 @@
 """A model split over devices of one host. The first rank is the engine's own process."""
 
+import gc
 import os
-import socket
-import subprocess
-import sys
+import shutil
 import tempfile
+import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from rollout_engine.config import EngineConfig
-from rollout_engine.distributed.parcel import pack
-from rollout_engine.distributed.rank import Channel, Rank
+from rollout_engine.distributed.collectives import Collectives
+from rollout_engine.distributed.rank import Rank
+from rollout_engine.distributed.rank_monitor import RankMonitor
+from rollout_engine.distributed.rank_process import RankFailure
 from rollout_engine.distributed.sharding import Shard
-from rollout_engine.errors import ArgumentError, EngineStateError, RolloutEngineError
+from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta, as_stored
+from rollout_engine.errors import ArgumentError, EngineStateError
 from rollout_engine.host import uninterrupted, usable_cores
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import Memory
@@ -30,6 +36,9 @@ from rollout_engine.runner.worker import Worker
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.plan import StepPlan
 
+_T = TypeVar("_T")
+_MEETING_POLL_SECONDS = 0.05
+
 
 def open_worker(config: EngineConfig, blueprint: Blueprint) -> "Worker | TensorParallel":
     return (TensorParallel if config.tensor_parallel_size > 1 else Worker)(config, blueprint)
@@ -40,112 +49,144 @@ class TensorParallel:
 
     def __init__(self, config: EngineConfig, blueprint: Blueprint) -> None:
         ranks = config.tensor_parallel_size
-        shards = [Shard(blueprint, rank, ranks) for rank in range(ranks)]
+        self._shards = [Shard(blueprint, rank, ranks) for rank in range(ranks)]
         threads = max(1, (config.threads or usable_cores()) // ranks)
         configs = [replace(config, device=device, threads=threads) for device in _devices(config)]
-        self._failure: str | None = None
-        self._followers = [_Follower() for _ in range(1, ranks)]
-        folder = tempfile.TemporaryDirectory(prefix="rollout_engine")
-        self._stop = weakref.finalize(self, _stop, self._followers, folder)
+        self._failure: RankFailure | None = None
+        peers = Collectives(0, ranks)
+        self._monitor = RankMonitor(ranks, peers.abort)
+        self._workers: list[Worker] = []  # the first rank, once there is one to close
+        folder = tempfile.mkdtemp(prefix="rollout_engine")
+        self._close = weakref.finalize(
+            self, _close, self._monitor, self._workers, folder, os.getpid()
+        )
         try:
-            for follower, *task in zip(self._followers, configs[1:], shards[1:], strict=True):
-                follower.tell(*task)
-            self._first = Rank(configs[0], shards[0])
-            site = Site.tightest([self._first.site, *(f.answer() for f in self._followers)])
-            self._all("meet", os.path.join(folder.name, "rendezvous"))
+            self._monitor.start()
+            sites = self._open(configs, peers, os.path.join(folder, "rendezvous"))
         except BaseException:
-            self._stop()
+            self._close()
             raise
+        site = Site.tightest(sites)
         self.site = replace(site, room=site.room.shared_by(ranks) if _on_host(site) else site.room)
+        self._sender = BucketSender(ranks - 1, site.device, blueprint.dtype)
 
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
-        label, contents = pack(name, stored, round_vectors, self.site.device)
-        with self._together("receive", label):
-            self._first.receive(label, contents)
+        """Each rank gets only its own parts. The others' wait in a bucket; see `flush`."""
+        self._check()
+        whole = self._sender.read(name, stored)
+        first, *others = (shard.parts(name, whole) for shard in self._shards)
+        for own_name, part in first.items():
+            self._first.write(own_name, as_stored(own_name, part), round_vectors)
+        for receiver, parts in enumerate(others):
+            for own_name, part in parts.items():
+                self._sender.add(receiver, own_name, part, round_vectors, self._send_bucket)
+
+    def flush(self) -> None:
+        self._sender.flush(self._send_bucket)
 
     def start(self, limits: Limits, context: int, banned: Ints) -> None:
-        self._all("start", limits, context, banned)
+        self.flush()
+        self._on_all("start", limits, context, banned)
 
     def run(self, plan: StepPlan) -> Samples:
-        with self._together("run", plan.forward_only()):
-            return self._first.run(plan)
+        commands = [("run", (plan.forward_only(),))] * len(self._monitor.processes)
+        return self._together(commands, partial(self._first.run, plan))[0]
 
     def release(self, memory: Memory) -> None:
-        self._all("release", memory)
+        if memory == "weights":  # an update in place outlasts a sleep that keeps them
+            self._sender.discard()
+        self._on_all("release", memory)
 
     def reserve(self, memory: Memory) -> None:
-        self._all("reserve", memory)
+        """On every rank or on none. After a refusal it can be tried again."""
+        if memory == "weights":  # an update begins, and the last may have been abandoned
+            self._sender.discard()
+        for rank, refusal in enumerate(self._on_all("try_to_reserve", memory)):
+            if refusal:
+                self._on_all("release", memory)
+                raise EngineStateError(f"rank {rank}: {refusal}")
+
+    def expect_close(self) -> None:
+        self._monitor.close_expected = True
 
     def close(self) -> None:
-        self._stop()
+        self._sender.discard()
+        self._close()
 
-    def _all(self, method: str, *arguments: Any) -> None:
-        with self._together(method, *arguments):
-            getattr(self._first, method)(*arguments)
+    def _open(self, configs: list[EngineConfig], peers: Collectives, rendezvous: str) -> list[Site]:
+        processes = self._monitor.processes
+        for process in processes:
+            with suppress(OSError):  # it has died, which the next command reports
+                process.commands.send((configs[process.rank], self._shards[process.rank]))
+        self._first = Rank(configs[0], self._shards[0], peers)
+        self._workers.append(self._first)
+        site, sites = self._together([], lambda: self._first.site, opening=True)
+        meet = partial(self._meet, partial(peers.connect, rendezvous, site.device))
+        self._together([("meet", (rendezvous,))] * len(processes), meet, opening=True)
+        return [site, *sites]
 
-    @contextmanager
-    def _together(self, method: str, *arguments: Any) -> Iterator[None]:
-        """Ranks that have fallen out of step cannot meet again, so any error is final."""
-        if self._failure:
-            raise EngineStateError(self._failure)
-        with uninterrupted():
+    def _meet(self, connect: Callable[[], None]) -> None:
+        """Nothing can interrupt `connect`, so it gets a thread that is left behind on a failure."""
+        connected: Future[None] = Future()
+
+        def run() -> None:
             try:
-                for follower in self._followers:
-                    follower.tell(method, arguments)
-                yield
-                for follower in self._followers:
-                    follower.answer()
+                connect()
+                connected.set_result(None)
+            except Exception as error:
+                connected.set_exception(error)
+
+        threading.Thread(target=run, name="rank rendezvous", daemon=True).start()
+        while not wait([connected], _MEETING_POLL_SECONDS).done:
+            self._monitor.check()
+        connected.result()
+
+    def _send_bucket(self, metas: list[list[TensorMeta]], bucket: Tensor) -> None:
+        commands = [("receive_bucket", (own,)) for own in metas]
+        self._together(commands, partial(self._first.send_bucket, metas, bucket))
+
+    def _on_all(self, method: str, *arguments: Any) -> list[Any]:
+        commands = [(method, arguments)] * len(self._monitor.processes)
+        own, others = self._together(commands, partial(getattr(self._first, method), *arguments))
+        return [own, *others]
+
+    def _together(
+        self, commands: Sequence[tuple[str, Any]], own: Callable[[], _T], opening: bool = False
+    ) -> tuple[_T, list[Any]]:
+        """Does the first rank's work while the others do theirs. Returns its result and theirs.
+
+        Ranks that have fallen out of step cannot meet again, so any error is final.
+        """
+        self._check()
+        monitor = self._monitor
+        with nullcontext() if opening else uninterrupted():
+            try:
+                with monitor.watching():
+                    for process, command in zip(monitor.processes, commands, strict=False):
+                        process.commands.send(command)
+                    return own(), [process.commands.recv() for process in monitor.processes]
             except BaseException as error:
-                cause = next(filter(None, (f.last_words() for f in self._followers)), error)
-                self._failure = f"a tensor-parallel rank failed ({cause!r}); make a new engine"
-                self._stop()
-                raise EngineStateError(self._failure) from error
+                self._failure = RankFailure.of(0, error)
+                stop = None if isinstance(error, Exception) else type(error)(*error.args)
+            # Outside the handler, whose traceback holds the graphs that closing must free.
+            self._close()
+            self._failure = monitor.failure or self._failure
+            raise stop or self._failure.error(opening)
+
+    def _check(self) -> None:
+        if self._failure:
+            raise self._failure.error()
 
 
-class _Follower:
-    def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", Rank.__module__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the first rank to handle
-            )
-        self._connection = Channel(ours.detach())
+def _close(monitor: RankMonitor, workers: list[Worker], folder: str, owner: int) -> None:
+    def free_graphs() -> None:
+        for worker in workers:
+            worker.close()
+        gc.collect()
 
-    def tell(self, *message: Any) -> None:
-        self._connection.send(message)
-
-    def answer(self) -> Any:
-        try:
-            answer = self._connection.recv()
-        except (EOFError, ConnectionError):
-            status = self._process.wait()
-            raise EngineStateError(f"a rank's process ended with status {status}") from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    def last_words(self) -> Exception | None:
-        try:
-            if self._connection.poll():
-                self.answer()
-        except (RolloutEngineError, RuntimeError, MemoryError) as error:
-            return error
-        return None
-
-    def stop(self) -> None:
-        self._connection.close()
-        self._process.kill()  # it has nothing to save, and may be waiting in a collective
-        self._process.wait()
-
-
-def _stop(followers: list[_Follower], folder: "tempfile.TemporaryDirectory[str]") -> None:
-    for follower in followers:
-        follower.stop()
-    folder.cleanup()
+    if os.getpid() == owner:  # a forked process, such as a data loader's, inherits the finalizer
+        monitor.close(free_graphs)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _on_host(site: Site) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -17,7 +18,14 @@ from rollout_engine.models.lora import is_factor, merge_adapters, scales_from_co
 from rollout_engine.models.modules import module_tensors
 from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted
 from rollout_engine.models.packed_experts import unpacked
-from rollout_engine.models.tensors import StoredTensor, Write, lossless_dtype, merge_tied
+from rollout_engine.models.tensors import (
+    StoredTensor,
+    Write,
+    lossless_dtype,
+    merge_tied,
+    same_values,
+    wait_for,
+)
 from rollout_engine.validation import wrong_type
 
 
@@ -46,17 +54,21 @@ class Intake:
             self._accept(name, tensor)
 
     def stage(self, name: str, tensor: Any) -> None:
-        """Copies a tensor, as its owner may reuse the buffer."""
+        """Copies a tensor, as its owner may reuse the buffer.
+
+        The copy is in host memory: a GPU that a trainer shares has no room for a second model.
+        """
         for known in self._accept(name, tensor):
             self._copy(known)
 
-    def write(self, name: str, tensor: Any, write: Write) -> None:
-        """Writes a tensor into the model at once, or stages it if it depends on others."""
+    def write(self, name: str, tensor: Any, write: Write, device: torch.device) -> None:
+        """Writes a tensor into the model on `device` at once, or stages it if it needs others."""
         for known in self._accept(name, tensor):
             stored = self._tensors[known]
-            tied = self._blueprint.tied and known in (EMBEDDING, HEAD)
-            if tied or self._is_kept_exactly(known) or self._is_adapted(known, name):
-                self._copy(known)
+            if self._is_tied(known) or len(stored.shape) == 1:
+                self._copy(known, stays_on_gpu=device.type == "cuda")
+            elif self._is_kept_exactly(known) or self._is_adapted(known, name):
+                self._copy(known)  # these can be most of the model, so they wait on the host
             else:
                 write(known, stored, False)
                 self._tensors[known] = replace(stored, read=Tensor)  # lets go of the caller's
@@ -125,6 +137,9 @@ class Intake:
                 "pass peft_config, or the module itself"
             )
 
+    def _is_tied(self, known: str) -> bool:
+        return self._blueprint.tied and known in (EMBEDDING, HEAD)
+
     def _is_adapted(self, known: str, name: str) -> bool:
         return bool(self._scales) and (is_factor(known) or ".base_layer." in name)
 
@@ -134,11 +149,24 @@ class Intake:
         stored = self._tensors[known]
         return len(stored.shape) == 1 or stored.dtype == "fp8" or is_scale(known)
 
-    def _copy(self, known: str) -> None:
+    def _copy(self, known: str, stays_on_gpu: bool = False) -> None:
         stored = self._tensors[known]
         tensor = stored.read()
         # In the engine's type, or bf16 under FP8, unless more is needed: that keeps the copy small.
         exact = self._is_kept_exactly(known) or self._scales
         dtype = tensor.dtype if exact else self._blueprint.unquantised_dtype
-        copy = self._staging.tensor(stored.shape, dtype).copy_(tensor)
+        if stays_on_gpu and tensor.is_cuda:
+            copy = self._equal_twin(known, tensor, dtype)
+            copy = tensor.to(dtype, copy=True) if copy is None else copy
+            wait_for(tensor.device)
+        else:
+            copy = self._staging.tensor(stored.shape, dtype).copy_(tensor)
         self._tensors[known] = replace(stored, read=copy.detach)
+
+    def _equal_twin(self, known: str, tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """The copy of the other of a tied pair, if it can serve for both."""
+        other = self._tensors.get(HEAD if known == EMBEDDING else EMBEDDING)
+        if not (other and self._is_tied(known)):
+            return None
+        twin = other.read()
+        return twin if twin.dtype == dtype and same_values(twin, tensor) else None

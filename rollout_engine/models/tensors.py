@@ -18,6 +18,8 @@ from rollout_engine.validation import wrong_type
 
 Shape = tuple[int, ...]
 
+_COMPARED_ROWS = 4096
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -65,9 +67,29 @@ def merge_tied(tensors: dict[str, StoredTensor]) -> bool:
     """Leaves one of the tied pair. False if both are there and differ: then both are meant."""
     if HEAD not in tensors:
         return True
-    if EMBEDDING in tensors and not _same(tensors[EMBEDDING].read(), tensors[HEAD].read()):
+    if EMBEDDING in tensors and not same_values(tensors[EMBEDDING].read(), tensors[HEAD].read()):
         return False
     tensors[EMBEDDING] = tensors.pop(HEAD)
+    return True
+
+
+def wait_for(device: torch.device) -> None:
+    """Until this thread's copies are done, so that other streams may use their tensors."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """In the type of `a`. It compares some rows at a time, to take little of a GPU's memory."""
+    if a.shape != b.shape:
+        return False
+    if a.device == b.device and a.dtype == b.dtype and a.is_set_to(b):
+        return True
+    a, b = torch.atleast_1d(a, b)
+    for ours, theirs in zip(a.split(_COMPARED_ROWS), b.split(_COMPARED_ROWS), strict=True):
+        theirs = theirs.to(ours)
+        if not (ours.equal(theirs) or ours.allclose(theirs, rtol=0, atol=0, equal_nan=True)):
+            return False
     return True
 
 
@@ -98,10 +120,3 @@ def _gathered_to_learn(tensor: Any) -> Any:
     whole = tensor.full_tensor(grad_placements=[Partial()] * mesh.ndim)
     whole.register_hook(lambda gradient: gradient / mesh.size())
     return whole
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    if a.shape != b.shape:
-        return False
-    b = b.to(a)
-    return a.is_set_to(b) or a.equal(b) or a.allclose(b, rtol=0, atol=0, equal_nan=True)

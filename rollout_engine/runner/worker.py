@@ -27,6 +27,9 @@ class Worker:
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
         self.model.parameters.write(name, stored, round_vectors)
 
+    def flush(self) -> None:
+        """Each tensor is in place as soon as it is written."""
+
     def start(self, limits: Limits, context: int, banned: Ints) -> None:
         self.runner = self._backend.new_runner(self.model, limits, context, banned)
 
@@ -39,5 +42,10 @@ class Worker:
     def reserve(self, memory: Memory) -> None:
         self._backend.kernels.reserve(memory)
 
+    def expect_close(self) -> None:
+        """It waits for no other process."""
+
     def close(self) -> None:
-        """Its memory goes with the last reference to it."""
+        """Lets go of the graphs, the cache and the weights."""
+        for name in ("runner", "model", "_backend"):
+            vars(self).pop(name, None)
