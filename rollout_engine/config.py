@@ -43,7 +43,7 @@ class EngineConfig(Checked):
     backend: str = "auto"
     dtype: str = "auto"
     kv_dtype: str | None = None
-    memory_fraction: float = 0.5
+    memory_fraction: float | None = None
     device_fraction: float | None = None
     kv_cache_tokens: int | None = None
     prefix_cache_tokens: int | None = None
@@ -67,7 +67,7 @@ class EngineConfig(Checked):
         self._check("backend", choice, ("auto", "cpu", "cuda", "reference"))
         self._check("dtype", _dtype)
         self._check_optional("kv_dtype", _dtype)
-        self._check("memory_fraction", real, 0, 1, above=True)
+        self._check_optional("memory_fraction", real, 0, 1, above=True)
         self._check_optional("device_fraction", real, 0, 1, above=True)
         self._check_optional("kv_cache_tokens", integer, 1, MAX_INT32 - 15)
         self._check_optional("prefix_cache_tokens", integer, 0, MAX_INT32)

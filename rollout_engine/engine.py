@@ -35,8 +35,8 @@ from rollout_engine.requests.prompts import Prompt, TokenIds
 from rollout_engine.requests.reception import Capacity, Reception
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.runner.backends import choose_backend
-from rollout_engine.runner.protocol import Holder
-from rollout_engine.runner.sizing import context_length, scheduler_limits
+from rollout_engine.runner.protocol import Holder, Site
+from rollout_engine.runner.sizing import context_length, memory_fraction, scheduler_limits
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.speculation.history import History
 from rollout_engine.validation import integer
@@ -62,6 +62,8 @@ class RolloutEngine:
         vocabulary, history = Vocabulary.of(checkpoint), History(config.history_tokens)
         holder = self._open_holder(config, blueprint)
         try:
+            share = memory_fraction(config, self._owns_gpu(config, holder.site))
+            config = replace(config, memory_fraction=share)
             limits = scheduler_limits(config, holder.site.room, blueprint, context)
             with phase("load"):
                 weights.load(holder.write)
@@ -316,6 +318,10 @@ class RolloutEngine:
 
     def _open_holder(self, config: EngineConfig, blueprint: Blueprint) -> Holder:
         return open_worker(config, blueprint)
+
+    def _owns_gpu(self, config: EngineConfig, site: Site) -> bool:
+        """Whether nothing else needs room there. In this process, a trainer may."""
+        return False
 
     def _new_loop(
         self, holder: Any, blueprint: Blueprint, limits: Limits, history: History

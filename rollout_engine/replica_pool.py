@@ -11,6 +11,7 @@ from rollout_engine.errors import needing_extra
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.checkpoint import Checkpoint
 from rollout_engine.models.pretrained import open_pretrained
+from rollout_engine.runner.protocol import Site
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.speculation.history import History
 from rollout_engine.validation import integer, wrong_type
@@ -76,6 +77,12 @@ class ReplicaPool(RolloutEngine):
 
         self._fleet = Fleet(config, blueprint, self._wanted, self._actor_options)
         return self._fleet
+
+    def _owns_gpu(self, config: EngineConfig, site: Site) -> bool:
+        """Ray gives each rank a whole GPU, unless `actor_options` ask for less."""
+        ranks = config.tensor_parallel_size
+        gpus: float = self._actor_options.get("num_gpus", ranks) or 0
+        return site.device.type == "cuda" and gpus >= ranks
 
     def _new_loop(
         self, holder: "Fleet", blueprint: Blueprint, limits: Limits, history: History

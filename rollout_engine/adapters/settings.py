@@ -20,8 +20,6 @@ class Settings:
 
     def __init__(self, options: Mapping[str, Any], derived: Mapping[str, Any]) -> None:
         given = {k: v for k, v in (*derived.items(), *options.items()) if v is not None}
-        if "device_fraction" in given:  # as in vLLM, it is then the only bound
-            given.setdefault("memory_fraction", 1)
         reuse = SamplingParams(refresh=given.get("refresh"), lenience=given.get("lenience"))
         self.refresh, self.lenience = reuse.refresh, reuse.lenience
         self._allow_fp8_mismatch = boolean(

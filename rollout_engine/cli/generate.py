@@ -8,6 +8,7 @@ from contextlib import closing, redirect_stdout
 import rollout_engine
 from rollout_engine.cli.arguments import ENGINE, SAMPLING, given
 from rollout_engine.cli.destination import Destination
+from rollout_engine.cli.engines import open_engine
 from rollout_engine.cli.errors import InputError
 from rollout_engine.cli.progress import ProgressBar
 from rollout_engine.cli.prompt_files import Entry, read_prompts
@@ -26,7 +27,7 @@ def generate(args: argparse.Namespace) -> None:
 
     with (
         redirect_stdout(sys.stderr),  # a library's stray print must not land among the results
-        rollout_engine.RolloutEngine.from_pretrained(args.model, **options) as engine,
+        open_engine(args.model, options) as engine,
         closing(ProgressBar()) as bar,
     ):
         started = time.perf_counter()

@@ -12,6 +12,7 @@ from itertools import zip_longest
 import rollout_engine
 from rollout_engine.cli.arguments import ENGINE, EPISODE_SAMPLING, HOGWILD, given
 from rollout_engine.cli.destination import Destination
+from rollout_engine.cli.engines import open_engine
 from rollout_engine.cli.errors import InputError
 from rollout_engine.cli.render import harmless
 from rollout_engine.errors import PromptError
@@ -30,7 +31,7 @@ def hogwild(args: argparse.Namespace) -> None:
     screen = _Screen()
     with (
         redirect_stdout(sys.stderr),  # a library's stray print must not land among the results
-        rollout_engine.RolloutEngine.from_pretrained(args.model, **options) as engine,
+        open_engine(args.model, options) as engine,
     ):
         started = time.perf_counter()
         try:

@@ -43,9 +43,8 @@ class Site:
 
     @staticmethod
     def tightest(sites: "list[Site]") -> "Site":
-        """The first, with the room of the one that has least."""
-        rooms = (site.room for site in sites)
-        return replace(sites[0], room=min(rooms, key=lambda room: room.free_bytes))
+        """The first, with only the room that all of them have."""
+        return replace(sites[0], room=Room.tightest([site.room for site in sites]))
 
 
 class Holder(Protocol):

@@ -14,6 +14,7 @@ from rollout_engine.models.spec import ModelSpec
 from rollout_engine.scheduling.limits import Limits
 
 _MAX_PAGES = 2**31 // PAGE_SIZE - 1  # slots are 32-bit
+_MOST_DEFAULT_SWAP_BYTES = 4 << 30  # all of it is pinned when the engine is made, which takes time
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Room:
     """A device's memory for the cache, and the defaults that suit it."""
 
     total_bytes: int
-    free_bytes: int
+    free_bytes: int  # for the cache
     token_bytes: int
     prefix_cache_bytes: int
     max_running: int
@@ -29,6 +30,8 @@ class Room:
     fixed_rows: float  # a first guess at where arithmetic overtakes reading the weights
     swap_bytes: int
     flops_per_swapped_byte: float  # the arithmetic that takes as long as moving a byte
+    # The weights and the working memory on this device. The CPU back end counts only weights.
+    taken_bytes: int | None = None
 
     @classmethod
     def of_host(cls, memory: int, token_bytes: int) -> "Room":
@@ -52,17 +55,27 @@ class Room:
             memory,
             token_bytes,
             memory,
-            max_running=512,
+            max_running=1024,
             max_step_tokens=8192,
             fixed_rows=200,
             # Eight ranks may share a host, and torch pins memory in powers of two.
-            swap_bytes=1 << (usable_memory() // 16).bit_length() - 1,
+            swap_bytes=min(1 << (usable_memory() // 16).bit_length() - 1, _MOST_DEFAULT_SWAP_BYTES),
             flops_per_swapped_byte=400e12 / 25e9,
         )
 
+    @staticmethod
+    def tightest(rooms: "list[Room]") -> "Room":
+        """One that fits in each. The device with least free need not be the one that holds most."""
+        return replace(
+            min(rooms, key=lambda room: room.free_bytes),
+            total_bytes=min(room.total_bytes for room in rooms),
+            taken_bytes=max(rooms, key=lambda room: room.taken_bytes or 0).taken_bytes,
+        )
+
     def shared_by(self, ranks: int) -> "Room":
-        """Where each rank's part of a token lies in the same memory."""
-        return replace(self, token_bytes=self.token_bytes * ranks)
+        """Where all ranks keep their parts in the same memory."""
+        taken = self.taken_bytes and self.taken_bytes * ranks
+        return replace(self, token_bytes=self.token_bytes * ranks, taken_bytes=taken)
 
     def step_tokens_for(self, config: EngineConfig) -> int:
         return config.max_step_tokens or max(self.max_step_tokens, config.max_running or 0)
@@ -85,6 +98,13 @@ def context_length(config: EngineConfig, spec: ModelSpec) -> int:
     return config.max_model_len
 
 
+def memory_fraction(config: EngineConfig, owns_gpu: bool = False) -> float:
+    """By default, half of the memory is left for a trainer. 1 takes whatever is free."""
+    if config.memory_fraction is not None:
+        return config.memory_fraction
+    return 1.0 if owns_gpu or config.device_fraction is not None else 0.5
+
+
 def scheduler_limits(
     config: EngineConfig, room: Room, blueprint: Blueprint, context: int
 ) -> Limits:
@@ -95,9 +115,9 @@ def scheduler_limits(
         idle_tokens = room.prefix_cache_bytes // room.token_bytes
 
     if config.kv_cache_tokens is None:
+        allowed = min(_allowed_bytes(config, room, blueprint), room.free_bytes)
         tokens = min(
-            _allowed_bytes(config, room, blueprint) // room.token_bytes,
-            most_tokens,
+            allowed // (room.token_bytes * PAGE_SIZE) * PAGE_SIZE,
             2 * max_running * (context + PAGE_SIZE) + idle_tokens,  # more would never be touched
         )
     elif config.kv_cache_tokens <= most_tokens:
@@ -120,17 +140,21 @@ def scheduler_limits(
 
 
 def _allowed_bytes(config: EngineConfig, room: Room, blueprint: Blueprint) -> int:
-    allowed = int(config.memory_fraction * room.total_bytes)
+    allowed = int(memory_fraction(config) * room.total_bytes)
     if config.device_fraction is None:
         return allowed
     budget = int(config.device_fraction * room.total_bytes)
-    weights = blueprint.nbytes // config.tensor_parallel_size
-    if budget <= weights:
+    taken = room.taken_bytes or blueprint.nbytes
+    if budget < taken + room.token_bytes * PAGE_SIZE:
+        what = (
+            "the weights and a step's working memory" if room.taken_bytes else "the weights alone"
+        )
         raise ArgumentError(
             f"device_fraction={config.device_fraction:g}, a trainer's gpu_memory_utilization, is "
-            f"{budget / 2**30:.1f} GiB, but the weights alone take {weights / 2**30:.1f} GiB"
+            f"{budget / 2**30:.1f} GiB, but {what} take {taken / 2**30:.1f} GiB, which leaves "
+            "no room for the cache"
         )
-    return min(allowed, budget - weights)
+    return min(allowed, budget - taken)
 
 
 def _swap_pages(config: EngineConfig, room: Room, pool_pages: int) -> int:

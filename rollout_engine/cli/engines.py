@@ -1,0 +1,20 @@
+"""The engine of a command."""
+
+from typing import TYPE_CHECKING, Any
+
+import rollout_engine
+
+if TYPE_CHECKING:
+    from rollout_engine.engine import RolloutEngine
+
+
+def open_engine(model: str, options: dict[str, Any]) -> "RolloutEngine":
+    """No trainer runs beside a command, so its cache may fill a GPU."""
+    # These import torch, which --help and a mistyped flag should not wait for.
+    from rollout_engine.runner.backends import choose_backend
+    from rollout_engine.runner.sizing import memory_fraction
+
+    config = rollout_engine.EngineConfig(**options)
+    share = memory_fraction(config, owns_gpu=choose_backend(config)[1] != "cpu")
+    options = options | {"memory_fraction": share}
+    return rollout_engine.RolloutEngine.from_pretrained(model, **options)
