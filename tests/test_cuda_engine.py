@@ -1,8 +1,11 @@
 """The whole engine on the Triton kernels in the interpreter: results, graphs, and set-up."""
 
+import gc
+import inspect
 import os
 import subprocess
 import sys
+import weakref
 from collections import Counter
 from dataclasses import replace
 
@@ -11,11 +14,23 @@ import pytest
 import torch
 from tiny import TOLERANCE, drain, make_model, random_ids, without_versions
 
-from rollout_engine import ArgumentError, CheckpointError, NumericalError, RolloutEngine
+from rollout_engine import (
+    ArgumentError,
+    CheckpointError,
+    EngineConfig,
+    NumericalError,
+    RolloutEngine,
+)
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.upload import Upload
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.spec import Experts, ModelSpec
 from rollout_engine.runner import backends, graph_runner
+from rollout_engine.runner.cuda_backend import cuda_kernels
 from rollout_engine.runner.graph_runner import GRAPH_ROWS, bucket
+from rollout_engine.runner.working_memory import step_bytes
+from rollout_engine.selftest.attention_checks import sequence_layout
+from rollout_engine.selftest.models import shape_config
 
 pytestmark = pytest.mark.usefixtures("one_token_a_step")
 
@@ -73,8 +88,9 @@ def test_the_one_rule_across_splits():
 def test_buckets_are_few_and_pad_little():
     sizes = {rows: bucket(rows) for rows in range(1, GRAPH_ROWS + 1)}
     assert all(rows <= size <= max(rows + 15, rows * 1.25) for rows, size in sizes.items())
+    assert all(size - rows < 256 for rows, size in sizes.items())
     assert all(sizes[size] == size for size in sizes.values())
-    assert len(set(sizes.values())) == 24
+    assert len(set(sizes.values())) == 36
 
 
 @pytest.fixture
@@ -90,7 +106,7 @@ def calls(monkeypatch):
     return counts
 
 
-def test_a_bucket_is_captured_once_and_a_step_copies_and_waits_once(one_layer, calls):
+def test_a_bucket_is_captured_once_and_a_step_waits_once(one_layer, calls):
     engine = interpreted(one_layer)
     calls.clear()
     engine.generate_group([1, 2, 3], n=4, max_new_tokens=3, repetition_penalty=1.1)
@@ -99,7 +115,7 @@ def test_a_bucket_is_captured_once_and_a_step_copies_and_waits_once(one_layer, c
     engine.sleep()
     engine.wake()
     engine.generate_group([1, 2, 3, 4], n=3, max_new_tokens=2)
-    assert calls == {"capture": 1, "send": 5, "wait": 5 + waits_of_update}
+    assert calls == {"capture": 1, "send": 10, "wait": 5 + waits_of_update}
     assert waits_of_update == len(list(one_layer.parameters()))
 
 
@@ -108,31 +124,104 @@ def test_graphs_follow_a_buffer_that_grows_and_large_steps_do_without(
 ):
     def run(**options):
         engine = interpreted(one_layer, **options)
-        bans = [[], range(200)]  # the second call's upload is larger
-        return [
-            engine.generate_group(
-                [1] * 5, n=2, max_new_tokens=3, min_new_tokens=3, stop_token_ids=[*ids], seed=0
-            )
-            for ids in bans
-        ]
+        call = {"n": 2, "max_new_tokens": 2, "seed": 0}
+        return [engine.generate_group(random_ids(length), **call) for length in (5, 40)]
 
     expected = run(cuda_graphs=False)
     assert not calls["capture"]
-    monkeypatch.setattr(graph_runner, "_UPLOAD_WORDS", 200)
+    monkeypatch.setattr(graph_runner, "_UPLOAD_WORDS", 0)  # each longer prompt makes it grow
     monkeypatch.setattr(graph_runner, "GRAPH_ROWS", 4)
     monkeypatch.setattr(graph_runner, "LOGIT_ROWS", 1)
     assert run() == expected
     assert calls["capture"] == 2
 
 
+def test_draws_never_move_what_a_graph_reads(one_layer, calls, monkeypatch):
+    """Only the first tensor-parallel rank has draws, and it must not capture alone."""
+    monkeypatch.setattr(graph_runner, "_UPLOAD_WORDS", 200)
+    monkeypatch.setattr(graph_runner, "_DRAW_WORDS", 0)
+    engine = interpreted(one_layer)
+    for bans in ([], range(200)):
+        engine.generate_group([1], max_new_tokens=1, min_new_tokens=1, stop_token_ids=[*bans])
+    assert calls["capture"] == 1
+
+
 def test_graphs_captured_on_padding_serve_every_later_step(one_layer, calls):
     call = {"n": 2, "max_new_tokens": 3, "seed": 0}
-    engine = interpreted(one_layer, max_step_tokens=3)
-    engine._state.holder.runner.capture_all(3)
+    engine = interpreted(one_layer, max_step_tokens=3, swap_tokens=16)
+    engine._state.holder.runner.warm_up()
     assert calls["capture"] == 3
     eager = interpreted(one_layer, cuda_graphs=False)
     assert engine.generate_group([1, 2, 3, 4], **call) == eager.generate_group([1, 2, 3, 4], **call)
     assert calls["capture"] == 3
+
+
+def specialisation(argument):
+    """What Triton compiles a kernel for, of an argument that is not a constant."""
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    return (argument == 1, argument % 16 == 0) if type(argument) is int else type(argument)
+
+
+@pytest.fixture
+def binaries(monkeypatch):
+    """Notes the binary that each launch would need on a GPU. Nothing runs, and results are 0."""
+    needed = set()
+
+    def launch(target, kernel, grid, *arguments, **meta):
+        parameters = inspect.signature(kernel.fn).parameters
+        general = kernel.kwargs.get("do_not_specialize") or ()
+        named = dict(zip(parameters, arguments, strict=False)) | meta
+        key = {
+            name: specialisation(value)
+            if name in parameters and "constexpr" not in str(parameters[name].annotation)
+            else value
+            for name, value in named.items()
+            if name not in general
+        }
+        needed.add(f"{kernel.fn.__name__} {key}")
+
+    monkeypatch.setattr(Interpreter, "launch", launch)
+    monkeypatch.setattr(Interpreter, "empty", lambda _, shape, t: torch.zeros(shape, dtype=t))
+    return needed
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("qwen3", {}), ("qwen3", {"cuda_graphs": False}), ("qwen3_moe", {})]
+)
+def test_no_kernel_compiles_after_the_warm_up(binaries, kind, options):
+    model = make_model(kind, num_hidden_layers=1, max_position_embeddings=9000)
+    engine = interpreted(model, dtype="bfloat16", max_step_tokens=8500, **options)
+    engine._state.holder.runner.warm_up()
+    warm = set(binaries)
+    call = {"max_new_tokens": 2, "ignore_eos": True}
+    for rows in (1, 3, 17, 50, 100, 200, 300, 700, 1500, 3001, 4100, 6000, 8300):
+        engine.clear_cache()
+        engine.generate_group([1] * rows, n=min(rows, 256), **call)
+    engine.generate_group([1], n=3, top_k=3, top_p=0.5, presence_penalty=1, top_logprobs=2, **call)
+    assert binaries - warm == set()
+
+
+@pytest.mark.parametrize("how", ["drop", "close"])
+def test_a_runner_frees_its_graphs_without_a_collection(one_layer, how):
+    engine = interpreted(one_layer)
+    engine.generate_group([1], max_new_tokens=1)
+    worker = engine._state.holder
+    [graph] = (weakref.ref(replay) for _, replay in worker.runner._graphs.values())
+    gc.disable()
+    try:
+        worker.runner.close() if how == "close" else delattr(worker, "runner")
+        assert graph() is None
+    finally:
+        gc.enable()
+
+
+def test_swapped_rollouts_keep_their_bits(one_layer):
+    prompts, call = [random_ids(15, seed) for seed in range(3)], {"max_new_tokens": 5, "seed": 0}
+    tight = interpreted(one_layer, kv_cache_tokens=48, swap_tokens=64, chunk_tokens=1)
+    expected = interpreted(one_layer).generate_groups(prompts, **call)
+    assert tight.generate_groups(prompts, **call) == expected
+    assert tight.stats().swapped_tokens
 
 
 def test_nan_fails_the_call_and_leaves_nothing_behind(one_layer):
@@ -162,7 +251,9 @@ def test_the_cache_has_the_models_type_unless_asked(one_layer):
     assert scores != pytest.approx(exact, abs=1e-5) and scores == pytest.approx(exact, abs=0.02)
 
 
-def test_the_pool_is_sized_from_free_memory(monkeypatch):
+@pytest.fixture
+def pool_bytes(monkeypatch):
+    """Of an engine on a device of 8 GiB."""
     model = make_model(max_position_embeddings=2**20)
 
     def pool_bytes(free_gib, **options):
@@ -171,12 +262,56 @@ def test_the_pool_is_sized_from_free_memory(monkeypatch):
         )
         return interpreted(model, **options).config.kv_cache_tokens * 2 * 2 * 2 * 10 * 4
 
+    return pool_bytes
+
+
+def test_the_pool_is_sized_from_free_memory(pool_bytes):
+    assert pool_bytes(8) == pytest.approx(4 << 30, rel=1e-4)
     assert pool_bytes(8, memory_fraction=0.25) == pytest.approx(2 << 30, rel=1e-4)
     assert 0.9 * 2**30 < pool_bytes(2) < 2**30  # a step needs the rest
     with pytest.raises(ArgumentError, match=r"kv_cache_tokens is 5000000.*at most"):
         pool_bytes(2, kv_cache_tokens=5_000_000)
     with pytest.raises(ArgumentError, match=r"0.5 GiB free, but the weights"):
         pool_bytes(0.5)
+
+
+def test_device_fraction_bounds_all_that_the_engine_takes(pool_bytes):
+    # It is the only bound, and leaves what an engine has that may take all of 7 GiB.
+    assert pool_bytes(8, device_fraction=7 / 8) == pool_bytes(7, memory_fraction=1) > 5 << 30
+    assert pool_bytes(7, device_fraction=7 / 8) == pool_bytes(8, device_fraction=7 / 8) < 6 << 30
+    assert pool_bytes(8, device_fraction=7 / 8, memory_fraction=0.5) == pool_bytes(8)
+    staging = pool_bytes(8, device_fraction=0.5) - pool_bytes(8, device_fraction=0.5, swap_tokens=1)
+    assert staging == pytest.approx(64 << 20, rel=1e-3)
+    with pytest.raises(ArgumentError, match=r"is 6\.0 GiB, but cpu has only 5\.0 of its 8\.0 GiB"):
+        pool_bytes(5, device_fraction=0.75)
+    with pytest.raises(ArgumentError, match=r"is 0\.8 GiB, but .* working memory take 1\.1 GiB"):
+        pool_bytes(8, device_fraction=0.1)
+    assert pool_bytes(5, device_fraction=0.75, kv_cache_tokens=16) == 16 * 320
+
+
+@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-0.6b"])
+@pytest.mark.parametrize("experts", [None, Experts((0, 1), 16, 8, 768, True)])
+def test_a_forward_pass_stays_within_its_bound(binaries, monkeypatch, name, experts):
+    spec = ModelSpec.from_config(shape_config(name))
+    shape = replace(spec.cache_shape, layers=2)
+    spec = replace(spec, cache_shape=shape, experts=experts)
+    kernels = cuda_kernels(Interpreter(), EngineConfig(), torch.bfloat16, 4096)
+    model = Decoder(spec, kernels, torch.bfloat16, True)
+    cache, held = kernels.new_cache(shape, 256, spec.rope.table(16)), Counter()
+
+    def empty(_, shape, dtype):
+        tensor = torch.empty(shape, dtype=dtype)
+        held["now"] += tensor.nbytes
+        held["peak"] = max(held["peak"], held["now"])
+        weakref.finalize(tensor.untyped_storage(), held.subtract, now=tensor.nbytes)
+        return tensor
+
+    monkeypatch.setattr(Interpreter, "empty", empty)
+    for rows in (1, 128, 129, 4096):
+        cache.plan(sequence_layout(range(256), 0, rows))
+        held["peak"] = 0
+        model.forward(torch.zeros(rows, dtype=torch.int32), cache, model.new_routes(rows))
+        assert 0 < held["peak"] <= step_bytes(spec, torch.bfloat16, 1, rows)
 
 
 def test_a_shape_that_the_kernels_lack_is_refused():

@@ -1,9 +1,10 @@
 """Virtual memory against a stand-in for the driver, and the moves of pages."""
 
 import gc
-from contextlib import nullcontext
+import inspect
+import weakref
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
-from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
@@ -12,7 +13,11 @@ import triton
 from cuda.bindings import driver
 
 from rollout_engine import ArgumentError, EngineStateError
+from rollout_engine.cache.swap_space import SwapSpace
 from rollout_engine.kernels.cuda import gpu
+from rollout_engine.kernels.cuda.side_stream import DelayedStream, side_stream
+from rollout_engine.kernels.cuda.swap import Swapper
+from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.selftest.attention_checks import past_32_bits, rotary_table
 from rollout_engine.selftest.page_checks import page_moves
@@ -136,6 +141,10 @@ def test_an_old_gpu_is_refused(fake):
         gpu.Gpu(torch.device("cuda:3"))
 
 
+def pairs(*moves):
+    return np.array(moves, np.int32).reshape(-1, 2)
+
+
 def test_pages_move():
     page_moves(SUBJECT)
     assert past_32_bits(SUBJECT)["elements"] > 2**31
@@ -146,27 +155,133 @@ def test_a_page_outside_its_pool_is_refused():
         CacheShape(1, 1, 1, 2), 9, rotary_table(2)
     )
     with pytest.raises(ValueError, match="outside"):
-        cache.copy_pages(np.array([[8, 9]], np.int32))
+        cache.copy_pages(pairs((8, 9)))
+    swapper = Swapper(Interpreter(), cache.pool, host_pages=4, staging_pages=2)
+    for outs, ins in ((pairs((8, 4)), pairs()), (pairs(), pairs((4, 8)))):
+        with pytest.raises(ValueError, match="outside"):
+            swapper.swap(outs, ins)
 
 
-def test_graphs_share_a_pool_and_are_captured_without_collection(fake, monkeypatch):
+def test_the_check_of_pages_notices_a_stream_that_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(DelayedStream, "join", lambda stream: None)
+    with pytest.raises(AssertionError, match="arrive whole"):
+        page_moves(SUBJECT)
+
+
+def test_any_steps_of_swaps_equal_plain_copies_in_their_order():
+    rng, pool = np.random.default_rng(0), torch.zeros(1, 8, 4)
+    swapper = Swapper(Interpreter(), pool, host_pages=6, staging_pages=3)
+    swapper.swap(pairs(*((page, page) for page in range(6))), pairs())
+    on_host = torch.zeros(1, 6, 4)
+    for _ in range(40):
+        expected = pool.normal_().clone()  # a step may write any page
+        outs, ins = (
+            np.column_stack([rng.choice(size, count, replace=False) for size in sizes])
+            for sizes, count in zip([(8, 6), (6, 8)], rng.integers(0, 4, 2), strict=True)
+        )
+        swapper.swap(outs, ins)
+        on_host[:, outs[:, 1]] = expected[:, outs[:, 0]]
+        expected[:, ins[:, 1]] = on_host[:, ins[:, 0]]
+        assert pool.equal(expected)
+
+
+def test_a_step_does_not_wait_for_the_pages_that_leave():
+    pool = torch.ones(1, 8, 4)
+    swapper = Swapper(Interpreter(), pool, host_pages=6, staging_pages=8)
+    host = swapper._host.zero_()
+    swapper.swap(pairs((0, 1), (1, 2)), pairs((5, 0)))
+    assert not host.any() and not pool[:, 0].any()
+    swapper.swap(pairs(), pairs((1, 0)))
+    assert host[1:3].any() and pool.all()
+
+
+def test_a_rollouts_pages_travel_in_one_transfer(monkeypatch):
+    space, sizes, copy = SwapSpace(12), [], torch.Tensor.copy_
+    first, _, third = (space.allocate(4) for _ in range(3))
+    space.release(third[1::2] + first + third[::2])
+    swapper = Swapper(Interpreter(), torch.ones(2, 8, 4), host_pages=12, staging_pages=32)
+
+    def count(destination, source, **options):
+        sizes.extend([len(source)] * (source.dim() == 3 and source.is_contiguous()))
+        return copy(destination, source, **options)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", count)
+    outs = pairs(*zip([7, 2, 5, 0], space.allocate(4), strict=True))
+    swapper.swap(outs, outs[:, ::-1])
+    assert sizes == [4, 4]
+
+
+def test_a_gpus_side_stream_starts_behind_the_step(monkeypatch):
+    log = []
+
+    class Stream:
+        def __init__(self, device, name="side"):
+            self.name = name
+
+        def wait_stream(self, other):
+            log.append(f"{self.name} waits for {other.name}")
+
+    current = [Stream(None, "step")]
+
+    @contextmanager
+    def using(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "stream", using)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: current[-1])
+    stream = side_stream(torch.device("cuda:3"))
+    stream.submit(lambda: log.append(f"{current[-1].name} copies"))
+    stream.join()
+    assert log == ["side waits for step", "side copies", "step waits for side"]
+
+
+@pytest.fixture
+def captures(fake, monkeypatch):
+    """The pool that each capture was given, and its graph, which is held weakly."""
+    captures = []
+
     class Graph:
-        replays = 0
+        replays = resets = 0
 
         def pool(self):
-            return id(self)
+            return self.given_pool or id(self)
 
         def replay(self):
             self.replays += 1
 
-    capturing = create_autospec(torch.cuda.graph)
-    capturing.return_value = nullcontext()
+        def reset(self):
+            self.resets += 1
+
+    def capturing(graph, pool, *arguments, **options):
+        signature.bind(graph, pool, *arguments, **options)
+        graph.given_pool = pool
+        captures.append((pool, weakref.ref(graph)))
+        return nullcontext()
+
+    signature = inspect.signature(torch.cuda.graph)
     monkeypatch.setattr(torch.cuda, "graph", capturing)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: nullcontext())
+    return captures
+
+
+def test_graphs_share_a_pool_and_are_captured_without_collection(captures):
     target = gpu.Gpu(torch.device("cuda:3"))
     replays = [target.capture(gc.isenabled) for _ in range(2)]
     assert replays[1]() is False and gc.isenabled()
-    (first, no_pool, _), (second, pool, _) = (call.args for call in capturing.call_args_list)
-    assert (no_pool, pool, first.replays, second.replays) == (None, id(first), 0, 1)
+    (no_pool, first), (pool, second) = captures
+    assert (no_pool, pool, first().replays, second().replays) == (None, id(first()), 0, 1)
+
+
+def test_a_gpu_keeps_no_graph_alive(captures):
+    target = gpu.Gpu(torch.device("cuda:3"))
+    target.capture(list)
+    assert captures[0][1]() is None
+    with pytest.raises(ZeroDivisionError) as _traceback:
+        target.capture(lambda: 1 / 0)
+    pool, graph = captures[1]
+    assert pool is None and graph().resets == 1

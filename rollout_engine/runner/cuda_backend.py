@@ -10,20 +10,20 @@ from rollout_engine.errors import ArgumentError, CheckpointError
 from rollout_engine.kernels.cuda.cache import CacheOptions, check_shape, page_shape
 from rollout_engine.kernels.cuda.kernels import CudaKernels
 from rollout_engine.kernels.cuda.language import INTERPRETED
-from rollout_engine.kernels.cuda.sampler import SCRATCH_BYTES_PER_LOGIT
+from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Interpreter, Target
 from rollout_engine.kernels.cuda.truncation import MAX_VOCABULARY
 from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
 from rollout_engine.kernels.layout import MAX_SHIFTED_READS, PAGE_SIZE, Ints
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.decoder import Decoder
-from rollout_engine.models.spec import ModelSpec
-from rollout_engine.runner.graph_runner import GRAPH_ROWS, LOGIT_ROWS, GraphRunner
+from rollout_engine.runner.graph_runner import GraphRunner
 from rollout_engine.runner.sizing import Room, cache_dtype
+from rollout_engine.runner.working_memory import working_bytes
 from rollout_engine.scheduling.limits import Limits
 
 _SPARE_PARTIALS = MAX_SHIFTED_READS  # also enough to spread 256 rows of 16,384 keys
-_SLACK_BYTES = 1 << 30  # graphs, compiled kernels, cuBLAS, and the allocators' rounding
+_STAGING_SHARE = 1 / 128  # of the device, for swapping: 4,000 tokens of an 8B model on an H100
 
 
 def open_target(device: torch.device, for_trainer: bool = False) -> Target:
@@ -72,6 +72,7 @@ class CudaBackend:
         kv_dtype = _kv_dtype(config, blueprint.dtype)
 
         free, total = target.free_and_total_bytes()
+        _check_share_is_free(config, device, free, total)
         shape = spec.cache_shape
         token_bytes = (
             shape.layers * math.prod(page_shape(shape, kv_dtype)) * kv_dtype.itemsize // PAGE_SIZE
@@ -79,9 +80,15 @@ class CudaBackend:
         room = (Room.of_gpu if device.type == "cuda" else Room.of_host)(total, token_bytes)
         step_tokens = room.step_tokens_for(config)
         self.kernels = cuda_kernels(target, config, blueprint.dtype, step_tokens)
-        working = self.kernels.cache_options.workspace_bytes(shape) + _step_bytes(spec, step_tokens)
-        self.room = replace(room, free_bytes=free - blueprint.nbytes - working)
-        if self.room.free_bytes < token_bytes * PAGE_SIZE:
+        working = working_bytes(spec, blueprint.unquantised_dtype, config, step_tokens)
+        working += self.kernels.cache_options.workspace_bytes(shape)
+        page_bytes = token_bytes * PAGE_SIZE
+        self._staging_pages = max(2, int(total * _STAGING_SHARE) // page_bytes)
+        if room.swap_bytes if config.swap_tokens is None else config.swap_tokens:
+            working += self._staging_pages * page_bytes
+        taken = blueprint.nbytes + working
+        self.room = replace(room, free_bytes=free - taken, taken_bytes=taken)
+        if self.room.free_bytes < page_bytes:
             raise ArgumentError(
                 f"device {device} has {free / 2**30:.1f} GiB free, but the weights take "
                 f"{blueprint.nbytes / 2**30:.1f} GiB, and steps of max_step_tokens={step_tokens} "
@@ -91,9 +98,12 @@ class CudaBackend:
     def new_runner(self, model: Decoder, limits: Limits, context: int, banned: Ints) -> GraphRunner:
         rotary = model.spec.rope.table(min(context, limits.pool_tokens))
         cache = self.kernels.new_cache(model.spec.cache_shape, limits.pages, rotary)
-        runner = GraphRunner(model, self._target, cache, banned, self._config, limits)
+        swapper = None
+        if limits.swap_pages:
+            swapper = Swapper(self._target, cache.pool, limits.swap_pages, self._staging_pages)
+        runner = GraphRunner(model, self._target, cache, swapper, banned, self._config, limits)
         if not INTERPRETED:  # where it would take minutes
-            runner.capture_all(limits.max_step_tokens)
+            runner.warm_up()
         return runner
 
 
@@ -101,11 +111,12 @@ def _kv_dtype(config: EngineConfig, weights: torch.dtype) -> torch.dtype:
     return cache_dtype(config, unquantised_dtype(weights))
 
 
-def _step_bytes(spec: ModelSpec, tokens: int) -> int:
-    """A bound on what steps allocate: each kind of activation at once, in fp32, in graphs too."""
-    shape = spec.cache_shape
-    attention = (3 * shape.heads + 2 * shape.kv_heads) * shape.head_dim
-    hidden = (3 + spec.route_shape[1]) * spec.hidden_size
-    activations = (tokens + GRAPH_ROWS) * (hidden + 2 * spec.active_features + attention)
-    logits = LOGIT_ROWS * spec.vocab_size
-    return 4 * activations + (4 + SCRATCH_BYTES_PER_LOGIT) * logits + _SLACK_BYTES
+def _check_share_is_free(config: EngineConfig, device: torch.device, free: int, total: int) -> None:
+    """As vLLM does. `kv_cache_tokens` sets the size in place of either fraction."""
+    share = config.device_fraction
+    if share is not None and config.kv_cache_tokens is None and share * total > free:
+        raise ArgumentError(
+            f"device_fraction={share:g}, a trainer's gpu_memory_utilization, is "
+            f"{share * total / 2**30:.1f} GiB, but {device} has only {free / 2**30:.1f} of its "
+            f"{total / 2**30:.1f} GiB free; lower it, or free some memory"
+        )

@@ -6,18 +6,35 @@ import torch
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.selftest.subject import Figures, Subject, randn, require
 
+# Each step's pages to swap out, to swap in and to copy, as sources and destinations.
+_STEPS: list[tuple[list[tuple[int, int]], ...]] = [
+    ([(2, 3), (7, 0)], [], [(8, 2), (8, 7)]),  # the step overwrites what is leaving
+    ([], [(3, 4), (0, 6)], []),  # these left in the step before
+    ([(0, 5), (1, 1), (3, 2), (4, 3), (5, 4)], [(0, 1)], []),  # more than the buffer holds
+    ([(6, 0)], [(0, 3), (5, 6)], [(1, 0)]),  # a page leaves and returns in one step
+    ([(2, 5)], [(1, 2), (2, 8), (3, 5), (4, 7)], []),
+]
+
 
 def page_moves(subject: Subject) -> Figures:
+    """On a GPU, pages are large enough to be still in transit when the next step begins."""
     from rollout_engine.kernels.cuda.swap import Swapper
 
-    kernels, shape = subject.cuda_kernels(torch.bfloat16), CacheShape(3, 6, 3, 90)
+    shape = CacheShape(64, 16, 16, 250) if subject.on_gpu else CacheShape(2, 3, 3, 90)
+    kernels = subject.cuda_kernels(torch.bfloat16)
     cache = kernels.new_cache(shape, 9, torch.zeros(1, shape.head_dim))
-    expected = randn(*cache.pool.shape).bfloat16()
-    cache.pool.copy_(expected)
-    swapper = Swapper(kernels.target, cache.pool, 4)
-    cache.copy_pages(np.array([[8, 0], [8, 2], [1, 5]], np.int32))
-    swapper.swap_out(np.array([[2, 3], [7, 0]], np.int32))
-    swapper.swap_in(np.array([[3, 4], [0, 6]], np.int32))
-    kernels.wait()
-    require(cache.pool.cpu().equal(expected[:, [8, 1, 8, 3, 8, 1, 7, 7, 8]]), "pages arrive whole")
+    original = subject.put(randn(*cache.pool.shape).bfloat16())
+    cache.pool.copy_(original)
+    swapper = Swapper(kernels.target, cache.pool, host_pages=6, staging_pages=4)
+    in_pool, on_host = np.arange(9), np.zeros(6, int)  # which of the original pages each holds
+    for number, step in enumerate(_STEPS):
+        outs, ins, copies = (np.array(pairs, np.int32).reshape(-1, 2) for pairs in step)
+        swapper.swap(outs, ins)
+        cache.copy_pages(copies)
+        kernels.wait()
+        on_host[outs[:, 1]] = in_pool[outs[:, 0]]
+        in_pool[ins[:, 1]] = on_host[ins[:, 0]]
+        in_pool[copies[:, 1]] = in_pool[copies[:, 0]]
+        arrived = cache.pool.equal(original[:, in_pool.tolist()])
+        require(arrived, f"the pages of step {number} arrive whole")
     return {}

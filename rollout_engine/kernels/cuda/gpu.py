@@ -3,6 +3,7 @@
 import gc
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -46,7 +47,8 @@ class Gpu(Target):
         self.shared_bytes = limits["max_shared_mem"]
         self._regions: dict[Memory, list[Region]] = {"weights": [], "cache": []}
         self._capture_stream = torch.cuda.Stream(device)
-        self._first_graph: torch.cuda.CUDAGraph | None = None  # the others share its pool
+        # Weak, since NCCL cannot close a group while a graph holds one of its collectives.
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
     def submit(self, work: Callable[[], object]) -> None:
         with torch.cuda.device(self.device):
@@ -57,22 +59,28 @@ class Gpu(Target):
 
     def capture(self, step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()
-        pool = self._first_graph.pool() if self._first_graph else None
+        # Graphs share their memory. torch gives a pool up with the last graph that uses it.
+        sibling = next(iter(self._graphs), None)
+        pool = sibling.pool() if sibling else None
         # Under "thread_local", other threads may still allocate and launch.
         capturing = torch.cuda.graph(
             graph, pool, self._capture_stream, capture_error_mode="thread_local"
         )
         # A failed capture would leave its own stream current.
         restoring = torch.cuda.stream(torch.cuda.current_stream(self.device))
-        with (
-            self._capture_lock,
-            torch.cuda.device(self.device),
-            restoring,
-            _without_collection(),
-            capturing,
-        ):
-            result = step()
-        self._first_graph = self._first_graph or graph
+        try:
+            with (
+                self._capture_lock,
+                torch.cuda.device(self.device),
+                restoring,
+                _without_collection(),
+                capturing,
+            ):
+                result = step()
+        except BaseException:
+            graph.reset()  # the traceback would keep it alive
+            raise
+        self._graphs.add(graph)
 
         def replay() -> Tensor:
             self.submit(graph.replay)
@@ -115,7 +123,8 @@ class Gpu(Target):
         if not region.try_to_map():
             raise EngineStateError(
                 f"{self.device} has {free / 2**30:.1f} GiB free, too little for the engine's "
-                f"{memory}; free some, or make the engine with a smaller memory_fraction"
+                f"{memory}; free some, or make the engine with a smaller memory_fraction or "
+                "device_fraction"
             )
 
 
