@@ -125,6 +125,22 @@ def test_replicas_draft_from_the_pools_history(pool):
     assert accepted > 0.8 * (after.generated_tokens - before.generated_tokens)
 
 
+@pytest.mark.parametrize("staged", [True, False])
+def test_an_update_travels_in_buckets(pool, engine, trained, monkeypatch, staged):
+    calls, call_all = [], pool._fleet.all
+    monkeypatch.setattr(pool._fleet, "all", lambda *a: calls.append(a[0]) or call_all(*a))
+    pool.update_weights(trained.named_parameters(), staged=staged)
+    assert calls == ["tell_worker", "receive_bucket"]  # for 21 tensors
+
+    broken = {name: tensor * 0 for name, tensor in trained.named_parameters()}
+    pool.update_weights(broken)
+    monkeypatch.setattr("rollout_engine.distributed.weight_transfer.BUCKET_BYTES", 40_000)
+    pool.update_weights(trained.named_parameters(), staged=staged)  # the embedding needs two
+    engine.update_weights(trained)
+    groups = (each.generate_group(PROMPTS[0], **SAMPLING) for each in (pool, engine))
+    assert without_versions(next(groups)) == without_versions(next(groups))
+
+
 def test_no_token_of_the_old_weights_comes_after_an_update(pool, engine, trained):
     sampling = SAMPLING | {"ignore_eos": True}
     for prompt in PROMPTS[:2]:
