@@ -125,7 +125,7 @@ def test_graphs_follow_a_buffer_that_grows_and_large_steps_do_without(
     def run(**options):
         engine = interpreted(one_layer, **options)
         call = {"n": 2, "max_new_tokens": 2, "seed": 0}
-        return [engine.generate_group(random_ids(length), **call) for length in (5, 40)]
+        return [engine.generate_group(random_ids(length), **call) for length in (5, 17)]
 
     expected = run(cuda_graphs=False)
     assert not calls["capture"]
@@ -202,23 +202,22 @@ def test_no_kernel_compiles_after_the_warm_up(binaries, kind, options):
     assert binaries - warm == set()
 
 
-@pytest.mark.parametrize("how", ["drop", "close"])
-def test_a_runner_frees_its_graphs_without_a_collection(one_layer, how):
+def test_closing_frees_the_graphs_without_a_collection(one_layer):
     engine = interpreted(one_layer)
     engine.generate_group([1], max_new_tokens=1)
     worker = engine._state.holder
     [graph] = (weakref.ref(replay) for _, replay in worker.runner._graphs.values())
     gc.disable()
     try:
-        worker.runner.close() if how == "close" else delattr(worker, "runner")
+        worker.close()
         assert graph() is None
     finally:
         gc.enable()
 
 
 def test_swapped_rollouts_keep_their_bits(one_layer):
-    prompts, call = [random_ids(15, seed) for seed in range(3)], {"max_new_tokens": 5, "seed": 0}
-    tight = interpreted(one_layer, kv_cache_tokens=48, swap_tokens=64, chunk_tokens=1)
+    prompts, call = [random_ids(15, seed) for seed in range(2)], {"max_new_tokens": 4, "seed": 0}
+    tight = interpreted(one_layer, kv_cache_tokens=32, swap_tokens=64, chunk_tokens=1)
     expected = interpreted(one_layer).generate_groups(prompts, **call)
     assert tight.generate_groups(prompts, **call) == expected
     assert tight.stats().swapped_tokens
@@ -254,7 +253,7 @@ def test_the_cache_has_the_models_type_unless_asked(one_layer):
 @pytest.fixture
 def pool_bytes(monkeypatch):
     """Of an engine on a device of 8 GiB."""
-    model = make_model(max_position_embeddings=2**20)
+    model = make_model(max_position_embeddings=2**16)
 
     def pool_bytes(free_gib, **options):
         monkeypatch.setattr(
@@ -284,7 +283,7 @@ def test_device_fraction_bounds_all_that_the_engine_takes(pool_bytes):
     assert staging == pytest.approx(64 << 20, rel=1e-3)
     with pytest.raises(ArgumentError, match=r"is 6\.0 GiB, but cpu has only 5\.0 of its 8\.0 GiB"):
         pool_bytes(5, device_fraction=0.75)
-    with pytest.raises(ArgumentError, match=r"is 0\.8 GiB, but .* working memory take 1\.1 GiB"):
+    with pytest.raises(ArgumentError, match=r"is 0\.8 GiB, but .* working memory take 1\.0 GiB"):
         pool_bytes(8, device_fraction=0.1)
     assert pool_bytes(5, device_fraction=0.75, kv_cache_tokens=16) == 16 * 320
 

@@ -244,16 +244,13 @@ def captures(fake, monkeypatch):
     captures = []
 
     class Graph:
-        replays = resets = 0
+        replays = 0
 
         def pool(self):
             return self.given_pool or id(self)
 
         def replay(self):
             self.replays += 1
-
-        def reset(self):
-            self.resets += 1
 
     def capturing(graph, pool, *arguments, **options):
         signature.bind(graph, pool, *arguments, **options)
@@ -280,8 +277,5 @@ def test_graphs_share_a_pool_and_are_captured_without_collection(captures):
 def test_a_gpu_keeps_no_graph_alive(captures):
     target = gpu.Gpu(torch.device("cuda:3"))
     target.capture(list)
-    assert captures[0][1]() is None
-    with pytest.raises(ZeroDivisionError) as _traceback:
-        target.capture(lambda: 1 / 0)
-    pool, graph = captures[1]
-    assert pool is None and graph().resets == 1
+    target.capture(list)
+    assert [(pool, graph()) for pool, graph in captures] == [(None, None)] * 2

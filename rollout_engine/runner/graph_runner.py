@@ -95,7 +95,7 @@ class GraphRunner:
         the whole GPU, and disturbs other threads. Tensor-parallel ranks call this together.
         """
         sizes = buckets(min(self._most_rows, GRAPH_ROWS))
-        # Kernels choose their tiles by the power of two that a step's rows round up to.
+        # Tiles change only at powers of two, so the ends of each range stand for all of it.
         rows = GRAPH_ROWS
         while rows < self._most_rows:
             sizes[:0] = min(2 * rows, self._most_rows), rows + 1
@@ -103,19 +103,15 @@ class GraphRunner:
         nothing = np.zeros(0, np.int32)
         padding = Layout(nothing, nothing, nothing, np.zeros(0, SEGMENT))
         for size in sizes:  # largest first, so that the smaller fit in the same memory
-            in_graph = size <= self._graph_rows
-            inputs, _ = self._send(nothing, padding, size, in_graph, levels=None)
-            if in_graph:
+            # A plan for a graph launches attention's kernels even if no row has keys.
+            inputs, _ = self._send(nothing, padding, size, in_graph=True, levels=None)
+            if size <= self._graph_rows:
                 self._replay(inputs)
             else:
                 self._forward(inputs[0])
             self._target.wait()
         self._warm_up_sampling()
         self._warm_up_moves()
-
-    def close(self) -> None:
-        """Frees the graphs, even if an error's traceback still holds the runner."""
-        self._graphs.clear()
 
     def _warm_up_sampling(self) -> None:
         hidden = self._hidden.zero_()

@@ -47,4 +47,6 @@ def step_bytes(spec: ModelSpec, operand: torch.dtype, ranks: int, rows: int) -> 
         return 4 * words + operand.itemsize * operands
 
     small = min(rows, _SMALL_STEP_ROWS) * row_bytes(_PARTS_IN_SMALL_STEPS, gathered=ranks)
-    return max(small, rows * row_bytes(_PARTS_IN_LARGE_STEPS, gathered=3))
+    # In a large step, a rank holds a copy of its parts to send, and receives as much.
+    large = rows * row_bytes(_PARTS_IN_LARGE_STEPS, gathered=2 * _PARTS_IN_LARGE_STEPS)
+    return max(small, large)

@@ -17,7 +17,7 @@ _STEPS: list[tuple[list[tuple[int, int]], ...]] = [
 
 
 def page_moves(subject: Subject) -> Figures:
-    """On a GPU, pages are large enough to be still in transit when the next step begins."""
+    """On a GPU, pages have 16 MB, so that a transfer outlasts the launches that follow it."""
     from rollout_engine.kernels.cuda.swap import Swapper
 
     shape = CacheShape(64, 16, 16, 250) if subject.on_gpu else CacheShape(2, 3, 3, 90)

@@ -68,18 +68,14 @@ class Gpu(Target):
         )
         # A failed capture would leave its own stream current.
         restoring = torch.cuda.stream(torch.cuda.current_stream(self.device))
-        try:
-            with (
-                self._capture_lock,
-                torch.cuda.device(self.device),
-                restoring,
-                _without_collection(),
-                capturing,
-            ):
-                result = step()
-        except BaseException:
-            graph.reset()  # the traceback would keep it alive
-            raise
+        with (
+            self._capture_lock,
+            torch.cuda.device(self.device),
+            restoring,
+            _without_collection(),
+            capturing,
+        ):
+            result = step()
         self._graphs.add(graph)
 
         def replay() -> Tensor:
