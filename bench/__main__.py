@@ -1,15 +1,26 @@
-"""Times rollout_engine beside its peers, setting them up first where they are missing."""
+"""Times rollout_engine beside its peers. It sets up the CPU's where they are missing. On a GPU, it
+uses vLLM and SGLang where you have installed them."""
 
 import argparse
 import datetime
 import os
+import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from bench import MODEL, RANDOM, machine, peers, plot, report
-from bench.engines import ANY_DEVICE, LABELS, OURS, set_up
+from bench import MODEL, RANDOM, gpu_share, machine, peers, plot, report
+from bench.engines import (
+    ANY_DEVICE,
+    GPU_PEERS,
+    LABELS,
+    OURS,
+    set_up_on_cpu,
+    set_up_on_gpu,
+    without_missing,
+)
 from bench.harness import Harness
 from bench.results import Results
 from bench.workloads import WORKLOADS
@@ -20,6 +31,7 @@ Cap = tuple[frozenset[str], int]  # an engine, a workload or both, and the most 
 # Minutes a run, and far from the best engine.
 DEFAULT_CAPS = ["transformers=1", "llamacpp:step=1", "transformers-bf16:wide=1"]
 GPU_MODEL = f"{RANDOM}qwen3-1.7b"
+GPU_PACKAGES = list(dict.fromkeys(package for package, _ in GPU_PEERS.values()))
 
 
 def parse_cap(text: str) -> Cap:
@@ -40,6 +52,12 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
+
+
+def interpreter(text: str) -> Path:
+    if (found := shutil.which(os.path.expanduser(text))) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a program")
+    return Path(found).absolute()  # following a link would leave its virtual environment
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -63,20 +81,33 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, default="build/bench/results.json", help="default: %(default)s")
     add("--plot", type=Path, default="build/bench/throughput.png", help="default: %(default)s")
     add("--cache", type=Path, default=peers.default_cache(), help="for peers and converted models")
+    for package in GPU_PACKAGES:
+        add(
+            f"--{package}-python",
+            type=interpreter,
+            default=sys.executable,
+            metavar="PYTHON",
+            help=f"an interpreter that has {LABELS[package]} (default: this one)",
+        )
     add("--setup-only", action="store_true", help="fill the cache and stop")
     add("--redraw", type=Path, metavar="JSON", help="print and plot saved results; run nothing")
     args = parser.parse_args(argv)
     on_cpu = args.device == "cpu"
     args.model = args.model or (MODEL if on_cpu else GPU_MODEL)
     random = args.model.startswith(RANDOM)
-    cpu_engines = [OURS, *(name for name in LABELS if name not in ANY_DEVICE)]
-    args.engines = args.engines or (cpu_engines if on_cpu and not random else list(ANY_DEVICE))
+    if not on_cpu:
+        engines = [*ANY_DEVICE, *GPU_PEERS]
+    elif random:
+        engines = list(ANY_DEVICE)
+    else:
+        engines = [OURS, *(name for name in LABELS if name not in ANY_DEVICE | GPU_PEERS)]
+    args.engines = args.engines or engines
     suits = {"step": not random, "wide": random and not on_cpu}
     args.workloads = args.workloads or [name for name in WORKLOADS if suits.get(name, True)]
     return args
 
 
-def benchmark(args: argparse.Namespace) -> Results | None:
+def benchmark(args: argparse.Namespace, stack: ExitStack) -> Results | None:
     os.environ.update(peers.NO_TELEMETRY)
     # After that, since the hub reads it on import.
     from bench.checkpoint import Checkpoint
@@ -84,17 +115,36 @@ def benchmark(args: argparse.Namespace) -> Results | None:
     from rollout_engine.runner.backends import choose_backend
 
     _, device = choose_backend(EngineConfig(device=args.device))
+    for name in args.engines:
+        if name not in ANY_DEVICE and (name in GPU_PEERS) == (device == "cpu"):
+            raise peers.BenchError(
+                f"{name} runs only on {'a GPU' if device == 'cpu' else 'the CPU'}"
+            )
+    pythons = {package: getattr(args, f"{package}_python") for package in GPU_PACKAGES}
+    engines = without_missing(args.engines, pythons)
+    if not engines:
+        raise peers.BenchError("none of --engines is installed")
     random = args.model.startswith(RANDOM)
     checkpoint = RandomCheckpoint(args.model, device) if random else Checkpoint(args.model)
-    cache, shape = args.cache.resolve(), checkpoint.shape
-    setups = {name: set_up(name, cache, checkpoint.folder, device) for name in args.engines}
+    cache, shape, hardware = args.cache.resolve(), checkpoint.shape, machine.describe(device)
+    if device == "cpu":
+        setups = {name: set_up_on_cpu(name, cache, checkpoint.folder) for name in engines}
+    else:
+        folders = dict.fromkeys(engines, checkpoint.folder)
+        if from_disk := GPU_PEERS.keys() & engines:
+            folders |= dict.fromkeys(from_disk, stack.enter_context(checkpoint.on_disk(cache)))
+        parameters = checkpoint.parameters  # first, since it may put the model on the GPU
+        share = gpu_share.GpuShare.of(gpu_share.free_bytes(device), parameters, shape)
+        setups = {e: set_up_on_gpu(e, pythons, folders[e], device, share) for e in engines}
+        shape = replace(shape, weight_bytes=2, kv_bytes=2)
+        hardware["kv_cache_tokens"] = str(share.cache_tokens)
     if args.setup_only:
         return None
     results = Results(
         date=datetime.date.today().isoformat(),
         model=checkpoint.name,
-        shape=shape if device == "cpu" else replace(shape, kv_bytes=shape.weight_bytes),
-        hardware=machine.describe(device),
+        shape=shape,
+        hardware=hardware,
         threads=args.threads,
         repeats=args.repeats,
     )
@@ -111,7 +161,8 @@ def benchmark(args: argparse.Namespace) -> Results | None:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
     try:
-        results = Results.load(args.redraw) if args.redraw else benchmark(args)
+        with ExitStack() as stack:
+            results = Results.load(args.redraw) if args.redraw else benchmark(args, stack)
     except (peers.BenchError, OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     if results is not None:

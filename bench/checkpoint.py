@@ -1,5 +1,7 @@
 """The model under test as the harness needs it: files, tokenizer, shape and a reference score."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,15 @@ class Checkpoint:
             vocab=config.vocab_size,
             weight_bytes=(config.dtype or torch.float32).itemsize,
         )
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self._reference.parameters())
+
+    @contextmanager
+    def on_disk(self, cache: Path) -> Iterator[Path]:
+        """A folder with the weights, for engines that load nothing else."""
+        yield self.folder
 
     @cached_property
     def stop_ids(self) -> list[int]:

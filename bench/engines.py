@@ -2,15 +2,18 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from bench import RANDOM, peers
+from bench.gpu_share import GpuShare, visible_alone
 from bench.peers import BenchError
 from bench.workers.protocol import Job
 
@@ -22,6 +25,17 @@ LABELS = {
     "llamacpp": "llama.cpp f16",
     "transformers": "transformers fp32",
     "transformers-bf16": "transformers bf16",
+    "vllm": "vLLM",
+    "vllm-invariant": "vLLM batch-invariant",
+    "sglang": "SGLang",
+    "sglang-invariant": "SGLang deterministic",
+}
+# These run on a GPU, where the user has installed them: each one's package, and its mode.
+GPU_PEERS = {
+    "vllm": ("vllm", "default"),
+    "vllm-invariant": ("vllm", "invariant"),
+    "sglang": ("sglang", "default"),
+    "sglang-invariant": ("sglang", "invariant"),
 }
 # These take a device and random weights, and run in this environment, whose torch has the GPU.
 ANY_DEVICE = {OURS: "ours", "transformers-bf16": "transformers_bf16"}
@@ -39,12 +53,12 @@ class Setup:
     arguments: tuple[str, ...] = ()
 
 
-def set_up(engine: str, cache: Path, checkpoint: Path, device: str) -> Setup:
+def set_up_on_cpu(engine: str, cache: Path, checkpoint: Path) -> Setup:
     """Installs the engine and converts the checkpoint for it, where the cache lacks them."""
     if engine in ANY_DEVICE:
-        return Setup(Path(sys.executable), ANY_DEVICE[engine], checkpoint, {}, (device,))
-    if device != "cpu" or str(checkpoint).startswith(RANDOM):
-        raise BenchError(f"{engine} runs only on the CPU, and only on a checkpoint")
+        return Setup(Path(sys.executable), ANY_DEVICE[engine], checkpoint, {}, ("cpu",))
+    if str(checkpoint).startswith(RANDOM):
+        raise BenchError(f"{engine} runs only on a checkpoint")
     peer, _, weights = engine.partition("-")
     if peer == "openvino":
         model = peers.openvino_model(cache, checkpoint, weights)
@@ -53,6 +67,37 @@ def set_up(engine: str, cache: Path, checkpoint: Path, device: str) -> Setup:
     else:
         model = checkpoint
     return Setup(peers.environment(cache, peer), peer, model, PEER_VARIABLES)
+
+
+def set_up_on_gpu(
+    engine: str, pythons: Mapping[str, Path], checkpoint: Path, device: str, share: GpuShare
+) -> Setup:
+    """Every engine has bf16 weights and a bf16 cache. `pythons` has each package's interpreter."""
+    if engine in ANY_DEVICE:
+        options = ("bfloat16", "bfloat16", str(share.cache_tokens)) if engine == OURS else ()
+        return Setup(Path(sys.executable), ANY_DEVICE[engine], checkpoint, {}, (device, *options))
+    package, mode = GPU_PEERS[engine]
+    python = pythons[package]
+    variables = {
+        "CUDA_VISIBLE_DEVICES": visible_alone(device),
+        # They build kernels with programs of their own environment, such as ninja.
+        "PATH": os.pathsep.join([str(python.parent), *os.get_exec_path()]),
+    }
+    arguments = (mode, str(share.cache_tokens), str(share.token_bytes))
+    return Setup(python, package, checkpoint, variables, arguments)
+
+
+def without_missing(engines: Iterable[str], pythons: Mapping[str, Path]) -> list[str]:
+    """Leaves out the GPU's peers that are not installed, with a line for each package."""
+    packages = {engine: GPU_PEERS[engine][0] if engine in GPU_PEERS else "" for engine in engines}
+    missing = [p for p in pythons if p in packages.values() and not peers.has(pythons[p], p)]
+    for package in missing:
+        print(
+            f"skipping {LABELS[package]}: {pythons[package]} has no {package}; "
+            f"--{package}-python names another interpreter",
+            file=sys.stderr,
+        )
+    return [engine for engine, package in packages.items() if package not in missing]
 
 
 class WorkerProcess:
@@ -71,6 +116,7 @@ class WorkerProcess:
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
+            start_new_session=True,  # so that `close` reaches the processes that it starts
         )
 
     def wait_until_loaded(self) -> dict[str, str]:
@@ -83,7 +129,8 @@ class WorkerProcess:
         return self._reply()
 
     def close(self) -> None:
-        self._process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
         self._log.close()
 

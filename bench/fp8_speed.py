@@ -8,7 +8,7 @@ from statistics import median
 
 from bench import MODEL, in_turns, peers
 from bench.checkpoint import Checkpoint
-from bench.engines import OURS, Setup, WorkerProcess, set_up
+from bench.engines import OURS, Setup, WorkerProcess, set_up_on_cpu
 from bench.harness import checked_run
 from bench.paired import run_cases, spread
 from bench.results import Run
@@ -20,7 +20,7 @@ PLAIN = "bfloat16/float32"  # the weights' type, and the cache's
 
 
 def _set_up(name: str, checkpoint: Checkpoint) -> Setup:
-    setup = set_up(name if name == PEER else OURS, peers.default_cache(), checkpoint.folder, "cpu")
+    setup = set_up_on_cpu(name if name == PEER else OURS, peers.default_cache(), checkpoint.folder)
     return setup if name == PEER else replace(setup, arguments=("cpu", *name.split("/")))
 
 

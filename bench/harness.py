@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bench import RANDOM, machine
-from bench.engines import OURS, Setup, WorkerProcess
+from bench.engines import GPU_PEERS, OURS, Setup, WorkerProcess
 from bench.peers import BenchError
 from bench.results import Results, Run
 from bench.workers.protocol import Job
@@ -31,23 +31,35 @@ class Harness:
     device: str
 
     def measure(self, workload: Workload, repeats: Mapping[str, int]) -> None:
-        """Runs each engine `repeats[engine]` times, in a process that serves no other workload."""
+        """Runs each engine `repeats[engine]` times, in a process that serves no other workload.
+
+        On a GPU, ours runs that often beside each peer.
+        """
         engines = [engine for engine in self.setups if repeats[engine]]
         self.results.workloads[workload.name] = workload.describe()
         self.results.probes.append(machine.measure_limits(self.results.threads, self.device))
-        with ExitStack() as stack:
-            workers = {engine: self._start(engine, stack) for engine in engines}
-            if self.device != "cpu" and OURS in workers:  # kernels compile for each size of step
-                workers[OURS].run(workload.job(self.checkpoint, -1))
-            for repeat in range(max(repeats.values())):
-                job = workload.job(self.checkpoint, repeat)
-                due = [engine for engine in engines if repeat < repeats[engine]]
-                first = repeat % len(due)  # no engine always goes first
-                for engine in due[first:] + due[:first]:
-                    reply = workers[engine].run(job)
-                    self._record(checked_run(engine, workload.name, repeat, job, reply))
+        others = [engine for engine in engines if engine != OURS]
+        # A GPU's memory does not hold them all, so there ours meets one peer at a time.
+        lineups = [others] if self.device == "cpu" or not others else [[peer] for peer in others]
+        with ExitStack() as whole:
+            ours = {OURS: self._start(OURS, workload, whole)} if OURS in engines else {}
+            for lineup in lineups:
+                with ExitStack() as stack:
+                    loaded = {engine: self._start(engine, workload, stack) for engine in lineup}
+                    self._take_turns(ours | loaded, workload, repeats)
 
-    def _start(self, engine: str, stack: ExitStack) -> WorkerProcess:
+    def _take_turns(
+        self, workers: Mapping[str, WorkerProcess], workload: Workload, repeats: Mapping[str, int]
+    ) -> None:
+        for repeat in range(max(repeats[engine] for engine in workers)):
+            job = workload.job(self.checkpoint, repeat)
+            due = [engine for engine in workers if repeat < repeats[engine]]
+            first = repeat % len(due)  # no engine always goes first
+            for engine in due[first:] + due[:first]:
+                reply = workers[engine].run(job)
+                self._record(checked_run(engine, workload.name, repeat, job, reply))
+
+    def _start(self, engine: str, workload: Workload, stack: ExitStack) -> WorkerProcess:
         """Loads and warms an engine, and checks that it computes the model it was given."""
         process = WorkerProcess(self.setups[engine], self.results.threads)
         worker = stack.enter_context(closing(process))
@@ -61,6 +73,8 @@ class Harness:
             if not error <= MAX_LOGPROB_ERROR * (1 if self.device == "cpu" else GPU_ALLOWANCE):
                 raise BenchError(f"{engine}'s log-probabilities are off by {error:.2g}")
             self.results.logprob_errors[engine] = error
+        if self.device != "cpu" and (engine == OURS or engine in GPU_PEERS):
+            worker.run(workload.job(self.checkpoint, -1))  # they may compile for a size of step
         return worker
 
     def _record(self, run: Run) -> None:
@@ -68,7 +82,7 @@ class Harness:
         self.results.save(self.out)
         turn = f"{run.workload} {run.repeat + 1}/{self.results.repeats}"
         figures = f"{run.throughput:6.0f} tok/s {run.seconds:6.1f} s {run.peak_mib:6.0f} MiB"
-        print(f"{turn:<10} {run.engine:<15}{figures}", file=sys.stderr, flush=True)
+        print(f"{turn:<10} {run.engine:<18}{figures}", file=sys.stderr, flush=True)
 
 
 def checked_run(engine: str, workload: str, repeat: int, job: Job, reply: dict[str, Any]) -> Run:

@@ -1,4 +1,4 @@
-"""Installs each peer in its own virtual environment and converts the model for it.
+"""Installs each of the CPU's peers in its own virtual environment and converts the model for it.
 
 Everything lands in a cache folder, and is built again only when its requirement files change.
 """
@@ -28,6 +28,12 @@ class BenchError(RuntimeError):
 def default_cache() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(base) / "rollout_engine" / "bench"
+
+
+def has(python: Path, package: str) -> bool:
+    """Without importing it, which takes a GPU's peer many seconds."""
+    look = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
+    return subprocess.call([python, "-c", look, package], cwd=ROOT) == 0
 
 
 def environment(cache: Path, peer: str) -> Path:

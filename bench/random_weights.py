@@ -1,5 +1,8 @@
 """`--model random:SHAPE`: a model without a checkpoint, which each process makes from one seed."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +25,18 @@ class RandomCheckpoint(Checkpoint):
         self.name, self.folder, self._device = name, Path(name), device
         self._config = shape_config(name.removeprefix(RANDOM))
         self._config.dtype = torch.bfloat16
+
+    @contextmanager
+    def on_disk(self, cache: Path) -> Iterator[Path]:
+        """Written for each run, since the weights depend on the GPU and on torch's version."""
+        cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="random-", dir=cache) as folder:
+            make(self.name, self._device).save_pretrained(folder)
+            yield Path(folder)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        return []
 
     @cached_property
     def ordinary_ids(self) -> list[int]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from bench.engines import LABELS, OURS
+from bench.engines import GPU_PEERS, LABELS, OURS
 from bench.results import Results
 from bench.summary import Summary, lead, summarise
 
+BATCH_INVARIANT = {OURS, *(name for name, (_, mode) in GPU_PEERS.items() if mode == "invariant")}
 COLUMNS: dict[str, Callable[[Summary], str]] = {
     "engine": lambda s: LABELS[s.engine],
     "runs": lambda s: str(s.repeats),
@@ -38,6 +39,9 @@ def render(results: Results) -> str:
         blocks += [f"`{workload}`: {description}", _table(list(COLUMNS), rows)]
         if ahead := lead(summaries):
             blocks.append(f"{OURS} runs at {ahead[0]:.2f}x the best peer, {LABELS[ahead[1]]}.")
+        if ahead := lead([s for s in summaries if s.engine in BATCH_INVARIANT]):
+            best = f"the best batch-invariant peer, {LABELS[ahead[1]]}"
+            blocks.append(f"{OURS} runs at {ahead[0]:.2f}x {best}.")
     errors = [[LABELS[engine], f"{error:.1e}"] for engine, error in results.logprob_errors.items()]
     blocks += [
         "Log-probabilities of the warm-up, against a plain fp32 forward pass:",

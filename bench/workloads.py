@@ -47,7 +47,9 @@ class Workload:
         # Content does not change the work, and random ids share no prefix that a cache could use.
         rng, ids = random.Random(seed), checkpoint.ordinary_ids
         prompts = [rng.choices(ids, k=self.prompt_tokens) for _ in range(self.prompts)]
-        stops = rng.sample(ids, -(-len(ids) // self.mean_length)) if self.mean_length else []
+        stops = []
+        if self.mean_length:  # SGLang cannot stop at some ids and yet ignore the model's own
+            stops = rng.sample(ids, -(-len(ids) // self.mean_length)) + checkpoint.stop_ids
         return Job(prompts, self.n, self.max_new_tokens, stops, seed)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from bench import report
 from bench.__main__ import capped, main, parse_arguments, parse_cap
-from bench.engines import OURS
+from bench.engines import GPU_PEERS, OURS
 from bench.harness import checked_run
 from bench.peers import BenchError
 from bench.results import Results, Run
@@ -101,6 +101,20 @@ def test_report_shows_the_ratio_and_how_often_each_engine_ran(results: Results) 
     assert "| transformers fp32 | 1 | 16 |" in text
 
 
+def test_report_also_compares_with_the_best_batch_invariant_peer(results: Results) -> None:
+    assert "batch-invariant" not in report.render(results)
+    seconds = {"vllm": 1.0, "vllm-invariant": 5.0, "sglang-invariant": 3.0}
+    results.runs += [tail_run(engine, 0, taken) for engine, taken in seconds.items()]
+    text = report.render(results)
+    assert "0.50x the best peer, vLLM." in text
+    assert "1.50x the best batch-invariant peer, SGLang deterministic." in text
+
+
+def test_the_released_results_are_still_read() -> None:
+    released = Results.load(Path(__file__).parents[1] / "docs/benchmarks.json")
+    assert "the best peer, OpenVINO GenAI" in report.render(released)
+
+
 def test_saved_results_load_and_redraw(results: Results, tmp_path: Path) -> None:
     saved, picture = tmp_path / "results.json", tmp_path / "plot.png"
     results.save(saved)
@@ -171,13 +185,15 @@ def test_a_run_on_random_weights(tmp_path: Path) -> None:
 
 def test_a_gpu_gets_random_weights_and_a_long_tailed_workload() -> None:
     args = parse_arguments(["--device=cuda"])
-    assert (args.model, args.engines) == ("random:qwen3-1.7b", [OURS, "transformers-bf16"])
+    assert args.model == "random:qwen3-1.7b"
+    assert args.engines == [OURS, "transformers-bf16", *GPU_PEERS]
+    assert not GPU_PEERS.keys() & parse_arguments([]).engines
     assert args.workloads == ["group", "tail", "long", "wide"]
     assert parse_arguments([]).workloads == ["group", "tail", "long", "step"]
-    checkpoint: Any = SimpleNamespace(ordinary_ids=range(60000))
+    checkpoint: Any = SimpleNamespace(ordinary_ids=range(60000), stop_ids=[60000])
     job = WORKLOADS["wide"].job(checkpoint, 0)
     assert (len(job.prompts) * job.n, job.max_new_tokens, len(set(job.stop_ids))) == (
         256,
         4096,
-        100,
+        101,
     )

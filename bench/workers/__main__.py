@@ -3,9 +3,11 @@
 import importlib
 import json
 import os
+import re
 import resource
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,11 +15,21 @@ from bench.workers.protocol import Job, Worker
 
 
 def peak_rss_mib() -> float:
-    status = Path("/proc/self/status")
-    if not status.exists():  # macOS, which counts bytes
+    process = Path("/proc/self")
+    if not process.exists():  # macOS, which counts bytes
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    # Linux's ru_maxrss survives exec, so it would report the harness's size; VmHWM starts afresh.
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    return _peak_kib(process) / 2**10
+
+
+def _peak_kib(process: Path) -> int:
+    """With its descendants', since vLLM and SGLang run the model in one of those."""
+    total = 0
+    with suppress(OSError):  # it, or one of its threads, has just ended
+        # ru_maxrss survives exec, so it would report the harness's size; VmHWM starts afresh.
+        total = sum(map(int, re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())))
+        for children in process.glob("task/*/children"):
+            total += sum(_peak_kib(Path("/proc", pid)) for pid in children.read_text().split())
+    return total
 
 
 def main(module: str, model: str, threads: str, *more: str) -> None:

@@ -14,13 +14,19 @@ from rollout_engine import RolloutEngine
 
 class Engine:
     def __init__(
-        self, model: str, threads: int, device: str, dtype: str = "auto", kv_dtype: str = "auto"
+        self,
+        model: str,
+        threads: int,
+        device: str,
+        dtype: str = "auto",
+        kv_dtype: str = "auto",
+        cache_tokens: str = "",
     ) -> None:
         self.versions = {"rollout_engine": rollout_engine.__version__}
         options: dict[str, Any] = {"device": device, "threads": threads, "speculation": "off"}
         options |= {"dtype": dtype, "kv_dtype": kv_dtype}
-        if device != "cpu":
-            options["memory_fraction"] = 0.25  # the peer is loaded beside it
+        if cache_tokens:
+            options["kv_cache_tokens"] = int(cache_tokens)
         if model.startswith(RANDOM):
             self._engine = RolloutEngine.from_model(random_weights.make(model, device), **options)
             gc.collect()
