@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+CHECK_VARIABLE = "ROLLOUT_ENGINE_CHECK_KERNELS"
+
 
 class RolloutEngineError(Exception):
     """The base of every error that this package raises on purpose."""
@@ -49,6 +51,28 @@ class NumericalError(RolloutEngineError, RuntimeError):
     """From `step`: the group that failed, and is dropped."""
     data: object = None
     """From `collect`: the `data` of the group that failed, and is aborted."""
+
+
+class KernelError(RolloutEngineError, RuntimeError):
+    """A kernel failed its check on this GPU. `probe` says what it computed, and `fault` how."""
+
+    def __init__(self, probe: str, kernels: tuple[str, ...], device: str, fault: str) -> None:
+        super().__init__(probe, kernels, device, fault)
+        self.probe = probe
+        self.kernels = kernels
+        self.device = device
+        self.fault = fault
+
+    def __str__(self) -> str:
+        kernels = f" (kernels: {', '.join(self.kernels)})" if self.kernels else ""
+        return (
+            f"{self.probe}{kernels} failed its check on {self.device}: {self.fault}\n"
+            "Please report this to the maintainers of rollout-engine, with this message, the file "
+            "from `rollout-engine selftest --out report.json`, and the output of "
+            "`rollout-engine info`.\n"
+            "Meanwhile, use device='cpu', or try another dtype or another version of Triton. "
+            f"{CHECK_VARIABLE}=0 skips the check, and rollouts may then be wrong."
+        )
 
 
 class NarrowingWarning(UserWarning):

@@ -50,8 +50,11 @@ def open_backend(config: EngineConfig, blueprint: Blueprint) -> Backend:
         return HostBackend(name, config, blueprint.spec)
     with needing_the_cuda_extra():
         from rollout_engine.runner.cuda_backend import CudaBackend
+        from rollout_engine.runner.tuning.first_run import check_and_tune
 
-        return CudaBackend(torch.device(device), config, blueprint)
+        backend = CudaBackend(torch.device(device), config, blueprint)
+    check_and_tune(backend.kernels.target, config, blueprint.spec, blueprint.dtype)
+    return backend
 
 
 def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows: int) -> Kernels:
@@ -61,10 +64,12 @@ def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows
         return HostBackend(name, config, spec).kernels
     with needing_the_cuda_extra():
         from rollout_engine.runner.cuda_backend import cuda_kernels, open_target
+        from rollout_engine.runner.tuning.first_run import check_and_tune
 
-        return cuda_kernels(
-            open_target(torch.device(device), for_trainer=True), config, dtype, rows
-        )
+        target = open_target(torch.device(device), for_trainer=True)
+        kernels = cuda_kernels(target, config, dtype, rows)
+    check_and_tune(target, config, spec, dtype)
+    return kernels
 
 
 @contextmanager

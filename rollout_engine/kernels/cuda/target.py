@@ -3,9 +3,10 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,8 +21,11 @@ from rollout_engine.kernels.protocol import Memory
 Step = Callable[[], Tensor]
 Candidate = TypeVar("Candidate")
 
+# Contraction would let the compiler round one kernel differently from another.
+_OPTIONS = {"enable_fp_fusion": False}
+
 # Repeated, these bytes are a NaN of any floating type, and an integer that is far below zero.
-_FLOAT_POISON, _INTEGER_POISON = 0xFF, 0xA5
+FLOAT_POISON, _INTEGER_POISON = 0xFF, 0xA5
 
 
 class Target(ABC):
@@ -31,6 +35,7 @@ class Target(ABC):
     shared_bytes: int  # that one program may use
     multiprocessors: int
     capability: tuple[int, int]
+    choices: Mapping[str, str] = MappingProxyType({})  # the repr of a candidate, for some cases
 
     @property
     def has_fp8(self) -> bool:
@@ -46,11 +51,16 @@ class Target(ABC):
         `case` names the kernel and all that its speed depends on. The first candidate is the
         canonical one, and serves until another has been timed and found equal to it.
         """
+        if chosen := self.choices.get(case):
+            return next((each for each in candidates if repr(each) == chosen), candidates[0])
         return candidates[0]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **meta: Any) -> None:
-        # Contraction would let the compiler round one kernel differently from another.
-        self.submit(partial(kernel[grid], *arguments, enable_fp_fusion=False, **meta))
+        self.submit(partial(kernel[grid], *arguments, **_OPTIONS, **meta))
+
+    def precompile(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **meta: Any) -> None:
+        """Compiles what `launch` would run."""
+        self.submit(partial(kernel.warmup, *arguments, grid=grid, **_OPTIONS, **meta))
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -105,9 +115,9 @@ class Interpreter(Target):
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         buffer = super().empty(shape, dtype)
-        poison = _FLOAT_POISON if dtype.is_floating_point else _INTEGER_POISON
+        poison = FLOAT_POISON if dtype.is_floating_point else _INTEGER_POISON
         # It is submitted so that each replay of a captured step starts from poison too.
-        self.submit(partial(buffer.untyped_storage().fill_, poison))
+        self.submit(partial(buffer.flatten().view(torch.uint8).numpy().fill, poison))
         return buffer
 
     def submit(self, work: Callable[[], object]) -> None:
@@ -117,6 +127,9 @@ class Interpreter(Target):
         # Infinities and NaN are meant.
         with self._lock, np.errstate(all="ignore"), _shuffled_programs(self._order):
             work()
+
+    def precompile(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **meta: Any) -> None:
+        """Nothing is compiled here."""
 
     def wait(self) -> None:
         """Work is done when it is submitted."""

@@ -1,0 +1,111 @@
+"""Probes attention on one sequence: whole, in chunks, in decode, and as a group's shared prompt."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout_engine.kernels.fp8 import Operand, unquantised_dtype
+from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Ints, Layout, pages_for
+from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels
+from rollout_engine.kernels.reference import rotate, split_heads
+from rollout_engine.kernels.rounding import rounded
+from rollout_engine.models.spec import ModelSpec
+from rollout_engine.runner.tuning.probe import Batch, Probe, Sizes
+from rollout_engine.runner.tuning.tolerances import Expected, sum_error
+
+_MOST_DECODED_ROWS = 256
+_GROUP = 8  # rollouts of one prompt
+
+
+class AttentionProbe(Probe):
+    """A row is a position. Several copies of the sequence make decode read as much as it would."""
+
+    def __init__(self, kernels: Kernels, sizes: Sizes, spec: ModelSpec, window: int | None) -> None:
+        super().__init__(kernels, sizes)
+        heads, length = spec.cache_shape, sizes.context
+        shape = self._shape = CacheShape(1, heads.heads, heads.kv_heads, heads.head_dim)
+        self._window = window and min(window, length * 2 // 3)  # so that it hides some keys
+        self._random = np.random.default_rng(0)
+        pages = self._random.permutation(sizes.sequences * pages_for(length)).astype(np.int32)
+        self._pages = pages.reshape(sizes.sequences, -1)
+        self._rotary = spec.rope.table(length)
+        self._cache = kernels.new_cache(shape, len(pages), self._rotary)
+        self._qkv = self.randn(length, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        self._norm = None
+        if spec.head_norm:
+            query, key = 1 + self.randn(2, shape.head_dim) / 5
+            self._norm = HeadNorm(query.clone(), key.clone(), spec.norm_eps)
+
+    def batches(self) -> Iterator[Batch]:
+        length, (first, *others) = self.sizes.context, self._pages
+        yield self._batch("a prefill", self._chunk(0, length))
+        self._cache.copy_pages(np.concatenate([np.stack([first, to], axis=1) for to in others]))
+        for rows in (count for count in self.sizes.batches if count < length):
+            start = int(self._random.integers(length - rows + 1))
+            yield self._batch(f"a chunk of {rows} at {start}", self._chunk(start, start + rows))
+        for rows in (count for count in self.sizes.batches if count <= _MOST_DECODED_ROWS):
+            yield self._batch(f"a decode step of {rows}", self._decode(rows, group=1))
+            if rows > 1:
+                yield self._batch(f"{rows} rows on shared prompts", self._decode(rows, _GROUP))
+
+    def expected(self, rows: Tensor) -> Sequence[Expected]:
+        shape, kv_dtype = self._shape, self.kernels.kv_dtype
+        rotary = self._rotary.to(self.device).double()
+        q, k, v = split_heads(self._qkv.double(), shape, self._norm)
+        q = rotate(q[rows], rotary[rows]).view(len(rows), shape.kv_heads, -1, shape.head_dim)
+        k, v = rounded(rotate(k, rotary), kv_dtype), rounded(v, kv_dtype)
+        scores = torch.einsum("rhgd,khd->hgrk", q, k) * shape.head_dim**-0.5
+        distance = rows[:, None] - torch.arange(len(k), device=self.device)
+        hidden = (distance < 0) | (distance >= (self._window or len(k)))
+        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        values = torch.einsum("hgrk,khd->rhgd", weights, v)
+
+        # Rounding a query or a weight moves each term of a result by about the same share, at
+        # random. So the error follows the root of the terms' squares, and not the result.
+        squares = torch.einsum("hgrk,khd->rhgd", weights.square_(), v.square())
+        spread = (squares + values.square()).sqrt().flatten(1)
+        dtypes = (unquantised_dtype(kv_dtype), self.kernels.operand_dtype)
+        error = 8 * max(torch.finfo(dtype).eps for dtype in dtypes) + sum_error(len(k))
+        tolerance = error * (spread + spread.mean(1, keepdim=True)) / 2
+        return [Expected(values.flatten(1), tolerance)]
+
+    def _batch(self, description: str, layout: Layout) -> Batch:
+        rows = torch.from_numpy(layout.positions).to(self.device, torch.int64)
+        # The rows' keys and values may be in the cache already, and would hide a failed write.
+        self._attend(torch.full_like(self._qkv[rows], torch.nan), layout)
+        return Batch(description, rows, partial(self._attend, self._qkv[rows], layout))
+
+    def _attend(self, qkv: Tensor, layout: Layout) -> Sequence[Operand]:
+        self._cache.plan(layout)
+        return [self._cache.attention(0, qkv.clone(), self._window, self._norm)]
+
+    def _chunk(self, start: int, end: int) -> Layout:
+        positions, pages = np.arange(start, end, dtype=np.int32), self._pages[0]
+        segments = np.array([(0, 0, end, 0, end - start, NO_SHIFT)], SEGMENT)
+        return Layout(positions, self._slots(0, positions), pages, segments)
+
+    def _decode(self, rows: int, group: int) -> Layout:
+        """The rows of a group read their prompt from the first one's pages."""
+        sequences, pages = self._pages.shape
+        shared = (pages * 7 // 8) * (group > 1)
+        prompt, length = shared * PAGE_SIZE, self.sizes.context
+        positions = self._random.integers(max(prompt, length // 2), length, rows, dtype=np.int32)
+        owners = np.arange(rows, dtype=np.int32) % sequences
+        segments = []
+        for row, position in enumerate(positions):
+            if shared and row % group == 0:
+                readers = min(group, rows - row)
+                segments.append(
+                    (row // group % sequences * pages, 0, prompt, row, readers, NO_SHIFT)
+                )
+            own = owners[row] * pages + shared
+            segments.append((own, prompt, position + 1 - prompt, row, 1, NO_SHIFT))
+        slots = self._slots(owners, positions)
+        return Layout(positions, slots, self._pages.ravel(), np.array(segments, SEGMENT))
+
+    def _slots(self, sequences: int | Ints, positions: Ints) -> Ints:
+        slots: Ints = self._pages[sequences, positions // PAGE_SIZE] * PAGE_SIZE
+        return slots + positions % PAGE_SIZE
