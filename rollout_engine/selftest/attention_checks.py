@@ -8,13 +8,25 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels.fp8 import Operand, plain
-from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Ints, Layout, pages_for
+from rollout_engine.kernels.layout import (
+    NO_SHIFT,
+    PAGE_SIZE,
+    SEGMENT,
+    Ints,
+    Layout,
+    ceil_div,
+    pages_for,
+)
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
+from rollout_engine.kernels.sum_tree import PartialSums
 from rollout_engine.models.rope import Rope
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 
 Segment = tuple[int, int, int, int, int, int]
+
+# On a GPU, that many rows of prefill take the wide tiles, and of decode give a program several.
+FULL_STEP_ROWS = 4096
 
 
 def ints(values: Iterable[int]) -> Ints:
@@ -27,6 +39,14 @@ def sequence_layout(pages: Sequence[int], start: int, end: int, cut: int = 0) ->
     rows, keys = end - start, cut * PAGE_SIZE
     segments = [(0, 0, keys, 0, rows, NO_SHIFT), (cut, keys, end - keys, 0, rows, NO_SHIFT)]
     return Layout(ints(range(start, end)), ints(slots), ints(pages), np.array(segments, SEGMENT))
+
+
+def _repeated(layout: Layout, copies: int) -> Layout:
+    """A step in which that many sequences do the same, on the same pages."""
+    segments = np.tile(layout.segments, copies)
+    segments["first_row"] += np.arange(copies).repeat(len(layout.segments)) * len(layout.positions)
+    positions, slots = np.tile(layout.positions, copies), np.tile(layout.slots, copies)
+    return Layout(positions, slots, layout.pages, segments)
 
 
 def rotary_table(head_dim: int) -> Tensor:
@@ -68,7 +88,7 @@ def however_cut(
     window: int | None,
     kv_dtype: torch.dtype | None = None,
 ) -> Figures:
-    """One prefill, then the same rows as chunks, as decode and as a group on a shared stem."""
+    """One prefill, then the same rows in full steps, as chunks, as decode and on a shared stem."""
     ours = OneLayer(subject.kernels(dtype, kv_dtype), shape, window)
     qkv = random_qkv(length, shape)
     *pages, spare = np.random.default_rng(0).permutation(128)[: pages_for(length) + 1].tolist()
@@ -77,12 +97,19 @@ def however_cut(
     expected = reference.attend(qkv, sequence_layout(pages, 0, length))
     error = error_within(whole, expected, tolerance(subject, dtype))
 
+    for start in (0, length - 1):
+        if (copies := (FULL_STEP_ROWS if subject.on_gpu else 3) // (length - start)) > 1:
+            layout = _repeated(sequence_layout(pages, start, length), copies)
+            many = ours.attend(qkv[start:].repeat(copies, 1), layout)
+            require(many.equal(whole[start:].repeat(copies, 1)), f"{copies} sequences are equal")
+
     # What lies in a page past a sequence's end must not matter.
     ours.attend(qkv[-3:] * torch.nan, sequence_layout(pages, length - 3, length))
+    chunk = 40 if subject.interpreted else 66  # in narrow tiles that fold several splits
     cuts = [
         (0, 1),
         (15, 17),
-        (length - 70, length - 4),
+        (length - 4 - chunk, length - 4),
         (length - 4, length - 3),
         (length - 3, length),
     ]
@@ -102,6 +129,50 @@ def however_cut(
     shared = ours.attend(torch.cat([random_qkv(1, shape, seed=1), qkv[last:]]), layout)
     require(shared[1].equal(whole[last]), "a row on a shared stem has the bits it has alone")
     return {"error": error}
+
+
+def however_sharded(subject: Subject, dtype: torch.dtype, shape: CacheShape) -> Figures:
+    """A rank that holds one key head, with all or half of its query heads, has the whole's bits."""
+    length = 70 if subject.interpreted else 600
+    qkv, pages = (
+        random_qkv(length, shape).view(length, -1, shape.head_dim),
+        range(pages_for(length)),
+    )
+
+    def prefill_and_decode(queries: range, keys: range) -> Tensor:
+        stored = [shape.heads + side * shape.kv_heads + head for side in (0, 1) for head in keys]
+        own = qkv[:, [*queries, *stored]].flatten(1)
+        own_shape = CacheShape(1, len(queries), len(keys), shape.head_dim)
+        layer = OneLayer(subject.kernels(dtype), own_shape)
+        steps = [
+            layer.attend(own[at:], sequence_layout(pages, at, length)) for at in (0, length - 1)
+        ]
+        return torch.cat(steps).view(-1, len(queries), shape.head_dim)
+
+    heads, kv_heads, group = (
+        range(shape.heads),
+        range(shape.kv_heads),
+        shape.heads // shape.kv_heads,
+    )
+    whole, groups = prefill_and_decode(heads, kv_heads), sorted({group, ceil_div(group, 2)})
+    for count in groups:
+        part = prefill_and_decode(heads[-count:], kv_heads[-1:])
+        require(part.equal(whole[:, -count:]), f"{count} heads have the bits they have among all")
+    return {"groups": groups}
+
+
+def summed_as_loaded(subject: Subject, dtype: torch.dtype, shape: CacheShape) -> Figures:
+    """QKV that comes as the nodes of a tree gives the bits of their sum."""
+    cache, rows = subject.cuda_kernels(dtype).new_cache(shape, 1, rotary_table(shape.head_dim)), 5
+    nodes = subject.put(torch.stack([random_qkv(rows, shape, seed) for seed in range(6)]))
+    total = (nodes[0] + nodes[1] + nodes[2]) + (nodes[3] + nodes[4] + nodes[5])
+    query, key = (subject.put(randn(shape.head_dim, seed=seed)) for seed in (1, 2))
+    norm = HeadNorm(query, key, 1e-6)
+    cache.plan(sequence_layout([0], 0, rows))
+    summed = plain(cache.attention(0, PartialSums(nodes, (2, 3)), None, norm))
+    expected = plain(cache.attention(0, total, None, norm))
+    require(summed.equal(expected), "the nodes are added in the tree's order")
+    return {"nodes": len(nodes)}
 
 
 def shifted_segments(subject: Subject, dtype: torch.dtype, shape: CacheShape) -> Figures:
@@ -149,7 +220,7 @@ def moved_keys(subject: Subject, dtype: torch.dtype) -> Figures:
 
 
 def other_shapes(subject: Subject) -> Figures:
-    """No grouping with a padded head, a group that takes the larger tile, and the largest head."""
+    """No grouping with a padded head, a group that fills most of a tile, and the largest head."""
     shapes = (CacheShape(1, 4, 4, 80), CacheShape(1, 48, 1, 64), CacheShape(1, 2, 1, 256))
     check = (
         shifted_segments if subject.interpreted else partial(however_cut, length=600, window=None)

@@ -1,7 +1,12 @@
 """Paged attention over the tiles of an `AttentionPlan`: one kernel for prefill, decode and verify.
 
-A tile has one shape whatever it holds, so a row's sums have one order. A partial result is a
-softmax that is not yet normalised: its peak, its total, and its weighted values.
+A query's keys go through an online softmax in blocks, which starts afresh at each split, and the
+splits are folded in order. A partial result is a softmax that is not yet normalised: its peak, its
+total, and its weighted values.
+
+A tile is narrow, with 64 queries and 4 warps, or on Hopper also wide, with 128 and 8. In both, a
+warp holds 16 whole queries, so a query's sums stay inside one warp and have one order. Neither
+shape depends on the number of heads, so tensor parallelism does not change that order either.
 """
 
 import math
@@ -14,8 +19,8 @@ from torch import Tensor
 
 from rollout_engine.kernels import fp8, layout
 from rollout_engine.kernels.cuda import attention_plan
-from rollout_engine.kernels.cuda.attention_plan import ROW, TILE
-from rollout_engine.kernels.cuda.fp8 import pointers, store_quantised
+from rollout_engine.kernels.cuda.attention_plan import ROW, TILE, TileCounts, TileSizes
+from rollout_engine.kernels.cuda.fp8 import pointers, quantise_results, store_quantised
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
     MAX_REGISTERS,
@@ -29,20 +34,30 @@ from rollout_engine.kernels.cuda.language import (
     widen,
 )
 from rollout_engine.kernels.cuda.records import word, words
-from rollout_engine.kernels.cuda.rope import scales_in
+from rollout_engine.kernels.cuda.rope import Queries, scales_in
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.layout import ceil_div
+from rollout_engine.kernels.protocol import CacheShape
 
-MAX_GROUP = 64  # query heads for each key head
+NARROW_QUERIES, WIDE_QUERIES = 64, 128  # a tile's rows, times the query heads that share a key head
+MAX_GROUP = NARROW_QUERIES  # query heads for each key head
+
+_QUERIES_OF_A_WARP = 16
+_MOST_COLUMNS = 128  # of the values in one program, whose registers hold two sets of them
+_NARROW_PROGRAMS = 2  # that fit on a multiprocessor
+_MOST_WAVES = 4
+_GUESSED_SPLITS = 16  # of a row in a graph
+_NO_WINDOW = 2**30
 
 PAGE_SIZE, SPLIT = tl.constexpr(layout.PAGE_SIZE), tl.constexpr(attention_plan.SPLIT)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that folding two empty results gives no NaN
-NO_WINDOW = 2**31 - 1
 
-ROW_WORDS, POSITION = words(ROW), word(ROW, "position")
+ROW_WORDS, POSITION, ROW_IS_WHOLE = words(ROW), word(ROW, "position"), word(ROW, "whole")
 FIRST_PARTIAL, END_PARTIAL = word(ROW, "first_partial"), word(ROW, "end_partial")
-TILE_WORDS, FIRST_ROW, ROWS = words(TILE), word(TILE, "first_row"), word(TILE, "rows")
+COUNT_WORDS, TILE_WORDS = tl.constexpr(len(TileCounts._fields)), words(TILE)
+FIRST_ROW, ROWS, ORIGIN = word(TILE, "first_row"), word(TILE, "rows"), word(TILE, "origin")
 FIRST_KEY, END_KEY = word(TILE, "first_key"), word(TILE, "end_key")
+EARLIEST, LATEST, WHOLE = word(TILE, "earliest"), word(TILE, "latest"), word(TILE, "whole")
 STEM_PAGES, OWN_PAGES = word(TILE, "stem_pages"), word(TILE, "own_pages")
 OWN_START, SHIFTS, PARTIALS = word(TILE, "own_start"), word(TILE, "shifts"), word(TILE, "partials")
 
@@ -57,12 +72,29 @@ class Partials:
 class DevicePlan:
     rows: Tensor
     work: Tensor
-    tiles: int | None  # None in a graph, whose replays find the number in `work`
+    tiles: TileCounts | None  # None in a graph, whose replays find the counts in `work`
 
 
-def tile_queries(group: int) -> int:
-    """A tile's rows, times the query heads that share a key head. With 64, registers spill."""
-    return padded(group, least=32)
+def tile_sizes(target: Target, shape: CacheShape, dtype: torch.dtype) -> TileSizes:
+    group, wide_from = shape.heads // shape.kv_heads, None
+    # Other GPUs and fp32 spread a tile over warps in other ways, so they keep to one shape.
+    if _has_wgmma(target, dtype):
+        rows_to_fill = min(ceil_div(WIDE_QUERIES, shape.heads), 16)  # one multiprocessor
+        wide_from = rows_to_fill * target.multiprocessors
+    at_once = ceil_div(_NARROW_PROGRAMS * target.multiprocessors, shape.kv_heads)
+    return TileSizes(NARROW_QUERIES // group, WIDE_QUERIES // group, wide_from, at_once)
+
+
+def _has_wgmma(target: Target, dtype: torch.dtype) -> bool:
+    return target.capability[0] == 9 and dtype != torch.float32
+
+
+def _keys_in_a_block(target: Target, dtype: torch.dtype, width: int) -> int:
+    """The bits depend on it, so it follows only from the GPU, the cache's type and the head."""
+    if dtype == torch.float32:
+        return 16
+    keys = 64 if _has_wgmma(target, dtype) else 32
+    return keys if width <= _MOST_COLUMNS else keys // 2
 
 
 def _folded_together(heads: int) -> int:
@@ -76,44 +108,74 @@ def can_quantise(heads: int, head_dim: int) -> bool:
     return head_dim == padded(head_dim, least=16) and whole_groups
 
 
+def _programs(
+    target: Target, plan: DevicePlan, rows: int, sizes: TileSizes, jobs_of_a_tile: int
+) -> tuple[int, int]:
+    """For the narrow tiles and for the wide. A graph has to guess, so a program takes any number
+    of jobs. With a few waves of programs, the GPU evens out their loads as it starts them."""
+    wave = _NARROW_PROGRAMS * target.multiprocessors
+    wide = ceil_div(rows, sizes.wide_rows) if sizes.has_wide_tiles(rows) else 0
+    tiles = plan.tiles or TileCounts(max(_GUESSED_SPLITS * rows, sizes.at_once), wide)
+    return min(tiles.narrow * jobs_of_a_tile, _MOST_WAVES * wave), tiles.wide * jobs_of_a_tile
+
+
 def attend(
     target: Target,
-    queries: Tensor,
+    queries: Queries,
     plan: DevicePlan,
+    sizes: TileSizes,
     rotary: Tensor,
     pages: Tensor,
     partials: Partials,
     window: int | None,
     y: fp8.Operand,
 ) -> None:
-    rows, heads, head_dim = queries.shape
+    rows, heads, head_dim = queries.rotated.shape
     kv_heads, width = pages.shape[2], padded(head_dim, least=16)
-    keys = 64 if pages.dtype != torch.float32 and width <= 128 else 16
-    if pages.dtype == fp8.FP8 and width == 128:
-        keys = 32  # they are widened in registers, which have no room for more
-    programs = 2 * target.multiprocessors if plan.tiles is None else plan.tiles * kv_heads
+    columns = min(width, _MOST_COLUMNS)
     shape = {"HEADS": heads, "HEAD_DIM": head_dim, "WIDTH": width}
-    target.launch(
-        _attend,
-        (programs,),
-        *(queries, plan.rows, plan.work, rotary, pages, partials.values, partials.scales),
-        min(window or NO_WINDOW, NO_WINDOW),
-        SCALE=math.log2(math.e) / math.sqrt(head_dim),
-        KV_HEADS=kv_heads,
-        SLOTS=pages.shape[3],
-        QUERIES=tile_queries(heads // kv_heads),
-        KEYS=keys,
-        **shape,
-        num_warps=4,
-        maxnreg=MAX_REGISTERS,
-        num_stages=5,  # two blocks of keys in flight, and the page numbers of two more
+    in_fp32 = pages.dtype == torch.float32  # then its products need twice the room
+    # A tile can quantise its result only if no group of it spans two heads.
+    finishes = isinstance(y, Tensor) or head_dim % fp8.SIDE == 0
+    narrow_programs, wide_programs = _programs(
+        target, plan, rows, sizes, kv_heads * width // columns
     )
+    # For queries that a program rotates by a shift. Wide tiles have no shifts.
+    shifted = target.empty((narrow_programs, NARROW_QUERIES, width), queries.rotated.dtype)
+    for programs, tile_queries, scratch in (
+        (narrow_programs, NARROW_QUERIES, shifted),
+        (wide_programs, WIDE_QUERIES, None),
+    ):
+        if not programs:
+            continue
+        target.launch(
+            _attend,
+            (programs,),
+            *(*queries, scratch, plan.rows, plan.work, rotary, pages),
+            *(partials.values, partials.scales),
+            *pointers(y),
+            min(window or _NO_WINDOW, _NO_WINDOW),
+            SCALE=math.log2(math.e) / math.sqrt(head_dim),
+            KV_HEADS=kv_heads,
+            SLOTS=pages.shape[3],
+            COLUMNS=columns,
+            QUERIES=tile_queries,
+            KEYS=_keys_in_a_block(target, pages.dtype, width),
+            WGMMA=_has_wgmma(target, pages.dtype),
+            WIDE=tile_queries == WIDE_QUERIES,
+            FINISH_WHOLE=finishes,
+            **shape,
+            num_warps=8 if in_fp32 else tile_queries // _QUERIES_OF_A_WARP,
+            maxnreg=MAX_REGISTERS,
+            num_stages=2 if in_fp32 else 3,
+        )
     together = _folded_together(heads)
     target.launch(
         _fold_partials,
         (rows, ceil_div(heads, together)),
         *(plan.rows, partials.values, partials.scales, *pointers(y)),
         TOGETHER=together,
+        SKIP_WHOLE=finishes,
         **shape,
     )
 
@@ -125,7 +187,14 @@ def _fold(
     """Exact if either side is empty: the other's factor is then 1."""
     higher = tl.maximum(peak, next_peak)
     old, new = tl.exp2(peak - higher), tl.exp2(next_peak - higher)
-    return higher, total * old + next_total * new, values * old[:, None] + more * new[:, None]
+    values = tl.fma(values, old[:, None], more * new[:, None])
+    return higher, total * old + next_total * new, values
+
+
+@triton.jit
+def _normalised(values: Block, total: Block) -> Block:
+    """A padding row has read nothing, and gets zeros."""
+    return values * tl.math.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None]
 
 
 @triton.jit
@@ -143,67 +212,133 @@ def _rotated(
 
 
 @triton.jit
-def _attend_split(
+def _sum_of_weights(weights: Block, dtype: tl.constexpr, WGMMA: tl.constexpr) -> Block:
+    """Without wgmma, Triton shares out a chain of products by the shape of the last. After one
+    with few columns, a warp holds whole queries, and needs no barrier for their softmax."""
+    if WGMMA or dtype == tl.float32:
+        sums = tl.sum(weights, 1)
+    else:
+        ones = narrow(tl.full((weights.shape[1], 16), 1, tl.float32), dtype)
+        zeros = tl.full((weights.shape[0], 16), 0, tl.float32)
+        sums = tl.max(dot(narrow(weights, dtype), ones, zeros), 1)  # of equal columns
+    return sums
+
+
+@triton.jit
+def _pages_from(
+    start: Scalar,
+    end_key: Scalar,
+    own_start: Scalar,
+    stem_pages: Scalar,
+    own_pages: Scalar,
+    work: Pointer,
+    COUNT: tl.constexpr,
+) -> tuple[Scalar, ...]:
+    pages = ()  # type: tuple[Scalar, ...]
+    for index in tl.static_range(COUNT):
+        first = start + index * PAGE_SIZE
+        listed = tl.where(first < own_start, stem_pages, own_pages) + first // PAGE_SIZE
+        pages += (tl.load(work + listed, first < end_key),)
+    return pages
+
+
+@triton.jit
+def _attend_keys(
     q: Block,
     position: Block,
     window: Scalar,
-    first_key: Scalar,
-    end_key: Scalar,
     tile: Pointer,
     work: Pointer,
     keys: Pointer,
+    first_column: Scalar,
     SCALE: tl.constexpr,
     SIDE: tl.constexpr,  # the size of a page's keys, or of its values
     HEAD_DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
+    WGMMA: tl.constexpr,
 ) -> tuple[Block, Block, Block]:
-    """An online softmax over blocks of KEYS that start at multiples of KEYS."""
+    """One loop over the blocks of all the tile's splits, so that its loads never pause."""
     QUERIES: tl.constexpr = q.shape[0]
     SCALED: tl.constexpr = keys.dtype.element_ty == tl.float8e4nv
-    column = tl.arange(0, q.shape[1])[None, :]
+    key = tl.arange(0, KEYS)
+    key_column = tl.arange(0, q.shape[1])[None, :]
+    value_column = first_column + tl.arange(0, COLUMNS)[None, :]
     own_start = tl.load(tile + OWN_START)
-    stem_pages, own_pages = tl.load(tile + STEM_PAGES), tl.load(tile + OWN_PAGES)
-    peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
-    total = tl.full((QUERIES,), 0, tl.float32)
-    values = tl.full(q.shape, 0, tl.float32)
-    for start in range(bound(first_key // KEYS * KEYS), bound(end_key), KEYS):
-        key = start + tl.arange(0, KEYS)
-        stored = (key >= first_key) & (key < end_key)
-        offset = tl.where(key < own_start, key, key - own_start)
-        listed = tl.where(key < own_start, stem_pages, own_pages) + offset // PAGE_SIZE
-        page = tl.load(work + listed, stored, 0).to(tl.int64)
-        at = keys + (page * 2 * SIDE + offset % PAGE_SIZE * HEAD_DIM)[:, None] + column
-        inside = stored[:, None] & (column < HEAD_DIM)
-        k, v = tl.load(at, inside, 0.0), tl.load(at + SIDE, inside, 0.0)
+    stem_pages = tl.load(tile + STEM_PAGES)
+    own_pages = tl.load(tile + OWN_PAGES) - own_start // PAGE_SIZE
+
+    # Blocks that no row sees are skipped. For a row, one that it does not see changes no bit.
+    earliest, end_key = tl.load(tile + EARLIEST), tl.load(tile + END_KEY)
+    first_key = tl.maximum(tl.load(tile + FIRST_KEY), earliest - window + 1) // KEYS * KEYS
+    # Every row sees all of a block that starts between these two, so it needs no mask.
+    first_plain = tl.load(tile + LATEST) - window + 1
+    last_plain = tl.minimum(earliest + 1, end_key) - KEYS
+
+    no_peak, no_total = tl.full((QUERIES,), NO_PEAK, tl.float32), tl.full((QUERIES,), 0, tl.float32)
+    no_values = tl.full((QUERIES, COLUMNS), 0, tl.float32)
+    folded_peak, folded_total, folded_values = no_peak, no_total, no_values
+    peak, total, values = no_peak, no_total, no_values
+    # Page numbers are read a block ahead. Left to the compiler, their wait would drain the keys'.
+    lists = (end_key, own_start, stem_pages, own_pages, work)
+    pages = _pages_from(first_key, *lists, KEYS // PAGE_SIZE)
+    for start in range(bound(first_key), bound(end_key), KEYS):
+        page = tl.full((KEYS,), 0, tl.int32)
+        for index in tl.static_range(KEYS // PAGE_SIZE):
+            page = tl.where(key // PAGE_SIZE == index, pages[index], page)
+        page_at = page.to(tl.int64) * (2 * SIDE)
+        pages = _pages_from(start + KEYS, *lists, KEYS // PAGE_SIZE)
+        stored = key < end_key - start
+        at = (keys + page_at + key % PAGE_SIZE * HEAD_DIM)[:, None]
+        k = tl.load(at + key_column, stored[:, None] & (key_column < HEAD_DIM), 0.0)
+        v = tl.load(at + SIDE + value_column, stored[:, None] & (value_column < HEAD_DIM), 0.0)
         if SCALED:  # a key's scale goes into its scores, and a value's into its weights
             k, v = narrow(widen(k), q.dtype), narrow(widen(v), q.dtype)
-            scales = scales_in(keys + page * 2 * SIDE, HEAD_DIM) + offset % PAGE_SIZE
+            scales = scales_in(keys + page_at, HEAD_DIM) + key % PAGE_SIZE
 
-        scores = dot(q, tl.trans(k), tl.full((QUERIES, KEYS), 0, tl.float32)) * SCALE
+        scores = dot(q, tl.trans(k), tl.full((QUERIES, KEYS), 0, tl.float32))
         if SCALED:
             scores *= tl.load(scales, stored, 0.0)[None, :]
-        distance = position[:, None] - key[None, :]
-        scores = tl.where(
-            stored[None, :] & (distance >= 0) & (distance < window), scores, -INFINITY
-        )
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, old = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * old + tl.sum(weights, 1)
-        if SCALED:
-            weights *= tl.load(scales + SIDE // 4, stored, 0.0)[None, :]
-        values = dot(narrow(weights, q.dtype), v, values * old[:, None])
+        needs_mask, masked = start < first_plain or start > last_plain, scores
+        if needs_mask:
+            last_seen = (tl.minimum(position, end_key - 1) - start)[:, None]
+            last_hidden = (position - window - start)[:, None]
+            seen = (key[None, :] <= last_seen) & (key[None, :] > last_hidden)
+            masked = tl.where(seen, scores, -INFINITY)
+        # Triton gives a warp whole queries only if it sees one product feed the other, and it does
+        # not look through a branch.
+        scores = tl.where(needs_mask, masked, scores)
+        block_peak = tl.max(scores, 1) * SCALE
+
+        # Since this branch needs the scores, the last block's product runs on until they are in.
+        if start > first_key and start == start // SPLIT * SPLIT:
+            folded_peak, folded_total, folded_values = _fold(
+                folded_peak, folded_total, folded_values, peak, total, values
+            )
+            peak, total, values = tl.maximum(no_peak, block_peak), no_total, no_values
+
+        higher = tl.maximum(peak, block_peak)
+        weights, old = tl.exp2(tl.fma(scores, SCALE, -higher[:, None])), tl.exp2(peak - higher)
+        scaled = weights * tl.load(scales + SIDE // 4, stored, 0.0)[None, :] if SCALED else weights
+        values = dot(narrow(scaled, q.dtype), v, values * old[:, None])
+        peak, total = higher, tl.fma(total, old, _sum_of_weights(weights, q.dtype, WGMMA))
+    peak, total, values = _fold(folded_peak, folded_total, folded_values, peak, total, values)
     return peak, total, values
 
 
 @triton.jit(do_not_specialize=["window"])
 def _attend(
     queries: Pointer,
+    unrotated: Pointer,
+    scratch: Pointer,
     rows: Pointer,
     work: Pointer,
     rotary: Pointer,
     pages: Pointer,
     partial_values: Pointer,
     partial_scales: Pointer,
+    y: Pointer,
+    y_scales: Pointer,
     window: Scalar,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -211,54 +346,86 @@ def _attend(
     SLOTS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    WGMMA: tl.constexpr,
+    WIDE: tl.constexpr,
+    FINISH_WHOLE: tl.constexpr,
 ) -> None:
+    """A job is one tile, one key head, and COLUMNS of the values."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     SIDE: tl.constexpr = KV_HEADS * SLOTS * HEAD_DIM
-    STORED: tl.constexpr = pages.dtype.element_ty
-    column = tl.arange(0, WIDTH)[None, :]
-    row = tl.arange(0, QUERIES) // GROUP
-    jobs = tl.load(work) * KV_HEADS
-    # Addresses that the compiler hoisted out of these loops would spill registers.
-    first_job, programs = tl.program_id(0), tl.num_programs(0)
+    PARTS: tl.constexpr = WIDTH // COLUMNS
+    row, in_group = tl.arange(0, QUERIES) // GROUP, tl.arange(0, QUERIES) % GROUP
+    query = row * HEADS + in_group  # counted from the job's first
+    tiles, count = work + COUNT_WORDS, tl.load(work)
+    if WIDE:
+        tiles, count = tiles + count * TILE_WORDS, tl.load(work + 1)
+    first_job, jobs, programs = tl.program_id(0), count * KV_HEADS * PARTS, tl.num_programs(0)
+    # Addresses that the compiler hoisted out of this loop would spill registers.
     for job in tl.range(bound(first_job), bound(jobs), bound(programs), disable_licm=True):
-        tile, kv_head = work + 1 + job // KV_HEADS * TILE_WORDS, job % KV_HEADS
-        head = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
-        real = row < tl.load(tile + ROWS)
-        in_step = (tl.load(tile + FIRST_ROW) + row).to(tl.int64)
-        shifts = tl.load(tile + SHIFTS)
-        position = tl.load(rows + in_step * ROW_WORDS + POSITION, real, -1)
-        position -= tl.load(work + shifts + row, tl.where(shifts >= 0, real, False), 0)
-        angles = rotary + tl.maximum(position, 0).to(tl.int64) * HEAD_DIM
-        q = _rotated(queries + (in_step * HEADS + head) * HEAD_DIM, angles, real, HEAD_DIM, WIDTH)
-        q = narrow(q, tl.bfloat16 if tl.float8e4nv == STORED else STORED)
-
-        # Blocks that no row sees are skipped. For a row, one that it does not see changes no bit.
-        earliest = tl.maximum(tl.min(tl.where(real, position, 2**31 - 1)), 0)
-        first_key = tl.maximum(tl.load(tile + FIRST_KEY), earliest - window + 1)
-        end_key = tl.minimum(tl.load(tile + END_KEY), tl.max(position) + 1)
-        keys = pages + kv_head * SLOTS * HEAD_DIM
-
-        # Between splits the folded values wait in memory: registers have no room for two sets.
-        peak = tl.full((QUERIES,), NO_PEAK, tl.float32)
-        total = tl.full((QUERIES,), 0, tl.float32)
-        first_split = first_key // SPLIT * SPLIT
-        end_split = tl.maximum(end_key, first_split + 1)  # even an empty result is written
-        for split in tl.range(bound(first_split), bound(end_split), SPLIT, disable_licm=True):
-            low, high = tl.maximum(first_key, split), tl.minimum(end_key, split + SPLIT)
-            next_peak, next_total, more = _attend_split(
-                q, position, window, low, high, tile, work, keys, SCALE, SIDE, HEAD_DIM, KEYS
+        tile = tiles + job // (KV_HEADS * PARTS) * TILE_WORDS
+        kv_head, part = job // PARTS % KV_HEADS, job % PARTS
+        real, shifts = row < tl.load(tile + ROWS), tl.load(tile + SHIFTS)
+        first_row = tl.load(tile + FIRST_ROW)
+        first_query = first_row.to(tl.int64) * HEADS + kv_head * GROUP
+        positions = rows + first_row * ROW_WORDS + POSITION + row * ROW_WORDS
+        feature = tl.arange(0, WIDTH)[None, :]
+        features = real[:, None] & (feature < HEAD_DIM)
+        at_q = queries + first_query * HEAD_DIM + (query[:, None] * HEAD_DIM + feature)
+        if scratch is not None and shifts >= 0:
+            # Only queries that come straight from a load stay out of the registers in the loop.
+            shifted = tl.load(positions, real, 0) - tl.load(work + shifts + row, real, 0)
+            angles = rotary + tl.maximum(shifted, 0).to(tl.int64) * HEAD_DIM
+            source = unrotated + first_query * HEAD_DIM + query * HEAD_DIM
+            rotated = _rotated(source, angles, real, HEAD_DIM, WIDTH)
+            at_q = (
+                scratch + (first_job * QUERIES + tl.arange(0, QUERIES))[:, None] * WIDTH + feature
             )
-            partial = tl.load(work + tl.load(tile + PARTIALS) + row, real, 0) * HEADS + head
-            at = partial_values + partial.to(tl.int64)[:, None] * HEAD_DIM + column
-            kept = real[:, None] & (column < HEAD_DIM)
-            values = tl.load(at, tl.where(split > first_split, kept, False), 0.0)
-            peak, total, values = _fold(peak, total, values, next_peak, next_total, more)
-            tl.store(at, values, kept)
-            tl.store(partial_scales + 2 * partial, peak, real)
-            tl.store(partial_scales + 2 * partial + 1, total, real)
+            tl.store(at_q, narrow(rotated, queries.dtype.element_ty))
             tl.debug_barrier()
+        q = tl.load(at_q, features, 0.0)
+
+        position = tl.load(positions, real, 0) - tl.load(tile + ORIGIN)
+        position -= tl.load(work + shifts + row, tl.where(shifts >= 0, real, False), 0)
+        keys, first_column = pages + kv_head * SLOTS * HEAD_DIM, part * COLUMNS
+        peak, total, values = _attend_keys(
+            q,
+            position,
+            window,
+            tile,
+            work,
+            keys,
+            first_column,
+            SCALE,
+            SIDE,
+            HEAD_DIM,
+            COLUMNS,
+            KEYS,
+            WGMMA,
+        )
+
+        column = first_column + tl.arange(0, COLUMNS)[None, :]
+        inside = real[:, None] & (column < HEAD_DIM)
+        if FINISH_WHOLE and tl.load(tile + WHOLE) != 0:
+            result = _normalised(values, total)
+            at = y + first_query * HEAD_DIM + (query[:, None] * HEAD_DIM + column)
+            if y_scales is None:
+                tl.store(at, narrow(result, y.dtype.element_ty), inside)
+            else:
+                codes, scale = quantise_results(result, inside, 1)
+                tl.store(at, codes, inside)
+                group = (first_query + query[:, None]) * PARTS + part
+                tl.store(y_scales + group, scale, real[:, None])
+        else:
+            partial = tl.load(work + tl.load(tile + PARTIALS) + row, real, 0) * HEADS
+            partial += kv_head * GROUP + in_group
+            at_values = partial_values + partial.to(tl.int64)[:, None] * HEAD_DIM + column
+            tl.store(at_values, values, inside)
+            if part == 0:
+                tl.store(partial_scales + 2 * partial, peak, real)
+                tl.store(partial_scales + 2 * partial + 1, total, real)
 
 
 @triton.jit
@@ -272,26 +439,27 @@ def _fold_partials(
     HEAD_DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     TOGETHER: tl.constexpr,
+    SKIP_WHOLE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    head, column = (
-        tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER),
-        tl.arange(0, WIDTH)[None, :],
-    )
+    head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
+    column = tl.arange(0, WIDTH)[None, :]
     inside = (head < HEADS)[:, None] & (column < HEAD_DIM)
     first = tl.load(rows + row * ROW_WORDS + FIRST_PARTIAL)
     end = tl.load(rows + row * ROW_WORDS + END_PARTIAL)
+    if SKIP_WHOLE and tl.load(rows + row * ROW_WORDS + ROW_IS_WHOLE) != 0:
+        return
 
     peak = tl.full((TOGETHER,), NO_PEAK, tl.float32)
     total = tl.full((TOGETHER,), 0, tl.float32)
     values = tl.full((TOGETHER, WIDTH), 0, tl.float32)
-    for index in tl.range(bound(first), bound(end), num_stages=4):
+    for index in tl.range(bound(first), bound(end), num_stages=6):
         partial = tl.cast(index, tl.int64) * HEADS + head
         next_peak = tl.load(partial_scales + 2 * partial, head < HEADS)
         next_total = tl.load(partial_scales + 2 * partial + 1, head < HEADS)
         more = tl.load(partial_values + partial[:, None] * HEAD_DIM + column, inside)
         peak, total, values = _fold(peak, total, values, next_peak, next_total, more)
-    values /= tl.where(total == 0, 1.0, total)[:, None]  # a padding row has read nothing
+    values = _normalised(values, total)
     if y_scales is None:
         at = y + (row * HEADS + head[:, None]) * HEAD_DIM + column
         tl.store(at, narrow(values, y.dtype.element_ty), inside)

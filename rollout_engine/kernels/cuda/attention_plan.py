@@ -6,6 +6,7 @@ So tiles can be cut for speed, and a stem's end, which falls anywhere, never cut
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +24,17 @@ TILE = np.dtype(
     [
         ("first_row", np.int32),
         ("rows", np.int32),
-        ("first_key", np.int32),  # positions, like the next two
+        ("origin", np.int32),  # the position of the first page. The next five count from it
+        ("first_key", np.int32),
         ("end_key", np.int32),
         ("own_start", np.int32),  # keys before it are in the stem's pages
+        ("earliest", np.int32),  # of the rows' positions, after their shifts
+        ("latest", np.int32),
         ("stem_pages", np.int32),
         ("own_pages", np.int32),
         ("shifts", np.int32),  # or NO_SHIFT
-        ("partials", np.int32),  # where each row's result goes
+        ("partials", np.int32),  # where each row's partial result goes
+        ("whole", np.int32),  # whether it holds all the keys of all its rows
     ]
 )
 ROW = np.dtype(
@@ -38,17 +43,38 @@ ROW = np.dtype(
         ("slot", np.int32),
         ("first_partial", np.int32),
         ("end_partial", np.int32),
+        ("whole", np.int32),  # whether its tile is
+        ("shifted", np.int32),  # whether any of its tiles has shifts
     ]
 )
 
 Indices = NDArray[np.intp]
+Flags = NDArray[np.bool_]
+
+
+class TileCounts(NamedTuple):
+    narrow: int
+    wide: int
+
+
+@dataclass(frozen=True)
+class TileSizes:
+    """What suits a GPU and a model's heads. No bit of a result depends on it."""
+
+    narrow_rows: int
+    wide_rows: int
+    wide_from: int | None  # the fewest rows of prefill that take wide tiles, if any do
+    at_once: int  # how many narrow tiles the GPU runs at a time
+
+    def has_wide_tiles(self, prefill_rows: int) -> bool:
+        return self.wide_from is not None and prefill_rows >= self.wide_from
 
 
 @dataclass(frozen=True)
 class AttentionPlan:
     rows: Ints  # of ROW
-    work: Ints  # the number of tiles, the tiles, and the lists that they index
-    tiles: int
+    work: Ints  # the counts, the narrow tiles, the wide tiles, and the lists that they index
+    tiles: TileCounts
 
 
 @dataclass(frozen=True)
@@ -78,56 +104,28 @@ class Spans:
         return cls(spans[~is_stem], spans[is_stem], renumbered[~is_stem])
 
 
-def plan_attention(layout: Layout, rows: int, tile_rows: int, capacity: int) -> AttentionPlan:
+def plan_attention(layout: Layout, rows: int, sizes: TileSizes, capacity: int) -> AttentionPlan:
     """Pads to `rows`, and needs at most `capacity` partial results."""
-    spans, real = Spans.of(layout), len(layout.positions)
-    own, stems, stem_of = spans.own, spans.stems, spans.stem_of
+    spans, leads = _share_and_spread(Spans.of(layout), len(layout.positions), sizes, capacity)
+    prefill = spans["rows"] > _MOST_ROWS_TO_SPREAD
+    wide = prefill & (leads == _splits(spans)) & (spans["shifts"] == NO_SHIFT)
+    wide &= sizes.has_wide_tiles(int(spans["rows"] @ wide))
+    tiles, source = _cut(spans, leads, np.where(wide, sizes.wide_rows, sizes.narrow_rows))
+    table, partials = _link_rows(tiles, layout, rows)
 
-    # Spread: a tile for each split. A row with several spans folds each whole, in any batch.
-    spans_of_row = np.bincount(runs(own["first_row"], own["rows"]), minlength=real)
-    spare = capacity - int(own["rows"].sum())
-    if spare < 0:
-        raise ValueError(f"a step's rows may read at most {capacity} segments in all")
-    spread = (own["rows"] <= _MOST_ROWS_TO_SPREAD) & (spans_of_row[own["first_row"]] == 1)
+    # Programs start in this order, so the short tiles fill the gaps that the long ones leave.
+    wide = wide[source]
+    tiles = tiles.take(np.lexsort((tiles["first_key"] - tiles["end_key"], wide)))
+    counts = TileCounts(len(tiles) - int(wide.sum()), int(wide.sum()))
 
-    # A stem's whole splits are read once for all its rows. Each reads the remainder with its own.
-    stems["end_key"] -= stems["end_key"] % SPLIT
-    extra = spread * own["rows"] * (_splits(own) - 1)
-    if not (spread_stems := extra.sum() <= spare):  # then a stem folds its splits into one result
-        extra -= spread * own["rows"] * np.append(_splits(stems) - 1, 0).clip(0)[stem_of]
-        spread &= np.cumsum(extra) <= spare
-    # A row that is not spread must fold from position 0, so its stem is not shared.
-    unshared = np.zeros(len(stems) + 1, bool)
-    unshared[stem_of[~spread & (stem_of >= 0)]] = True
-    spread &= ~unshared[stem_of]
-    stems["end_key"][unshared[:-1]] = 0
-    own["first_key"][stem_of >= 0] = stems["end_key"][stem_of[stem_of >= 0]]
-    stems = stems[stems["end_key"] > 0]
-    tiles = _cut(
-        np.concatenate([stems, own], dtype=TILE),
-        np.concatenate([np.full(len(stems), spread_stems), spread]),
-        tile_rows,
-    )
-
-    # Each row's partial results lie together, in the order in which they are folded.
-    readers = runs(tiles["first_row"], tiles["rows"])
-    partials = np.empty(len(readers), np.int32)
-    partials[np.argsort(readers, kind="stable")] = np.arange(len(readers))
-    counts = np.bincount(readers, minlength=rows)
-    table = np.zeros(rows, ROW)
-    table["slot"] = NO_SLOT
-    table["position"][:real], table["slot"][:real] = layout.positions, layout.slots
-    table["end_partial"] = np.cumsum(counts)
-    table["first_partial"] = table["end_partial"] - counts
-
-    pages_at = 1 + tiles.nbytes // 4
+    pages_at = len(counts) + tiles.nbytes // 4
     shifts_at = pages_at + len(layout.pages)
     tiles["stem_pages"] += pages_at
     tiles["own_pages"] += pages_at
     tiles["shifts"][tiles["shifts"] != NO_SHIFT] += shifts_at
-    tiles["partials"] = shifts_at + len(layout.shifts) + np.cumsum(tiles["rows"]) - tiles["rows"]
-    lists = ([len(tiles)], tiles.view(np.int32), layout.pages, layout.shifts, partials)
-    return AttentionPlan(table.view(np.int32), np.concatenate(lists, dtype=np.int32), len(tiles))
+    tiles["partials"] += shifts_at + len(layout.shifts)
+    lists = (counts, tiles.view(np.int32), layout.pages, layout.shifts, partials)
+    return AttentionPlan(table.view(np.int32), np.concatenate(lists, dtype=np.int32), counts)
 
 
 def runs(starts: Ints, counts: Ints) -> Indices:
@@ -162,17 +160,103 @@ def _splits(spans: Records) -> Ints:
     return splits
 
 
-def _cut(spans: Records, spread: NDArray[np.bool_], tile_rows: int) -> Records:
-    across = ceil_div(spans["rows"], tile_rows)
-    counts = across * np.where(spread, _splits(spans), 1)
+def _share_and_spread(
+    spans: Spans, rows: int, sizes: TileSizes, capacity: int
+) -> tuple[Records, Ints]:
+    """The spans to read, and how many leading splits of each go to one tile.
+
+    Each later split gets a tile, and so a partial result for each of its rows.
+    """
+    own, stems, stem_of = spans.own, spans.stems, spans.stem_of
+    spare = capacity - int(own["rows"].sum())
+    if spare < 0:
+        raise ValueError(f"a step's rows may read at most {capacity} segments in all")
+    own["origin"] = own["first_key"]
+    for field in ("first_key", "end_key", "own_start"):
+        own[field] -= own["origin"]
+
+    # A row with several spans folds each of them whole, in any batch.
+    spans_of_row = np.bincount(runs(own["first_row"], own["rows"]), minlength=rows)
+    with_others = np.append(0, np.cumsum(spans_of_row > 1))
+    can_cut = with_others[own["first_row"] + own["rows"]] == with_others[own["first_row"]]
+    can_cut &= own["rows"] <= _MOST_ROWS_TO_SPREAD
+
+    # A stem's whole splits are read once for all its rows. Each reads the remainder with its own.
+    stems["end_key"] -= stems["end_key"] % SPLIT
+    shared, cost = _stems_to_share(spans, can_cut, spare)
+    after_stem = np.append(shared, False)[stem_of]
+    own["first_key"][after_stem] = stems["end_key"][stem_of[after_stem]]
+    all_spans = np.concatenate([stems[shared].view(np.int32), own.view(np.int32)]).view(TILE)
+    for_stems = np.ones(shared.sum(), bool)
+    can_cut, after_stem = np.append(for_stems, can_cut), np.append(~for_stems, after_stem)
+
+    # No tile should take over half of a program's share, unless partial results run short.
+    splits = _splits(all_spans)
+    work = int((splits * ceil_div(all_spans["rows"], sizes.narrow_rows)).sum())
+    lead = max(work // (2 * sizes.at_once), 1)
+    cut_rows = all_spans["rows"] * (can_cut & ~after_stem)
+    while (cut_rows * np.maximum(splits - lead, 0)).sum() > spare - cost:
+        lead += ceil_div(lead, 2)
+    return all_spans, np.where(after_stem, 1, np.where(can_cut, np.minimum(splits, lead), splits))
+
+
+def _stems_to_share(spans: Spans, can_cut: Flags, spare: int) -> tuple[Flags, int]:
+    """Those that save the most reading for each partial result, and how many results they need."""
+    own, lengths = spans.own, spans.stems["end_key"]
+
+    def sum_by_stem(values: NDArray[Any]) -> NDArray[Any]:
+        return np.bincount(spans.stem_of + 1, values, len(lengths) + 1)[1:]
+
+    saved = lengths * (sum_by_stem(can_cut) - 1) * (sum_by_stem(~can_cut) == 0)
+    costs = sum_by_stem(own["rows"] * _splits(own)) - spans.stems["rows"] * (lengths // SPLIT)
+    shared = saved > 0
+    if costs @ shared > spare:
+        order = np.argsort(-saved / costs, kind="stable")
+        shared[order] &= np.cumsum(costs[order]) <= spare
+    return shared, int(costs @ shared)
+
+
+def _cut(spans: Records, leads: Ints, tile_rows: Ints) -> tuple[Records, Indices]:
+    """The tiles, in the order in which each row folds them, and the span of each."""
+    across = -(-spans["rows"] // tile_rows)
+    counts = across * (_splits(spans) - leads + 1)
     source = np.repeat(np.arange(len(spans)), counts)
-    split, band = np.divmod(runs(np.zeros_like(counts), counts), across[source])
-    tiles = spans.take(source)
+    along, band = np.divmod(runs(np.zeros_like(counts), counts), across[source])
+    tiles, tile_rows = spans.take(source), tile_rows[source]
     skipped = band * tile_rows
     tiles["first_row"] += skipped
     tiles["rows"] = np.minimum(tiles["rows"] - skipped, tile_rows)
     tiles["shifts"] += skipped * (tiles["shifts"] != NO_SHIFT)
-    start = (tiles["first_key"] // SPLIT + split) * SPLIT
-    tiles["first_key"] = np.maximum(tiles["first_key"], start)
-    np.minimum(tiles["end_key"], start + SPLIT, out=tiles["end_key"], where=spread[source])
-    return tiles
+    end = tiles["first_key"] + (leads[source] + along) * SPLIT
+    tiles["first_key"] = np.where(along > 0, end - SPLIT, tiles["first_key"])
+    tiles["end_key"] = np.minimum(tiles["end_key"], end)
+    return tiles, source
+
+
+def _link_rows(tiles: Records, layout: Layout, rows: int) -> tuple[Records, Ints]:
+    """Fills in what the tiles know of their rows. Returns the rows, and the tiles' partials."""
+    real, sizes = len(layout.positions), tiles["rows"]
+    readers, starts = runs(tiles["first_row"], sizes), np.cumsum(sizes) - sizes
+    table = np.zeros(rows, ROW)
+    table["slot"] = NO_SLOT
+    table["position"][:real], table["slot"][:real] = layout.positions, layout.slots
+
+    positions = layout.positions[readers]
+    if len(layout.shifts):
+        shifted = np.repeat(tiles["shifts"] != NO_SHIFT, sizes)
+        positions[shifted] -= layout.shifts[runs(tiles["shifts"], sizes)[shifted]]
+        table["shifted"][readers[shifted]] = True
+    tiles["earliest"] = np.minimum.reduceat(positions, starts) - tiles["origin"]
+    tiles["latest"] = np.maximum.reduceat(positions, starts) - tiles["origin"]
+    tiles["end_key"] = np.minimum(tiles["end_key"], tiles["latest"] + 1)
+
+    # Each row's partial results lie together, in the order in which they are folded.
+    partials = np.empty(len(readers), np.int32)
+    partials[np.argsort(readers, kind="stable")] = np.arange(len(readers))
+    counts = np.bincount(readers, minlength=rows)
+    table["end_partial"] = np.cumsum(counts)
+    table["first_partial"] = table["end_partial"] - counts
+    tiles["partials"] = starts
+    tiles["whole"] = np.maximum.reduceat(counts[readers], starts) == 1
+    table["whole"][readers] = np.repeat(tiles["whole"], sizes)
+    return table, partials

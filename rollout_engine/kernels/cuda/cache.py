@@ -15,7 +15,7 @@ from rollout_engine.kernels.cuda.attention import (
     Partials,
     attend,
     can_quantise,
-    tile_queries,
+    tile_sizes,
 )
 from rollout_engine.kernels.cuda.attention_plan import AttentionPlan, plan_attention
 from rollout_engine.kernels.cuda.flashinfer_attention import (
@@ -89,6 +89,7 @@ class CudaCache:
             allocate((options.partials, shape.heads, shape.head_dim), torch.float32),
             allocate((options.partials, shape.heads, 2), torch.float32),
         )
+        self.tile_sizes = tile_sizes(target, shape, options.dtype)
         self._library = None
         if not options.batch_invariant and FlashInferAttention.can_serve(shape, options.dtype):
             workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=target.device)
@@ -96,9 +97,7 @@ class CudaCache:
 
     def prepare(self, layout: Layout, rows: int) -> AttentionPlan:
         """For a step that is padded to `rows`. Send it to the device, then `bind` it."""
-        group = self._shape.heads // self._shape.kv_heads
-        tile_rows = tile_queries(group) // group
-        return plan_attention(layout, rows, tile_rows, len(self._partials.values))
+        return plan_attention(layout, rows, self.tile_sizes, len(self._partials.values))
 
     def library_levels(self, layout: Layout) -> Levels | None:
         """If FlashInfer can serve the step."""
@@ -119,18 +118,30 @@ class CudaCache:
     ) -> Operand:
         target, plan, pages, levels = self._target, self._plan, self.pool[layer], self._levels
         queries = store_keys_and_values(
-            target, qkv, plan.rows, self._rotary, pages, norm, rotate_queries=levels is not None
+            target, qkv, plan.rows, self._rotary, pages, norm, may_shift=levels is None
         )
         heads, head_dim, dtype = self._shape.heads, self._shape.head_dim, self._output_dtype
         if levels or not can_quantise(heads, head_dim):
             dtype = unquantised_dtype(dtype)  # the product will quantise it
-        y = new_operand(target, (len(queries), heads * head_dim), dtype)
+        y = new_operand(target, (len(queries.rotated), heads * head_dim), dtype)
         if (library := self._library) and levels:
             target.submit(
-                lambda: plain(y).copy_(library.attend(queries, pages, levels, window).flatten(1))
+                lambda: plain(y).copy_(
+                    library.attend(queries.rotated, pages, levels, window).flatten(1)
+                )
             )
         else:
-            attend(target, queries, plan, self._rotary, pages, self._partials, window, y)
+            attend(
+                target,
+                queries,
+                plan,
+                self.tile_sizes,
+                self._rotary,
+                pages,
+                self._partials,
+                window,
+                y,
+            )
         return y
 
     def copy_pages(self, copies: Ints) -> None:

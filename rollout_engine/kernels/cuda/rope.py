@@ -1,5 +1,7 @@
 """From a row of QKV to the cache: the heads' norms, the keys' rotation, and the write."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -20,6 +22,7 @@ from rollout_engine.kernels.cuda.language import (
 from rollout_engine.kernels.cuda.partial_sums import as_partial_sums, load_sum
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.fp8 import unquantised_dtype
 from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.protocol import HeadNorm
 from rollout_engine.kernels.sum_tree import PartialSums
@@ -28,6 +31,14 @@ _HEAD_BLOCK = 16
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 ROW_WORDS, POSITION, SLOT = words(ROW), word(ROW, "position"), word(ROW, "slot")
+SHIFTED = word(ROW, "shifted")
+
+
+class Queries(NamedTuple):
+    """Each is [rows, heads, head_dim]."""
+
+    rotated: Tensor  # to each row's position, and rounded for the product with the keys
+    unrotated: Tensor | None  # in fp32, and written only for rows that read with a shift
 
 
 def store_keys_and_values(
@@ -37,25 +48,24 @@ def store_keys_and_values(
     rotary: Tensor,
     pages: Tensor,
     norm: HeadNorm | None,
-    rotate_queries: bool,
-) -> Tensor:
-    """`pages` is a layer's [pages, *page_shape]. Returns the queries.
-
-    They stay in fp32 for our attention, which rotates them for each segment.
-    """
+    may_shift: bool,
+) -> Queries:
+    """`pages` is a layer's [pages, *page_shape]."""
     sums = as_partial_sums(qkv)
     _, count, features = sums.nodes.shape
     _, _, kv_heads, slots, head_dim = pages.shape
     heads = features // head_dim - 2 * kv_heads
-    dtype = pages.dtype if rotate_queries else torch.float32
-    queries = target.empty((count, heads, head_dim), dtype)
+    shape = (count, heads, head_dim)
+    queries = Queries(
+        target.empty(shape, unquantised_dtype(pages.dtype)),
+        target.empty(shape, torch.float32) if may_shift else None,
+    )
     norms = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
     target.launch(
         _store,
         (ceil_div(count * features // head_dim, _HEAD_BLOCK),),
-        *(sums.nodes, count, rows, rotary, pages, queries, *norms),
+        *(sums.nodes, count, rows, rotary, pages, *queries, *norms),
         FANOUTS=sums.fanouts,
-        ROTATE_QUERIES=rotate_queries,
         HEADS=heads,
         KV_HEADS=kv_heads,
         SLOTS=slots,
@@ -129,11 +139,11 @@ def _store(
     rotary: Pointer,
     pages: Pointer,
     queries: Pointer,
+    unrotated: Pointer,
     query_norm: Pointer,
     key_norm: Pointer,
     eps: Scalar,
     FANOUTS: tl.constexpr,
-    ROTATE_QUERIES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -162,14 +172,14 @@ def _store(
         high = tl.where(is_value, high, high * scale * tl.load(weight + HALF, inside, 0.0))
 
     query = (row * HEADS + head) * 2 * HALF + column
-    if not ROTATE_QUERIES:
-        _store_heads(queries + query, inside & is_query, low, high, HALF)
+    if unrotated is not None:
+        shifted = tl.load(rows + row * ROW_WORDS + SHIFTED, real, 0) != 0
+        _store_heads(unrotated + query, inside & is_query & shifted, low, high, HALF)
     angles = rotary + position * 2 * HALF + column
     cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HALF, inside, 0.0)
     rotated_low, rotated_high = low * cos - high * sin, high * cos + low * sin
     low, high = tl.where(is_value, low, rotated_low), tl.where(is_value, high, rotated_high)
-    if ROTATE_QUERIES:
-        _store_heads(queries + query, inside & is_query, low, high, HALF)
+    _store_heads(queries + query, inside & is_query, low, high, HALF)
 
     # In a page the values' heads follow the keys', as they do here. A padding row has no slot.
     heads = pages + (slot // PAGE_SIZE * 2 * KV_HEADS + head - HEADS) * SLOTS * 2 * HALF
