@@ -76,7 +76,7 @@ void bind_program(py::module_& module) {
   def_keeping<2, 3>(program, "quantise_operand", &Program::quantise_operand);
   def_keeping<2, 3, 4>(program, "linear", &Program::linear);
   def_keeping<2, 4, 5>(program, "route", &Program::route);
-  def_keeping<2, 3, 4, 5, 6, 7, 8>(program, "mix", &Program::mix);
+  def_keeping<2, 3, 4, 5, 6, 8, 9>(program, "mix", &Program::mix);
   def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
   def_keeping<2, 3, 6, 7, 9>(program, "attention", &Program::attention);
 }

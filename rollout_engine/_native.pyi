@@ -63,6 +63,7 @@ class Program:
         weights: _Array,
         gate_up: tuple[Matrix, ...],
         down: tuple[Matrix, ...],
+        first_expert: int,
         workspace: _Array,
         y: _Array,
         /,

@@ -33,7 +33,7 @@ from rollout_engine.training.flows import Fp8Flow
 from rollout_engine.training.fp8_arithmetic import TritonArithmetic
 
 # What a block may use, from the CUDA programming guide's table of compute capabilities.
-SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 # Vocabulary, hidden, intermediate, heads, key heads, head size; then QK-norm and QKV bias.
 MODELS = {
     "qwen3-8b": (151936, 4096, 12288, 32, 8, 128, True, False),

@@ -47,10 +47,11 @@ void Mixture::Products::run(Worker& worker) const {
   });
 }
 
-Mixture::Mixture(Experts gate_up, Experts down, Grid<int32_t> chosen, Grid<float> weights,
-                 float* workspace)
+Mixture::Mixture(Experts gate_up, Experts down, int32_t first_expert, Grid<int32_t> chosen,
+                 Grid<float> weights, float* workspace)
     : gate_up_(gate_up),
       down_(down),
+      first_expert_(first_expert),
       chosen_(chosen),
       weights_(weights),
       workspace_(workspace),
@@ -63,9 +64,9 @@ int64_t Mixture::pair_size(const Matrix& gate_up, const Matrix& down) {
 }
 
 void Mixture::sort(int64_t pairs) {
-  // An earlier operation of the same run makes the choices, so they cannot be checked before it.
-  const uint32_t last = starts_.size() - 2;
-  const auto expert_of = [&](int64_t pair) { return std::min<uint32_t>(chosen_.data[pair], last); };
+  // The pairs of the experts that are not here come last.
+  const uint32_t others = starts_.size() - 1, first = first_expert_;
+  const auto expert_of = [&](int64_t pair) { return std::min(chosen_.data[pair] - first, others); };
   std::fill(starts_.begin(), starts_.end(), 0);
   for (int64_t pair = 0; pair < pairs; ++pair) ++starts_[expert_of(pair)];
   std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
@@ -85,11 +86,12 @@ void Mixture::run(Worker& worker, Grid<float> x, int64_t rows, Grid<float> y) {
     down_.plan(starts_, operand, sorted);
   });
   worker.for_each(pairs, [&](int64_t pair) {
+    if (places_[pair] >= starts_.back()) return;
     std::copy_n(x.row(pair / count), x.columns, sorted + places_[pair] * x.columns);
   });
   gate_up_.run(worker);
   if (down.quantised()) {
-    worker.for_each(pairs, [&](int64_t place) {
+    worker.for_each(starts_.back(), [&](int64_t place) {
       down.device().kernels().quantise_operand(inner + place * features, features,
                                                operand + place * down.operand_size());
     });
@@ -99,6 +101,7 @@ void Mixture::run(Worker& worker, Grid<float> x, int64_t rows, Grid<float> y) {
     float* const total = y.row(row);
     std::fill_n(total, y.columns, 0.f);
     for (int64_t pair = row * count; pair < (row + 1) * count; ++pair) {
+      if (places_[pair] >= starts_.back()) continue;
       const float weight = weights_.data[pair], *result = sorted + places_[pair] * y.columns;
       for (int64_t i = 0; i < y.columns; ++i) total[i] += weight * result[i];
     }

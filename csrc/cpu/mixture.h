@@ -18,8 +18,9 @@ class Mixture {
  public:
   using Experts = std::vector<const Matrix*>;
 
-  Mixture(Experts gate_up, Experts down, Grid<int32_t> chosen, Grid<float> weights,
-          float* workspace);
+  // The matrices are those of the experts from `first_expert` on. Other experts add nothing.
+  Mixture(Experts gate_up, Experts down, int32_t first_expert, Grid<int32_t> chosen,
+          Grid<float> weights, float* workspace);
 
   // The floats of workspace that a pair needs.
   static int64_t pair_size(const Matrix& gate_up, const Matrix& down);
@@ -45,10 +46,11 @@ class Mixture {
   void sort(int64_t pairs);
 
   Products gate_up_, down_;
+  int32_t first_expert_;
   Grid<int32_t> chosen_;
   Grid<float> weights_;
   float* workspace_;
-  std::vector<int64_t> starts_;  // of each expert's pairs, and then the total
+  std::vector<int64_t> starts_;  // of each expert's pairs, and then of the other experts'
   std::vector<int32_t> places_;  // of each pair among the sorted
 };
 

@@ -83,7 +83,7 @@ void Program::route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Gr
 
 void Program::mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
                   const Mixture::Experts& gate_up, const Mixture::Experts& down,
-                  Grid<float> workspace, Grid<float> y) {
+                  int32_t first_expert, Grid<float> workspace, Grid<float> y) {
   require(!down.empty() && gate_up.size() == down.size(), "each expert needs two matrices");
   for (size_t expert = 0; expert < down.size(); ++expert) {
     require(gate_up[expert] && down[expert], "each expert needs two matrices");
@@ -100,7 +100,8 @@ void Program::mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
   use(weights, chosen.columns);
   use(workspace, chosen.columns * Mixture::pair_size(*gate_up[0], *down[0]));
   max_rows_ = std::min(max_rows_, chosen.rows);
-  const auto mixture = std::make_shared<Mixture>(gate_up, down, chosen, weights, workspace.data);
+  const auto mixture =
+      std::make_shared<Mixture>(gate_up, down, first_expert, chosen, weights, workspace.data);
   operations_.push_back([=](Worker& worker, int64_t rows) { mixture->run(worker, x, rows, y); });
 }
 

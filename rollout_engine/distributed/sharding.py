@@ -1,17 +1,23 @@
-"""A tensor-parallel rank's part of a model: some heads, and some features of every MLP.
+"""A tensor-parallel rank's part of a model.
 
-The products that read those parts give partial sums, which the ranks add up.
+It has some of the heads, some features of every MLP, some whole experts, and some of the head's
+vocabulary. The first three give partial sums, which are whole nodes of the model's sum trees.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.fp8 import FP8, SIDE, Operand, Quantised
 from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.models.blueprint import Blueprint
-from rollout_engine.models.names import HEAD
+from rollout_engine.models.names import EMBEDDING, HEAD
+from rollout_engine.models.spec import PartOf
+from rollout_engine.models.sum_trees import FEW_RANKS, WIDE_LEAF, SumTrees, tensor_parallel_sizes
 
 
 @dataclass(frozen=True)
@@ -21,80 +27,94 @@ class Shard:
     ranks: int
 
     def __post_init__(self) -> None:
-        shape, ranks = self.whole.spec.cache_shape, self.ranks
-        if shape.heads % ranks or (shape.kv_heads % ranks and ranks % shape.kv_heads):
+        if obstacle := self._obstacle(self.ranks):
+            sizes = tensor_parallel_sizes(self.whole.spec, self.whole.dtype)
+            allowed = ", ".join(str(size) for size in sizes if not self._obstacle(size))
             raise ArgumentError(
-                f"tensor_parallel_size={ranks} must divide the model's {shape.heads} heads, and "
-                f"divide its {shape.kv_heads} key-value heads or be a multiple of them"
-            )
-        spec = self.whole.spec
-        runs = [self._queries, self._keys]
-        if spec.route_shape[0] < shape.layers:
-            runs.append(self._features(spec.intermediate_size))
-        if spec.experts:
-            runs.append(self._features(spec.experts.intermediate_size))
-        if self.whole.dtype == FP8 and any(run.start % SIDE for run in runs):
-            raise ArgumentError(
-                f"tensor_parallel_size={ranks} would cut through FP8's blocks of {SIDE} weights; "
-                "use fewer ranks, or another dtype"
+                f"tensor_parallel_size={self.ranks} {obstacle}; this model allows {allowed}"
             )
 
-    @property
+    @cached_property
     def blueprint(self) -> Blueprint:
         spec = self.whole.spec
         size = spec.cache_shape.head_dim
         heads = {"heads": len(self._queries) // size, "kv_heads": len(self._keys) // size}
-        if experts := spec.experts:
-            features = self._features(experts.intermediate_size)
-            experts = replace(experts, intermediate_size=len(features))
         spec = replace(
             spec,
             cache_shape=replace(spec.cache_shape, **heads),
-            intermediate_size=len(self._features(spec.intermediate_size)),
-            experts=experts,
+            intermediate_size=len(self._features),
+            part_of=PartOf(spec, self.rank, self.ranks),
         )
-        # Only the first rank samples, so the others need no head.
-        return replace(self.whole, spec=spec, tied=self.whole.tied or self.rank > 0)
+        return replace(self.whole, spec=spec, tied=False)
 
     def parts(self, name: str, whole: Operand) -> dict[str, Operand]:
         """What this rank stores of a whole tensor, by the names in its own blueprint."""
-        return {} if name == HEAD and self.rank else {name: self._cut(name, whole)}
+        if name == HEAD:
+            return {HEAD: self._of_head(whole)}
+        if name == EMBEDDING and self.whole.tied:
+            return {EMBEDDING: whole, HEAD: self._of_head(whole)}
+        if ".experts." in name:
+            return {name: whole} if name in self.blueprint.shapes else {}
+        return {name: self._cut(name, whole)}
+
+    def _obstacle(self, ranks: int) -> str | None:
+        spec, dtype = self.whole.spec, self.whole.dtype
+        shape = spec.cache_shape
+        if shape.heads % ranks or (shape.kv_heads % ranks and ranks % shape.kv_heads):
+            return (
+                f"must divide the model's {shape.heads} heads, and divide its {shape.kv_heads} "
+                "key-value heads or be a multiple of them"
+            )
+        if ranks not in tensor_parallel_sizes(spec, torch.bfloat16):
+            return f"is over {FEW_RANKS}, which needs {WIDE_LEAF} query features for each rank"
+        if ranks not in tensor_parallel_sizes(spec, dtype):
+            return f"would cut through FP8's blocks of {SIDE} weights"
+        down = SumTrees.of(spec, dtype).down
+        if spec.route_shape[0] < shape.layers and ceil_div(down.size, down.unit) < ranks:
+            blocks = f" in FP8's blocks of {SIDE}" if dtype == FP8 else ""
+            return f"is too many to share the MLP's {down.size} features{blocks}"
+        if spec.experts and spec.experts.count < ranks:
+            return f"is more than the model's {spec.experts.count} experts"
+        return None
 
     def _cut(self, name: str, whole: Operand) -> Operand:
         module, kind = name.split(".")[-2:]
         rows = {"q_proj": self._queries, "k_proj": self._keys, "v_proj": self._keys}
-        columns = {"o_proj": self._queries}
-        if module in ("gate_proj", "up_proj"):
-            rows[module] = self._features(self.whole.shapes[name][0])
-        if module == "down_proj":
-            columns[module] = self._features(self.whole.shapes[name][-1])
+        rows |= {"gate_proj": self._features, "up_proj": self._features}
+        columns = {"o_proj": self._queries, "down_proj": self._features}
         if module in rows:
             return _narrowed(whole, 0, rows[module])
         if module in columns and kind == "weight":
             return _narrowed(whole, 1, columns[module])
-        if module in columns and self.rank and isinstance(whole, torch.Tensor):
+        if module in columns and self.rank and isinstance(whole, Tensor):
             return torch.zeros_like(whole)  # a bias goes into the sum once
         return whole
 
-    @property
-    def _queries(self) -> range:
-        shape = self.whole.spec.cache_shape
-        return self._share(shape.heads * shape.head_dim, shape.head_dim)
+    def _of_head(self, whole: Operand) -> Tensor:
+        """Ranks exchange logits in equal parts, so the last part ends in rows of zeros."""
+        rows = self.blueprint.spec.head_rows
+        table = whole if isinstance(whole, Tensor) else whole.dequantise()
+        own = table[self.rank * rows : (self.rank + 1) * rows]
+        return own if len(own) == rows else functional.pad(own, (0, 0, 0, rows - len(own)))
 
-    @property
+    @cached_property
+    def _trees(self) -> SumTrees:
+        return SumTrees.of(self.whole.spec, self.whole.dtype)
+
+    @cached_property
+    def _queries(self) -> range:
+        return self._trees.output.shard(self.rank, self.ranks).terms
+
+    @cached_property
+    def _features(self) -> range:
+        return self._trees.down.shard(self.rank, self.ranks).terms
+
+    @cached_property
     def _keys(self) -> range:
         """Ranks that outnumber the key-value heads each hold a copy of one."""
         shape = self.whole.spec.cache_shape
-        run = self._share(shape.kv_heads * shape.head_dim, shape.head_dim)
-        return range(run.start, max(run.stop, run.start + shape.head_dim))
-
-    def _features(self, size: int) -> range:
-        return self._share(size, SIDE if size > SIDE * (self.ranks - 1) else 1)
-
-    def _share(self, size: int, unit: int) -> range:
-        units = ceil_div(size, unit)
-        start, stop = (units * rank // self.ranks * unit for rank in (self.rank, self.rank + 1))
-        return range(start, min(stop, size))
+        first, count = shape.kv_heads * self.rank // self.ranks, shape.kv_heads // self.ranks
+        return range(first * shape.head_dim, (first + max(count, 1)) * shape.head_dim)
 
 
 def _narrowed(whole: Operand, axis: int, run: range) -> Operand:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from rollout_engine.kernels.fp8 import FP8, Operand
 from rollout_engine.kernels.layout import Ints, Layout
+from rollout_engine.kernels.peers import Peers, add_in_order_of_ranks
 from rollout_engine.kernels.sampling import Draws, Samples
+from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
 
 RowFunction = Callable[[Tensor], Tensor]
 ArrayFunction = Callable[[NDArray[Any]], NDArray[np.float32]]
-Combine = Callable[[Tensor], None]  # changes its argument
+TorchFunction = Callable[[Tensor, Tensor], None]  # fills its first argument from its second
 
 # "weights" is the matrices; "cache" is the KV pages and the buffers of captured functions.
 Memory = Literal["weights", "cache"]
@@ -46,18 +49,6 @@ class HeadNorm:
     eps: float
 
 
-class Peers(Protocol):
-    """The tensor-parallel ranks of a model. All of them make each call, in the same order."""
-
-    ranks: int
-
-    def all_gather(self, gathered: Tensor, x: Tensor) -> None:
-        """`gathered` gets every rank's `x`, end to end in the order of the ranks."""
-
-    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
-        """Both are cut into equal parts, and each rank's i-th part goes to rank i."""
-
-
 class Matrix(Protocol):
     """A linear layer's weights in a back end's own layout, filled in a run of rows at a time.
 
@@ -72,7 +63,7 @@ class Matrix(Protocol):
 
 class Attention(Protocol):
     def attention(
-        self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
+        self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None
     ) -> Operand:
         """Rotates and stores the rows' keys and values, then attends over their segments."""
 
@@ -98,9 +89,17 @@ class Operations(Protocol):
     device: torch.device
 
     def new_matrix(
-        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
+        self,
+        parts: Sequence[int],
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        tree: SumTree | None = None,
     ) -> Matrix:
-        """`parts` are the rows of each module that it stacks."""
+        """`parts` are the rows of each module that it stacks.
+
+        The Triton kernels sum the inputs in the order of `tree`, and the others from left to right.
+        """
 
     def new_experts(
         self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
@@ -111,8 +110,12 @@ class Operations(Protocol):
     def wait(self) -> None:
         """Until the device has done what this thread gave it."""
 
-    def call(self, function: Combine, x: Tensor) -> None:
+    def call(self, function: TorchFunction, x: Tensor, columns: int) -> Tensor:
         """Runs torch code between two kernels, in a captured function too."""
+
+    def all_reduce(self, x: Sums, peers: Peers) -> Sums:
+        """The sum of every rank's `x`, in an order that does not depend on the rows."""
+        return self.call(partial(add_in_order_of_ranks, peers), summed(x), summed(x).shape[1])
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
 
@@ -121,7 +124,11 @@ class Operations(Protocol):
 
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand: ...
 
-    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
+    def linear_parts(self, x: Operand, matrix: Matrix) -> Sums:
+        """As `linear`, but it may leave the top of the tree to the kernel that reads the result."""
+        return self.linear(x, matrix)
+
+    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
         """Fills `chosen` with each row's best experts, best first and ties to the lowest.
 
         Returns their probabilities: among all experts or, to `normalise`, among the chosen.
@@ -134,16 +141,19 @@ class Operations(Protocol):
         weights: Tensor,
         gate_up: Sequence[Matrix],
         down: Sequence[Matrix],
-    ) -> Tensor:
-        """The weighted sum of each row's chosen MLPs, added in the order of its choices."""
+        tree: SumTree | None = None,
+    ) -> Sums:
+        """The weighted sum of each row's chosen MLPs.
 
-    def add_rms_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
-    ) -> Tensor:
+        The matrices are those of `tree.terms`, and other experts add nothing. The Triton kernels
+        add in the order of `tree`, and the others in the order of the row's choices.
+        """
+
+    def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the norm of the sum."""
 
     def norm_operand(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+        self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float
     ) -> Operand: ...
 
 
@@ -162,6 +172,12 @@ class Kernels(Operations, Protocol):
 
     def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
         """Draws a token from each row of `logits`."""
+
+    def add_expert_results(
+        self, results: Tensor, weights: Tensor, chosen: Tensor, tree: SumTree
+    ) -> Tensor:
+        """The end of `mix`, with its bits, for `linear`'s results in [rows, choices, features]."""
+        return weighted_sum(results, weights)
 
 
 class HostKernels(Kernels, Protocol):

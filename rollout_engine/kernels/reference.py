@@ -1,7 +1,6 @@
 """The kernels in plain torch: slow, short, and not batch-invariant. The others are tested on it."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -24,16 +23,17 @@ from rollout_engine.kernels.noise import token_noise
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
-    Combine,
     HeadNorm,
     HostKernels,
     Matrix,
     Memory,
     Operations,
     RowFunction,
+    TorchFunction,
 )
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sampling import Draws, Samples
+from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
 
 
 class ReferenceMatrix:
@@ -76,10 +76,9 @@ class ReferenceCache:
             k, v = slots[sources].unbind(1)
             slots[targets] = rounded(torch.stack([rotate(k, angles), v], dim=1), self._dtype)
 
-    def attention(
-        self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
-    ) -> Tensor:
+    def attention(self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None) -> Tensor:
         shape, layout, pages = self._shape, self._layout, self.pages[layer]
+        qkv = summed(qkv)
         q, k, v = split_heads(qkv, shape, norm)
         positions = torch.from_numpy(layout.positions)
         slots = torch.from_numpy(layout.slots)
@@ -118,7 +117,12 @@ class ReferenceKernels(HostKernels):
         self._tensors: dict[Memory, list[Tensor]] = {"weights": [], "cache": []}
 
     def new_matrix(
-        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
+        self,
+        parts: Sequence[int],
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        tree: SumTree | None = None,
     ) -> ReferenceMatrix:
         matrix = ReferenceMatrix(parts, inputs, dtype, gated)
         self._tensors["weights"].append(matrix.weight)
@@ -141,8 +145,10 @@ class ReferenceKernels(HostKernels):
     def wait(self) -> None:
         """Every call has finished when it returns."""
 
-    def call(self, function: Combine, x: Tensor) -> None:
-        function(x)
+    def call(self, function: TorchFunction, x: Tensor, columns: int) -> Tensor:
+        y = x.new_empty((len(x), columns))
+        function(y, x)
+        return y
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         assert isinstance(table, ReferenceMatrix)
@@ -160,7 +166,8 @@ class ReferenceKernels(HostKernels):
             return functional.silu(gate) * up
         return y
 
-    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
+    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
+        scores = summed(scores)
         chosen.copy_(scores.argsort(dim=1, descending=True, stable=True)[:, : chosen.shape[1]])
         return expert_weights(chosen, normalise, scores)
 
@@ -171,14 +178,20 @@ class ReferenceKernels(HostKernels):
         weights: Tensor,
         gate_up: Sequence[Matrix],
         down: Sequence[Matrix],
+        tree: SumTree | None = None,
     ) -> Tensor:
-        return mix_in_turn(partial(expert_result, self, gate_up, down), x, chosen, weights)
+        held = tree.terms if tree else range(len(down))
 
-    def add_rms_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
-    ) -> Tensor:
+        def expert(index: int, rows: Tensor) -> Tensor:
+            if index not in held:
+                return torch.zeros_like(rows)
+            return expert_result(self, gate_up, down, index - held.start, rows)
+
+        return weighted_sum(results_in_turn(expert, x, chosen), weights)
+
+    def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x is not None:
-            residual += x
+            residual += summed(x)
         return rms_norm(residual, weight, eps)
 
     linear_operand, norm_operand = linear, add_rms_norm
@@ -230,16 +243,13 @@ def expert_result(
     return kernels.linear(kernels.linear_operand(x, gate_up[index]), down[index])
 
 
-def mix_in_turn(
-    expert: Callable[[int, Tensor], Tensor], x: Tensor, chosen: Tensor, weights: Tensor
-) -> Tensor:
-    """One expert after another. With batch-invariant experts, it has the fused kernels' bits."""
+def results_in_turn(expert: Callable[[int, Tensor], Tensor], x: Tensor, chosen: Tensor) -> Tensor:
+    """[rows, choices, features], computed one expert after another."""
     experts, order = chosen.flatten().sort(stable=True)
     used, sizes = experts.unique_consecutive(return_counts=True)
     inputs = x[order // chosen.shape[1]].split(sizes.tolist())
     results = torch.cat(list(map(expert, used.tolist(), inputs)))[order.argsort()]
-    terms = weights[..., None] * results.view(*chosen.shape, -1)
-    return reduce(torch.add, terms.unbind(1))
+    return results.view(*chosen.shape, -1)
 
 
 def split_heads(

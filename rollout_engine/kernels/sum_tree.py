@@ -7,6 +7,8 @@ whole node, and whoever adds the nodes above it arrives at the same bits.
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
+from typing import TypeAlias
 
 from torch import Tensor
 
@@ -58,14 +60,8 @@ class SumTree:
         edges = self.edges
         return range(edges[0], edges[-1])
 
-    @property
-    def top_depth(self) -> int:
-        """The depth nearest the root at which this rank holds only whole nodes."""
-        depths = range(len(self.fanouts) + 1)
-        return next(d for d in depths if math.prod(self.fanouts[:d]) % self.ranks == 0)
-
     def nodes(self, depth: int) -> int:
-        """How many nodes this rank holds at a depth that is not above `top_depth`."""
+        """How many nodes this rank holds at a depth that is not above its `top_depth`."""
         return math.prod(self.fanouts[:depth]) // self.ranks
 
 
@@ -75,3 +71,22 @@ class PartialSums:
 
     nodes: Tensor  # [nodes, rows, features], in fp32
     fanouts: tuple[int, ...]  # of the depths above them
+
+
+Sums: TypeAlias = Tensor | PartialSums
+
+
+def summed(x: Sums) -> Tensor:
+    """On a back end whose products finish their own sums."""
+    assert isinstance(x, Tensor)
+    return x
+
+
+def top_depth(fanouts: tuple[int, ...], ranks: int) -> int:
+    """The depth nearest the root at which every rank holds only whole nodes."""
+    return next(d for d in range(len(fanouts) + 1) if math.prod(fanouts[:d]) % ranks == 0)
+
+
+def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
+    """Of [rows, terms, features], from left to right as within one leaf."""
+    return reduce(Tensor.add, (weights[..., None] * results).unbind(1))

@@ -1,7 +1,7 @@
 """A model's tensors by name and shape: enough to size it, and to check weights for it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
@@ -64,9 +64,7 @@ class _Void:
 
     device = torch.device("meta")
 
-    def new_matrix(
-        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
-    ) -> "_Void":
+    def new_matrix(self, *shape: object, **more: object) -> "_Void":
         return self
 
     def new_experts(self, count: int, *shape: object) -> "list[_Void]":

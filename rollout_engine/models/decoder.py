@@ -1,16 +1,23 @@
 """The decoder that Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE share."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.protocol import Attention, HeadNorm, Operations, Peers
+from rollout_engine.kernels.peers import Peers, join_columns
+from rollout_engine.kernels.protocol import Attention, HeadNorm, Operations
+from rollout_engine.kernels.sum_tree import Sums
 from rollout_engine.models.feed_forward import Mixture, Mlp
 from rollout_engine.models.parameters import Parameters
 from rollout_engine.models.spec import ModelSpec
+from rollout_engine.models.sum_trees import SumTrees
 
 
 class Layer:
-    def __init__(self, spec: ModelSpec, parameters: Parameters, index: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, trees: SumTrees, parameters: Parameters, index: int
+    ) -> None:
         name, hidden, shape = f"model.layers.{index}", spec.hidden_size, spec.cache_shape
         q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         attention = f"{name}.self_attn"
@@ -18,7 +25,7 @@ class Layer:
         self.attention_norm = parameters.vector(f"{name}.input_layernorm", hidden)
         self.qkv = parameters.matrix(
             {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv},
-            hidden,
+            trees.qkv,
             spec.qkv_bias,
         )
         self.head_norm = None
@@ -28,14 +35,16 @@ class Layer:
                 parameters.vector(f"{attention}.k_norm", shape.head_dim),
                 spec.norm_eps,
             )
-        self.output = parameters.matrix({f"{attention}.o_proj": hidden}, q, spec.output_bias)
+        self.output = parameters.matrix(
+            {f"{attention}.o_proj": hidden}, trees.output, spec.output_bias
+        )
 
         self.mlp_norm = parameters.vector(f"{name}.post_attention_layernorm", hidden)
         self.mlp: Mlp | Mixture
         if spec.experts and index in spec.experts.layers:
-            self.mlp = Mixture(spec.experts, hidden, parameters, f"{name}.mlp")
+            self.mlp = Mixture(spec.experts, hidden, trees, parameters, f"{name}.mlp")
         else:
-            self.mlp = Mlp(spec, parameters, f"{name}.mlp")
+            self.mlp = Mlp(spec, trees, parameters, f"{name}.mlp")
 
 
 class Decoder:
@@ -54,11 +63,12 @@ class Decoder:
         self.kernels = kernels
         parameters = self.parameters = Parameters(kernels, dtype)
         self.embedding = parameters.table("model.embed_tokens", spec.vocab_size, spec.hidden_size)
-        self.layers = [Layer(spec, parameters, i) for i in range(spec.cache_shape.layers)]
+        trees = SumTrees.of(spec, dtype)
+        self.layers = [Layer(spec, trees, parameters, i) for i in range(spec.cache_shape.layers)]
         self.norm = parameters.vector("model.norm", spec.hidden_size)
         self.head = self.embedding
         if not tied:
-            self.head = parameters.table("lm_head", spec.vocab_size, spec.hidden_size)
+            self.head = parameters.table("lm_head", spec.head_rows, spec.hidden_size)
 
     def new_routes(self, rows: int) -> Tensor:
         """[layers with experts, rows, experts for each token]. Without experts, it is empty."""
@@ -76,9 +86,9 @@ class Decoder:
         change = None
         for index, layer in enumerate(self.layers):
             x = kernels.norm_operand(change, residual, layer.attention_norm, eps)
-            x = kernels.linear(x, layer.qkv)
-            x = cache.attention(index, x, self.spec.windows[index], layer.head_norm)
-            change = self._whole(kernels.linear(x, layer.output))
+            qkv = kernels.linear_parts(x, layer.qkv)
+            x = cache.attention(index, qkv, self.spec.windows[index], layer.head_norm)
+            change = self._whole(kernels.linear_parts(x, layer.output))
             if isinstance(layer.mlp, Mixture):
                 x = kernels.add_rms_norm(change, residual, layer.mlp_norm, eps)
                 change = self._whole(layer.mlp.forward(kernels, x, next(chosen)))
@@ -88,15 +98,11 @@ class Decoder:
         return kernels.add_rms_norm(change, residual, self.norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, self.head)
+        """Every rank must call it, and each gets all the logits."""
+        logits = self.kernels.linear(hidden, self.head)
+        if not self._peers:
+            return logits
+        return self.kernels.call(partial(join_columns, self._peers), logits, self.spec.vocab_size)
 
-    def _whole(self, change: Tensor) -> Tensor:
-        if peers := self._peers:
-
-            def add_up(x: Tensor) -> None:
-                parts = x.new_empty((peers.ranks, *x.shape))
-                peers.all_gather(parts, x)
-                x.copy_(sum(parts[1:], parts[0]))
-
-            self.kernels.call(add_up, change)
-        return change
+    def _whole(self, change: Sums) -> Sums:
+        return self.kernels.all_reduce(change, self._peers) if self._peers else change

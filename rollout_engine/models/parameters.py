@@ -11,6 +11,7 @@ from torch import Tensor
 from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
 from rollout_engine.kernels.protocol import Matrix, Operations
 from rollout_engine.kernels.rounding import rounded
+from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.models.tensors import Shape, StoredTensor
 
 
@@ -33,28 +34,29 @@ class Parameters:
         self._destinations[f"{module}.weight"] = _Destination((size,), vector.copy_)
         return vector
 
-    def table(self, module: str, rows: int, size: int) -> Matrix:
+    def table(self, module: str, rows: int, size: int, tree: SumTree | None = None) -> Matrix:
         """A matrix that is never quantised: the embedding, the head or a router."""
-        table = self._kernels.new_matrix([rows], size, self.unquantised_dtype)
+        table = self._kernels.new_matrix([rows], size, self.unquantised_dtype, tree=tree)
         write = partial(table.write_rows, 0)
         self._destinations[f"{module}.weight"] = _Destination((rows, size), write)
         return table
 
     def matrix(
-        self, modules: Mapping[str, int], inputs: int, bias: bool = False, gated: bool = False
+        self, modules: Mapping[str, int], tree: SumTree, bias: bool = False, gated: bool = False
     ) -> Matrix:
         """One matrix for several linear modules with the same input, given with their outputs."""
-        matrix = self._kernels.new_matrix(list(modules.values()), inputs, self.dtype, gated)
+        inputs = len(tree.terms)
+        matrix = self._kernels.new_matrix(list(modules.values()), inputs, self.dtype, gated, tree)
         self._register(matrix, modules, inputs, bias)
         return matrix
 
     def experts(
-        self, name: str, count: int, modules: Mapping[str, int], inputs: int, gated: bool = False
+        self, name: str, held: range, modules: Mapping[str, int], inputs: int, gated: bool = False
     ) -> Sequence[Matrix]:
         """As `matrix`, for the same modules of each expert."""
         parts = list(modules.values())
-        experts = self._kernels.new_experts(count, parts, inputs, self.dtype, gated)
-        for index, expert in enumerate(experts):
+        experts = self._kernels.new_experts(len(held), parts, inputs, self.dtype, gated)
+        for index, expert in zip(held, experts, strict=True):
             own = {f"{name}.{index}.{module}": outputs for module, outputs in modules.items()}
             self._register(expert, own, inputs, bias=False)
         return experts

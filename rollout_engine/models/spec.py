@@ -1,9 +1,10 @@
 """What the engine needs to know of an architecture, read from a transformers config."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout_engine.errors import CheckpointError
+from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.models.block_fp8 import check_quantization
 from rollout_engine.models.rope import Rope
@@ -36,6 +37,12 @@ class Experts:
         return cls(layers, count, per_token, inner, normalise) if layers else None
 
 
+class PartOf(NamedTuple):
+    whole: "ModelSpec"
+    rank: int
+    ranks: int
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
@@ -51,6 +58,14 @@ class ModelSpec:
     output_bias: bool
     mlp_bias: bool
     experts: Experts | None = None
+    part_of: PartOf | None = None  # for a tensor-parallel rank, whose own sizes these are
+
+    @property
+    def head_rows(self) -> int:
+        """Ranks have equal parts of the head, in multiples of 16 so that their logits align."""
+        if not self.part_of:
+            return self.vocab_size
+        return ceil_div(self.vocab_size, 16 * self.part_of.ranks) * 16
 
     @property
     def route_shape(self) -> tuple[int, int]:

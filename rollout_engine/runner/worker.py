@@ -2,7 +2,8 @@
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.kernels.layout import Ints
-from rollout_engine.kernels.protocol import Memory, Peers
+from rollout_engine.kernels.peers import Peers
+from rollout_engine.kernels.protocol import Memory
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.decoder import Decoder

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.kernels.protocol import Kernels, Matrix
-from rollout_engine.kernels.reference import ReferenceKernels, expert_result, mix_in_turn
+from rollout_engine.kernels.reference import ReferenceKernels, expert_result, results_in_turn
+from rollout_engine.kernels.sum_tree import SumTree, summed
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 
 
@@ -32,15 +33,15 @@ def experts(subject: Subject, dtype: torch.dtype) -> Figures:
     second = [[randn(hidden, inner, seed=count + e) / inner**0.5] for e in range(count)]
     gate_up, down = (_filled(kernels, w, dtype, fused=True) for w in (first, second))
     on_device = subject.put(x)
-    y = kernels.mix(on_device, chosen, weights, gate_up, down)
+    tree = SumTree.with_leaves(6, count, 1)
+    y = summed(kernels.mix(on_device, chosen, weights, gate_up, down, tree))
     for part in (slice(0, 1), slice(7, 24)):
-        alone = kernels.mix(on_device[part], chosen[part], weights[part], gate_up, down)
-        require(alone.equal(y[part]), "rows have the bits that they have in a larger batch")
+        alone = kernels.mix(on_device[part], chosen[part], weights[part], gate_up, down, tree)
+        require(summed(alone).equal(y[part]), "rows have the bits that they have in a larger batch")
 
     gate_up, down = (_filled(kernels, w, dtype, fused=False) for w in (first, second))
-    in_turn = mix_in_turn(
-        partial(expert_result, kernels, gate_up, down), on_device, chosen, weights
-    )
+    results = results_in_turn(partial(expert_result, kernels, gate_up, down), on_device, chosen)
+    in_turn = kernels.add_expert_results(results, weights, chosen, tree)
     require(in_turn.equal(y), "fusing changes no bit, which exact mode relies on")
     gate_up, down = (_filled(reference, w, dtype, fused=True) for w in (first, second))
     # The inner activations are rounded, and under FP8 a rare one takes the next code.

@@ -10,8 +10,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
-from rollout_engine.kernels.reference import mix_in_turn
+from rollout_engine.kernels.reference import results_in_turn
 from rollout_engine.kernels.rounding import rounded
+from rollout_engine.kernels.sum_tree import weighted_sum
 from rollout_engine.models.modules import transformers_model
 from rollout_engine.models.names import unwrapped
 from rollout_engine.training.flows import Fp8Flow, Saved
@@ -85,7 +86,9 @@ def _mix_in_fp8(packed: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights:
         result: Tensor = _Product.apply(inner, down[index], flow, flow.save(inner.detach()))
         return result
 
-    return mix_in_turn(expert, hidden, top_k_index, top_k_weights).to(hidden.dtype)
+    return weighted_sum(results_in_turn(expert, hidden, top_k_index), top_k_weights).to(
+        hidden.dtype
+    )
 
 
 class _Product(torch.autograd.Function):

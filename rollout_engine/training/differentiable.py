@@ -16,20 +16,21 @@ from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.layout import Layout
 from rollout_engine.kernels.protocol import (
     CacheShape,
-    Combine,
     HeadNorm,
     Kernels,
     Matrix,
     Operations,
+    TorchFunction,
 )
 from rollout_engine.kernels.reference import (
     expert_result,
     expert_weights,
-    mix_in_turn,
+    results_in_turn,
     rotate,
     split_heads,
 )
 from rollout_engine.kernels.rounding import rounded
+from rollout_engine.kernels.sum_tree import Sums, SumTree, weighted_sum
 from rollout_engine.training.flows import Flow, Fp8Flow, PlainFlow
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
 from rollout_engine.training.operations import AddNorm, Defined, Linear, Stack
@@ -46,7 +47,7 @@ class _Tracked(Quantised):
 class LiveMatrix:
     """Holds on to the trainer's tensors, by their first rows. They are packed as they are used."""
 
-    shape: tuple[tuple[int, ...], int, torch.dtype, bool]  # the arguments of `new_matrix`
+    shape: tuple[tuple[int, ...], int, torch.dtype, bool, SumTree | None]  # of `new_matrix`
     weights: dict[int, Tensor] = field(default_factory=dict)
     biases: dict[int, Tensor] = field(default_factory=dict)
 
@@ -72,15 +73,20 @@ class Differentiable(Operations):
         self._packed: dict[object, tuple[Matrix, LiveMatrix]] = {}
 
     def new_matrix(
-        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
+        self,
+        parts: Sequence[int],
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        tree: SumTree | None = None,
     ) -> LiveMatrix:
-        return LiveMatrix((tuple(parts), inputs, dtype, gated))
+        return LiveMatrix((tuple(parts), inputs, dtype, gated, tree))
 
     def wait(self) -> None:
         """Nothing has been copied."""
 
-    def call(self, function: Combine, x: Tensor) -> None:
-        function(x)
+    def call(self, function: TorchFunction, x: Tensor, columns: int) -> Tensor:
+        return self.kernels.call(function, x, columns)
 
     def free_buffers(self) -> None:
         self._packed.clear()
@@ -97,7 +103,7 @@ class Differentiable(Operations):
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand:
         return self._multiply(self.kernels.linear_operand, x, matrix)
 
-    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
+    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
         kernel = partial(self.kernels.route, normalise=normalise, chosen=chosen)
         weights: Tensor = Defined.apply(kernel, partial(expert_weights, chosen, normalise), scores)
         return weights
@@ -109,27 +115,27 @@ class Differentiable(Operations):
         weights: Tensor,
         gate_up: Sequence[Matrix],
         down: Sequence[Matrix],
+        tree: SumTree | None = None,
     ) -> Tensor:
-        y = mix_in_turn(partial(expert_result, self, gate_up, down), x, chosen, weights)
+        tree = tree or SumTree(len(down))
+        results = results_in_turn(partial(expert_result, self, gate_up, down), x, chosen)
+        add_up = partial(self.kernels.add_expert_results, chosen=chosen, tree=tree)
+        y: Tensor = Defined.apply(add_up, weighted_sum, results, weights)
         # An exact zero puts idle experts in the graph: every rank must reduce the same gradients.
         idle = set(range(len(down))) - set(chosen.unique().tolist())
         matrices = (cast(LiveMatrix, half[e]) for e in sorted(idle) for half in (gate_up, down))
         return y - sum(weight[:0].sum() for matrix in matrices for weight in matrix.parameters)
 
-    def add_rms_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
-    ) -> Tensor:
+    def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return plain(self._norm(self.kernels.add_rms_norm, x, residual, weight, eps))
 
-    def norm_operand(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
-    ) -> Operand:
+    def norm_operand(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Operand:
         return self._norm(self.kernels.norm_operand, x, residual, weight, eps)
 
     def _norm(
         self,
         kernel: Callable[..., Operand],
-        x: Tensor | None,
+        x: Sums | None,
         residual: Tensor,
         weight: Tensor,
         eps: float,
@@ -141,7 +147,7 @@ class Differentiable(Operations):
 
     def _multiply(self, kernel: Callable[..., Operand], x: Operand, matrix: Matrix) -> Operand:
         assert isinstance(matrix, LiveMatrix)
-        parts, _, dtype, gated = matrix.shape
+        parts, _, dtype, gated, _ = matrix.shape
         flow: Flow = PlainFlow(dtype, self.backward_dtype)
         if dtype == FP8:
             flow = Fp8Flow(arithmetic_on(self.device))
@@ -183,7 +189,7 @@ class DifferentiableCache:
         )
 
     def attention(
-        self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
+        self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None
     ) -> Operand:
         call = _Call(lambda *_: self._cache.attention(0, qkv, window, norm))
         definition = partial(self._definition, window, norm.eps if norm else 0.0)

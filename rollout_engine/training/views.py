@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 from rollout_engine.kernels.reference import rotate, split_heads
 from rollout_engine.kernels.rounding import rounded
+from rollout_engine.kernels.sum_tree import Sums
 from rollout_engine.outputs import COMMON, Pass
 
 
@@ -72,7 +73,7 @@ class ViewAttention:
         self._shape, self._rotary, self._kv_dtype = shape, rotary, kv_dtype
 
     def attention(
-        self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
+        self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None
     ) -> Tensor:
         # Scores grow with the square of the length, so only one layer's exist at a time.
         attend = partial(self._attend, window, norm)

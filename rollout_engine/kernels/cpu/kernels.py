@@ -23,14 +23,15 @@ from rollout_engine.kernels.layout import Ints, Layout
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
-    Combine,
     HeadNorm,
     HostKernels,
     Matrix,
     Memory,
     RowFunction,
+    TorchFunction,
 )
 from rollout_engine.kernels.sampling import Draws, Samples
+from rollout_engine.kernels.sum_tree import Sums, SumTree, summed
 
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
 
@@ -90,9 +91,8 @@ class CpuCache:
             layout.positions, layout.slots, layout.pages, layout.segments, layout.shifts
         )
 
-    def attention(
-        self, layer: int, qkv: Tensor, window: int | None, norm: HeadNorm | None
-    ) -> Tensor:
+    def attention(self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None) -> Tensor:
+        qkv = summed(qkv)
         norms = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
         arguments = (qkv, self._native, layer, window or 0, *norms)
         return self._launcher.launch(_native.Program.attention, (len(qkv), self._width), *arguments)
@@ -115,7 +115,12 @@ class CpuKernels(HostKernels):
         self._launcher = Launcher(self._device, self._arenas["cache"])
 
     def new_matrix(
-        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
+        self,
+        parts: Sequence[int],
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        tree: SumTree | None = None,
     ) -> CpuMatrix:
         outputs = sum(parts) // (2 if gated else 1)
         native = _native.Matrix(self._device, outputs, inputs, _native_type(dtype), gated)
@@ -144,8 +149,8 @@ class CpuKernels(HostKernels):
     def wait(self) -> None:
         """Every call has finished when it returns."""
 
-    def call(self, function: Combine, x: Tensor) -> None:
-        self._launcher.call(function, x)
+    def call(self, function: TorchFunction, x: Tensor, columns: int) -> Tensor:
+        return self._launcher.call(function, x, columns)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         assert isinstance(table, CpuMatrix)
@@ -158,8 +163,8 @@ class CpuKernels(HostKernels):
         shape = (len(x), matrix.outputs)
         return self._launcher.launch(_native.Program.linear, shape, x, matrix.native)
 
-    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
-        shape = (len(scores), chosen.shape[1])
+    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
+        shape = (len(chosen), chosen.shape[1])
         return self._launcher.launch(_native.Program.route, shape, scores, normalise, chosen)
 
     def mix(
@@ -169,16 +174,16 @@ class CpuKernels(HostKernels):
         weights: Tensor,
         gate_up: Sequence[Matrix],
         down: Sequence[Matrix],
+        tree: SumTree | None = None,
     ) -> Tensor:
         first, second = _natives(gate_up), _natives(down)
         size = chosen.shape[1] * _native.pair_size(first[0], second[0])
         workspace = self._launcher.buffer((len(x), size))
-        arguments = (self._operand(x, gate_up[0]), chosen, weights, first, second, workspace)
+        x_operand, first_expert = self._operand(x, gate_up[0]), tree.terms.start if tree else 0
+        arguments = (x_operand, chosen, weights, first, second, first_expert, workspace)
         return self._launcher.launch(_native.Program.mix, (len(x), x.shape[1]), *arguments)
 
-    def add_rms_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
-    ) -> Tensor:
+    def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         shape = (len(residual), len(weight))
         return self._launcher.launch(_native.Program.add_rms_norm, shape, x, residual, weight, eps)
 

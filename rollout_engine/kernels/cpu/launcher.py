@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollout_engine import _native
 from rollout_engine.kernels.arena import Arena
-from rollout_engine.kernels.protocol import ArrayFunction, Combine, RowFunction
+from rollout_engine.kernels.protocol import ArrayFunction, RowFunction, TorchFunction
 
 
 class _Recording:
@@ -54,13 +54,20 @@ class Launcher:
             program.run(shape[0])
         return result
 
-    def call(self, function: Combine, x: Tensor) -> None:
+    def call(self, function: TorchFunction, x: Tensor, columns: int) -> Tensor:
         """Ends the program that is being recorded, and begins another."""
-        if not (recording := self._recording):
-            function(x)
-            return
-        view, recording.program = x.detach(), _native.Program(self._device)
-        recording.stages += [lambda rows: function(view[:rows]), recording.program.run]
+        y = self.buffer((len(x), columns))
+        if recording := self._recording:
+            result, source, recording.program = (
+                y.detach(),
+                x.detach(),
+                _native.Program(self._device),
+            )
+            recording.stages.append(lambda rows: function(result[:rows], source[:rows]))
+            recording.stages.append(recording.program.run)
+        else:
+            function(y, x)
+        return y
 
     def capture(self, function: RowFunction, example: Tensor) -> ArrayFunction:
         inputs = np.zeros_like(example.numpy())

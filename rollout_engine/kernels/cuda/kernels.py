@@ -10,19 +10,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.cuda import experts, matmul
+from rollout_engine.kernels.cuda import cublas, experts, matmul
+from rollout_engine.kernels.cuda.all_reduce import all_reduce
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
 from rollout_engine.kernels.cuda.draws import PackedDraws, unpack_results
 from rollout_engine.kernels.cuda.fp8 import quantise
-from rollout_engine.kernels.cuda.matmul import CudaMatrix
+from rollout_engine.kernels.cuda.matrix import CudaMatrix
+from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.cuda.residual import add_rms_norm, embed
 from rollout_engine.kernels.cuda.sampler import Sampler
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.fp8 import FP8, GROUPS, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.layout import Ints
-from rollout_engine.kernels.protocol import CacheShape, Combine, Kernels, Matrix, Memory
+from rollout_engine.kernels.peers import Peers
+from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix, Memory, TorchFunction
 from rollout_engine.kernels.sampling import Draws, Samples
+from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree
 
 
 class CudaKernels(Kernels):
@@ -35,14 +39,19 @@ class CudaKernels(Kernels):
         self.kv_dtype = cache.dtype
 
     def new_matrix(
-        self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool = False
+        self,
+        parts: Sequence[int],
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        tree: SumTree | None = None,
     ) -> CudaMatrix:
-        return CudaMatrix.allocate(self.target, parts, inputs, dtype, gated)
+        return CudaMatrix.allocate(self.target, parts, tree or SumTree(inputs), dtype, gated)
 
     def new_experts(
         self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
     ) -> Sequence[Matrix]:
-        stack = self.new_matrix([*parts] * count, inputs, dtype, gated)
+        stack = CudaMatrix.allocate(self.target, parts, SumTree(inputs), dtype, gated, count)
         return [experts.CudaExpert(stack, index * sum(parts)) for index in range(count)]
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CudaCache:
@@ -57,8 +66,15 @@ class CudaKernels(Kernels):
     def wait(self) -> None:
         self.target.wait()
 
-    def call(self, function: Combine, x: Tensor) -> None:
-        self.target.submit(partial(function, x))
+    def call(self, function: TorchFunction, x: Tensor, columns: int) -> Tensor:
+        y = self.target.empty((len(x), columns), x.dtype)
+        self.target.submit(partial(function, y, x))
+        return y
+
+    def all_reduce(self, x: Sums, peers: Peers) -> Sums:
+        if isinstance(x, Tensor):  # from cuBLAS, which follows no tree
+            x = PartialSums(x[None], (peers.ranks,))
+        return all_reduce(self.target, x, peers)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         assert isinstance(table, CudaMatrix)
@@ -67,14 +83,21 @@ class CudaKernels(Kernels):
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         """In fp32, unless it is gated: that result goes straight into the next product."""
         assert isinstance(matrix, CudaMatrix)
-        dtype = self.operand_dtype if matrix.gated else torch.float32
-        return plain(self._product(x, matrix, dtype))
+        if matrix.gated:
+            return plain(self._gated(x, matrix, self.operand_dtype))
+        return add_up(self.target, self.linear_parts(x, matrix))
 
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand:
         assert isinstance(matrix, CudaMatrix)
-        return self._product(x, matrix, self._dtype)
+        return self._gated(x, matrix, self._dtype)
 
-    def route(self, scores: Tensor, normalise: bool, chosen: Tensor) -> Tensor:
+    def linear_parts(self, x: Operand, matrix: Matrix) -> Sums:
+        assert isinstance(matrix, CudaMatrix)
+        if self._takes_cublas(matrix):
+            return cublas.linear(self.target, plain(x), matrix)
+        return matmul.linear_parts(self.target, self._operand(x, matrix), matrix)
+
+    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
         return experts.route(self.target, scores, normalise, chosen)
 
     def mix(
@@ -84,18 +107,22 @@ class CudaKernels(Kernels):
         weights: Tensor,
         gate_up: Sequence[Matrix],
         down: Sequence[Matrix],
-    ) -> Tensor:
+        tree: SumTree | None = None,
+    ) -> Sums:
         operand = quantise(self.target, x, GROUPS) if self._dtype == FP8 else x
-        return experts.mix(self.target, operand, chosen, weights, gate_up, down)
+        tree = tree or SumTree(len(down))
+        return experts.mix(self.target, operand, chosen, weights, gate_up, down, tree)
 
-    def add_rms_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
+    def add_expert_results(
+        self, results: Tensor, weights: Tensor, chosen: Tensor, tree: SumTree
     ) -> Tensor:
+        rounded = results.to(self.operand_dtype).contiguous()
+        return add_up(self.target, experts.add_results(self.target, rounded, chosen, weights, tree))
+
+    def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return plain(add_rms_norm(self.target, x, residual, weight, eps, self.operand_dtype))
 
-    def norm_operand(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float
-    ) -> Operand:
+    def norm_operand(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Operand:
         return add_rms_norm(self.target, x, residual, weight, eps, self._dtype)
 
     def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
@@ -104,9 +131,14 @@ class CudaKernels(Kernels):
         sampler.draw(logits, slice(None))
         unpack_results(sampler.results.cpu().numpy(), draws.rows, out)
 
-    def _product(self, x: Operand, matrix: CudaMatrix, dtype: torch.dtype) -> Operand:
-        if matrix.weight.dtype == FP8 and isinstance(x, Tensor):
-            x = quantise(self.target, x, GROUPS)
-        if isinstance(x, Tensor) and not self.cache_options.batch_invariant:
-            return matmul.library_linear(self.target, x, matrix)
-        return matmul.linear(self.target, x, matrix, dtype)
+    def _gated(self, x: Operand, matrix: CudaMatrix, dtype: torch.dtype) -> Operand:
+        if self._takes_cublas(matrix):
+            return cublas.linear(self.target, plain(x), matrix)
+        return matmul.linear(self.target, self._operand(x, matrix), matrix, dtype)
+
+    def _takes_cublas(self, matrix: CudaMatrix) -> bool:
+        return not self.cache_options.batch_invariant and matrix.weight.dtype != FP8
+
+    def _operand(self, x: Operand, matrix: CudaMatrix) -> Operand:
+        unquantised = matrix.weight.dtype == FP8 and isinstance(x, Tensor)
+        return quantise(self.target, plain(x), GROUPS) if unquantised else x

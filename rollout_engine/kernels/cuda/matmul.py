@@ -1,117 +1,71 @@
-"""x @ W.T, with each output summed along K in one order whatever the number of rows.
+"""x @ W.T, with each output summed in the order of the matrix's tree whatever the number of rows.
 
-In FP8, each block of 128 inputs is summed on the tensor cores, then scaled and added in fp32.
+A small batch has too few tiles to fill the GPU, so each node of the tree gets programs of its own.
+A large one adds the lower nodes in registers. Programs are persistent: each takes many tiles, and
+loads the start of the next while it stores the last.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+import math
+from itertools import pairwise
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rollout_engine.kernels import fp8
-from rollout_engine.kernels.cuda.fp8 import new_operand, pointers, quantise, quantise_results
-from rollout_engine.kernels.cuda.language import (
-    Block,
-    Pointer,
-    Scalar,
-    bound,
-    dot,
-    narrow,
-    padded,
-    widen,
+from rollout_engine.kernels.cuda.fp8 import new_operand, pointers
+from rollout_engine.kernels.cuda.language import MAX_REGISTERS, Pointer, Scalar, bound
+from rollout_engine.kernels.cuda.matmul_configs import Product, row_class, step_of
+from rollout_engine.kernels.cuda.matmul_tile import (
+    apply_gate,
+    multiply_step,
+    rows_from,
+    store_tile,
 )
+from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, WeightScales, plain
+from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.layout import ceil_div
+from rollout_engine.kernels.sum_tree import PartialSums, SumTree, top_depth
 
-_ROW_TILES_TOGETHER = 16  # their inputs stay in L2 while the weights stream past
-_GATE_BLOCK = 1024
-
-
-@dataclass
-class CudaMatrix:
-    """Row-major as in a checkpoint, which cuBLAS reads too."""
-
-    weight: Tensor
-    gated: bool = False
-    scales: WeightScales | None = None
-    bias: Tensor | None = None
-
-    @classmethod
-    def allocate(
-        cls, target: Target, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
-    ) -> "CudaMatrix":
-        matrix = cls(target.allocate("weights", (sum(parts), inputs), dtype), gated)
-        if dtype == FP8:
-            matrix.scales = WeightScales(parts, inputs, target.device, partial(quantise, target))
-        return matrix
-
-    @property
-    def outputs(self) -> int:
-        return len(self.weight) // (2 if self.gated else 1)
-
-    def write_rows(self, first_row: int, rows: Operand) -> None:
-        rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
-        self.weight[first_row : first_row + len(rows)].copy_(rows)
-
-    @torch.inference_mode(False)  # or it could not be written again outside that mode
-    def write_bias(self, first_row: int, bias: Tensor) -> None:
-        if self.bias is None:
-            self.bias = self.weight.new_zeros(len(self.weight), dtype=torch.float32)
-        self.bias[first_row : first_row + len(bias)].copy_(bias)
+_ENOUGH_PROGRAMS = 96  # to draw a large GPU's whole bandwidth
+_LEVELS_IN_REGISTERS = 2  # each takes one more accumulator
+ROW_TILES_TOGETHER = tl.constexpr(8)  # their inputs stay in L2 while the weights stream past
 
 
-@dataclass(frozen=True)
-class Pairs:
-    """For a matrix that stacks experts: the results that each makes, and from which rows."""
-
-    lists: Tensor  # [experts, room], of indices into the results
-    lengths: Tensor  # [experts]
-    for_each_row: int  # consecutive results that have the same input
+def linear(target: Target, x: Operand, matrix: CudaMatrix, dtype: torch.dtype) -> Operand:
+    """For a tree of one leaf. `x` is quantised if the matrix is, and the result if `dtype` is."""
+    y = new_operand(target, (len(pointers(x)[0]), matrix.outputs), dtype)
+    _multiply(target, x, matrix, *matrix.scale_pointers, y, depth=0)
+    return y
 
 
-@dataclass(frozen=True)
-class Tiles:
-    rows: int
-    outputs: int
-    inputs: int  # follows from the type alone, since it sets the order of the sum
-    warps: int
-    stages: int
-
-    @classmethod
-    def choose(
-        cls, rows: int, outputs: int, itemsize: int, sides: int, target: Target, quantises: bool
-    ) -> "Tiles":
-        on_tensor_cores = itemsize <= 2
-        inputs = fp8.SIDE if on_tensor_cores else 32
-        most_rows = 64 if quantises else 128 if on_tensor_cores else 32
-        tile_rows = min(padded(rows, least=16), most_rows)
-        # Few rows are bound by memory. Narrow tiles give them the most programs, and where those
-        # are still fewer than the multiprocessors, each keeps more loads in flight.
-        # FP8 holds a block's sums beside the totals, and would spill from a wide tile.
-        width = 128 // sides if rows > 256 and itemsize == 2 else 64
-        if quantises:
-            width = fp8.SIDE  # a whole group of results
-        crowded = tile_rows <= 32 and ceil_div(outputs, width) > target.multiprocessors
-        room = target.shared_bytes // (2 if crowded else 1)
-        stages = room // ((tile_rows + sides * width) * inputs * itemsize)
-        warps = 8 if quantises or tile_rows * width * sides > 64 * 128 else 4
-        return cls(tile_rows, width, inputs, warps, min(max(stages, 2), 8))
+def linear_parts(
+    target: Target, x: Operand, matrix: CudaMatrix, depth: int | None = None
+) -> PartialSums:
+    """The nodes at `depth`, which by default suits the batch."""
+    rows, tree = len(pointers(x)[0]), matrix.tree
+    depth = depth_for(tree, rows, matrix.outputs) if depth is None else depth
+    nodes = target.empty((tree.nodes(depth), rows, matrix.outputs), torch.float32)
+    _multiply(target, x, matrix, *matrix.scale_pointers, nodes, depth)
+    return PartialSums(nodes, tree.fanouts[:depth])
 
 
-def linear(
-    target: Target, x: Operand, matrix: CudaMatrix, dtype: torch.dtype, pairs: Pairs | None = None
-) -> Operand:
-    """`x` is quantised if the matrix is. So is the result, if `dtype` is FP8."""
-    scales, rows = (matrix.scales.table, matrix.scales.rows) if matrix.scales else (None, None)
-    return _multiply(
-        target, x, matrix.weight, scales, rows, matrix.bias, matrix.gated, dtype, pairs
+def depths_of(tree: SumTree) -> range:
+    """Those whose nodes a program can compute."""
+    leaves = len(tree.fanouts)
+    return range(
+        max(top_depth(tree.fanouts, tree.ranks), leaves - _LEVELS_IN_REGISTERS), leaves + 1
     )
+
+
+def depth_for(tree: SumTree, rows: int, outputs: int) -> int:
+    """The first that gives enough programs. It is never tuned, since all ranks must agree on it."""
+    side = 64 if rows <= 64 else 128
+    tiles, depths = ceil_div(row_class(rows), side) * ceil_div(outputs, side), depths_of(tree)
+    return next((d for d in depths if tiles * tree.nodes(d) >= _ENOUGH_PROGRAMS), depths[-1])
 
 
 def fp8_product(target: Target, a: Quantised, b: Quantised) -> Tensor:
@@ -119,14 +73,15 @@ def fp8_product(target: Target, a: Quantised, b: Quantised) -> Tensor:
     left, right = (_aligned(x.codes) for x in (a, b))
     rows = torch.arange(len(right), dtype=torch.int32, device=right.device) // b.tiling[0]
     x = Quantised(left, a.scales.contiguous(), a.tiling)
-    return plain(
-        _multiply(target, x, right, b.scales.contiguous(), rows, None, False, torch.float32)
-    )
+    matrix = CudaMatrix(right, SumTree(right.shape[1]), len(right))
+    y = new_operand(target, (len(left), len(right)), torch.float32)
+    _multiply(target, x, matrix, b.scales.contiguous(), rows, y, depth=0)
+    return plain(y)
 
 
 def _aligned(codes: Tensor) -> Tensor:
-    """Loads are pipelined only from rows of whole 16-byte words, and tokens come in any number."""
-    if spare := -codes.shape[1] % 16:
+    """Tokens come in any number, and loads are fastest in whole steps."""
+    if spare := -codes.shape[1] % step_of(FP8):
         codes = functional.pad(codes.view(torch.uint8), (0, spare)).view(FP8)
     return codes.contiguous()
 
@@ -134,81 +89,60 @@ def _aligned(codes: Tensor) -> Tensor:
 def _multiply(
     target: Target,
     x: Operand,
-    weight: Tensor,
+    matrix: CudaMatrix,
     scales: Tensor | None,
     scale_rows: Tensor | None,
-    bias: Tensor | None,
-    gated: bool,
-    dtype: torch.dtype,
-    pairs: Pairs | None = None,
-) -> Operand:
-    rows, inputs = pointers(x)[0].shape
-    experts, room = pairs.lists.shape if pairs else (1, rows)
-    rows, sides = rows * (pairs.for_each_row if pairs else 1), 2 if gated else 1
-    outputs = len(weight) // experts // sides
-    y = new_operand(target, (rows, outputs), dtype)
+    y: Operand,
+    depth: int,
+) -> None:
+    (values, x_scales), weight, tree = pointers(x), matrix.weight, matrix.tree
+    (rows, inputs), outputs, step = values.shape, matrix.outputs, step_of(weight.dtype)
     if not rows:
-        return y
-    # Popular experts have more than the mean, and a second tile would read their weights again.
-    expected = min(room, ceil_div(2 * rows, experts))
-    tiles = Tiles.choose(expected, outputs, weight.itemsize, sides, target, dtype == FP8)
-    row_tiles = ceil_div(rows, tiles.rows) + min(experts, rows) - 1  # each may end in a partial one
-    passes = ceil_div(row_tiles, _ROW_TILES_TOGETHER)
+        return
+    edges, nodes, below = tree.edges, tree.nodes(depth), tree.fanouts[depth:]
+    whole_steps = all(edge % step == 0 for edge in edges)
+    config = Product(
+        *(row_class(rows), len(weight), inputs, weight.dtype, pointers(y)[0].dtype, matrix.gated),
+        copies=nodes,
+        levels=len(below),
+        tma=target.has_tma and whole_steps,
+    ).config("linear", target)
+
+    tiles = ceil_div(rows, config.rows) * ceil_div(len(weight), config.width)
+    programs = min(tiles, max(1, target.multiprocessors * config.programs // nodes))
     target.launch(
         _linear,
-        (ceil_div(row_tiles, passes), ceil_div(outputs, tiles.outputs), passes),
-        *(*pointers(x), weight, scales, scale_rows, bias, *pointers(y)),
-        *((pairs.lists, pairs.lengths) if pairs else (None, None)),
-        *(room, outputs, inputs),
-        EXPERTS=experts,
-        PADDED_EXPERTS=padded(experts),
-        FOR_EACH_ROW=pairs.for_each_row if pairs else 1,
-        GATED=gated,
-        WHOLE_INPUT_TILES=inputs % tiles.inputs == 0,
-        ROWS=tiles.rows,
-        OUTPUTS=tiles.outputs,
-        INPUTS=tiles.inputs,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        (programs, nodes),
+        TensorDescriptor.from_tensor(values, [config.rows, step]) if config.tma else values,
+        x_scales,
+        TensorDescriptor.from_tensor(weight, [config.width, step]) if config.tma else weight,
+        *(scales, scale_rows, matrix.bias, *pointers(y), rows, len(weight), outputs, inputs),
+        *(ceil_div(tree.size, tree.unit), tree.unit, tree.all_leaves, tree.rank * tree.leaves),
+        max(1, *(ceil_div(end - start, step) for start, end in pairwise(edges))),
+        LEAVES=math.prod(below),
+        SIBLINGS=below[-1] if below else 1,
+        GATED=matrix.gated,
+        ROWS=config.rows,
+        WIDTH=config.width,
+        STEP=step,
+        LOADS="tma" if config.tma else "whole" if whole_steps else "masked",
+        STAGES=config.stages,
+        num_warps=config.warps,
+        maxnreg=MAX_REGISTERS,
     )
-    return y
-
-
-def library_linear(target: Target, x: Tensor, matrix: CudaMatrix) -> Tensor:
-    """With cuBLAS, which picks its order by the shape. In the type of `x`."""
-    rows, outputs = len(x), matrix.outputs
-    product = target.empty((rows, len(matrix.weight)), x.dtype)
-    target.submit(partial(torch.mm, x, matrix.weight.T, out=product))
-    if matrix.bias is not None:
-        target.submit(partial(product.add_, matrix.bias))
-    if not matrix.gated:
-        return product
-    y = target.empty((rows, outputs), x.dtype)
-    target.launch(_gate, (rows, ceil_div(outputs, _GATE_BLOCK)), product, y, outputs, _GATE_BLOCK)
-    return y
 
 
 @triton.jit
-def _gated(gate: Block, up: Block) -> Block:
-    return gate / (1 + tl.exp(-gate)) * up
+def _place(tile: Scalar, row_tiles: Scalar, output_tiles: Scalar) -> tuple[Scalar, Scalar]:
+    band, within = (
+        tile // (ROW_TILES_TOGETHER * output_tiles),
+        tile % (ROW_TILES_TOGETHER * output_tiles),
+    )
+    height = tl.minimum(row_tiles - band * ROW_TILES_TOGETHER, ROW_TILES_TOGETHER)
+    return band * ROW_TILES_TOGETHER + within % height, within // height
 
 
-@triton.jit
-def _find_expert(
-    lengths: Pointer, row: Scalar, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[Scalar, Scalar, Scalar]:
-    """Of a row in the experts' lists, laid end to end in whole tiles: its expert, its place in
-    that list, and the list's length. Beyond the last, the length is 0."""
-    expert = tl.arange(0, BLOCK)
-    length = tl.load(lengths + expert, expert < EXPERTS, 0)
-    room = (length + ROWS - 1) // ROWS * ROWS
-    before = tl.cumsum(room, 0) <= row
-    found = tl.sum(before.to(tl.int32))
-    place = row - tl.sum(tl.where(before, room, 0))
-    return found, place, tl.sum(tl.where(expert == found, length, 0))
-
-
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "units", "unit", "all_leaves", "first_leaf", "steps"])
 def _linear(
     x: Pointer,
     x_scales: Pointer,
@@ -218,94 +152,71 @@ def _linear(
     bias: Pointer,
     y: Pointer,
     y_scales: Pointer,
-    lists: Pointer,
-    lengths: Pointer,
     rows: Scalar,
+    height: Scalar,  # the rows of `weight`
     outputs: Scalar,
     inputs: Scalar,
-    EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
-    FOR_EACH_ROW: tl.constexpr,
+    units: Scalar,  # these four place the leaves, as in `SumTree.edges`
+    unit: Scalar,
+    all_leaves: Scalar,
+    first_leaf: Scalar,
+    steps: Scalar,  # of the longest leaf
+    LEAVES: tl.constexpr,  # of the node that a program computes
+    SIBLINGS: tl.constexpr,  # leaves with one parent
     GATED: tl.constexpr,
-    WHOLE_INPUT_TILES: tl.constexpr,
     ROWS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,  # rows of `weight` in a tile
+    STEP: tl.constexpr,
+    LOADS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    # The weights are the left operand. It must have 64 rows for Hopper's wgmma, so this way one
-    # token and a thousand go through the same instruction.
-    first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
-    first_output = tl.program_id(1) * OUTPUTS
-    if lists is not None:
-        expert, first_row, length = _find_expert(lengths, first_row, EXPERTS, PADDED_EXPERTS, ROWS)
-        lists += expert.to(tl.int64) * rows + first_row
-        rows, expert_row = length, expert.to(tl.int64) * outputs * (2 if GATED else 1)
-        weight += expert_row * inputs
-        if scales is not None:
-            scale_rows += expert_row
-    if first_row >= rows:
-        return
-    row, output, k = tl.arange(0, ROWS), tl.arange(0, OUTPUTS), tl.arange(0, INPUTS)
-    # Only a tile's origin needs 64 bits. Past an edge, it reads the last row again.
-    gate_weight = weight + first_output.to(tl.int64) * inputs
-    up_weight = weight + (first_output.to(tl.int64) + outputs) * inputs
-    read_row = tl.minimum(row, rows - first_row - 1)[None, :]
-    if lists is None:
-        origin, written_row = first_row.to(tl.int64), row[None, :]
-    else:
-        origin, written_row = 0, tl.load(lists + read_row).to(tl.int64)
-        read_row = written_row // FOR_EACH_ROW
-    x += origin * inputs
-    read_output = tl.minimum(output, outputs - first_output - 1)[:, None]
-    in_x, in_weight = read_row * inputs + k[:, None], read_output * inputs + k[None, :]
-    if scales is not None:
-        groups = (inputs + INPUTS - 1) // INPUTS
-        x_scales += origin * groups + read_row * groups
-        gate_scales = scales + tl.load(scale_rows + first_output + read_output) * groups
-        if GATED:
-            up_scales = scales + tl.load(scale_rows + outputs + first_output + read_output) * groups
+    program, programs, node = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    row_tiles, output_tiles = (rows + ROWS - 1) // ROWS, (height + WIDTH - 1) // WIDTH
+    own_tiles = (row_tiles * output_tiles - program + programs - 1) // programs
+    origin = first_leaf * units // all_leaves * unit
+    y += node.to(tl.int64) * rows * outputs
 
-    zeros = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-    total, up = zeros, zeros
-    for start in range(0, bound(tl.cast(inputs, tl.int32)), INPUTS):
-        inside = k < (INPUTS if WHOLE_INPUT_TILES else inputs - start)
-        tokens = tl.load(x + start + in_x, inside[:, None], 0.0)
-        gate_tile = tl.load(gate_weight + start + in_weight, inside[None, :], 0.0)
-        if scales is None:
-            total = dot(gate_tile, tokens, total)
-        else:
-            group = start // INPUTS
-            x_scale = tl.load(x_scales + group)
-            total += dot(gate_tile, tokens, zeros) * (tl.load(gate_scales + group) * x_scale)
-        if GATED:
-            up_tile = tl.load(up_weight + start + in_weight, inside[None, :], 0.0)
-            if scales is None:
-                up = dot(up_tile, tokens, up)
+    # A job is one leaf of one tile. All the jobs' steps share one loop, so that the loads never
+    # pause between them, and a shorter leaf ends in steps that add nothing.
+    job, step, row_tile, output_tile, start, end = -1, -1, 0, 0, 0, 0
+    total = tl.full((WIDTH, ROWS), 0, tl.float32)
+    zeros = tl.full((WIDTH // 2 if GATED else WIDTH, ROWS), 0, tl.float32)
+    parent, grandparent = zeros, zeros
+    for _ in tl.range(bound(own_tiles * LEAVES * steps), num_stages=STAGES):
+        step = tl.where(step == steps - 1, 0, step + 1)
+        if step == 0:
+            job += 1
+            tile = program + job // LEAVES * programs
+            row_tile, output_tile = _place(tile, row_tiles, output_tiles)
+            leaf = first_leaf + node * LEAVES + job % LEAVES
+            start = leaf * units // all_leaves * unit - origin
+            end = tl.minimum((leaf + 1) * units // all_leaves * unit - origin, inputs)
+        first_row, first_weight_row = row_tile * ROWS, output_tile * WIDTH
+        weight_row = rows_from(first_weight_row, height, WIDTH)
+        total = multiply_step(
+            *(total, x, x_scales, first_row, rows_from(first_row, rows, ROWS)),
+            *(weight, scales, scale_rows, first_weight_row, weight_row),
+            *(inputs, start + step * STEP, end),
+            STEP,
+            LOADS,
+        )
+        if step == steps - 1:
+            result = total
+            if bias is not None:  # it belongs to the first leaf
+                is_first = first_leaf + node + job % LEAVES == 0
+                result += tl.where(is_first, tl.load(bias + weight_row), 0.0)[:, None]
+            if GATED:
+                result = apply_gate(result)
+            if LEAVES > 1:
+                result += parent
+            if (job + 1) % LEAVES == 0:
+                if LEAVES > SIBLINGS:
+                    result += grandparent
+                row = first_row + tl.arange(0, ROWS)
+                store_tile(result, y, y_scales, row, row < rows, output_tile, outputs)
+                parent, grandparent = zeros, zeros
+            elif LEAVES > SIBLINGS and (job + 1) % SIBLINGS == 0:
+                parent, grandparent = zeros, grandparent + result
             else:
-                up += dot(up_tile, tokens, zeros) * (tl.load(up_scales + group) * x_scale)
-
-    output += first_output
-    if bias is not None:
-        total += tl.load(bias + output, output < outputs)[:, None]
-        if GATED:
-            up += tl.load(bias + outputs + output, output < outputs)[:, None]
-    if GATED:
-        total = _gated(total, up)
-    real_row, real_output = (row < rows - first_row)[None, :], (output < outputs)[:, None]
-    if y_scales is None:
-        results = narrow(total, y.dtype.element_ty)
-    else:
-        results, scale = quantise_results(total, real_output, 0)
-        scale_at = (origin + written_row) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(y_scales + scale_at, scale, real_row)
-    at = y + origin * outputs + (written_row * outputs + output[:, None])
-    tl.store(at, results, real_row & real_output)
-
-
-@triton.jit
-def _gate(product: Pointer, y: Pointer, outputs: Scalar, BLOCK: tl.constexpr) -> None:
-    start = tl.program_id(0).to(tl.int64) * outputs
-    output = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = widen(tl.load(product + 2 * start + output, output < outputs))
-    up = widen(tl.load(product + 2 * start + outputs + output, output < outputs))
-    tl.store(y + start + output, narrow(_gated(gate, up), y.dtype.element_ty), output < outputs)
+                parent = result
+            total = tl.full((WIDTH, ROWS), 0, tl.float32)

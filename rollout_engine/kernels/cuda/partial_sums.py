@@ -10,12 +10,12 @@ from torch import Tensor
 from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, widen
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.layout import ceil_div
-from rollout_engine.kernels.sum_tree import PartialSums
+from rollout_engine.kernels.sum_tree import PartialSums, Sums
 
 _BLOCK = 1024
 
 
-def as_partial_sums(x: Tensor | PartialSums) -> PartialSums:
+def as_partial_sums(x: Sums) -> PartialSums:
     """A finished result is a tree's only node."""
     return x if isinstance(x, PartialSums) else PartialSums(x[None], ())
 
@@ -37,18 +37,18 @@ def add_up_to(target: Target, x: PartialSums, depth: int) -> PartialSums:
     return PartialSums(nodes, x.fanouts[:depth])
 
 
-def add_up(target: Target, x: Tensor | PartialSums) -> Tensor:
+def add_up(target: Target, x: Sums) -> Tensor:
     return add_up_to(target, x, 0).nodes[0] if isinstance(x, PartialSums) else x
 
 
 @triton.constexpr_function
-def _children(fanouts: tuple[int, ...], depth: int) -> int:
+def children(fanouts: tuple[int, ...], depth: int) -> int:
     """Triton 3.6 does not take an item of a tuple as a constant."""
     return fanouts[depth]
 
 
 @triton.constexpr_function
-def _nodes_below(fanouts: tuple[int, ...], depth: int) -> int:
+def leaves_below(fanouts: tuple[int, ...], depth: int) -> int:
     return math.prod(fanouts[depth + 1 :])
 
 
@@ -65,8 +65,8 @@ def load_sum(
         total = widen(tl.load(at, inside, 0.0))
     else:
         total = load_sum(at, inside, stride, FANOUTS, DEPTH + 1)
-        for child in tl.static_range(1, _children(FANOUTS, DEPTH)):
-            first = at + child * _nodes_below(FANOUTS, DEPTH) * stride
+        for child in tl.static_range(1, children(FANOUTS, DEPTH)):
+            first = at + child * leaves_below(FANOUTS, DEPTH) * stride
             total += load_sum(first, inside, stride, FANOUTS, DEPTH + 1)
     return total
 

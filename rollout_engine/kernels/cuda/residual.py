@@ -7,8 +7,10 @@ from torch import Tensor
 
 from rollout_engine.kernels.cuda.fp8 import new_operand, pointers, store_quantised
 from rollout_engine.kernels.cuda.language import Pointer, Scalar, narrow, padded, widen
+from rollout_engine.kernels.cuda.partial_sums import as_partial_sums, load_sum
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import Operand
+from rollout_engine.kernels.sum_tree import Sums
 
 
 def embed(target: Target, tokens: Tensor, table: Tensor) -> Tensor:
@@ -20,7 +22,7 @@ def embed(target: Target, tokens: Tensor, table: Tensor) -> Tensor:
 
 def add_rms_norm(
     target: Target,
-    x: Tensor | None,
+    x: Sums | None,
     residual: Tensor,
     weight: Tensor,
     eps: float,
@@ -28,8 +30,13 @@ def add_rms_norm(
 ) -> Operand:
     rows, size = residual.shape
     y = new_operand(target, (rows, size), dtype)
+    sums = None if x is None else as_partial_sums(x)
     target.launch(
-        _add_rms_norm, (rows,), x, residual, weight, *pointers(y), eps, size, **_shape(size)
+        _add_rms_norm,
+        (rows,),
+        *(sums.nodes if sums else None, residual, weight, *pointers(y), eps, size),
+        FANOUTS=sums.fanouts if sums else (),
+        **_shape(size),
     )
     return y
 
@@ -57,13 +64,14 @@ def _add_rms_norm(
     y_scales: Pointer,
     eps: Scalar,
     SIZE: tl.constexpr,
+    FANOUTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, inside = row * SIZE + column, column < SIZE
     total = tl.load(residual + at, inside, 0.0)
     if x is not None:
-        total += widen(tl.load(x + at, inside, 0.0))
+        total += load_sum(x + at, inside, tl.num_programs(0).to(tl.int64) * SIZE, FANOUTS)
         tl.store(residual + at, total, inside)
     normed = total * tl.rsqrt(tl.sum(total * total) / SIZE + eps) * tl.load(weight + column, inside)
     if y_scales is None:

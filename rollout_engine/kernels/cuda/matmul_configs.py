@@ -1,0 +1,94 @@
+"""The tiles that a product may take. None of them changes the order of a sum."""
+
+from dataclasses import dataclass
+
+import torch
+
+from rollout_engine.kernels import fp8
+from rollout_engine.kernels.cuda.language import padded
+from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.layout import ceil_div
+
+_LARGEST_ROW_CLASS = 4096
+_REGISTERS_FOR_SUMS = 192 * 256  # three quarters of a multiprocessor's
+
+
+def step_of(dtype: torch.dtype) -> int:
+    """The inputs that one step of the inner loop takes: 128 bytes of each row."""
+    return 128 // dtype.itemsize
+
+
+def row_class(rows: int) -> int:
+    """Batches of one class take the same tiles."""
+    return min(padded(rows, least=16), _LARGEST_ROW_CLASS)
+
+
+@dataclass(frozen=True)
+class Config:
+    rows: int  # of tokens, in a tile
+    width: int  # rows of weights, in a tile
+    warps: int
+    stages: int
+    programs: int  # that share a multiprocessor
+    tma: bool
+
+
+@dataclass(frozen=True)
+class Product:
+    """All that the speed of a product depends on."""
+
+    rows: int  # their class
+    height: int  # the rows of weights
+    inputs: int
+    dtype: torch.dtype
+    result: torch.dtype
+    gated: bool
+    copies: int = 1  # of the tiles, for the nodes of a tree or for experts
+    levels: int = 0  # of the tree that one program adds
+    tma: bool = False  # whether it can use TMA
+
+    def config(self, kernel: str, target: Target) -> Config:
+        configs = (self._config(target, *tile) for tile in self._tiles(target))
+        return target.choose(f"{kernel} {self}", list(dict.fromkeys(configs)))
+
+    def _tiles(self, target: Target) -> list[tuple[int, int, bool]]:
+        """Rows of tokens, rows of weights, and whether to use TMA. The first should be fastest."""
+        rows, tma = self.rows, self.tma
+        if self.dtype == torch.float32:  # off the tensor cores
+            return [(min(rows, 32), 64, False)]
+        if self.result == fp8.FP8:  # a tile must hold a whole group of results
+            return [(min(rows, 64), fp8.SIDE * (2 if self.gated else 1), tma)]
+        if rows <= 64:  # bound by memory, where narrow tiles give the most programs
+            return [(rows, 64, tma), (rows, 64, False)]
+
+        # FP8 holds a block's sums beside the totals, and mma.sync holds its operands in registers.
+        sums = 1 + self.levels + (self.dtype == fp8.FP8)
+        room = _REGISTERS_FOR_SUMS * (3 if target.capability[0] == 9 else 2) // 3
+        room = min(room // sums, target.shared_bytes // 5)
+        shapes = [(256, 128), (128, 128), (128, 64), (64, 64)]
+        fitting = [(r, w) for r, w in shapes if r <= rows and r * w <= room]
+        fitting.sort(key=lambda tile: self._cost(target, *tile))
+        return [(*tile, tma) for tile in fitting[:2]]
+
+    def _count(self, rows: int, width: int) -> int:
+        return ceil_div(self.rows, rows) * ceil_div(self.height, width) * self.copies
+
+    def _cost(self, target: Target, rows: int, width: int) -> int:
+        """A model of the time: the waves of tiles, each with its arithmetic and its loads."""
+        waves = ceil_div(self._count(rows, width), target.multiprocessors)
+        return waves * (rows * width + 32 * (rows + width))
+
+    def _config(self, target: Target, rows: int, width: int, tma: bool) -> Config:
+        warps = 8 if rows * width * (1 + self.levels) > 64 * 128 or width > 128 else 4
+        # Small tiles that outnumber the multiprocessors share them, so that one loads while another
+        # stores. Otherwise a program has all the shared memory, to keep more loads in flight.
+        programs = 1
+        if warps == 4:
+            programs = min(ceil_div(self._count(rows, width), target.multiprocessors), 3)
+        staging = min(rows * width * 4, 32 << 10)  # results are transposed on their way out
+        stage = (rows + width) * (128 + 8 * (self.dtype == fp8.FP8))  # with FP8's scales
+        while programs > 1 and programs * (4 * stage + staging + 2048) > target.shared_bytes:
+            programs -= 1
+        stages = (target.shared_bytes // programs - staging - 2048) // stage
+        stages += target.capability[0] not in (9, 10)  # mma.sync has one stage in registers
+        return Config(rows, width, warps, min(max(stages, 2), 8), programs, tma)

@@ -1,0 +1,79 @@
+"""A linear layer's weights on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rollout_engine.kernels.cuda.fp8 import quantise
+from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
+from rollout_engine.kernels.layout import ceil_div
+from rollout_engine.kernels.sum_tree import SumTree
+
+GATE_RUN = 8
+
+
+@dataclass
+class CudaMatrix:
+    """Row-major as in a checkpoint, which cuBLAS reads too.
+
+    A gated matrix alternates eight rows of the gate with the same eight of the up projection. On
+    the tensor cores a thread holds rows that are eight apart, so it gets both halves of an output.
+    """
+
+    weight: Tensor
+    tree: SumTree  # over the inputs
+    outputs: int  # of one expert, if it stacks several
+    gated: bool = False
+    scales: WeightScales | None = None
+    scale_rows: Tensor | None = None  # for each stored row, its row of the scales
+    bias: Tensor | None = None  # in the order of the stored rows
+
+    @classmethod
+    def allocate(
+        cls,
+        target: Target,
+        parts: Sequence[int],
+        tree: SumTree,
+        dtype: torch.dtype,
+        gated: bool,
+        experts: int = 1,
+    ) -> "CudaMatrix":
+        inputs, outputs = len(tree.terms), sum(parts) // (2 if gated else 1)
+        height = 2 * (outputs + -outputs % GATE_RUN) if gated else outputs
+        weight = target.allocate("weights", (experts * height, inputs), dtype)
+        matrix = cls(weight, tree, outputs, gated)
+        if dtype == FP8:
+            quantiser = partial(quantise, target)
+            scales = WeightScales([*parts] * experts, inputs, target.device, quantiser)
+            matrix.scales, matrix.scale_rows = scales, scales.rows.new_zeros(len(weight))
+            matrix._store(matrix.scale_rows, 0, scales.rows)
+        return matrix
+
+    @property
+    def scale_pointers(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.scales.table if self.scales else None, self.scale_rows
+
+    def write_rows(self, first_row: int, rows: Operand) -> None:
+        rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
+        self._store(self.weight, first_row, rows)
+
+    @torch.inference_mode(False)  # or it could not be written again outside that mode
+    def write_bias(self, first_row: int, bias: Tensor) -> None:
+        if self.bias is None:
+            self.bias = self.weight.new_zeros(len(self.weight), dtype=torch.float32)
+        self._store(self.bias, first_row, bias)
+
+    def _store(self, stored: Tensor, first_row: int, rows: Tensor) -> None:
+        if not self.gated:
+            stored[first_row : first_row + len(rows)].copy_(rows)
+            return
+        row = torch.arange(first_row, first_row + len(rows), device=stored.device)
+        half, output = row // self.outputs, row % self.outputs
+        run = half // 2 * ceil_div(self.outputs, GATE_RUN) + output // GATE_RUN
+        places = (2 * run + half % 2) * GATE_RUN + output % GATE_RUN
+        bits = torch.uint8 if stored.dtype == FP8 else stored.dtype  # FP8 has no indexing
+        stored.view(bits).index_copy_(0, places, rows.to(stored).view(bits))

@@ -1,0 +1,75 @@
+"""The trees of a model's long sums, which follow from the whole model and never from its ranks."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from rollout_engine.kernels.fp8 import FP8, SIDE
+from rollout_engine.kernels.layout import ceil_div
+from rollout_engine.kernels.sum_tree import SumTree
+from rollout_engine.models.spec import ModelSpec
+
+# Every leaf costs one device a little time, so the trees serve more ranks than a host has GPUs only
+# where that needs few leaves, or leaves them wide.
+FEW_RANKS = 12
+WIDE_LEAF = 512
+
+_BLOCK = 64  # a GPU multiplies 64 rows of weights and 64 inputs at a time
+_ENOUGH_BLOCKS = 64  # of rows, times the leaves, for one token to keep a GPU's memory busy
+
+
+@dataclass(frozen=True)
+class SumTrees:
+    qkv: SumTree
+    router: SumTree
+    # Tensor parallelism cuts these three, so each is one rank's part.
+    output: SumTree
+    down: SumTree
+    experts: SumTree
+
+    @classmethod
+    def of(cls, spec: ModelSpec, dtype: torch.dtype) -> "SumTrees":
+        whole, rank, ranks = spec.part_of or (spec, 0, 1)
+        shape, hidden, inner = whole.cache_shape, whole.hidden_size, whole.intermediate_size
+        leaves, block = math.lcm(*tensor_parallel_sizes(whole, dtype)), _BLOCK
+        head = shape.head_dim
+        if dtype == FP8:
+            block, head = SIDE, math.lcm(head, SIDE)
+        feature = block if dtype == FP8 or inner >= block * leaves else 1
+        experts = whole.experts.count if whole.experts else 0
+
+        qkv_rows = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
+        output = SumTree.with_leaves(leaves, shape.heads * shape.head_dim, head)
+        down = SumTree.with_leaves(leaves, inner, feature)
+        return cls(
+            qkv=_split_for_few_rows(SumTree(hidden, block), qkv_rows),
+            router=_split_for_few_rows(SumTree(hidden, _BLOCK), experts),
+            output=_split_for_few_rows(output, hidden).shard(rank, ranks),
+            down=_split_for_few_rows(down, hidden).shard(rank, ranks),
+            experts=SumTree.with_leaves(leaves, experts, 1).shard(rank, ranks),
+        )
+
+
+def tensor_parallel_sizes(spec: ModelSpec, dtype: torch.dtype) -> list[int]:
+    """Those that cut the heads evenly, and FP8's blocks not at all."""
+    shape, sizes = spec.cache_shape, [1]
+    for ranks in range(2, shape.heads + 1):
+        if shape.heads % ranks or (shape.kv_heads % ranks and ranks % shape.kv_heads):
+            continue
+        queries = shape.heads // ranks * shape.head_dim
+        keys = shape.kv_heads // min(ranks, shape.kv_heads) * shape.head_dim
+        cuts_a_block = queries % SIDE or (keys % SIDE and shape.kv_heads > 1)
+        if (ranks <= FEW_RANKS or queries >= WIDE_LEAF) and not (dtype == FP8 and cuts_a_block):
+            sizes.append(ranks)
+    return sizes
+
+
+def _split_for_few_rows(tree: SumTree, outputs: int) -> SumTree:
+    """Split-K: a matrix with few outputs needs more leaves to give every multiprocessor work."""
+    pieces, blocks = 1, ceil_div(outputs, _BLOCK) * tree.all_leaves
+    while (
+        blocks * pieces < _ENOUGH_BLOCKS and tree.size >= 2 * pieces * tree.all_leaves * WIDE_LEAF
+    ):
+        pieces *= 2
+    return replace(tree, fanouts=(*tree.fanouts, pieces)) if pieces > 1 else tree
