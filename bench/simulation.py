@@ -63,7 +63,7 @@ BASELINE = next(iter(ORDERINGS))
 
 
 def gpu_limits(scenario: Scenario) -> Limits:
-    """The defaults, on a host with room to swap a whole pool."""
+    """A GPU that runs 512 rollouts at a time, on a host with room to swap a whole pool."""
     pages = scenario.pool_tokens // PAGE_SIZE
     return Limits(pages, pages, 512, 8192, EngineConfig().chunk_tokens, swap_pages=pages)
 

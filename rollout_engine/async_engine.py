@@ -268,6 +268,7 @@ class AsyncRolloutEngine:
 
     async def close(self) -> None:
         """Closes the engine. Awaited calls raise `EngineStateError`."""
+        self.engine._state.expect_close()
         await self._call(self.engine.close)
 
     async def __aenter__(self) -> "AsyncRolloutEngine":

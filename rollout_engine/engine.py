@@ -307,6 +307,7 @@ class RolloutEngine:
 
     def close(self) -> None:
         """Frees the weights and the cache, and drops submitted groups. Twice is harmless."""
+        self._state.expect_close()
         with self._state.turns.take():
             self._state.close()
 

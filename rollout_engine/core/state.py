@@ -112,7 +112,7 @@ class State:
     def expect_close(self) -> None:
         """Needs no turn. A call that holds it, and waits for a stuck rank, fails in seconds."""
         if holder := self._holder:
-            holder.expect_close()  # type: ignore[attr-defined]
+            holder.expect_close()
 
     def close(self) -> None:
         self.loop.close(EngineStateError("the engine was closed"))

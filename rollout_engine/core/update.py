@@ -85,7 +85,7 @@ class WeightUpdate:
                     name, stored, rounded = writes[0]
                     state.holder.write(name, stored, rounded)
                     writes.popleft()
-                state.holder.flush()  # type: ignore[attr-defined]
+                state.holder.flush()
                 state.finish_writing(version, self._options.keep_kv)
                 self._committed, self._intake = True, None
 

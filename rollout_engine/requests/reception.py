@@ -97,7 +97,7 @@ class Reception:
                 index,
                 f"one sequence needs {len(ids) + budget} tokens ({len(ids)} of prompt and "
                 f"{budget} new), but the KV cache pool holds {pool_tokens}; lower max_new_tokens, "
-                "or raise kv_cache_tokens or memory_fraction",
+                "or raise kv_cache_tokens, memory_fraction or device_fraction",
             )
         return ids, budget
 

@@ -55,11 +55,17 @@ class Holder(Protocol):
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
         """A whole tensor, which is its owner's again when this returns."""
 
+    def flush(self) -> None:
+        """Delivers whatever `write` has gathered in buckets."""
+
     def start(self, limits: Limits, context: int, banned: Ints) -> None:
         """Makes the cache, once the weights are written. The `banned` ids are never drawn."""
 
     def release(self, memory: Memory) -> None: ...
 
     def reserve(self, memory: Memory) -> None: ...
+
+    def expect_close(self) -> None:
+        """From any thread: a call that waits for a stuck rank should give up soon."""
 
     def close(self) -> None: ...
