@@ -68,7 +68,7 @@ def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows
 
         target = open_target(torch.device(device), for_trainer=True)
         kernels = cuda_kernels(target, config, dtype, rows)
-    check_and_tune(target, config, spec, dtype)
+    check_and_tune(target, config, spec, dtype, exact_mode=True)
     return kernels
 
 

@@ -12,8 +12,10 @@ from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Ints, La
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels
 from rollout_engine.kernels.reference import rotate, split_heads
 from rollout_engine.kernels.rounding import rounded
+from rollout_engine.kernels.sum_tree import Sums
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.runner.tuning.probe import Batch, Probe, Sizes
+from rollout_engine.runner.tuning.sums import RandomSums, SumsShape
 from rollout_engine.runner.tuning.tolerances import Expected, sum_error
 
 _MOST_DECODED_ROWS = 256
@@ -23,7 +25,9 @@ _GROUP = 8  # rollouts of one prompt
 class AttentionProbe(Probe):
     """A row is a position. Several copies of the sequence make decode read as much as it would."""
 
-    def __init__(self, kernels: Kernels, sizes: Sizes, spec: ModelSpec, window: int | None) -> None:
+    def __init__(
+        self, kernels: Kernels, sizes: Sizes, spec: ModelSpec, qkv: SumsShape, window: int | None
+    ) -> None:
         super().__init__(kernels, sizes)
         heads, length = spec.cache_shape, sizes.context
         shape = self._shape = CacheShape(1, heads.heads, heads.kv_heads, heads.head_dim)
@@ -33,7 +37,7 @@ class AttentionProbe(Probe):
         self._pages = pages.reshape(sizes.sequences, -1)
         self._rotary = spec.rope.table(length)
         self._cache = kernels.new_cache(shape, len(pages), self._rotary)
-        self._qkv = self.randn(length, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+        self._qkv = RandomSums(self, qkv, length)
         self._norm = None
         if spec.head_norm:
             query, key = 1 + self.randn(2, shape.head_dim) / 5
@@ -54,7 +58,7 @@ class AttentionProbe(Probe):
     def expected(self, rows: Tensor) -> Sequence[Expected]:
         shape, kv_dtype = self._shape, self.kernels.kv_dtype
         rotary = self._rotary.to(self.device).double()
-        q, k, v = split_heads(self._qkv.double(), shape, self._norm)
+        q, k, v = split_heads(self._qkv.totals.double(), shape, self._norm)
         q = rotate(q[rows], rotary[rows]).view(len(rows), shape.kv_heads, -1, shape.head_dim)
         k, v = rounded(rotate(k, rotary), kv_dtype), rounded(v, kv_dtype)
         scores = torch.einsum("rhgd,khd->hgrk", q, k) * shape.head_dim**-0.5
@@ -75,12 +79,12 @@ class AttentionProbe(Probe):
     def _batch(self, description: str, layout: Layout) -> Batch:
         rows = torch.from_numpy(layout.positions).to(self.device, torch.int64)
         # The rows' keys and values may be in the cache already, and would hide a failed write.
-        self._attend(torch.full_like(self._qkv[rows], torch.nan), layout)
-        return Batch(description, rows, partial(self._attend, self._qkv[rows], layout))
+        self._attend(torch.full_like(self._qkv.totals[rows], torch.nan), layout)
+        return Batch(description, rows, partial(self._attend, self._qkv.take(rows), layout))
 
-    def _attend(self, qkv: Tensor, layout: Layout) -> Sequence[Operand]:
+    def _attend(self, qkv: Sums, layout: Layout) -> Sequence[Operand]:
         self._cache.plan(layout)
-        return [self._cache.attention(0, qkv.clone(), self._window, self._norm)]
+        return [self._cache.attention(0, qkv, self._window, self._norm)]
 
     def _chunk(self, start: int, end: int) -> Layout:
         positions, pages = np.arange(start, end, dtype=np.int32), self._pages[0]

@@ -7,24 +7,34 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.fp8 import FP8, SIDE
+from rollout_engine.kernels.fp8 import FP8, SIDE, Operand
 from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.models.spec import Experts
 from rollout_engine.runner.tuning.probe import Batch, Probe, Sizes, batch_of
 from rollout_engine.runner.tuning.random_matrix import RandomMatrix
+from rollout_engine.runner.tuning.sums import SumsShape, added_up
 from rollout_engine.runner.tuning.tolerances import Expected, storage_error, sum_error
 
-_MOST_RESULTS = 1 << 27  # of one batch. The head is never given more at once
 _TF32_UNIT = 2.0**-10
 
 
 @dataclass(frozen=True)
 class MatrixShape:
     parts: tuple[int, ...]
-    inputs: int
+    tree: SumTree  # over its inputs
     dtype: torch.dtype
     gated: bool = False
     bias: bool = False
+    most_rows: int | None = None  # that it is ever given at once
+
+    def goes_to_cublas(self, batch_invariant: bool) -> bool:
+        return not batch_invariant and self.dtype != FP8
+
+    def sums(self, batch_invariant: bool) -> SumsShape:
+        if self.goes_to_cublas(batch_invariant):
+            return SumsShape(sum(self.parts), (), self.dtype)
+        return SumsShape(sum(self.parts), self.tree.fanouts, torch.float32)
 
 
 class ProductProbe(Probe):
@@ -32,20 +42,25 @@ class ProductProbe(Probe):
         self, kernels: Kernels, sizes: Sizes, shape: MatrixShape, batch_invariant: bool
     ) -> None:
         super().__init__(kernels, sizes)
-        self._shape = shape
-        self._by_cublas = not batch_invariant and shape.dtype != FP8
-        self._weights = RandomMatrix(shape.parts, shape.inputs, shape.dtype, self.device)
-        self._matrix = kernels.new_matrix(shape.parts, shape.inputs, shape.dtype, shape.gated)
+        self._shape, self._by_cublas = shape, shape.goes_to_cublas(batch_invariant)
+        inputs = len(shape.tree.terms)
+        self._weights = RandomMatrix(shape.parts, inputs, shape.dtype, self.device)
+        self._matrix = kernels.new_matrix(shape.parts, inputs, shape.dtype, shape.gated, shape.tree)
         self._weights.write(self._matrix)
-        self._bias = self.randn(sum(shape.parts)) * shape.bias
-        if shape.bias:
+        self._bias = None
+        if shape.bias:  # it goes into a sum once, so the ranks after the first hold zeros
+            self._bias = self.randn(sum(shape.parts)) * (shape.tree.rank == 0)
             self._matrix.write_bias(0, self._bias)
-        self._x = _activations(self, shape.inputs)
+        self._x = _activations(self, inputs)
 
     def batches(self) -> Iterator[Batch]:
-        product = self.kernels.linear_operand if self._shape.gated else self.kernels.linear
-        for rows in self.selections(_MOST_RESULTS // sum(self._shape.parts)):
-            yield batch_of(rows, partial(product, self._x[rows], self._matrix))
+        for rows in self.selections(self._shape.most_rows):
+            yield batch_of(rows, partial(self._run, self._x[rows]))
+
+    def _run(self, x: Tensor) -> Operand:
+        if self._shape.gated:
+            return self.kernels.linear_operand(x, self._matrix)
+        return added_up(self.kernels.linear_parts(x, self._matrix), self._shape.tree.ranks)
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
         # cuBLAS may round its partial sums to the weights' type, or use TF32.
@@ -72,34 +87,42 @@ class EmbeddingProbe(Probe):
 
 
 class ExpertsProbe(Probe):
+    """Rows choose among all experts, and those in `tree.terms` are here."""
+
     def __init__(
-        self, kernels: Kernels, sizes: Sizes, experts: Experts, hidden: int, dtype: torch.dtype
+        self,
+        kernels: Kernels,
+        sizes: Sizes,
+        experts: Experts,
+        tree: SumTree,
+        hidden: int,
+        dtype: torch.dtype,
     ) -> None:
         super().__init__(kernels, sizes)
-        count, inner, self._dtype = experts.count, experts.intermediate_size, dtype
+        self._tree, self._dtype = tree, dtype
+        count, inner = len(tree.terms), experts.intermediate_size
         self._gate_up = kernels.new_experts(count, [inner, inner], hidden, dtype, True)
         self._down = kernels.new_experts(count, [hidden], inner, dtype, False)
-        self._weights = [
-            (
-                RandomMatrix([inner, inner], hidden, dtype, self.device, seed=1 + 2 * index),
-                RandomMatrix([hidden], inner, dtype, self.device, seed=2 + 2 * index),
-            )
-            for index in range(count)
-        ]
-        for (first, second), gate_up, down in zip(
-            self._weights, self._gate_up, self._down, strict=True
-        ):
+        self._weights = {}
+        for index, gate_up, down in zip(tree.terms, self._gate_up, self._down, strict=True):
+            first = RandomMatrix([inner, inner], hidden, dtype, self.device, seed=1 + 2 * index)
+            second = RandomMatrix([hidden], inner, dtype, self.device, seed=2 + 2 * index)
             first.write(gate_up)
             second.write(down)
+            self._weights[index] = first, second
         self._x = _activations(self, hidden)
-        best = self.randn(sizes.distinct_rows, count).topk(experts.per_token)
+        best = self.randn(sizes.distinct_rows, experts.count).topk(experts.per_token)
         self._chosen, self._shares = best.indices.int(), best.values.softmax(1)
         self._all_expected: Expected | None = None
 
     def batches(self) -> Iterator[Batch]:
         for rows in self.selections():
             routed = self._x[rows], self._chosen[rows], self._shares[rows]
-            yield batch_of(rows, partial(self.kernels.mix, *routed, self._gate_up, self._down))
+            yield batch_of(rows, partial(self._run, *routed))
+
+    def _run(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        sums = self.kernels.mix(x, chosen, shares, self._gate_up, self._down, self._tree)
+        return added_up(sums, self._tree.ranks)
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
         every = self._all_expected = self._all_expected or self._mixed()
@@ -108,12 +131,13 @@ class ExpertsProbe(Probe):
 
     def _mixed(self) -> Expected:
         values, variances = (torch.zeros_like(self._x, dtype=torch.float64) for _ in range(2))
-        for index, (first, second) in enumerate(self._weights):
+        for index, (first, second) in self._weights.items():
             share = (self._shares * (self._chosen == index)).sum(1, keepdim=True)
             inner = first.product(self._x).gated()
             assert inner.tolerance is not None
             result, spread = second.multiply(inner.values)
             own = sum_error(second.inputs, self._dtype == FP8) * (spread + result.abs())
+            own += storage_error(result, self.kernels.operand_dtype)
             # The errors of the inner values meet weights of random signs, so they add as squares.
             # Twice the root is over seven standard deviations.
             _, inherited = second.multiply(

@@ -63,3 +63,7 @@ class HostTimer:
     def take_seconds(self) -> float:
         seconds, self._seconds = self._seconds, 0.0
         return seconds
+
+
+def timer_for(device: torch.device) -> Timer:
+    return GpuTimer(device) if device.type == "cuda" else HostTimer()

@@ -8,7 +8,7 @@ those. It knows nothing of any kernel's configuration: it sees which cases a lau
 import hashlib
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -22,10 +22,10 @@ from rollout_engine.kernels.fp8 import Operand
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.runner.tuning.bits import checksums, rows_of, same_bits
 from rollout_engine.runner.tuning.compilation import compile_in_parallel
-from rollout_engine.runner.tuning.probe import Batch, Probe, Sizes
+from rollout_engine.runner.tuning.probe import Batch, Probe
 from rollout_engine.runner.tuning.probe_target import ProbeTarget
-from rollout_engine.runner.tuning.suite import probes_for
-from rollout_engine.runner.tuning.timers import GpuTimer, HostTimer, Timer
+from rollout_engine.runner.tuning.suite import Probes, probes_for
+from rollout_engine.runner.tuning.timers import timer_for
 
 _REFERENCE_ROWS = 64  # of a batch, evenly spaced
 _LEAST_GAIN = 1.02  # a smaller one may be noise
@@ -59,7 +59,7 @@ def tune(
     config: EngineConfig,
     spec: ModelSpec,
     dtype: torch.dtype,
-    timer: Timer | None = None,
+    exact_mode: bool = False,
 ) -> Tuning:
     """For weights of `dtype`. It leaves `target` as it is, and raises `KernelError` on a fault.
 
@@ -67,18 +67,11 @@ def tune(
     """
     try:
         with _plain_torch(target.device):
-            return _tune(target, config, spec, dtype, timer)
+            return Tuner(target, config.batch_invariant).run(
+                lambda watched: probes_for(watched, config, spec, dtype, exact_mode)
+            )
     finally:
-        torch.cuda.empty_cache()
-
-
-def _tune(
-    target: Target, config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, timer: Timer | None
-) -> Tuning:
-    timer = timer or (GpuTimer(target.device) if target.device.type == "cuda" else HostTimer())
-    watched = ProbeTarget(target, timer)
-    probes = probes_for(watched, config, spec, dtype, Sizes.for_device(target.device))
-    return Tuner(watched, timer, config.batch_invariant).run(probes)
+        target.submit(torch.cuda.empty_cache)
 
 
 @contextmanager
@@ -111,15 +104,15 @@ class _FaultError(Exception):
 
 
 class Tuner:
-    def __init__(self, target: ProbeTarget, timer: Timer, batch_invariant: bool) -> None:
-        self._target = target
-        self._timer = timer
+    def __init__(self, target: Target, batch_invariant: bool) -> None:
+        self._timer = timer_for(target.device)
+        self._target = ProbeTarget(target, self._timer)
         self._batch_invariant = batch_invariant
         self._records: dict[str, dict[str, _Record]] = {}  # by case, then by candidate
 
-    def run(self, probes: Mapping[str, Callable[[], Probe]]) -> Tuning:
+    def run(self, probes_on: Callable[[Target], Probes]) -> Tuning:
         """Probes are made when they are needed, so that only one is in memory at a time."""
-        errors, device = {}, self._target.device
+        probes, device, errors = probes_on(self._target), self._target.device, {}
         with tqdm(desc=f"Compiling kernels for {device}", total=0, unit="kernel") as bar:
             compile_in_parallel(lambda: self._ask_for_kernels(probes), bar)
         with tqdm(probes.items(), f"Checking and tuning them on {device}", unit="probe") as bar:
@@ -128,7 +121,7 @@ class Tuner:
                     errors[name] = self._examine(make())
         return Tuning(errors, {case: _trials(records) for case, records in self._records.items()})
 
-    def _ask_for_kernels(self, probes: Mapping[str, Callable[[], Probe]]) -> None:
+    def _ask_for_kernels(self, probes: Probes) -> None:
         """Goes through every launch of every candidate, and runs none. Errors will come again."""
         target = self._target
         target.only_compiles = True
