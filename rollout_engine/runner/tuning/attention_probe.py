@@ -33,8 +33,8 @@ class AttentionProbe(Probe):
         shape = self._shape = CacheShape(1, heads.heads, heads.kv_heads, heads.head_dim)
         self._window = window and min(window, length * 2 // 3)  # so that it hides some keys
         self._random = np.random.default_rng(0)
-        pages = self._random.permutation(sizes.sequences * pages_for(length)).astype(np.int32)
-        self._pages = pages.reshape(sizes.sequences, -1)
+        pages = self._random.permutation((1 + sizes.sequences) * pages_for(length)).astype(np.int32)
+        self._pages = pages.reshape(1 + sizes.sequences, -1)  # the last sequence is a spare
         self._rotary = spec.rope.table(length)
         self._cache = kernels.new_cache(shape, len(pages), self._rotary)
         self._qkv = RandomSums(self, qkv, length)
@@ -44,16 +44,16 @@ class AttentionProbe(Probe):
             self._norm = HeadNorm(query.clone(), key.clone(), spec.norm_eps)
 
     def batches(self) -> Iterator[Batch]:
-        length, (first, *others) = self.sizes.context, self._pages
+        length, (first, *others, _) = self.sizes.context, self._pages
         yield self._batch("a prefill", self._chunk(0, length))
         self._cache.copy_pages(np.concatenate([np.stack([first, to], axis=1) for to in others]))
         for rows in (count for count in self.sizes.batches if count < length):
             start = int(self._random.integers(length - rows + 1))
-            yield self._batch(f"a chunk of {rows} at {start}", self._chunk(start, start + rows))
+            yield self._rewriting(f"a chunk of {rows} at {start}", self._chunk(start, start + rows))
         for rows in (count for count in self.sizes.batches if count <= _MOST_DECODED_ROWS):
-            yield self._batch(f"a decode step of {rows}", self._decode(rows, group=1))
+            yield self._rewriting(f"a decode step of {rows}", self._decode(rows, group=1))
             if rows > 1:
-                yield self._batch(f"{rows} rows on shared prompts", self._decode(rows, _GROUP))
+                yield self._rewriting(f"{rows} rows on shared prompts", self._decode(rows, _GROUP))
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
         shape, kv_dtype = self._shape, self.kernels.kv_dtype
@@ -78,22 +78,30 @@ class AttentionProbe(Probe):
 
     def _batch(self, description: str, layout: Layout) -> Batch:
         rows = torch.from_numpy(layout.positions).to(self.device, torch.int64)
-        # The rows' keys and values may be in the cache already, and would hide a failed write.
-        self._attend(torch.full_like(self._qkv.totals[rows], torch.nan), layout)
         return Batch(description, rows, partial(self._attend, self._qkv.take(rows), layout))
+
+    def _rewriting(self, description: str, layout: Layout) -> Batch:
+        """Its keys and values are in the cache already, where they would hide a failed write.
+
+        So a prefill, which has passed its check, first writes NaN over them.
+        """
+        spare = self._chunk(0, self.sizes.context, sequence=-1)
+        spare.slots[: len(layout.slots)] = layout.slots
+        self._attend(torch.full_like(self._qkv.totals, torch.nan), spare)
+        return self._batch(description, layout)
 
     def _attend(self, qkv: Sums, layout: Layout) -> Sequence[Operand]:
         self._cache.plan(layout)
         return [self._cache.attention(0, qkv, self._window, self._norm)]
 
-    def _chunk(self, start: int, end: int) -> Layout:
-        positions, pages = np.arange(start, end, dtype=np.int32), self._pages[0]
+    def _chunk(self, start: int, end: int, sequence: int = 0) -> Layout:
+        positions, pages = np.arange(start, end, dtype=np.int32), self._pages[sequence]
         segments = np.array([(0, 0, end, 0, end - start, NO_SHIFT)], SEGMENT)
-        return Layout(positions, self._slots(0, positions), pages, segments)
+        return Layout(positions, self._slots(sequence, positions), pages, segments)
 
     def _decode(self, rows: int, group: int) -> Layout:
         """The rows of a group read their prompt from the first one's pages."""
-        sequences, pages = self._pages.shape
+        sequences, pages = self.sizes.sequences, self._pages.shape[1]
         shared = (pages * 7 // 8) * (group > 1)
         prompt, length = shared * PAGE_SIZE, self.sizes.context
         positions = self._random.integers(max(prompt, length // 2), length, rows, dtype=np.int32)
