@@ -121,6 +121,12 @@ def test_a_group_reads_its_prompt_once_and_a_prefill_is_not_spread():
         assert plan.tiles == counts and tiles_of(plan)["whole"].all()
 
 
+def test_a_step_too_small_for_a_graph_to_launch_wide_tiles_has_none():
+    segments = np.array([(0, 0, 100, 0, 100, NO_SHIFT)] * 2, SEGMENT)
+    layout = Layout(ints(range(100)), ints(range(100)), ints(range(7)), segments)
+    assert plan_attention(layout, 100, sizes(wide_from=150), capacity=200).tiles.wide == 0
+
+
 def test_keys_are_spread_only_while_the_gpu_has_idle_programs():
     for rows, tiles_of_a_row in ((1, 8), (32, 6), (256, 1)):
         plan = plan_attention(decode_step(rows, 1, 1024, 1024), rows, sizes(at_once=33), 10000)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.fp8 import Operand, plain
+from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.layout import (
     NO_SHIFT,
     PAGE_SIZE,
@@ -173,6 +173,22 @@ def summed_as_loaded(subject: Subject, dtype: torch.dtype, shape: CacheShape) ->
     expected = plain(cache.attention(0, total, None, norm))
     require(summed.equal(expected), "the nodes are added in the tree's order")
     return {"nodes": len(nodes)}
+
+
+def however_quantised(subject: Subject) -> Figures:
+    """An FP8 result has the same codes from a tile of prefill as from the fold of a decode."""
+    shape = CacheShape(1, 2, 1, 256) if subject.interpreted else CacheShape(1, 8, 2, 128)
+    length = 260 if subject.interpreted else 1100
+    layer, qkv = OneLayer(subject.kernels(FP8), shape), random_qkv(length, shape)
+    copies = FULL_STEP_ROWS // length if subject.on_gpu else 1
+    prefill, decode = (
+        sequence_layout(range(pages_for(length)), at, length) for at in (0, length - 1)
+    )
+    whole = layer.operand(qkv.repeat(copies, 1), _repeated(prefill, copies))
+    last = layer.operand(qkv[-1:], decode)
+    assert isinstance(whole, Quantised) and isinstance(last, Quantised)
+    require(last.dequantise().equal(whole.dequantise()[-1:]), "the last row's codes are equal")
+    return {"rows": copies * length}
 
 
 def shifted_segments(subject: Subject, dtype: torch.dtype, shape: CacheShape) -> Figures:

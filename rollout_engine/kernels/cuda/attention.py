@@ -111,8 +111,11 @@ def can_quantise(heads: int, head_dim: int) -> bool:
 def _programs(
     target: Target, plan: DevicePlan, rows: int, sizes: TileSizes, jobs_of_a_tile: int
 ) -> tuple[int, int]:
-    """For the narrow tiles and for the wide. A graph has to guess, so a program takes any number
-    of jobs. With a few waves of programs, the GPU evens out their loads as it starts them."""
+    """How many to launch for the narrow tiles, and for the wide.
+
+    A graph has to guess, so a program takes any number of jobs. With a few waves of programs, the
+    GPU evens out their loads as it starts them.
+    """
     wave = _NARROW_PROGRAMS * target.multiprocessors
     wide = ceil_div(rows, sizes.wide_rows) if sizes.has_wide_tiles(rows) else 0
     tiles = plan.tiles or TileCounts(max(_GUESSED_SPLITS * rows, sizes.at_once), wide)
@@ -213,8 +216,11 @@ def _rotated(
 
 @triton.jit
 def _sum_of_weights(weights: Block, dtype: tl.constexpr, WGMMA: tl.constexpr) -> Block:
-    """Without wgmma, Triton shares out a chain of products by the shape of the last. After one
-    with few columns, a warp holds whole queries, and needs no barrier for their softmax."""
+    """Without wgmma, this is a product with ones.
+
+    Triton then divides a chain of products among warps by the shape of the last product. If that
+    has few columns, a warp holds whole queries, and their softmax needs no barrier.
+    """
     if WGMMA or dtype == tl.float32:
         sums = tl.sum(weights, 1)
     else:
@@ -279,19 +285,19 @@ def _attend_keys(
     no_values = tl.full((QUERIES, COLUMNS), 0, tl.float32)
     folded_peak, folded_total, folded_values = no_peak, no_total, no_values
     peak, total, values = no_peak, no_total, no_values
-    # Page numbers are read a block ahead. Left to the compiler, their wait would drain the keys'.
+    # Page numbers are read a block ahead by hand. Triton would wait for all loads to get them.
     lists = (end_key, own_start, stem_pages, own_pages, work)
     pages = _pages_from(first_key, *lists, KEYS // PAGE_SIZE)
     for start in range(bound(first_key), bound(end_key), KEYS):
         page = tl.full((KEYS,), 0, tl.int32)
         for index in tl.static_range(KEYS // PAGE_SIZE):
             page = tl.where(key // PAGE_SIZE == index, pages[index], page)
-        page_at = page.to(tl.int64) * (2 * SIDE)
-        pages = _pages_from(start + KEYS, *lists, KEYS // PAGE_SIZE)
+        page_at = page.to(tl.uint32).to(tl.int64) * (2 * SIDE)
         stored = key < end_key - start
         at = (keys + page_at + key % PAGE_SIZE * HEAD_DIM)[:, None]
         k = tl.load(at + key_column, stored[:, None] & (key_column < HEAD_DIM), 0.0)
         v = tl.load(at + SIDE + value_column, stored[:, None] & (value_column < HEAD_DIM), 0.0)
+        pages = _pages_from(start + KEYS, *lists, KEYS // PAGE_SIZE)
         if SCALED:  # a key's scale goes into its scores, and a value's into its weights
             k, v = narrow(widen(k), q.dtype), narrow(widen(v), q.dtype)
             scales = scales_in(keys + page_at, HEAD_DIM) + key % PAGE_SIZE
@@ -310,7 +316,7 @@ def _attend_keys(
         scores = tl.where(needs_mask, masked, scores)
         block_peak = tl.max(scores, 1) * SCALE
 
-        # Since this branch needs the scores, the last block's product runs on until they are in.
+        # Using the scores keeps this branch late, so the previous block's product overlaps theirs.
         if start > first_key and start == start // SPLIT * SPLIT:
             folded_peak, folded_total, folded_values = _fold(
                 folded_peak, folded_total, folded_values, peak, total, values
@@ -375,7 +381,7 @@ def _attend(
         features = real[:, None] & (feature < HEAD_DIM)
         at_q = queries + first_query * HEAD_DIM + (query[:, None] * HEAD_DIM + feature)
         if scratch is not None and shifts >= 0:
-            # Only queries that come straight from a load stay out of the registers in the loop.
+            # These go through memory, because wgmma reads only a loaded block from shared memory.
             shifted = tl.load(positions, real, 0) - tl.load(work + shifts + row, real, 0)
             angles = rotary + tl.maximum(shifted, 0).to(tl.int64) * HEAD_DIM
             source = unrotated + first_query * HEAD_DIM + query * HEAD_DIM

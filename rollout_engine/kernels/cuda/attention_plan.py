@@ -87,7 +87,8 @@ class Spans:
 
     @classmethod
     def of(cls, layout: Layout) -> "Spans":
-        segments = layout.segments[(layout.segments["length"] > 0) & (layout.segments["rows"] > 0)]
+        segments = layout.segments
+        segments = segments.compress((segments["length"] > 0) & (segments["rows"] > 0))
         spans = np.zeros(len(segments), TILE)
         spans["first_row"], spans["rows"] = segments["first_row"], segments["rows"]
         spans["first_key"] = spans["own_start"] = segments["first_position"]
@@ -100,23 +101,25 @@ class Spans:
         is_stem[stem_of[joined]] = True
         spans["stem_pages"] = spans["own_pages"][stem_of]
         spans["first_key"][joined] = 0
-        renumbered = np.where(joined, np.cumsum(is_stem)[stem_of] - 1, -1)
-        return cls(spans[~is_stem], spans[is_stem], renumbered[~is_stem])
+        renumbered = np.where(joined, is_stem.cumsum()[stem_of] - 1, -1)
+        return cls(spans.compress(~is_stem), spans.compress(is_stem), renumbered[~is_stem])
 
 
 def plan_attention(layout: Layout, rows: int, sizes: TileSizes, capacity: int) -> AttentionPlan:
     """Pads to `rows`, and needs at most `capacity` partial results."""
     spans, leads = _share_and_spread(Spans.of(layout), len(layout.positions), sizes, capacity)
-    prefill = spans["rows"] > _MOST_ROWS_TO_SPREAD
-    wide = prefill & (leads == _splits(spans)) & (spans["shifts"] == NO_SHIFT)
-    wide &= sizes.has_wide_tiles(int(spans["rows"] @ wide))
+    # A shared stem with that many rows is as much work as a prefill.
+    wide = (spans["rows"] > _MOST_ROWS_TO_SPREAD) & (spans["shifts"] == NO_SHIFT)
+    # Spans may overlap, and a graph knows from its rows alone whether to launch wide tiles.
+    wide &= sizes.has_wide_tiles(min(int(spans["rows"] @ wide), rows))
     tiles, source = _cut(spans, leads, np.where(wide, sizes.wide_rows, sizes.narrow_rows))
     table, partials = _link_rows(tiles, layout, rows)
 
     # Programs start in this order, so the short tiles fill the gaps that the long ones leave.
     wide = wide[source]
     tiles = tiles.take(np.lexsort((tiles["first_key"] - tiles["end_key"], wide)))
-    counts = TileCounts(len(tiles) - int(wide.sum()), int(wide.sum()))
+    wide_tiles = int(np.count_nonzero(wide))
+    counts = TileCounts(len(tiles) - wide_tiles, wide_tiles)
 
     pages_at = len(counts) + tiles.nbytes // 4
     shifts_at = pages_at + len(layout.pages)
@@ -130,9 +133,8 @@ def plan_attention(layout: Layout, rows: int, sizes: TileSizes, capacity: int) -
 
 def runs(starts: Ints, counts: Ints) -> Indices:
     """Each start and the integers after it, end to end."""
-    indices: Indices = np.arange(counts.sum()) + np.repeat(
-        starts - np.cumsum(counts) + counts, counts
-    )
+    indices: Indices = (starts + counts - counts.cumsum()).repeat(counts)
+    indices += np.arange(len(indices))
     return indices
 
 
@@ -141,7 +143,7 @@ def _find_stems(spans: Records, rows: int) -> Indices:
     first_row, counts, plain = spans["first_row"], spans["rows"], spans["shifts"] == NO_SHIFT
     heads = np.flatnonzero(plain & (spans["first_key"] == 0) & (spans["end_key"] % PAGE_SIZE == 0))
     head_of_row = np.full(rows, -1)
-    head_of_row[runs(first_row[heads], counts[heads])] = np.repeat(heads, counts[heads])
+    head_of_row[runs(first_row[heads], counts[heads])] = heads.repeat(counts[heads])
     head = head_of_row[first_row]
     continues = (
         plain
@@ -177,25 +179,27 @@ def _share_and_spread(
 
     # A row with several spans folds each of them whole, in any batch.
     spans_of_row = np.bincount(runs(own["first_row"], own["rows"]), minlength=rows)
-    with_others = np.append(0, np.cumsum(spans_of_row > 1))
+    with_others = np.concatenate([[0], (spans_of_row > 1).cumsum()])
     can_cut = with_others[own["first_row"] + own["rows"]] == with_others[own["first_row"]]
     can_cut &= own["rows"] <= _MOST_ROWS_TO_SPREAD
 
     # A stem's whole splits are read once for all its rows. Each reads the remainder with its own.
     stems["end_key"] -= stems["end_key"] % SPLIT
     shared, cost = _stems_to_share(spans, can_cut, spare)
-    after_stem = np.append(shared, False)[stem_of]
+    after_stem = np.concatenate([shared, [False]])[stem_of]
     own["first_key"][after_stem] = stems["end_key"][stem_of[after_stem]]
-    all_spans = np.concatenate([stems[shared].view(np.int32), own.view(np.int32)]).view(TILE)
-    for_stems = np.ones(shared.sum(), bool)
-    can_cut, after_stem = np.append(for_stems, can_cut), np.append(~for_stems, after_stem)
+    words = stems.compress(shared).view(np.int32), own.view(np.int32)  # records join slowly
+    all_spans = np.concatenate(words).view(TILE)
+    for_stems = np.ones(len(all_spans) - len(own), bool)
+    can_cut = np.concatenate([for_stems, can_cut])
+    after_stem = np.concatenate([~for_stems, after_stem])
 
     # No tile should take over half of a program's share, unless partial results run short.
     splits = _splits(all_spans)
-    work = int((splits * ceil_div(all_spans["rows"], sizes.narrow_rows)).sum())
+    work = int(splits @ ceil_div(all_spans["rows"], sizes.narrow_rows))
     lead = max(work // (2 * sizes.at_once), 1)
     cut_rows = all_spans["rows"] * (can_cut & ~after_stem)
-    while (cut_rows * np.maximum(splits - lead, 0)).sum() > spare - cost:
+    while cut_rows @ np.maximum(splits - lead, 0) > spare - cost:
         lead += ceil_div(lead, 2)
     return all_spans, np.where(after_stem, 1, np.where(can_cut, np.minimum(splits, lead), splits))
 
@@ -203,6 +207,8 @@ def _share_and_spread(
 def _stems_to_share(spans: Spans, can_cut: Flags, spare: int) -> tuple[Flags, int]:
     """Those that save the most reading for each partial result, and how many results they need."""
     own, lengths = spans.own, spans.stems["end_key"]
+    if np.count_nonzero(spans.stem_of >= 0) == len(lengths):  # each stem has one sequence
+        return np.zeros(len(lengths), bool), 0
 
     def sum_by_stem(values: NDArray[Any]) -> NDArray[Any]:
         return np.bincount(spans.stem_of + 1, values, len(lengths) + 1)[1:]
@@ -220,7 +226,7 @@ def _cut(spans: Records, leads: Ints, tile_rows: Ints) -> tuple[Records, Indices
     """The tiles, in the order in which each row folds them, and the span of each."""
     across = -(-spans["rows"] // tile_rows)
     counts = across * (_splits(spans) - leads + 1)
-    source = np.repeat(np.arange(len(spans)), counts)
+    source = np.arange(len(spans)).repeat(counts)
     along, band = np.divmod(runs(np.zeros_like(counts), counts), across[source])
     tiles, tile_rows = spans.take(source), tile_rows[source]
     skipped = band * tile_rows
@@ -236,7 +242,7 @@ def _cut(spans: Records, leads: Ints, tile_rows: Ints) -> tuple[Records, Indices
 def _link_rows(tiles: Records, layout: Layout, rows: int) -> tuple[Records, Ints]:
     """Fills in what the tiles know of their rows. Returns the rows, and the tiles' partials."""
     real, sizes = len(layout.positions), tiles["rows"]
-    readers, starts = runs(tiles["first_row"], sizes), np.cumsum(sizes) - sizes
+    readers, starts = runs(tiles["first_row"], sizes), sizes.cumsum() - sizes
     table = np.zeros(rows, ROW)
     table["slot"] = NO_SLOT
     table["position"][:real], table["slot"][:real] = layout.positions, layout.slots
@@ -252,11 +258,11 @@ def _link_rows(tiles: Records, layout: Layout, rows: int) -> tuple[Records, Ints
 
     # Each row's partial results lie together, in the order in which they are folded.
     partials = np.empty(len(readers), np.int32)
-    partials[np.argsort(readers, kind="stable")] = np.arange(len(readers))
+    partials[readers.argsort(kind="stable")] = np.arange(len(readers))
     counts = np.bincount(readers, minlength=rows)
-    table["end_partial"] = np.cumsum(counts)
+    table["end_partial"] = counts.cumsum()
     table["first_partial"] = table["end_partial"] - counts
     tiles["partials"] = starts
     tiles["whole"] = np.maximum.reduceat(counts[readers], starts) == 1
-    table["whole"][readers] = np.repeat(tiles["whole"], sizes)
+    table["whole"][readers] = tiles["whole"].repeat(sizes)
     return table, partials
