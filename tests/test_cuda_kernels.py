@@ -13,7 +13,8 @@ from rollout_engine.selftest.catalogue import checks
 from rollout_engine.selftest.subject import Subject, randn
 
 SUBJECT = Subject("cuda", "cpu")
-CHECKS = checks(SUBJECT)
+# Those of the tree are in test_cuda_products.py.
+CHECKS = {name: check for name, check in checks(SUBJECT).items() if "/tree/" not in name}
 
 
 @pytest.mark.parametrize("name", CHECKS)

@@ -126,7 +126,14 @@ def _add_selftest_flags(parser: argparse.ArgumentParser) -> None:
     add("--device", default="auto", **ENGINE["device"])
     add("--backend", default="auto", choices=("auto", "cpu", "cuda"), help="default: the device's")
     add("--only", nargs="+", metavar="TEXT", help="the checks with one of these in their name")
-    add("--time-limit", type=float, default=465, metavar="SECONDS", help="default: %(default)s")
+    add("--time-limit", type=float, default=540, metavar="SECONDS", help="default: %(default)s")
+    add(
+        "--build-seconds",
+        type=float,
+        default=0,
+        metavar="SECONDS",
+        help="the part of the time limit that a build has used already",
+    )
     add("--out", metavar="FILE", help="for the JSON report (default: standard output)")
 
 

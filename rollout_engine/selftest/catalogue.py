@@ -1,6 +1,7 @@
-"""Every check by name, in the order in which they run. A new kernel adds its own here."""
+"""The checks of each kernel and of the engine, by name. A new kernel adds its own here."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -12,10 +13,10 @@ from rollout_engine.selftest import dense_checks as dense
 from rollout_engine.selftest import engine_checks as engine
 from rollout_engine.selftest import fp8_checks as fp8
 from rollout_engine.selftest import sampler_checks as sampling
+from rollout_engine.selftest import tree_checks as tree
 from rollout_engine.selftest.expert_checks import experts
 from rollout_engine.selftest.page_checks import page_moves
 from rollout_engine.selftest.subject import Check, Subject
-from rollout_engine.selftest.timing import fp8_speed, profile, speed
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # For each type: query heads, key heads and head size, and a window.
@@ -41,6 +42,8 @@ def checks(subject: Subject) -> dict[str, Check]:
             attention.shifted_segments, dtype=dtype, shape=shape
         )
     found["kernels/attention/shapes"] = attention.other_shapes
+    in_bfloat16: dict[str, Any] = {"dtype": torch.bfloat16, "shape": _ATTENTION[torch.bfloat16][0]}
+    found["kernels/attention/sharded"] = partial(attention.however_sharded, **in_bfloat16)
     # With a window the heads have no norm, so a key is rounded from the very bits of `reference`.
     length = 1100 if not subject.interpreted else 90
     in_cache = partial(
@@ -64,6 +67,10 @@ def checks(subject: Subject) -> dict[str, Check]:
     found["kernels/sampler/tied"] = partial(sampling.sampler, tied=True)
     found["kernels/sampler/invalid"] = sampling.invalid_logits
     if subject.backend == "cuda":
+        found["kernels/attention/sums"] = partial(attention.summed_as_loaded, **in_bfloat16)
+        for dtype in (torch.bfloat16, FP8) if subject.has_fp8 else (torch.bfloat16,):
+            found[f"kernels/tree/{dtype_name(dtype)}"] = partial(tree.products, dtype=dtype)
+        found["kernels/tree/experts"] = tree.experts
         found["kernels/pages"] = page_moves
         found["kernels/offsets"] = attention.past_32_bits
         found["kernels/cublas"] = partial(dense.linear, dtype=torch.bfloat16, batch_invariant=False)
@@ -80,14 +87,5 @@ def checks(subject: Subject) -> dict[str, Check]:
         found["engine/exact/fp8"] = partial(fp8.exact_mode, dtype="fp8", kv_dtype="fp8")
     if subject.backend == "cuda":
         found["engine/graphs"] = engine.graphs_against_eager
-
-    smallest = "qwen3-1.7b" if subject.on_gpu else "tiny" if subject.interpreted else "qwen3-0.6b"
-    for model in (smallest, "qwen3-8b") if subject.large_gpu else (smallest,):
-        found[f"speed/{model}"] = partial(speed, shape=model)
-    largest = "qwen3-8b" if subject.large_gpu else smallest
-    if subject.has_fp8:
-        found["speed/fp8"] = partial(fp8_speed, shape=largest)
-    if subject.backend == "cuda":
-        found["speed/profile"] = partial(profile, shape=largest)
         found["engine/libraries"] = engine.libraries  # last: FlashInfer may compile for minutes
     return found

@@ -51,7 +51,7 @@ def _logprobs_of(model: Any, groups: list[Group]) -> Tensor:
     return torch.cat(parts).flatten().cpu()
 
 
-def _error_against_transformers(subject: Subject, model: Any, groups: list[Group]) -> Figures:
+def error_against_transformers(subject: Subject, model: Any, groups: list[Group]) -> Figures:
     """In fp32 the bound is fixed. In 16 bits it is twice transformers' own error in that type."""
     exact = _logprobs_of(copy.deepcopy(model).float(), groups)
     ours = torch.tensor([p for group in groups for rollout in group for p in rollout.raw_logprobs])
@@ -65,7 +65,7 @@ def _error_against_transformers(subject: Subject, model: Any, groups: list[Group
 def against_transformers(subject: Subject, dtype: torch.dtype) -> Figures:
     case = Case(subject, dtype)
     with subject.engine(case.model) as engine:
-        return _error_against_transformers(subject, case.model, case.run(engine))
+        return error_against_transformers(subject, case.model, case.run(engine))
 
 
 def libraries(subject: Subject) -> Figures:
@@ -73,7 +73,7 @@ def libraries(subject: Subject) -> Figures:
     case = Case(subject)
     with subject.engine(case.model, batch_invariant=False) as engine:
         groups = case.run(engine, n=80 if subject.on_gpu else case.n)
-    figures = _error_against_transformers(subject, case.model, groups)
+    figures = error_against_transformers(subject, case.model, groups)
     return figures | {"flashinfer": subject.on_gpu and find_spec("flashinfer") is not None}
 
 

@@ -1,11 +1,14 @@
-"""Qwen3's shapes with random weights."""
+"""Qwen's shapes with random weights."""
 
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rollout_engine.models.spec import ModelSpec
+
 _FIELDS = (
+    "model_type",
     "num_hidden_layers",
     "hidden_size",
     "intermediate_size",
@@ -14,26 +17,62 @@ _FIELDS = (
     "head_dim",
     "vocab_size",
     "tie_word_embeddings",
+    # Only a mixture of experts has the rest.
+    "num_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+    "norm_topk_prob",
 )
 SHAPES = {
-    "tiny": (1, 48, 56, 4, 2, 16, 100, True),
-    "small": (2, 512, 1408, 8, 2, 128, 5000, False),
-    "qwen3-0.6b": (28, 1024, 3072, 16, 8, 128, 151936, True),
-    "qwen3-1.7b": (28, 2048, 6144, 16, 8, 128, 151936, True),
-    "qwen3-8b": (36, 4096, 12288, 32, 8, 128, 151936, False),
+    "tiny": ("qwen3", 1, 48, 56, 4, 2, 16, 100, True),
+    "tiny-qwen2": ("qwen2", 1, 32, 48, 2, 1, 16, 100, True),
+    "tiny-moe": ("qwen3_moe", 1, 32, 48, 2, 1, 16, 100, False, 2, 2, 16, True),
+    "small": ("qwen3", 2, 512, 1408, 8, 2, 128, 5000, False),
+    "qwen3-0.6b": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
+    "qwen2.5-1.5b": ("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, True),
+    "qwen3-1.7b": ("qwen3", 28, 2048, 6144, 16, 8, 128, 151936, True),
+    "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
+    # Qwen3-30B-A3B with 8 of its 48 layers.
+    "qwen3-30b-a3b-short": (
+        "qwen3_moe",
+        8,
+        2048,
+        6144,
+        32,
+        4,
+        128,
+        151936,
+        False,
+        128,
+        8,
+        768,
+        True,
+    ),
 }
 
 
-def shape_config(shape: str) -> Any:
-    sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
-    no_ids = {"bos_token_id": None, "eos_token_id": None}
-    return AutoConfig.for_model("qwen3", max_position_embeddings=40960, **no_ids, **sizes)
+def shape_config(shape: str, layers: int | None = None) -> Any:
+    sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=False))
+    sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
+    sizes |= {"bos_token_id": None, "eos_token_id": None}
+    return AutoConfig.for_model(max_position_embeddings=40960, **sizes)
+
+
+def shape_spec(shape: str, layers: int | None = None) -> ModelSpec:
+    return ModelSpec.from_config(shape_config(shape, layers))
 
 
 @torch.no_grad()
-def random_model(shape: str, dtype: torch.dtype, device: str, seed: int = 0) -> Any:
-    """The same weights for the same seed and kind of device. Logits have a spread of about 1."""
-    config = shape_config(shape)
+def random_model(
+    shape: str,
+    dtype: torch.dtype,
+    device: str,
+    seed: int = 0,
+    layers: int | None = None,
+    logit_spread: float = 1,
+) -> Any:
+    """The same weights for the same seed and kind of device."""
+    config = shape_config(shape, layers)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     model = model.to(dtype).to_empty(device=device).eval()
@@ -41,6 +80,7 @@ def random_model(shape: str, dtype: torch.dtype, device: str, seed: int = 0) -> 
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)
     generator = torch.Generator(device).manual_seed(seed)
     for parameter in model.parameters():
-        mean, spread = (1, 0.1) if parameter.ndim == 1 else (0, parameter.shape[1] ** -0.5)
+        mean, spread = (1, 0.1) if parameter.ndim == 1 else (0, parameter.shape[-1] ** -0.5)
         parameter.normal_(mean, spread, generator=generator)
+    model.model.norm.weight *= logit_spread
     return model

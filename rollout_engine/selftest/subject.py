@@ -35,9 +35,8 @@ class Subject:
         return self.backend == "cuda" and not self.on_gpu
 
     @property
-    def large_gpu(self) -> bool:
-        """Whether two copies of an 8B model fit, with their caches."""
-        return self.on_gpu and torch.cuda.get_device_properties(self.device).total_memory > 60e9
+    def gpu_bytes(self) -> int:
+        return torch.cuda.get_device_properties(self.device).total_memory if self.on_gpu else 0
 
     def arithmetic(self, dtype: torch.dtype) -> torch.dtype:
         """What activations are rounded to, under weights of `dtype`."""
@@ -69,7 +68,7 @@ class Subject:
         return CudaKernels(target, dtype, options)
 
     def engine(self, model: Any, **options: Any) -> RolloutEngine:
-        options = {"kv_cache_tokens": 32768, "speculation": "off"} | options
+        options = {"kv_cache_tokens": 32768, "speculation": "off", "swap_tokens": 0} | options
         return RolloutEngine.from_model(model, backend=self.backend, device=self.device, **options)
 
     def put(self, tensor: Tensor) -> Tensor:
