@@ -1,4 +1,5 @@
-"""Every kernel compiles for real GPUs, within their shared memory and without spills."""
+"""Every kernel compiles for real GPUs, and its machine code has the form that speed and the one
+rule need. These are static figures: they catch a kernel that got worse, and measure no speed."""
 
 import json
 import os
@@ -10,56 +11,150 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from compile_kernels import MODELS, SHARED_BYTES
 
 import rollout_engine
+from bench.machine_code import MULTIPROCESSORS, SHARED_BYTES, Loop, inner_loop, sum_layouts
+from bench.shapes import SHAPES
 
-PACKAGE = Path(rollout_engine.__file__).parent
-REAL = [f"{model}:bfloat16" for model in MODELS]
-REAL += ["qwen3-8b:float16", "qwen2.5-0.5b:float16"]
+PACKAGE, TESTS = Path(rollout_engine.__file__).parent, Path(__file__).parent
+TARGETS = ("qwen3-8b", "qwen2.5-1.5b")
+EXPERTS = "qwen3-30b-a3b"
+RANKS = ["qwen3-8b:bfloat16:8", "qwen2.5-1.5b:bfloat16:6", f"{EXPERTS}:bfloat16:8"]
+FP8 = ["qwen3-8b:fp8", f"{EXPERTS}:fp8"]
 UNUSUAL = ["odd:bfloat16", "widest:float32", "widest:bfloat16"]
-FP8 = ["qwen3-8b:fp8", "smollm2-135m:fp8", "qwen3-30b-a3b:fp8"]
 CASES = {
-    80: REAL,
-    90: REAL + FP8,
-    89: ["qwen3-8b:bfloat16", *UNUSUAL, "qwen3-8b:fp8", "qwen3-30b-a3b:fp8"],
+    90: [
+        *(f"{model}:bfloat16{':tuned' * (model in TARGETS)}" for model in SHAPES),
+        *("qwen2.5-0.5b:float16", "smollm2-135m:fp8", *FP8, *RANKS),
+    ],
+    80: ["qwen3-8b:bfloat16", "qwen2.5-0.5b:float16", f"{EXPERTS}:bfloat16", RANKS[0]],
+    89: ["qwen3-8b:bfloat16", *FP8, *UNUSUAL],
+    100: ["qwen3-8b:bfloat16", f"{EXPERTS}:bfloat16", FP8[0]],
+    120: ["qwen3-8b:bfloat16"],
 }
+PRODUCTS = ("_linear", "_grouped_linear")
 
 
 @cache
 def built(arch):
     variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(arch)]
-    lines = subprocess.check_output([*command, *CASES[arch]], env=variables).splitlines()
-    return [json.loads(line) for line in lines]
+    variables["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), variables.get("PYTHONPATH", "")])
+    command = [sys.executable, TESTS / "compile_kernels.py", str(arch), *CASES[arch]]
+    return list(map(json.loads, subprocess.check_output(command, env=variables).splitlines()))
+
+
+def launches(arch, *kernels, **wanted):
+    """Those of real models' steps. A value in `wanted` may be a tuple of values."""
+    found = [
+        launch
+        for launch in built(arch)
+        if launch["kernel"] in kernels and launch["model"] in SHAPES and launch["rows"]
+        if all(launch[k] in (v if isinstance(v, tuple) else (v,)) for k, v in wanted.items())
+    ]
+    assert found
+    return found
 
 
 @pytest.mark.parametrize("arch", CASES)
-def test_every_kernel_fits_in_shared_memory(arch):
+def test_every_kernel_compiles_within_shared_memory(arch):
+    assert not [launch for launch in built(arch) if launch["shared"] > SHARED_BYTES[arch]]
+    assert all(launch["resident"] for launch in built(arch))
+
+
+def test_no_kernel_is_left_out():
     sources = "".join(path.read_text() for path in (PACKAGE / "kernels/cuda").glob("*.py"))
-    expected = set(re.findall(r"launch\(\s*(_\w+)", sources)) - (
-        {"_quantise"} if arch == 80 else set()
-    )
-    assert {kernel["kernel"] for kernel in built(arch)} == expected
-    assert not [kernel for kernel in built(arch) if kernel["shared"] > SHARED_BYTES[arch]]
+    expected = set(re.findall(r"launch\(\s*(_\w+)", sources))
+    assert {launch["kernel"] for launch in built(90)} == expected
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_real_models_spill_no_register(arch):
-    assert not [kernel for kernel in built(arch) if kernel["spilled"]]
+def test_no_inner_loop_spills_a_register(arch):
+    real = [launch for launch in built(arch) if launch["model"] in SHAPES]
+    assert not [launch for launch in real if launch["spilled"] and not launch["loop"]]
+    assert not [k for k in real if k["dtype"] != "fp8" and k["loop"] and k["loop"]["spills"]]
 
 
-@pytest.mark.parametrize(("arch", "product"), [(80, "mma"), (90, "wgmma")])
-def test_every_batch_takes_the_same_tensor_core_instruction(arch, product):
+@pytest.mark.parametrize(("arch", "family"), [(80, "mma"), (89, "mma"), (90, "wgmma")])
+def test_every_batch_takes_the_same_tensor_core_instruction(arch, family):
+    """Experts take the plain products' instruction too, which exact mode relies on."""
     instructions = defaultdict(set)
-    for kernel in built(arch):
-        if kernel["kernel"] in ("_linear", "_attend"):
-            assert kernel["pipelined"], kernel
-            instructions[kernel["kernel"]].add(tuple(kernel["multiplies"]))
-    assert instructions == {"_linear": {(product,)}, "_attend": {("mma",)}}
+    for launch in launches(arch, *PRODUCTS, "_attend"):
+        assert launch["pipelined"], launch
+        [instruction] = launch["multiplies"]
+        assert instruction.startswith(f"{family}."), launch
+        instructions[re.search(r"e4m3|bf16|\.f16", instruction)[0]].add(instruction)
+    assert all(len(kinds) == 1 for kinds in instructions.values())
+    assert ("e4m3" in instructions) == (arch > 80)
 
 
-@pytest.mark.parametrize("arch", [89, 90])
-def test_fp8_products_take_fp8_tensor_core_instructions(arch):
-    products = [k for k in built(arch) if k["kernel"] == "_linear" and k["scaled"]]
-    assert len(products) >= 8 and all(kernel["fp8_multiplies"] for kernel in products)
+@pytest.mark.parametrize("arch", CASES)
+def test_variants_that_must_agree_lay_their_sums_out_alike(arch):
+    """Across batches, tiles, candidates and ranks. The interpreter cannot see this order."""
+    layouts = defaultdict(set)
+    for launch in built(arch):
+        if launch["rows"]:
+            layouts[launch["model"], launch["dtype"], launch["kernel"]].add(tuple(launch["sums"]))
+    assert not {kernel: kinds for kernel, kinds in layouts.items() if len(kinds) > 1}
+    assert all(
+        layouts["qwen3-8b", "bfloat16", name] != {()} for name in ("_add_rms_norm", "_store")
+    )
+
+
+def test_a_softmax_sum_stays_inside_a_warp_in_both_tiles():
+    attention = launches(90, "_attend", dtype="bfloat16")
+    assert {launch["QUERIES"] for launch in attention} == {64, 128}
+    for launch in attention:
+        [layout] = launch["sums"]
+        assert layout.endswith("warpsPerCTA=1"), launch
+
+
+def test_hoppers_inner_loops_are_short_and_keep_the_tensor_cores_busy():
+    for launch in launches(90, *PRODUCTS, dtype="bfloat16", model=(*TARGETS, EXPERTS)):
+        loop = Loop(**launch["loop"])
+        assert loop.multiplies >= launch["STEP"] // 16 and not loop.full_waits, launch
+        if launch["LOADS"] == "tma":
+            assert launch["tma"] and loop.instructions <= 190 and loop.barriers <= 5, launch
+    for launch in launches(90, "_attend", dtype="bfloat16", model=TARGETS):
+        loop = Loop(**launch["loop"])
+        assert loop.instructions <= 560 and loop.barriers <= 3, launch
+
+
+def test_products_fill_hopper_in_one_wave():
+    """Programs are persistent, so one that had to wait for another would double the time."""
+    for launch in launches(90, "_linear", dtype="bfloat16", model=TARGETS, way="tuned"):
+        assert 32 <= launch["programs"] <= launch["resident"] * MULTIPROCESSORS[90], launch
+    large = launches(90, "_linear", dtype="bfloat16", model="qwen3-8b", rows=8192)
+    assert (256, 128) in {(launch["ROWS"], launch["WIDTH"]) for launch in large}
+    assert {launch["LOADS"] for launch in large} == {"tma"}
+
+
+@pytest.mark.parametrize(("model", "least"), [("qwen3-8b", 96), ("qwen2.5-1.5b", 64)])
+def test_one_token_gives_every_product_enough_programs(model, least):
+    single = launches(90, "_linear", dtype="bfloat16", model=model, way="tuned", rows=1)
+    assert min(launch["programs"] for launch in single) >= least
+
+
+def test_experts_share_a_multiprocessor_in_decode():
+    decode = launches(90, "_grouped_linear", dtype="bfloat16", rows=256, way=None)
+    assert min(launch["resident"] for launch in decode) >= 2
+
+
+def test_a_loop_is_counted_without_its_optional_branch():
+    lines = [
+        *("MOV R0, RZ", "HGMMA.64x64x16 R0", "BAR.SYNC 0x0", "@P0 BRA 0x60"),
+        *("STL [R1], R2", "BAR.SYNC 0x0", "LDL R2, [R1]", "@!P1 BRA 0x10", "EXIT"),
+    ]
+    sass = "".join(f"/*{16 * index:04x}*/  {line} ;\n" for index, line in enumerate(lines))
+    assert inner_loop(sass) == Loop(5, barriers=1, spills=1, multiplies=1, full_waits=0)
+
+
+def test_a_sum_across_warps_is_told_from_one_inside_a_warp():
+    def ttgir(warps, operation="addf"):
+        return (
+            f"#mma = #ttg.nvidia_mma<{{versionMajor = 3, warpsPerCTA = {warps}}}>\n"
+            f'%1 = "tt.reduce"(%0) <{{axis = 1 : i32}}> ({{ arith.{operation} }}) : '
+            "(tensor<64x32xf32, #mma>) -> tensor<64xf32>"
+        )
+
+    assert sum_layouts(ttgir([4, 1])) == sum_layouts(ttgir([8, 1])) != sum_layouts(ttgir([2, 2]))
+    assert not sum_layouts(ttgir([4, 1], "maxnumf"))

@@ -40,16 +40,18 @@ def test_the_sum_is_the_trees():
 def test_every_candidate_has_the_same_bits_with_and_without_tma(monkeypatch, capability):
     """Each program takes several tiles, in more than one band of rows."""
     monkeypatch.setattr(Interpreter, "capability", capability)
-    kernels, tree = SUBJECT.kernels(torch.float16), SumTree.with_leaves(4, 320, 64)
-    weight, x = randn(130, 320).half(), randn(1100, 320, seed=1).half()
-    matrix = kernels.new_matrix([130], 320, torch.float16, tree=tree)
+    kernels, tree = SUBJECT.kernels(torch.float16), SumTree.with_leaves(4, 640, 128)
+    weight, x = randn(130, 640).half(), randn(1100, 640, seed=1).half()
+    matrix = kernels.new_matrix([130], 640, torch.float16, tree=tree)
     matrix.write_rows(0, weight)
     results = []
-    for index in (0, -1):
-        monkeypatch.setattr(Interpreter, "choose", lambda _, case, among, i=index: among[i])
+    for index in range(3):
+        monkeypatch.setattr(
+            Interpreter, "choose", lambda _, case, among, i=index: among[i % len(among)]
+        )
         results.append(matmul.linear_parts(kernels.target, x, matrix, depth=0).nodes[0])
         assert kernels.linear(x[:3], matrix).equal(results[-1][:3])
-    assert results[0].equal(results[1])
+    assert all(result.equal(results[0]) for result in results)
     torch.testing.assert_close(results[0], x.float() @ weight.float().T, rtol=0, atol=1e-4)
 
 

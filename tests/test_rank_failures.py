@@ -216,7 +216,6 @@ def close_beside_a_stuck_step():
         step = pool.submit(sample, engine)
         while not entered.value:
             time.sleep(0.01)
-        engine._state.expect_close()
         engine.close()
         with pytest.raises(EngineStateError, match="did not finish"):
             step.result()

@@ -72,9 +72,7 @@ class ViewAttention:
         self._reach, self._seen = views.reach.to(rotary.device), views.seen.to(rotary.device)
         self._shape, self._rotary, self._kv_dtype = shape, rotary, kv_dtype
 
-    def attention(
-        self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None
-    ) -> Tensor:
+    def attention(self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None) -> Tensor:
         # Scores grow with the square of the length, so only one layer's exist at a time.
         attend = partial(self._attend, window, norm)
         y: Tensor = checkpoint(attend, qkv, use_reentrant=False, preserve_rng_state=False)

@@ -25,7 +25,7 @@ from rollout_engine.kernels.cuda.language import (
     padded,
     widen,
 )
-from rollout_engine.kernels.cuda.matmul_configs import Product, row_class, step_of
+from rollout_engine.kernels.cuda.matmul_configs import Product, row_class
 from rollout_engine.kernels.cuda.matmul_tile import (
     apply_gate,
     multiply_step,
@@ -133,9 +133,14 @@ def _multiply(
 ) -> Operand:
     """`x` has a row for each row of the step, or for each pair."""
     (experts, rows), weight = pairs.lists.shape, stack.weight
-    height, inputs, step = len(weight) // experts, weight.shape[1], step_of(weight.dtype)
+    height, inputs = len(weight) // experts, weight.shape[1]
     y = new_operand(target, (pairs.count, stack.outputs), dtype)
-    product = Product(pairs.expected, height, inputs, weight.dtype, dtype, stack.gated, experts)
+    product = Product(
+        *(pairs.expected, height, inputs, weight.dtype, dtype, stack.gated),
+        alignment=math.gcd(128, inputs),
+        copies=experts,
+        gathers=True,
+    )
     config = product.config("grouped_linear", target)
     # Each list may end in a tile that is not full.
     row_tiles = ceil_div(pairs.count, config.rows) + min(experts, pairs.count) - 1
@@ -150,8 +155,8 @@ def _multiply(
         GATED=stack.gated,
         ROWS=config.rows,
         WIDTH=config.width,
-        STEP=step,
-        LOADS="whole" if inputs % step == 0 else "masked",
+        STEP=config.step,
+        LOADS="whole" if product.alignment >= config.step else "masked",
         STAGES=config.stages,
         num_warps=config.warps,
         maxnreg=MAX_REGISTERS,

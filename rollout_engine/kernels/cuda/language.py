@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
 
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
@@ -38,8 +39,12 @@ if INTERPRETED:
         return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
 
     def dot(a: Block, b: Block, total: Block) -> Block:
-        exact = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64)
-        return total + exact.to(tl.float32)
+        """Like a tensor core, it adds runs of a fixed length, however long the blocks are."""
+        left, right = (widen(x).handle.data.astype("float64") for x in (a, b))
+        sums, run = total.handle.data, 1024 // a.dtype.primitive_bitwidth
+        for k in range(0, len(right), run):
+            sums = sums + (left[:, k : k + run] @ right[k : k + run]).astype("float32")
+        return tl.tensor(TensorHandle(sums, tl.float32), total.type)
 
     def bound(x: Scalar) -> Scalar:
         """Of a loop. Triton 3.6 cannot make an integer of it under NumPy 2.4."""

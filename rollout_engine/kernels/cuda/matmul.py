@@ -96,18 +96,18 @@ def _multiply(
     depth: int,
 ) -> None:
     (values, x_scales), weight, tree = pointers(x), matrix.weight, matrix.tree
-    (rows, inputs), outputs, step = values.shape, matrix.outputs, step_of(weight.dtype)
+    (rows, inputs), outputs = values.shape, matrix.outputs
     if not rows:
         return
     edges, nodes, below = tree.edges, tree.nodes(depth), tree.fanouts[depth:]
-    whole_steps = all(edge % step == 0 for edge in edges)
-    config = Product(
+    product = Product(
         *(row_class(rows), len(weight), inputs, weight.dtype, pointers(y)[0].dtype, matrix.gated),
+        alignment=math.gcd(128, *edges),
         copies=nodes,
         levels=len(below),
-        tma=target.has_tma and whole_steps,
-    ).config("linear", target)
-
+    )
+    config = product.config("linear", target)
+    step = config.step
     tiles = ceil_div(rows, config.rows) * ceil_div(len(weight), config.width)
     programs = min(tiles, max(1, target.multiprocessors * config.programs // nodes))
     target.launch(
@@ -125,7 +125,7 @@ def _multiply(
         ROWS=config.rows,
         WIDTH=config.width,
         STEP=step,
-        LOADS="tma" if config.tma else "whole" if whole_steps else "masked",
+        LOADS="tma" if config.tma else "whole" if product.alignment >= step else "masked",
         STAGES=config.stages,
         num_warps=config.warps,
         maxnreg=MAX_REGISTERS,

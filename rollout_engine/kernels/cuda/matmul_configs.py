@@ -9,13 +9,14 @@ from rollout_engine.kernels.cuda.language import padded
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.layout import ceil_div
 
+_ROW_BYTES = 128
 _LARGEST_ROW_CLASS = 4096
 _REGISTERS_FOR_SUMS = 192 * 256  # three quarters of a multiprocessor's
 
 
 def step_of(dtype: torch.dtype) -> int:
-    """The inputs that one step of the inner loop takes: 128 bytes of each row."""
-    return 128 // dtype.itemsize
+    """The inputs that a short step of the inner loop takes: 128 bytes of each row."""
+    return _ROW_BYTES // dtype.itemsize
 
 
 def row_class(rows: int) -> int:
@@ -27,6 +28,7 @@ def row_class(rows: int) -> int:
 class Config:
     rows: int  # of tokens, in a tile
     width: int  # rows of weights, in a tile
+    step: int  # inputs in one pass of the inner loop
     warps: int
     stages: int
     programs: int  # that share a multiprocessor
@@ -43,23 +45,27 @@ class Product:
     dtype: torch.dtype
     result: torch.dtype
     gated: bool
+    alignment: int  # the power of two, up to 128, that divides the edges of all its leaves
     copies: int = 1  # of the tiles, for the nodes of a tree or for experts
     levels: int = 0  # of the tree that one program adds
-    tma: bool = False  # whether it can use TMA
+    gathers: bool = False  # its rows come from a list, which TMA cannot follow
 
     def config(self, kernel: str, target: Target) -> Config:
         configs = (self._config(target, *tile) for tile in self._tiles(target))
         return target.choose(f"{kernel} {self}", list(dict.fromkeys(configs)))
 
-    def _tiles(self, target: Target) -> list[tuple[int, int, bool]]:
-        """Rows of tokens, rows of weights, and whether to use TMA. The first should be fastest."""
-        rows, tma = self.rows, self.tma
+    def _tiles(self, target: Target) -> list[tuple[int, int, int, bool]]:
+        """Rows, width, step, and whether to use TMA. The first should be the fastest."""
+        rows, step = self.rows, step_of(self.dtype)
+        tma = target.has_tma and self.alignment >= step and not self.gathers
+        # A longer step has fewer barriers. In FP8, a step must be one block of the scales.
+        long_step = max(self.alignment, step)
         if self.dtype == torch.float32:  # off the tensor cores
-            return [(min(rows, 32), 64, False)]
+            return [(min(rows, 32), 64, step, False)]
         if self.result == fp8.FP8:  # a tile must hold a whole group of results
-            return [(min(rows, 64), fp8.SIDE * (2 if self.gated else 1), tma)]
+            return [(min(rows, 64), fp8.SIDE * (2 if self.gated else 1), step, tma)]
         if rows <= 64:  # bound by memory, where narrow tiles give the most programs
-            return [(rows, 64, tma), (rows, 64, False)]
+            return [(rows, 64, step, tma), (rows, 64, long_step, tma), (rows, 64, long_step, False)]
 
         # FP8 holds a block's sums beside the totals, and mma.sync holds its operands in registers.
         sums = 1 + self.levels + (self.dtype == fp8.FP8)
@@ -67,8 +73,9 @@ class Product:
         room = min(room // sums, target.shared_bytes // 5)
         shapes = [(256, 128), (128, 128), (128, 64), (64, 64)]
         fitting = [(r, w) for r, w in shapes if r <= rows and r * w <= room]
-        fitting.sort(key=lambda tile: self._cost(target, *tile))
-        return [(*tile, tma) for tile in fitting[:2]]
+        best, *others = sorted(fitting, key=lambda tile: self._cost(target, *tile))
+        tiles = [(*tile, step, tma) for tile in (best, *others[:1])]
+        return [*tiles, (*best, long_step, tma)] if tma and sum(best) <= 256 else tiles
 
     def _count(self, rows: int, width: int) -> int:
         return ceil_div(self.rows, rows) * ceil_div(self.height, width) * self.copies
@@ -78,7 +85,7 @@ class Product:
         waves = ceil_div(self._count(rows, width), target.multiprocessors)
         return waves * (rows * width + 32 * (rows + width))
 
-    def _config(self, target: Target, rows: int, width: int, tma: bool) -> Config:
+    def _config(self, target: Target, rows: int, width: int, step: int, tma: bool) -> Config:
         warps = 8 if rows * width * (1 + self.levels) > 64 * 128 or width > 128 else 4
         # Small tiles that outnumber the multiprocessors share them, so that one loads while another
         # stores. Otherwise a program has all the shared memory, to keep more loads in flight.
@@ -86,9 +93,10 @@ class Product:
         if warps == 4:
             programs = min(ceil_div(self._count(rows, width), target.multiprocessors), 3)
         staging = min(rows * width * 4, 32 << 10)  # results are transposed on their way out
-        stage = (rows + width) * (128 + 8 * (self.dtype == fp8.FP8))  # with FP8's scales
+        scales = 8 if self.dtype == fp8.FP8 else 0
+        stage = (rows + width) * (step * self.dtype.itemsize + scales)
         while programs > 1 and programs * (4 * stage + staging + 2048) > target.shared_bytes:
             programs -= 1
         stages = (target.shared_bytes // programs - staging - 2048) // stage
         stages += target.capability[0] not in (9, 10)  # mma.sync has one stage in registers
-        return Config(rows, width, warps, min(max(stages, 2), 8), programs, tma)
+        return Config(rows, width, step, warps, min(max(stages, 2), 8), programs, tma)

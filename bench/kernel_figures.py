@@ -1,0 +1,82 @@
+"""Static figures of a layer's kernels: `python -m bench.kernel_figures [--arch 90] [MODEL ...]`.
+
+They come from the compiled code and its launches. Nothing runs, so they are not speeds.
+"""
+
+import argparse
+from types import SimpleNamespace
+from typing import cast
+
+import torch
+
+from bench.machine_code import SHARED_BYTES, Compiler, Launch
+from bench.shapes import SHAPES
+from rollout_engine.kernels.cuda.cache import CacheOptions
+from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.layout import pages_for
+from rollout_engine.kernels.peers import Peers
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.spec import ModelSpec
+from rollout_engine.selftest.attention_checks import sequence_layout
+
+_CONTEXT = 8192
+
+
+class OneLayer:
+    def __init__(
+        self, compiler: Compiler, spec: ModelSpec, dtype: torch.dtype, batch_invariant: bool = True
+    ) -> None:
+        """FP8 weights come with an FP8 cache."""
+        self._compiler = compiler
+        self.kernels = CudaKernels(compiler, dtype, CacheOptions(dtype, 16384, batch_invariant))
+        peers = None
+        if spec.part_of:
+            peers = SimpleNamespace(ranks=spec.part_of.ranks, all_gather=print, all_to_all=print)
+        self.model = Decoder(spec, self.kernels, dtype, not peers, cast(Peers | None, peers))
+        if spec.qkv_bias:
+            self.model.layers[0].qkv.write_bias(0, torch.zeros(1))
+        rotary = spec.rope.table(_CONTEXT)
+        self.cache = self.kernels.new_cache(spec.cache_shape, pages_for(_CONTEXT), rotary)
+
+    def step(self, rows: int) -> list[Launch]:
+        """Of the rows that end a sequence of at least 2,048 tokens, with the head last."""
+        first, end = len(self._compiler.launches), max(rows, 2048)
+        self.cache.plan(sequence_layout(range(pages_for(_CONTEXT)), end - rows, end))
+        tokens = torch.zeros(rows, dtype=torch.int32)
+        self.model.logits(self.model.forward(tokens, self.cache, self.model.new_routes(rows))[:256])
+        return self._compiler.launches[first:]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(SHAPES))
+    parser.add_argument("--arch", type=int, default=90, choices=SHARED_BYTES)
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 256, 8192])
+    args = parser.parse_args()
+    if unknown := set(args.models) - set(SHAPES):
+        parser.error(f"no shapes for {', '.join(sorted(unknown))}; there are {', '.join(SHAPES)}")
+    compiler = Compiler(args.arch)
+    for name in args.models or ["qwen3-8b", "qwen2.5-1.5b"]:
+        layer = OneLayer(compiler, SHAPES[name], torch.bfloat16)
+        for rows in args.rows:
+            print(f"\n{name}, {rows} rows, sm_{args.arch}")
+            print(f"{'kernel':<16}programs  waves  registers  spilled  shared  inner loop")
+            for launch in layer.step(rows):
+                print(_line(launch, args.arch, compiler.multiprocessors))
+
+
+def _line(launch: Launch, arch: int, multiprocessors: int) -> str:
+    binary = launch.binary
+    waves = launch.programs / (binary.resident(arch) * multiprocessors)
+    line = f"{binary.kernel:<16}{launch.programs:>8}{waves:>7.2f}{binary.registers:>11}"
+    line += f"{binary.spilled:>9}{binary.shared >> 10:>7}K"
+    if loop := binary.loop:
+        sizes = ("ROWS", "WIDTH", "STEP") if "ROWS" in launch.constants else ("QUERIES", "KEYS")
+        tile = "x".join(str(launch.constants.get(size)) for size in sizes)
+        line += f"  {tile}: {loop.instructions} instructions, {loop.barriers} barriers, "
+        line += f"{loop.multiplies} {binary.multiplies[0].split('.')[0]}{', TMA' * binary.tma}"
+    return line
+
+
+if __name__ == "__main__":
+    main()
