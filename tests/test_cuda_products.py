@@ -38,11 +38,10 @@ def test_the_sum_is_the_trees():
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
 def test_every_candidate_has_the_same_bits_with_and_without_tma(monkeypatch, capability):
-    """Each program takes several tiles, in more than one band of rows."""
     monkeypatch.setattr(Interpreter, "capability", capability)
-    kernels, tree = SUBJECT.kernels(torch.float16), SumTree.with_leaves(4, 640, 128)
-    weight, x = randn(130, 640).half(), randn(1100, 640, seed=1).half()
-    matrix = kernels.new_matrix([130], 640, torch.float16, tree=tree)
+    kernels, tree = SUBJECT.kernels(torch.float16), SumTree.with_leaves(4, 512, 128)
+    weight, x = randn(70, 512).half(), randn(130, 512, seed=1).half()
+    matrix = kernels.new_matrix([70], 512, torch.float16, tree=tree)
     matrix.write_rows(0, weight)
     results = []
     for index in range(3):
@@ -53,6 +52,12 @@ def test_every_candidate_has_the_same_bits_with_and_without_tma(monkeypatch, cap
         assert kernels.linear(x[:3], matrix).equal(results[-1][:3])
     assert all(result.equal(results[0]) for result in results)
     torch.testing.assert_close(results[0], x.float() @ weight.float().T, rtol=0, atol=1e-4)
+
+
+def test_a_program_takes_many_tiles_in_several_bands_of_rows():
+    kernels, weight, x = SUBJECT.kernels(torch.float32), randn(70, 5), randn(32 * 9 + 3, 5, seed=1)
+    y = kernels.linear(x, filled_matrix(kernels, weight, None, False))
+    torch.testing.assert_close(y, x @ weight.T)
 
 
 def test_a_gated_matrix_whose_halves_end_inside_a_run_of_eight():

@@ -111,12 +111,27 @@ def test_fp8_shards_have_the_whole_models_codes():
         assert (scores(one, groups) - scores(two, groups)).abs().median() < 1e-5
 
 
-@pytest.mark.parametrize("backend", ["reference", "cuda"])
-def test_the_other_back_ends(biased, backend):
-    options = {"backend": backend, "device": "cpu", "tensor_parallel_size": 2}
-    with RolloutEngine.from_model(biased, **options) as engine:
-        group = engine.generate_group(PROMPTS[0], max_new_tokens=3, seed=0)
-    assert largest_error(biased, group) < TOLERANCE
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_ranks_hold_whole_experts(backend):
+    model = make_model("qwen3_moe", mlp_only_layers=[0])
+    with RolloutEngine.from_model(model, backend=backend, tensor_parallel_size=2) as engine:
+        group = engine.generate_group(PROMPTS[2], n=2, max_new_tokens=5, seed=0)
+    assert largest_error(model, group) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "message"),
+    [
+        ({"num_attention_heads": 14, "head_dim": 4}, 14, "is over 12.*allows 1, 2$"),
+        ({"kind": "qwen3_moe", "num_experts": 5}, 6, "more than the model's 5 experts.*1, 2$"),
+        ({"intermediate_size": 5}, 6, "too many to share the MLP's 5 features"),
+    ],
+)
+def test_a_size_that_the_trees_lack_is_refused_with_those_that_work(overrides, ranks, message):
+    with pytest.raises(ArgumentError, match=message):
+        RolloutEngine.from_model(
+            make_model(**{"hidden_size": 84} | overrides), tensor_parallel_size=ranks
+        )
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree, summed
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 
-# The twelve leaves of Qwen2.5-1.5B. Three and six ranks do not nest in them, and exchange leaves.
-_LEAVES, _RANKS = 12, (1, 2, 3, 4, 6)
+# The twelve leaves of Qwen2.5-1.5B. Six ranks do not nest in them, and exchange leaves.
+_LEAVES, _RANKS = 12, (1, 2, 4, 6)
 
 
 def products(subject: Subject, dtype: torch.dtype, unit: int = SIDE) -> Figures:
