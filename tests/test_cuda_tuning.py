@@ -177,6 +177,7 @@ FAULTS = [
     ("attention", cuda_cache.CudaCache, "attention", in_a_window, WRONG),
     ("attention", cuda_cache, "store_keys_and_values", storing_only_a_prefill, VARYING),
     ("attention", cuda_cache.CudaCache, "copy_pages", lambda *_: None, VARYING),
+    ("attention", cuda_cache.CudaCache, "move_keys", lambda *_: None, f"{WRONG}.* moved keys"),
     ("the sampler", CudaKernels, "sample", with_other_noise, WRONG),
     ("the FP8 quantiser", row_probes, "quantise", lambda f, t, x, _: f(t, x, GROUPS), WRONG),
 ]

@@ -1,13 +1,14 @@
 """Probes attention on one sequence: whole, in chunks, in decode, and as a group's shared prompt."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.fp8 import Operand, unquantised_dtype
+from rollout_engine.kernels.fp8 import FP8, Operand, unquantised_dtype
 from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Ints, Layout, pages_for
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels
 from rollout_engine.kernels.reference import rotate, split_heads
@@ -19,6 +20,7 @@ from rollout_engine.runner.tuning.sums import RandomSums, SumsShape
 from rollout_engine.runner.tuning.tolerances import Expected, sum_error
 
 _MOST_DECODED_ROWS = 256
+_MOST_DISPLACED_ROWS = 40  # at small positions, the rotary table's rounded angles still add up
 _GROUP = 8  # rollouts of one prompt
 
 
@@ -54,6 +56,7 @@ class AttentionProbe(Probe):
             yield self._rewriting(f"a decode step of {rows}", self._decode(rows, group=1))
             if rows > 1:
                 yield self._rewriting(f"{rows} rows on shared prompts", self._decode(rows, _GROUP))
+        yield from self._displaced(min(length // 3, _MOST_DISPLACED_ROWS))
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
         shape, kv_dtype = self._shape, self.kernels.kv_dtype
@@ -89,6 +92,24 @@ class AttentionProbe(Probe):
         spare.slots[: len(layout.slots)] = layout.slots
         self._attend(torch.full_like(self._qkv.totals, torch.nan), spare)
         return self._batch(description, layout)
+
+    def _displaced(self, count: int) -> Iterator[Batch]:
+        """The first rows, `count` positions later: by a shift, and then on keys that were moved."""
+        rows, own = torch.arange(count, device=self.device), self._chunk(0, count)
+        later = self._chunk(count, 2 * count, sequence=-1)  # whose keys nothing reads
+        run = partial(self._attend, self._qkv.totals[rows])
+
+        segments = np.array([(0, 0, count, 0, count, 0)], SEGMENT)
+        distances = np.full(count, count, np.int32)
+        shifted = replace(later, pages=own.pages, segments=segments, shifts=distances)
+        yield Batch("rows with a shift", rows, partial(run, shifted), invariant=False)
+
+        if self.kernels.kv_dtype != FP8:  # where a key that moves is quantised twice
+            moved = self._chunk(0, count, sequence=1)
+            self._cache.move_keys(np.stack([own.slots, moved.slots, distances], axis=1))
+            segments = np.array([(0, count, count, 0, count, NO_SHIFT)], SEGMENT)
+            layout = replace(later, pages=moved.pages, segments=segments)
+            yield Batch("rows on moved keys", rows, partial(run, layout), invariant=False)
 
     def _attend(self, qkv: Sums, layout: Layout) -> Sequence[Operand]:
         self._cache.plan(layout)

@@ -26,7 +26,8 @@ class Sizes:
         # Launchers class their batches by powers of two. Each class gets a ragged and a full one.
         full = [1 << power for power in range(4, 13)]
         batches = sorted([1, *full, *(rows * 3 // 4 - 1 for rows in full)])
-        return cls(distinct_rows=61, batches=tuple(batches), context=2200, sequences=16)
+        # The context is long enough for a prefill to take attention's widest tiles.
+        return cls(distinct_rows=61, batches=tuple(batches), context=2400, sequences=16)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Batch:
     description: str
     rows: Tensor  # which of the probe's rows it holds
     run: Callable[[], Sequence[Operand]]  # can be repeated. A result has a row for each of `rows`
+    invariant: bool = True  # whether they should get the bits that they had in the first batch
 
 
 def batch_of(rows: Tensor, kernel: Callable[[], Operand]) -> Batch:

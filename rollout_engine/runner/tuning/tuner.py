@@ -154,13 +154,13 @@ class Tuner:
 
     def _examine(self, probe: Probe) -> float:
         """Returns the largest error."""
-        first: Sequence[Operand] | None = None
+        first: Sequence[Operand] = ()
         worst = 0.0
         for batch in probe.batches():
             results = self._run(batch)
-            if first is None or not self._batch_invariant:
+            if not (first and batch.invariant and self._batch_invariant):
                 worst = max(worst, _compare_with_reference(probe, batch, results))
-                first = results
+                first = first or results
             elif not same_bits(results, rows_of(first, batch.rows)):
                 raise _FaultError(
                     f"it is not batch-invariant, since rows get other bits in {batch.description}"
