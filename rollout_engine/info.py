@@ -10,12 +10,15 @@ from rollout_engine.config import EngineConfig
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.cpu import describe
 from rollout_engine.runner.backends import choose_backend
+from rollout_engine.runner.tuning.driver import driver_version
 
 
 def system_info() -> dict[str, str]:
     libraries = ("torch", "transformers", "numpy")
     backend, device = choose_backend(EngineConfig())
-    gpu = {"gpu": torch.cuda.get_device_name(device)} if backend == "cuda" else {}
+    gpu = {}
+    if backend == "cuda":
+        gpu = {"gpu": torch.cuda.get_device_name(device), "driver": driver_version()}
     return {
         "rollout_engine": rollout_engine.__version__,
         "backend": backend,

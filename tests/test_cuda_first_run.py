@@ -18,6 +18,7 @@ from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.runner.backends import open_backend, open_kernels
 from rollout_engine.runner.tuning import cache, first_run
+from rollout_engine.runner.tuning.driver import driver_version
 from rollout_engine.training import exact_logprobs
 
 CHOICES = {"linear of 16 rows": "Config(stages=4)"}
@@ -94,10 +95,19 @@ def test_a_result_serves_only_what_it_was_found_for(start, runs, monkeypatch):
         (triton, "__version__", "9.0.0"),
         (Interpreter, "capability", (8, 0)),
         (cache, "_source_digest", lambda: "edited"),
+        (cache, "driver_version", lambda: "999.1"),
     ):
         monkeypatch.setattr(owner, name, value)
         start()
-    assert len(runs) == 9
+    assert len(runs) == 10
+
+
+def test_the_version_of_the_driver(tmp_path):
+    assert driver_version(tmp_path) == "unknown"
+    path = tmp_path / "proc/driver/nvidia/version"
+    path.parent.mkdir(parents=True)
+    path.write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.86.15\nGCC version: 12.3")
+    assert driver_version(tmp_path) == "570.86.15"
 
 
 def test_the_context_and_the_rotary_table_do_not_matter(model):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from test_cuda_flashinfer import wrappers_made  # noqa: F401
 
 from rollout_engine import EngineConfig, KernelError
 from rollout_engine.distributed.sharding import Shard
@@ -32,7 +33,7 @@ from rollout_engine.runner.tuning.tolerances import Expected
 
 BF16 = torch.bfloat16
 ROPE = Rope(1 / 1000 ** (torch.arange(8) / 8), 1.0, 0)
-SIZES = (40, 32, 64, CacheShape(2, 4, 2, 16), (None, None), 64, ROPE, 1e-6)
+SIZES = (40, 32, 64, CacheShape(2, 4, 1, 16), (None, None), 64, ROPE, 1e-6)
 DENSE = ModelSpec(*SIZES, head_norm=True, qkv_bias=True, output_bias=True, mlp_bias=False)
 MIXED = replace(DENSE, experts=Experts((1,), 4, 2, 16, True))
 
@@ -211,6 +212,14 @@ def test_without_the_one_rule_only_the_reference_counts(monkeypatch, run_probes)
     spoil(monkeypatch, CudaKernels, "linear_parts", partial(off_in_three_rows, 1.1))
     with pytest.raises(KernelError, match=f"{WRONG}.* a batch of 3"):
         probe()
+
+
+def test_flashinfer_is_probed_where_it_would_serve(run_probes, wrappers_made):  # noqa: F811
+    rope = replace(ROPE, frequencies=ROPE.frequencies.repeat(4))
+    spec = replace(DENSE, cache_shape=CacheShape(2, 2, 1, 64), rope=rope)
+    assert not run_probes(["FlashInfer"], spec).errors
+    assert run_probes(["FlashInfer"], spec, batch_invariant=False).errors
+    assert set(wrappers_made) == {"paged", "cascade"}
 
 
 def test_running_out_of_memory_is_no_fault_of_a_kernel(monkeypatch, run_probes):

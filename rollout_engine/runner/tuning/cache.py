@@ -7,7 +7,6 @@ have both found valid choices.
 import hashlib
 import json
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -19,6 +18,7 @@ import triton
 from rollout_engine import kernels
 from rollout_engine.files import replacement
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.runner.tuning.driver import driver_version
 
 FOLDER_VARIABLE = "ROLLOUT_ENGINE_CACHE_DIR"
 FORMAT_VERSION = 1
@@ -34,7 +34,8 @@ def key_for(target: Target, model: str) -> dict[str, str]:
         "gpu": torch.cuda.get_device_name(target.device) if on_gpu else "interpreter",
         "capability": "{}.{}".format(*target.capability),
         "multiprocessors": str(target.multiprocessors),
-        "driver": _driver_version() if on_gpu else "none",
+        "driver": driver_version(),
+        "cuda": _cuda_version() if on_gpu else "none",
         "triton": triton.__version__,
         "torch": str(torch.__version__),
         "source": _source_digest(),
@@ -84,11 +85,8 @@ def _source_digest() -> str:
     return _digest([path.read_text(encoding="utf-8") for path in files])
 
 
-def _driver_version() -> str:
-    """The version of CUDA that it supports, then its own where the system shows that."""
+def _cuda_version() -> str:
+    """The newest that the driver supports."""
     from cuda.bindings import driver
 
-    versions = [str(driver.cuDriverGetVersion()[1])]
-    with suppress(OSError):
-        versions += re.findall(r"\d+\.[\d.]+", Path("/proc/driver/nvidia/version").read_text())[:1]
-    return " ".join(versions)
+    return str(driver.cuDriverGetVersion()[1])
