@@ -117,9 +117,7 @@ class CudaCache:
         self, layer: int, qkv: Tensor | PartialSums, window: int | None, norm: HeadNorm | None
     ) -> Operand:
         target, plan, pages, levels = self._target, self._plan, self.pool[layer], self._levels
-        queries = store_keys_and_values(
-            target, qkv, plan.rows, self._rotary, pages, norm, may_shift=levels is None
-        )
+        queries = store_keys_and_values(target, qkv, plan.rows, self._rotary, pages, norm)
         heads, head_dim, dtype = self._shape.heads, self._shape.head_dim, self._output_dtype
         if levels or not can_quantise(heads, head_dim):
             dtype = unquantised_dtype(dtype)  # the product will quantise it

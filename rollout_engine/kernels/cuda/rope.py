@@ -38,7 +38,7 @@ class Queries(NamedTuple):
     """Each is [rows, heads, head_dim]."""
 
     rotated: Tensor  # to each row's position, and rounded for the product with the keys
-    unrotated: Tensor | None  # in fp32, and written only for rows that read with a shift
+    unrotated: Tensor  # in fp32, and written only for rows that read with a shift
 
 
 def store_keys_and_values(
@@ -48,7 +48,6 @@ def store_keys_and_values(
     rotary: Tensor,
     pages: Tensor,
     norm: HeadNorm | None,
-    may_shift: bool,
 ) -> Queries:
     """`pages` is a layer's [pages, *page_shape]."""
     sums = as_partial_sums(qkv)
@@ -58,7 +57,7 @@ def store_keys_and_values(
     shape = (count, heads, head_dim)
     queries = Queries(
         target.empty(shape, unquantised_dtype(pages.dtype)),
-        target.empty(shape, torch.float32) if may_shift else None,
+        target.empty(shape, torch.float32),
     )
     norms = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
     target.launch(
@@ -172,9 +171,8 @@ def _store(
         high = tl.where(is_value, high, high * scale * tl.load(weight + HALF, inside, 0.0))
 
     query = (row * HEADS + head) * 2 * HALF + column
-    if unrotated is not None:
-        shifted = tl.load(rows + row * ROW_WORDS + SHIFTED, real, 0) != 0
-        _store_heads(unrotated + query, inside & is_query & shifted, low, high, HALF)
+    shifted = tl.load(rows + row * ROW_WORDS + SHIFTED, real, 0) != 0
+    _store_heads(unrotated + query, inside & is_query & shifted, low, high, HALF)
     angles = rotary + position * 2 * HALF + column
     cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HALF, inside, 0.0)
     rotated_low, rotated_high = low * cos - high * sin, high * cos + low * sin
