@@ -93,28 +93,33 @@ def supervise(monkeypatch, tmp_path):
 
 
 def test_a_hang_starves_neither_its_stage_nor_a_later_one(supervise):
-    names = {Stage.SETUP: ["hang", "next", "crash", "after"], Stage.BITS: ["later"]}
+    first = ["hang", "next", "crash", "after", "hang-too", "unstarted"]
+    names = {Stage.SETUP: first, Stage.BITS: ["later"]}
     entries = [Entry(name, stage, None) for stage in names for name in names[stage]]
-    outcomes = supervise(entries, seconds=5)
+    outcomes = supervise(entries, seconds=8)
     assert [(outcome["name"], outcome["status"]) for outcome in outcomes] == [
         ("hang", "timed out"),
         ("next", "passed"),
         ("crash", "failed"),
         ("after", "passed"),
+        ("hang-too", "timed out"),
         ("later", "passed"),
-        ("hang", "timed out"),  # its second try had the time that was left
+        # The time that is left goes to what is unfinished.
+        ("unstarted", "passed"),
+        ("hang", "timed out"),
+        ("hang-too", "timed out"),
     ]
-    hang, *_, after, later, _ = outcomes
+    hang, _, _, after, _, later, *_ = outcomes
     assert 'File "<string>", line 10' in hang["error"]
     assert after["figures"]["pid"] != later["figures"]["pid"]
     child = hang["figures"]["child"]
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
 
 
-def test_what_a_stage_had_no_time_for_runs_at_the_end(supervise):
+def test_a_slow_build_leaves_the_first_stage_some_time(supervise):
     entries = [Entry("first", Stage.SETUP, None), Entry("later", Stage.BITS, None)]
     outcomes = supervisor.Supervisor(CPU, 1, "").run(entries, seconds=100, spent=60)
-    assert [o["name"] for o in outcomes if o["status"] == "passed"] == ["later", "first"]
+    assert [o["name"] for o in outcomes if o["status"] == "passed"] == ["first", "later"]
 
 
 def test_checks_share_the_device_and_measurements_have_it_alone(supervise):
@@ -144,6 +149,13 @@ def test_what_a_report_counts_as_passed(check, measurement, passed):
     written = report.as_json(0)
     assert written["passed"] == passed
     assert written["counts"] == {"checks": {check: 1}, "measurements": {measurement: 1}}
+
+
+def test_a_second_try_keeps_what_only_the_first_measured():
+    report = Report(CPU, [Entry("speed/a", Stage.BITS, None)], 0)
+    for figures in ({"cold": 9, "ms": {"1": 1, "2": 2}}, {"ms": {"1": 3}}):
+        report.add({"name": "speed/a", "status": "timed out", "figures": figures})
+    assert report.as_json(0)["checks"][0]["figures"] == {"cold": 9, "ms": {"1": 3, "2": 2}}
 
 
 def test_a_target_is_met_only_if_every_case_was_measured_and_meets_it():

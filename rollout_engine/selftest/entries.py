@@ -19,10 +19,10 @@ UNFINISHED = ("not run", "running", "timed out")
 class Stage(Enum):
     """In their order, with their seconds out of nine minutes. Later stages share what one saves."""
 
-    SETUP = "setup", 120
-    BITS = "bits", 140
-    KERNELS = "kernel speed", 110
-    MODELS = "model speed", 110
+    SETUP = "setup", 150
+    BITS = "bits", 130
+    KERNELS = "kernel speed", 100
+    MODELS = "model speed", 100
     TOOLS = "tools", 60
 
     def __init__(self, label: str, seconds: float) -> None:

@@ -23,10 +23,11 @@ class Report:
         }
 
     def add(self, outcome: Outcome) -> None:
-        """A second try keeps the figures of the first until it has its own."""
-        earlier = self._outcomes[outcome["name"]]
-        kept = {"figures": earlier["figures"]} if "figures" in earlier else {}
-        self._outcomes[outcome["name"]] = kept | outcome
+        """A second try keeps those figures of the first that it does not replace."""
+        earlier = self._outcomes[outcome["name"]].get("figures", {})
+        figures = _merged(earlier, outcome.get("figures", {}))
+        has_figures = figures or outcome["status"] == "passed"
+        self._outcomes[outcome["name"]] = outcome | ({"figures": figures} if has_figures else {})
 
     @property
     def passed(self) -> bool:
@@ -76,3 +77,9 @@ def line(outcome: Outcome) -> str:
     return (
         f"{outcome['status']:<10}{outcome['name']:<38}{outcome['seconds']:6.1f} s  {cause}".rstrip()
     )
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {name: _merged(old.get(name), value) for name, value in new.items()}

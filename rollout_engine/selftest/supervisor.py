@@ -22,7 +22,7 @@ from rollout_engine.selftest.entries import UNFINISHED, Entry, Outcome, Stage
 from rollout_engine.selftest.subject import Subject
 
 _WORKER = (sys.executable, "-m", "rollout_engine.selftest.worker")
-_LONGEST_SHARE = 2 / 3  # of a stage's time, for one entry while others wait for it
+_LONGEST_SHARE = 3 / 4  # of a stage's time, for one entry while others wait for it
 
 
 class Supervisor:
@@ -44,7 +44,9 @@ class Supervisor:
                 stages = [stage for stage in Stage if any(e.stage is stage for e in left.values())]
                 for index, stage in enumerate(stages):
                     share = stage.seconds / sum(later.seconds for later in stages[index:])
-                    budget = share * (deadline - time.monotonic() + spent) - spent
+                    remaining = deadline - time.monotonic()
+                    # After a slow build, the first stage still gets some of what remains.
+                    budget = max(share * (remaining + spent) - spent, share * remaining / 2)
                     spent = 0
                     own = [entry for entry in left.values() if entry.stage is stage]
                     for outcome in self._run_stage(own, budget):
