@@ -35,8 +35,8 @@ DTYPES = ("float32", "bfloat16", "float16", "fp8")
 class EngineConfig(Checked):
     """How an engine runs.
 
-    Only the device, the back end, the types, `max_model_len`, `tensor_parallel_size` and
-    `batch_invariant` change a result. None asks for the default that docs/api.md states.
+    Only the device, the back end, the types, `max_model_len`, `batch_invariant` and, on the CPU,
+    `tensor_parallel_size` change a result. None asks for the default that docs/api.md states.
     """
 
     device: str = "auto"
