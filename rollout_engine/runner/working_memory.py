@@ -12,7 +12,7 @@ from rollout_engine.runner.sizing import context_length
 _SMALL_STEP_ROWS, _PARTS_IN_SMALL_STEPS, _PARTS_IN_LARGE_STEPS = 128, 12, 3
 
 # These are estimates of memory that torch's allocator does not see.
-_SLACK_BYTES = 1 << 30  # compiled kernels and graphs, cuBLAS, uploads, and the allocators' rounding
+_SLACK_BYTES = 1 << 30  # compiled kernels, graphs, cuBLAS, small buffers, and allocators' rounding
 _NCCL_BYTES, _NCCL_BYTES_PER_RANK = 512 << 20, 128 << 20
 
 
@@ -43,7 +43,7 @@ def step_bytes(spec: ModelSpec, operand: torch.dtype, ranks: int, rows: int) -> 
         routing = experts + (expert_layers + 1) * chosen
         words = products + exchanged + routing + hidden + queries
         # cuBLAS stores the gate and the up projection before they are multiplied.
-        operands = (2 + chosen) * hidden + queries + 3 * spec.active_features
+        operands = (2 + chosen) * hidden + 2 * queries + 3 * spec.active_features
         return 4 * words + operand.itemsize * operands
 
     small = min(rows, _SMALL_STEP_ROWS) * row_bytes(_PARTS_IN_SMALL_STEPS, gathered=ranks)

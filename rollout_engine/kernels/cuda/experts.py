@@ -315,8 +315,8 @@ def _add_results(
 ) -> None:
     row, node = tl.program_id(0).to(tl.int64), tl.program_id(2)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    terms: tuple[Block, ...] = ()
-    leaves: tuple[Scalar, ...] = ()
+    terms = ()  # type: tuple[Block, ...]
+    leaves = ()  # type: tuple[Scalar, ...]
     for i in tl.static_range(COUNT):
         pair = row * COUNT + i
         # The inverse of `SumTree.edges`, counted from this node's first leaf.
