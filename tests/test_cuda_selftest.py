@@ -85,6 +85,15 @@ def test_every_candidate_has_a_hash_of_its_bits():
     assert cases and all(trial["bits"] for trials in cases.values() for trial in trials)
 
 
+def test_the_first_run_is_cold_even_after_other_entries(monkeypatch):
+    runs, tune = [], engines_first_run.tune
+    monkeypatch.setattr(engines_first_run, "tune", lambda *a, **k: runs.append(1) or tune(*a, **k))
+    for _ in range(2):
+        monkeypatch.setattr(engines_first_run, "_known", {})  # as in a new process
+        assert list(next(first_run.cold_and_warm(SUBJECT, "tiny-qwen2"))) == ["cold_seconds"]
+    assert len(runs) == 2
+
+
 def test_a_failed_probe_leaves_the_canonical_kernels_to_be_measured(monkeypatch):
     def fail(*_):
         raise KernelError("a norm", (), "cpu", "it is wrong")

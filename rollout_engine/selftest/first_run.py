@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
+from uuid import uuid4
 
 import torch
 
@@ -25,6 +26,9 @@ from rollout_engine.selftest.subject import Figures, Subject
 
 if TYPE_CHECKING:
     from rollout_engine.kernels.cuda.target import Target
+
+# The worker sets these. Each has the files that would make a run a warm one.
+_CACHE_VARIABLES = {"TRITON_CACHE_DIR": "*.cubin", "ROLLOUT_ENGINE_CACHE_DIR": "*.json"}
 
 
 def probing(wanted: bool) -> AbstractContextManager[object]:
@@ -56,11 +60,14 @@ def tuned(
 
 def cold_and_warm(subject: Subject, shape: str) -> Iterator[Figures]:
     """Cold means that nothing has been compiled yet, and warm that a new process starts."""
-    compiled = os.environ.get("TRITON_CACHE_DIR")
-    is_cold = compiled and not any(Path(compiled).rglob("*.cubin"))
-    yield {"cold_seconds" if is_cold else "partly_compiled_seconds": _seconds(subject, shape)}
-    command = [sys.executable, "-m", __name__, subject.backend, subject.device, shape]
-    yield {"warm_seconds": float(subprocess.check_output(command).split()[-1])}
+    folders = {variable: os.environ[variable] for variable in _CACHE_VARIABLES}
+    if any(any(Path(folders[name]).rglob(files)) for name, files in _CACHE_VARIABLES.items()):
+        # Other entries have run first. Otherwise, they are spared the work that is done here.
+        folders = {name: os.path.join(folder, uuid4().hex) for name, folder in folders.items()}
+    with mock.patch.dict(os.environ, folders):
+        yield {"cold_seconds": _seconds(subject, shape)}
+        command = [sys.executable, "-m", __name__, subject.backend, subject.device, shape]
+        yield {"warm_seconds": float(subprocess.check_output(command).split()[-1])}
 
 
 def candidates(subject: Subject, shape: str) -> Iterator[Figures]:

@@ -43,7 +43,7 @@ def main(backend: str, device: str, folder: str) -> None:
         entry = entries[name]
         torch.set_num_threads(max(1, usable_cores() // int(processes)))
         # Choices that were timed on a busy GPU must not reach a measurement.
-        os.environ["ROLLOUT_ENGINE_CACHE_DIR"] = os.path.join(folder, "alone" * entry.alone)
+        os.environ["ROLLOUT_ENGINE_CACHE_DIR"] = os.path.join(folder, f"alone-{entry.alone}")
         for message in run(subject, entry):
             print(json.dumps(message), file=results, flush=True)
 
