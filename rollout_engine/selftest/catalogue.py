@@ -61,6 +61,7 @@ def checks(subject: Subject) -> dict[str, Check]:
         found["kernels/fp8/training"] = fp8.training_products
         if subject.backend == "cuda":
             found["kernels/fp8/fused"] = fp8.fused_quantisers
+            found["kernels/fp8/attention"] = attention.however_quantised
     for dtype in (*_DTYPES, FP8) if subject.has_fp8 else _DTYPES:
         found[f"kernels/moves/{dtype_name(dtype)}"] = partial(attention.moved_keys, dtype=dtype)
     found["kernels/sampler/distinct"] = partial(sampling.sampler, tied=False)
