@@ -11,7 +11,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -50,8 +50,13 @@ class Binary:
     multiplies: tuple[str, ...]  # tensor-core instructions, without the size of their tile
     tma: bool
     pipelined: bool
-    loop: Loop | None
     sums: tuple[str, ...]  # how each floating-point sum is laid out over threads and warps
+    cubin: bytes
+
+    @cached_property
+    def loop(self) -> Loop | None:
+        """Disassembling takes about as long as compiling, so it waits until someone asks."""
+        return inner_loop(_dump(self.cubin, "-sass")) if self.multiplies else None
 
     def resident(self, arch: int) -> int:
         """How many programs fit on a multiprocessor."""
@@ -99,7 +104,7 @@ def _describe(built: Any) -> Binary:
     ptx = built.asm["ptx"]
     found = re.findall(r"\b(wgmma|mma)\.(?:mma_async\.)?sync\.aligned\.m\d+n\d+(k\d+\S*)", ptx)
     multiplies = {".".join(parts) for parts in found} | set(re.findall(r"tcgen05\.mma", ptx))
-    usage = dict(re.findall(r"(\w+):(\d+)", _dump(built, "-res-usage")))
+    usage = dict(re.findall(r"(\w+):(\d+)", _dump(built.asm["cubin"], "-res-usage")))
     return Binary(
         kernel=built.name,
         warps=built.metadata.num_warps,
@@ -109,16 +114,16 @@ def _describe(built: Any) -> Binary:
         multiplies=tuple(sorted(multiplies)),
         tma="cp.async.bulk.tensor" in ptx,
         pipelined="cp.async" in ptx,
-        loop=inner_loop(_dump(built, "-sass")) if multiplies else None,
         sums=sum_layouts(built.asm["ttgir"]),
+        cubin=built.asm["cubin"],
     )
 
 
-def _dump(built: Any, what: str) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(built.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, what, cubin.name]
+def _dump(cubin: bytes, what: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, what, file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 

@@ -26,6 +26,7 @@ UNUSUAL = {
     "odd": replace(one_layer(301, 60, 77, 6, 2, 10), head_norm=True, qkv_bias=True),
     "widest": replace(one_layer(1000, 256, 256, 32, 1, 256), head_norm=True),
 }
+EXAMINED = ("qwen3-8b", "qwen2.5-1.5b", "qwen3-30b-a3b")  # their inner loops are counted
 EVERY_CLASS, SOME_CLASSES = (1, 32, 64, 128, 256, 512, 1024, 2048, 8192), (1, 256, 8192)
 
 
@@ -73,5 +74,9 @@ if __name__ == "__main__":
         name, dtype, way = [*case.split(":"), None][:3]
         for rows, launch in launches(compiler, name, named_dtype(dtype), way):
             about = {"model": name, "dtype": dtype, "way": way, "rows": rows}
-            sizes = {"programs": launch.programs, "resident": launch.binary.resident(arch)}
-            print(json.dumps(about | sizes | asdict(launch.binary) | launch.constants))
+            binary = launch.binary
+            figures = {k: v for k, v in vars(binary).items() if k not in ("cubin", "loop")}
+            figures |= {"programs": launch.programs, "resident": binary.resident(arch)}
+            examined = arch == 90 and name in EXAMINED and rows in SOME_CLASSES
+            loop = binary.loop if examined or (binary.spilled and arch in (80, 90)) else None
+            print(json.dumps(about | figures | launch.constants | {"loop": loop and asdict(loop)}))

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from compile_kernels import EXAMINED, SOME_CLASSES
 
 import rollout_engine
 from bench.machine_code import MULTIPROCESSORS, SHARED_BYTES, Loop, inner_loop, sum_layouts
@@ -109,12 +110,12 @@ def test_a_softmax_sum_stays_inside_a_warp_in_both_tiles():
 
 
 def test_hoppers_inner_loops_are_short_and_keep_the_tensor_cores_busy():
-    for launch in launches(90, *PRODUCTS, dtype="bfloat16", model=(*TARGETS, EXPERTS)):
+    for launch in launches(90, *PRODUCTS, dtype="bfloat16", model=EXAMINED, rows=SOME_CLASSES):
         loop = Loop(**launch["loop"])
         assert loop.multiplies >= launch["STEP"] // 16 and not loop.full_waits, launch
         if launch["LOADS"] == "tma":
             assert launch["tma"] and loop.instructions <= 190 and loop.barriers <= 5, launch
-    for launch in launches(90, "_attend", dtype="bfloat16", model=TARGETS):
+    for launch in launches(90, "_attend", dtype="bfloat16", model=EXAMINED, rows=SOME_CLASSES):
         loop = Loop(**launch["loop"])
         assert loop.instructions <= 560 and loop.barriers <= 3, launch
 

@@ -279,8 +279,8 @@ def _grouped_linear(
 
 @triton.jit
 def _sum_of_node(
-    terms: tuple[Block, ...],
-    leaves: tuple[Scalar, ...],
+    terms: "tuple[Block, ...]",  # quoted, or Triton would try to evaluate it
+    leaves: "tuple[Scalar, ...]",
     first_leaf: tl.constexpr,
     FANOUTS: tl.constexpr,
     DEPTH: tl.constexpr,
