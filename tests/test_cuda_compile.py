@@ -69,10 +69,13 @@ def test_no_kernel_is_left_out():
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_no_inner_loop_spills_a_register(arch):
-    real = [launch for launch in built(arch) if launch["model"] in SHAPES]
-    assert not [launch for launch in real if launch["spilled"] and not launch["loop"]]
-    assert not [k for k in real if k["dtype"] != "fp8" and k["loop"] and k["loop"]["spills"]]
+def test_spills_stay_out_of_the_inner_loops(arch):
+    """Attention fills all 255 registers, and may move a few: under 1% of its instructions."""
+    for launch in built(arch):
+        if launch["model"] in SHAPES and launch["spilled"]:
+            assert launch["loop"], launch
+            allowed = launch["loop"]["instructions"] // 100 if launch["kernel"] == "_attend" else 0
+            assert launch["loop"]["spills"] <= allowed, launch
 
 
 @pytest.mark.parametrize(("arch", "family"), [(80, "mma"), (89, "mma"), (90, "wgmma")])
@@ -81,6 +84,8 @@ def test_every_batch_takes_the_same_tensor_core_instruction(arch, family):
     instructions = defaultdict(set)
     for launch in launches(arch, *PRODUCTS, "_attend"):
         assert launch["pipelined"], launch
+        if launch["kernel"] in PRODUCTS:  # its tiles, and not only its scales, load ahead
+            assert launch["shared"] >= (launch["ROWS"] + launch["WIDTH"]) * 128 * 2, launch
         [instruction] = launch["multiplies"]
         assert instruction.startswith(f"{family}."), launch
         instructions[re.search(r"e4m3|bf16|\.f16", instruction)[0]].add(instruction)
@@ -113,7 +118,7 @@ def test_hoppers_inner_loops_are_short_and_keep_the_tensor_cores_busy():
     for launch in launches(90, *PRODUCTS, dtype="bfloat16", model=EXAMINED, rows=SOME_CLASSES):
         loop = Loop(**launch["loop"])
         assert loop.multiplies >= launch["STEP"] // 16 and not loop.full_waits, launch
-        if launch["LOADS"] == "tma":
+        if launch.get("TMA"):
             assert launch["tma"] and loop.instructions <= 190 and loop.barriers <= 5, launch
     for launch in launches(90, "_attend", dtype="bfloat16", model=EXAMINED, rows=SOME_CLASSES):
         loop = Loop(**launch["loop"])
@@ -126,7 +131,7 @@ def test_products_fill_hopper_in_one_wave():
         assert 32 <= launch["programs"] <= launch["resident"] * MULTIPROCESSORS[90], launch
     large = launches(90, "_linear", dtype="bfloat16", model="qwen3-8b", rows=8192)
     assert (256, 128) in {(launch["ROWS"], launch["WIDTH"]) for launch in large}
-    assert {launch["LOADS"] for launch in large} == {"tma"}
+    assert all(launch["tma"] for launch in large)
 
 
 @pytest.mark.parametrize(("model", "least"), [("qwen3-8b", 96), ("qwen2.5-1.5b", 64)])

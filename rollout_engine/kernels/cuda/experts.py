@@ -156,7 +156,7 @@ def _multiply(
         ROWS=config.rows,
         WIDTH=config.width,
         STEP=config.step,
-        LOADS="whole" if product.alignment >= config.step else "masked",
+        ALIGNMENT=min(product.alignment, config.step),
         STAGES=config.stages,
         num_warps=config.warps,
         maxnreg=MAX_REGISTERS,
@@ -253,7 +253,7 @@ def _grouped_linear(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
-    LOADS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     # An expert's tiles run at about the same time, so its weights and its rows stay in L2.
@@ -270,7 +270,8 @@ def _grouped_linear(
             *(total, x, x_scales, 0, pair // PAIRS_OF_INPUT),
             *(weight, scales, scale_rows, 0, weight_row, inputs, start, inputs),
             STEP,
-            LOADS,
+            ALIGNMENT,
+            TMA=False,
         )
     if GATED:
         total = apply_gate(total)

@@ -125,7 +125,8 @@ def _multiply(
         ROWS=config.rows,
         WIDTH=config.width,
         STEP=step,
-        LOADS="tma" if config.tma else "whole" if product.alignment >= step else "masked",
+        ALIGNMENT=min(product.alignment, step),
+        TMA=config.tma,
         STAGES=config.stages,
         num_warps=config.warps,
         maxnreg=MAX_REGISTERS,
@@ -167,7 +168,8 @@ def _linear(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,  # rows of `weight` in a tile
     STEP: tl.constexpr,
-    LOADS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    TMA: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     program, programs, node = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
@@ -198,7 +200,8 @@ def _linear(
             *(weight, scales, scale_rows, first_weight_row, weight_row),
             *(inputs, start + step * STEP, end),
             STEP,
-            LOADS,
+            ALIGNMENT,
+            TMA,
         )
         if step == steps - 1:
             result = total

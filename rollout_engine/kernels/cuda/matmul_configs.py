@@ -1,6 +1,7 @@
 """The tiles that a product may take. None of them changes the order of a sum."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -67,12 +68,14 @@ class Product:
         if rows <= 64:  # bound by memory, where narrow tiles give the most programs
             return [(rows, 64, step, tma), (rows, 64, long_step, tma), (rows, 64, long_step, False)]
 
-        # FP8 holds a block's sums beside the totals, and mma.sync holds its operands in registers.
-        sums = 1 + self.levels + (self.dtype == fp8.FP8)
-        room = _REGISTERS_FOR_SUMS * (3 if target.capability[0] == 9 else 2) // 3
-        room = min(room // sums, target.shared_bytes // 5)
-        shapes = [(256, 128), (128, 128), (128, 64), (64, 64)]
-        fitting = [(r, w) for r, w in shapes if r <= rows and r * w <= room]
+        # FP8 holds a block's sums and scales beside the totals, and mma.sync holds its operands.
+        sums = 1 + self.levels + 2 * (self.dtype == fp8.FP8)
+        room = _REGISTERS_FOR_SUMS * (3 if target.capability[0] == 9 else 2) // 3 // sums
+        fitting = [
+            (r, w)
+            for r, w in ((256, 128), (128, 128), (128, 64), (64, 64))
+            if r <= rows and r * w <= room and self._stages(target, r, w, step, programs=1) >= 3
+        ]
         best, *others = sorted(fitting, key=lambda tile: self._cost(target, *tile))
         tiles = [(*tile, step, tma) for tile in (best, *others[:1])]
         return [*tiles, (*best, long_step, tma)] if tma and sum(best) <= 256 else tiles
@@ -89,14 +92,18 @@ class Product:
         warps = 8 if rows * width * (1 + self.levels) > 64 * 128 or width > 128 else 4
         # Small tiles that outnumber the multiprocessors share them, so that one loads while another
         # stores. Otherwise a program has all the shared memory, to keep more loads in flight.
-        programs = 1
-        if warps == 4:
-            programs = min(ceil_div(self._count(rows, width), target.multiprocessors), 3)
-        staging = min(rows * width * 4, 32 << 10)  # results are transposed on their way out
+        most = min(ceil_div(self._count(rows, width), target.multiprocessors), 3)
+        stages = partial(self._stages, target, rows, width, step)
+        programs = next((n for n in range(most, 1, -1) if warps == 4 and stages(n) >= 4), 1)
+        return Config(rows, width, step, warps, min(max(stages(programs), 2), 8), programs, tma)
+
+    def _stages(self, target: Target, rows: int, width: int, step: int, programs: int) -> int:
+        """How many steps' loads fit in a program's share of the shared memory."""
+        generation = target.capability[0]
+        # Results are transposed there on their way out, in pieces whose size the compiler picks.
+        results = rows * width // (2 if self.gated else 1) * max(self.result.itemsize, 2)
+        results = min(results, 32 << 10 if generation == 9 else 64 << 10)
         scales = 8 if self.dtype == fp8.FP8 else 0
         stage = (rows + width) * (step * self.dtype.itemsize + scales)
-        while programs > 1 and programs * (4 * stage + staging + 2048) > target.shared_bytes:
-            programs -= 1
-        stages = (target.shared_bytes // programs - staging - 2048) // stage
-        stages += target.capability[0] not in (9, 10)  # mma.sync has one stage in registers
-        return Config(rows, width, step, warps, min(max(stages, 2), 8), programs, tma)
+        in_registers = generation not in (9, 10)  # mma.sync holds one stage there
+        return (target.shared_bytes // programs - results - 2048) // stage + in_registers

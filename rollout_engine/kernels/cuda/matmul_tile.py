@@ -45,19 +45,18 @@ def _load_block(
     end: Scalar,
     inputs: Scalar,
     STEP: tl.constexpr,
-    LOADS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> Block:
     """[rows, STEP] from input `start` on, with zeros from `end` on."""
-    if LOADS == "tma":  # the copy engine fills whatever lies outside the matrix with zeros
+    if TMA:  # the copy engine fills whatever lies outside the matrix with zeros
         block = matrix.load([first_row, tl.where(start < end, start, inputs)])
     else:
+        # Rounding changes nothing, but shows the compiler that it may load whole vectors.
+        start, end = start // ALIGNMENT * ALIGNMENT, end // ALIGNMENT * ALIGNMENT
         k = tl.arange(0, STEP)[None, :]
-        at = matrix + row[:, None].to(tl.int64) * inputs + k
-        if LOADS == "whole":  # written so that the compiler sees whole, aligned vectors
-            inside = tl.full((1, STEP), 0, tl.int32) < end - start
-            block = tl.load(at + start // STEP * STEP, inside, 0.0)
-        else:
-            block = tl.load(at + start, k < end - start, 0.0)
+        at = matrix + row[:, None].to(tl.int64) * inputs + start + k
+        block = tl.load(at, k < end - start, 0.0)
     return block
 
 
@@ -77,11 +76,14 @@ def multiply_step(
     start: Scalar,
     end: Scalar,
     STEP: tl.constexpr,
-    LOADS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> Block:
     """Adds the products of STEP inputs from `start` on. Those from `end` on add exact zeros."""
-    tokens = tl.trans(_load_block(x, first_row, row, start, end, inputs, STEP, LOADS))
-    weights = _load_block(weight, first_weight_row, weight_row, start, end, inputs, STEP, LOADS)
+    tokens = tl.trans(_load_block(x, first_row, row, start, end, inputs, STEP, ALIGNMENT, TMA))
+    weights = _load_block(
+        weight, first_weight_row, weight_row, start, end, inputs, STEP, ALIGNMENT, TMA
+    )
     if scales is None:
         total = dot(weights, tokens, total)
     else:
