@@ -103,6 +103,7 @@ class Product:
         # Results are transposed there on their way out, in pieces whose size the compiler picks.
         results = rows * width // (2 if self.gated else 1) * max(self.result.itemsize, 2)
         results = min(results, 32 << 10 if generation == 9 else 64 << 10)
+        results += 8 << 10 if self.result == fp8.FP8 else 0  # warps compare their peaks there
         scales = 8 if self.dtype == fp8.FP8 else 0
         stage = (rows + width) * (step * self.dtype.itemsize + scales)
         in_registers = generation not in (9, 10)  # mma.sync holds one stage there
