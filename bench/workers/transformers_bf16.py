@@ -6,13 +6,13 @@ import torch
 
 from bench import RANDOM, random_weights
 from bench.workers import transformers
-from rollout_engine.selftest.timing import without_cudnn_attention
 
 
 class Engine(transformers.Engine):
     def __init__(self, model: str, threads: int, device: str) -> None:
         self._device = device
-        without_cudnn_attention()
+        # cuDNN's attention plans anew for every length, which would slow transformers unfairly.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         super().__init__(model, threads)
 
     def _load(self, model: str) -> Any:

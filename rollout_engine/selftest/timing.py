@@ -77,11 +77,6 @@ def fp8_speed(subject: Subject, shape: str) -> Iterator[Figures]:
             yield {"model": shape, "probe_error": timer.probe_error, "decode_ms": decode}
 
 
-def without_cudnn_attention() -> None:
-    """It plans anew for every length, which would slow transformers unfairly."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
 def weights_read(spec: ModelSpec, rows: int) -> float:
     """The elements of the matrices that a step reads, if its rows choose their experts evenly."""
     shape, hidden = spec.cache_shape, spec.hidden_size

@@ -66,7 +66,7 @@ class Product:
         if self.result == fp8.FP8:  # a tile must hold a whole group of results
             return [(min(rows, 64), fp8.SIDE * (2 if self.gated else 1), step, tma)]
         if rows <= 64:  # bound by memory, where narrow tiles give the most programs
-            return [(rows, 64, step, tma), (rows, 64, long_step, tma), (rows, 64, long_step, False)]
+            return [(rows, 64, long_step, tma), (rows, 64, step, tma), (rows, 64, long_step, False)]
 
         # FP8 holds a block's sums and scales beside the totals, and mma.sync holds its operands.
         sums = 1 + self.levels + 2 * (self.dtype == fp8.FP8)
