@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -112,6 +113,9 @@ class Interpreter(Target):
         self._arenas: dict[Memory, Arena] = {"weights": Arena(), "cache": Arena()}
         self._recording: list[Callable[[], object]] | None = None
         self._order = np.random.default_rng(0)
+        # Triton would spend a third of its time on tests for overflow whose results it discards.
+        options = interpreter_builder.options
+        interpreter_builder.options = replace(options, sanitize_overflow=options.debug)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         buffer = super().empty(shape, dtype)
