@@ -42,7 +42,7 @@ test-compiled:
 
 test-oldest-triton: build/triton-$(OLDEST_TRITON)
 	PYTHONPATH=$(CURDIR)/$< $(BIN)/pytest -q tests/test_cuda_compile.py tests/test_cuda_kernels.py \
-		-k "compile and not 89 or philox or transformers or one-rule or tied or shifts"
+		-k "compile or philox or transformers or one-rule or tied or shifts"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
