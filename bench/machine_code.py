@@ -51,12 +51,18 @@ class Binary:
     tma: bool
     pipelined: bool
     sums: tuple[str, ...]  # how each floating-point sum is laid out over threads and warps
+    packed_fmas: int  # that the PTX asks for
     cubin: bytes
 
     @cached_property
     def loop(self) -> Loop | None:
         """Disassembling takes about as long as compiling, so it waits until someone asks."""
         return inner_loop(_dump(self.cubin, "-sass")) if self.multiplies else None
+
+    @cached_property
+    def contracted(self) -> bool:
+        """Whether the assembler made packed FMAs of its own, which round differently."""
+        return len(re.findall(r"\bFFMA2\b", _dump(self.cubin, "-sass"))) > self.packed_fmas
 
     def resident(self, arch: int) -> int:
         """How many programs fit on a multiprocessor."""
@@ -115,6 +121,7 @@ def _describe(built: Any) -> Binary:
         tma="cp.async.bulk.tensor" in ptx,
         pipelined="cp.async" in ptx,
         sums=sum_layouts(built.asm["ttgir"]),
+        packed_fmas=ptx.count("fma.rn.f32x2"),
         cubin=built.asm["cubin"],
     )
 

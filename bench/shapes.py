@@ -13,7 +13,8 @@ def one_layer(
     vocabulary: int, hidden: int, inner: int, heads: int, kv_heads: int, head_dim: int
 ) -> ModelSpec:
     shape, rope = CacheShape(1, heads, kv_heads, head_dim), Rope(torch.ones(head_dim // 2), 1, 0)
-    return ModelSpec(vocabulary, hidden, inner, shape, (None,), 512, rope, 1e-6, *[False] * 4)
+    sizes = (vocabulary, hidden, inner, shape, (None,), 512, rope, 1e-6)
+    return ModelSpec(*sizes, head_norm=False, qkv_bias=False, output_bias=False, mlp_bias=False)
 
 
 SHAPES = {

@@ -77,6 +77,8 @@ if __name__ == "__main__":
             binary = launch.binary
             figures = {k: v for k, v in vars(binary).items() if k not in ("cubin", "loop")}
             figures |= {"programs": launch.programs, "resident": binary.resident(arch)}
+            if arch == 100 and binary.kernel in ("_store", "_add_results"):
+                figures["contracted"] = binary.contracted
             examined = arch == 90 and name in EXAMINED and rows in SOME_CLASSES
             loop = binary.loop if examined or (binary.spilled and arch in (80, 90)) else None
             print(json.dumps(about | figures | launch.constants | {"loop": loop and asdict(loop)}))

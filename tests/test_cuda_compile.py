@@ -11,7 +11,9 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import triton
 from compile_kernels import EXAMINED, SOME_CLASSES
+from packaging.version import Version
 
 import rollout_engine
 from bench.machine_code import MULTIPROCESSORS, SHARED_BYTES, Loop, inner_loop, sum_layouts
@@ -104,6 +106,11 @@ def test_variants_that_must_agree_lay_their_sums_out_alike(arch):
     assert all(
         layouts["qwen3-8b", "bfloat16", name] != {()} for name in ("_add_rms_norm", "_store")
     )
+
+
+def test_blackwells_assembler_contracts_only_in_the_tritons_that_are_refused_there():
+    contracted = [launch["contracted"] for launch in launches(100, "_store", "_add_results")]
+    assert any(contracted) == (Version(triton.__version__).release < (3, 9))
 
 
 def test_a_softmax_sum_stays_inside_a_warp_in_both_tiles():

@@ -12,13 +12,14 @@ import torch
 import triton
 from cuda.bindings import driver
 
-from rollout_engine import ArgumentError, EngineStateError
+from rollout_engine import ArgumentError, EngineConfig, EngineStateError
 from rollout_engine.cache.swap_space import SwapSpace
 from rollout_engine.kernels.cuda import gpu
 from rollout_engine.kernels.cuda.side_stream import DelayedStream, side_stream
 from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.runner import sizing
 from rollout_engine.selftest.attention_checks import past_32_bits, rotary_table
 from rollout_engine.selftest.page_checks import page_moves
 from rollout_engine.selftest.subject import Subject
@@ -139,6 +140,23 @@ def test_an_old_gpu_is_refused(fake):
     fake.properties.major = 7
     with pytest.raises(ArgumentError, match=r"capability 7\.0.*needs 8\.0"):
         gpu.Gpu(torch.device("cuda:3"))
+
+
+def test_blackwell_needs_a_triton_that_does_not_contract(fake, monkeypatch):
+    fake.properties.major = 10
+    monkeypatch.setattr(triton, "__version__", "3.6.0")
+    with pytest.raises(ArgumentError, match=r"needs Triton 3\.9 or later, not 3\.6\.0"):
+        gpu.Gpu(torch.device("cuda:3"))
+    monkeypatch.setattr(triton, "__version__", "3.9.0")
+    assert gpu.Gpu(torch.device("cuda:3")).capability == (10, 0)
+
+
+def test_swap_space_is_checked_as_all_ranks_would_pin_it(monkeypatch):
+    monkeypatch.setattr(sizing, "usable_memory", lambda: 200 << 30)
+    room = sizing.Room.of_gpu(80 << 30, token_bytes=1 << 20)
+    config = EngineConfig(tensor_parallel_size=8, swap_tokens=17 << 10)
+    with pytest.raises(ArgumentError, match="at most 16384 tokens"):
+        sizing._swap_pages(config, room, pool_pages=1)
 
 
 def pairs(*moves):

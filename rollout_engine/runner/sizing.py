@@ -160,7 +160,10 @@ def _allowed_bytes(config: EngineConfig, room: Room, blueprint: Blueprint) -> in
 def _swap_pages(config: EngineConfig, room: Room, pool_pages: int) -> int:
     if config.swap_tokens is None:
         return min(room.swap_bytes // (room.token_bytes * PAGE_SIZE), pool_pages)
-    if config.swap_tokens > (most := usable_memory() // room.token_bytes):
+    memory = usable_memory()
+    if room.swap_bytes:  # on a GPU each rank pins its own, and torch pins in powers of two
+        memory = 1 << (memory // config.tensor_parallel_size).bit_length() - 1
+    if config.swap_tokens > (most := memory // room.token_bytes):
         raise ArgumentError(
             f"swap_tokens is {config.swap_tokens}, but the host's memory holds at most {most} "
             "tokens of this model"

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 import triton
+from packaging.version import Version
 from torch import Tensor
 
 from rollout_engine.errors import ArgumentError, EngineStateError
@@ -39,6 +40,13 @@ class Gpu(Target):
             raise ArgumentError(
                 f"device {device} is a {properties.name} of compute capability "
                 f"{properties.major}.{properties.minor}; the CUDA back end needs 8.0 or later"
+            )
+        # Triton 3.6's assembler for Blackwell contracts packed operations into FMA although it is
+        # told not to, and differently for each variant of a kernel, which breaks the one rule.
+        if properties.major >= 10 and Version(triton.__version__).release < (3, 9):
+            raise ArgumentError(
+                f"device {device} is a {properties.name}, on which the CUDA back end needs "
+                f"Triton 3.9 or later, not {triton.__version__}"
             )
         self.device = device
         self.capability = (properties.major, properties.minor)

@@ -33,6 +33,7 @@ from rollout_engine.runner.tuning.sums import SumsShape
 
 Probes = dict[str, Callable[[], Probe]]
 
+_RESIDUAL_CHANGES = ("output", "down", "experts'")
 _MOST_LOGITS = 1 << 26  # that exact mode computes at once. An engine computes fewer
 
 
@@ -57,7 +58,7 @@ def probes_for(
             probes[f"the addition of the {name} sums"] = partial(PartialSumsProbe, *on, shape)
     norm = partial(NormProbe, *on, hidden, spec.norm_eps)
     probes["the first norm"] = partial(norm, None, operand=True)
-    changes = {name: sums[name] for name in ("output", "down", "experts'") if name in sums}
+    changes = {name: shape for name, shape in sums.items() if name in _RESIDUAL_CHANGES}
     for name, shape in _distinct(changes).items():
         probes[f"the norm of the {name} sums"] = partial(norm, shape, operand=False)
         if dtype == FP8:
@@ -66,8 +67,8 @@ def probes_for(
         probes[f"the {name} product"] = partial(ProductProbe, *on, matrix, invariant)
     if experts := spec.experts:
         probes["the router"] = partial(RouterProbe, *on, experts, sums["router's"])
-        mixture = (experts, trees.experts, hidden, dtype)
-        probes["the mixture of experts"] = partial(ExpertsProbe, *on, *mixture)
+        mixture = partial(ExpertsProbe, kernels, sizes, experts, trees.experts, hidden, dtype)
+        probes["the mixture of experts"] = mixture
 
     # Without the one rule, `plan` prefers FlashInfer. An engine's small steps still use our kernel.
     ours = cuda_kernels(target, replace(config, batch_invariant=True), dtype, sizes.context)

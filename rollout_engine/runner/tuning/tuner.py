@@ -71,7 +71,8 @@ def tune(
                 lambda watched: probes_for(watched, config, spec, dtype, exact_mode)
             )
     finally:
-        target.submit(torch.cuda.empty_cache)
+        with suppress(RuntimeError):  # after a fault on the GPU, it would hide the kernel's name
+            target.submit(torch.cuda.empty_cache)
 
 
 @contextmanager
