@@ -64,7 +64,9 @@ class Product:
         if self.dtype == torch.float32:  # off the tensor cores
             return [(min(rows, 32), 64, step, False)]
         if self.result == fp8.FP8:  # a tile must hold a whole group of results
-            return [(min(rows, 64), fp8.SIDE * (2 if self.gated else 1), step, tma)]
+            width = fp8.SIDE * (2 if self.gated else 1)
+            most_rows = 64 if self._stages(target, 64, width, step, programs=1) >= 3 else 32
+            return [(min(rows, most_rows), width, step, tma)]
         if rows <= 64:  # bound by memory, where narrow tiles give the most programs
             return [(rows, 64, long_step, tma), (rows, 64, step, tma), (rows, 64, long_step, False)]
 
@@ -103,7 +105,8 @@ class Product:
         # Results are transposed there on their way out, in pieces whose size the compiler picks.
         results = rows * width // (2 if self.gated else 1) * max(self.result.itemsize, 2)
         results = min(results, 32 << 10 if generation == 9 else 64 << 10)
-        results += 8 << 10 if self.result == fp8.FP8 else 0  # warps compare their peaks there
+        if self.result == fp8.FP8:  # its peaks meet there, and on Blackwell all its fp32 sums
+            results += rows * width * 4 if generation == 10 else 8 << 10
         scales = 8 if self.dtype == fp8.FP8 else 0
         stage = (rows + width) * (step * self.dtype.itemsize + scales)
         in_registers = generation not in (9, 10)  # mma.sync holds one stage there
