@@ -20,10 +20,10 @@ demo: .venv/.engine
 grpo: .venv/.engine
 	$(BIN)/python examples/grpo.py $(ARGS)
 
-# Each part keeps about one core busy, so they run side by side. None needs a GPU.
+# Each part keeps about one core busy, so they run side by side, the longest first. None needs a GPU.
 SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync
 test: .venv/.dev
-	+$(SIDE_BY_SIDE) test-cpu test-compiled test-interpreted test-under-trl
+	+$(SIDE_BY_SIDE) test-interpreted test-cpu test-compiled test-under-trl
 
 test-cuda: .venv/.dev
 	+$(SIDE_BY_SIDE) test-compiled test-interpreted
