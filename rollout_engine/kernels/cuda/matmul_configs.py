@@ -70,8 +70,9 @@ class Product:
         if rows <= 64:  # bound by memory, where narrow tiles give the most programs
             return [(rows, 64, long_step, tma), (rows, 64, step, tma), (rows, 64, long_step, False)]
 
-        # FP8 holds a block's sums and scales beside the totals, and mma.sync holds its operands.
-        sums = 1 + self.levels + 2 * (self.dtype == fp8.FP8)
+        # Beside the totals, FP8 holds a block's sums, its scales, and the addresses of any that it
+        # gathers. mma.sync holds its operands in registers too.
+        sums = 1 + self.levels + (2 + self.gathers) * (self.dtype == fp8.FP8)
         room = _REGISTERS_FOR_SUMS * (3 if target.capability[0] == 9 else 2) // 3 // sums
         fitting = [
             (r, w)
