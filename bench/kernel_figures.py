@@ -4,17 +4,15 @@ They come from the compiled code and its launches. Nothing runs, so they are not
 """
 
 import argparse
-from types import SimpleNamespace
-from typing import cast
 
 import torch
 
 from bench.machine_code import SHARED_BYTES, Compiler, Launch
 from bench.shapes import SHAPES
+from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.kernels.cuda.cache import CacheOptions
 from rollout_engine.kernels.cuda.kernels import CudaKernels
 from rollout_engine.kernels.layout import pages_for
-from rollout_engine.kernels.peers import Peers
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.selftest.attention_checks import sequence_layout
@@ -29,10 +27,9 @@ class OneLayer:
         """FP8 weights come with an FP8 cache."""
         self._compiler = compiler
         self.kernels = CudaKernels(compiler, dtype, CacheOptions(dtype, 16384, batch_invariant))
-        peers = None
-        if spec.part_of:
-            peers = SimpleNamespace(ranks=spec.part_of.ranks, all_gather=print, all_to_all=print)
-        self.model = Decoder(spec, self.kernels, dtype, not peers, cast(Peers | None, peers))
+        # The compiler leaves collectives out, so the peers are never called.
+        peers = Collectives(spec.part_of.rank, spec.part_of.ranks) if spec.part_of else None
+        self.model = Decoder(spec, self.kernels, dtype, tied=not peers, peers=peers)
         if spec.qkv_bias:
             self.model.layers[0].qkv.write_bias(0, torch.zeros(1))
         rotary = spec.rope.table(_CONTEXT)
