@@ -26,8 +26,9 @@ class Engine:
         self.loop = asyncio.new_event_loop()
         self._options, self._cached, self._busy = options, [], False
         # As its scheduler does, this runs beside the worker.
-        sleep = [sys.executable, "-S", "-c", "import time; time.sleep(60)"]
-        self._scheduler = subprocess.Popen(sleep)
+        sleep = [sys.executable, "-S", "-c", "import time; print(flush=True); time.sleep(60)"]
+        self._scheduler = subprocess.Popen(sleep, stdout=subprocess.PIPE)
+        self._scheduler.stdout.readline()  # the real engine also waits until it has started
 
     def get_server_info(self):
         return {"max_total_num_tokens": min(self._options["max_total_tokens"], 10**6)}
