@@ -141,15 +141,19 @@ class AsyncRolloutEngine:
         return in_groups(episodes, keywords.get("n"))
 
     async def score(
-        self, prompt: Prompt, completion_ids: TokenIds, temperature: float = 1.0
+        self, prompt: Prompt, completion_ids: TokenIds, temperature: float = 1.0, **chat: Any
     ) -> list[float]:
-        return (await self.score_batch([prompt], [completion_ids], temperature))[0]
+        return (await self.score_batch([prompt], [completion_ids], temperature, **chat))[0]
 
     async def score_batch(
-        self, prompts: Iterable[Prompt], completions: Iterable[TokenIds], temperature: float = 1.0
+        self,
+        prompts: Iterable[Prompt],
+        completions: Iterable[TokenIds],
+        temperature: float = 1.0,
+        **chat: Any,
     ) -> list[list[float]]:
         return await self._run(
-            partial(self.engine._calls.scoring, prompts, completions, temperature)
+            partial(self.engine._calls.scoring, prompts, completions, temperature, chat)
         )
 
     async def submit(self, prompt: Prompt, **sampling: Any) -> int:
@@ -256,6 +260,13 @@ class AsyncRolloutEngine:
 
     async def wake(self) -> None:
         await self._call(self.engine.wake)
+
+    async def pause(self) -> None:
+        """Freezes the awaited generations and scores, and those that come later, until `resume`."""
+        await self._call(self._driver.set_paused, True)
+
+    async def resume(self) -> None:
+        await self._call(self._driver.set_paused, False)
 
     async def stats(self) -> Stats:
         return self.engine.stats()

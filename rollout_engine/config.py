@@ -108,6 +108,7 @@ class SamplingParams(Checked):
     first_index: int = 0
     prefix: Sequence[int] = ()
     top_logprobs: int = 0
+    sampling_mask: bool = False
     epoch: int = 0
     refresh: float | None = None
     lenience: float | None = None
@@ -130,6 +131,7 @@ class SamplingParams(Checked):
         self._check("first_index", integer, 0, 2**63 - 1)
         self._check("prefix", token_ids, 2**24)
         self._check("top_logprobs", integer, 0, MAX_TOP_LOGPROBS)
+        self._check("sampling_mask", boolean)
         self._check("epoch", integer, 0, 2**62)
         self._check_optional("refresh", real, 0, 1)
         self._check_optional("lenience", real, 0, math.inf, above=True)

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,6 +23,7 @@ from rollout_engine.core.update import UpdateOptions, WeightSource, WeightUpdate
 from rollout_engine.distributed.tensor_parallel import open_worker
 from rollout_engine.errors import ArgumentError
 from rollout_engine.host import usable_cores
+from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.kernels.layout import PAGE_SIZE
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.checkpoint import Checkpoint
@@ -72,7 +73,7 @@ class RolloutEngine:
             holder.close()
             raise
 
-        self.config = replace(
+        self._config = replace(
             config,
             device=str(holder.site.device),
             backend=holder.site.backend,
@@ -86,7 +87,6 @@ class RolloutEngine:
             swap_tokens=limits.swap_pages * PAGE_SIZE,
             threads=config.threads or usable_cores(),
         )
-        """The options in force, with the defaults filled in."""
         self.tokenizer = checkpoint.tokenizer
 
         sizes = context, limits.pool_tokens, spec.hidden_size, limits.max_step_tokens
@@ -97,14 +97,29 @@ class RolloutEngine:
         self._calls = Calls(self._state, self._reception)
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
 
+    @property
+    def config(self) -> EngineConfig:
+        """The options in force, with the defaults filled in."""
+        if self._config.dtype != (dtype := dtype_name(self._state.blueprint.dtype)):
+            self._config = replace(self._config, dtype=dtype)  # an update has widened the weights
+        return self._config
+
     @classmethod
     def from_pretrained(
-        cls, name_or_folder: str | os.PathLike[str], *, revision: str | None = None, **options: Any
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> "RolloutEngine":
-        """Loads a model from the Hugging Face hub or a folder. `options` are `EngineConfig`'s."""
-        config = EngineConfig.from_keywords(options)
+        """Loads a model from the Hugging Face hub or a folder. `options` are `EngineConfig`'s.
+
+        `hf_overrides` replaces fields of the model's `config.json`, as in vLLM.
+        """
+        config = EngineConfig.from_keywords(options, ["revision", "hf_overrides"])
         choose_backend(config)  # a missing GPU is reported before a download
-        return cls(open_pretrained(name_or_folder, revision), config)
+        return cls(open_pretrained(name_or_folder, revision, hf_overrides), config)
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any = None, **options: Any) -> "RolloutEngine":
@@ -224,17 +239,23 @@ class RolloutEngine:
             saved_state.load_state(path, self._state, self._reception)
 
     def score(
-        self, prompt: Prompt, completion_ids: TokenIds, temperature: float = 1.0
+        self, prompt: Prompt, completion_ids: TokenIds, temperature: float = 1.0, **chat: Any
     ) -> list[float]:
         """The `tempered_logprobs` of a rollout with these tokens, under the current weights."""
-        return self.score_batch([prompt], [completion_ids], temperature)[0]
+        return self.score_batch([prompt], [completion_ids], temperature, **chat)[0]
 
     def score_batch(
-        self, prompts: Iterable[Prompt], completions: Iterable[TokenIds], temperature: float = 1.0
+        self,
+        prompts: Iterable[Prompt],
+        completions: Iterable[TokenIds],
+        temperature: float = 1.0,
+        **chat: Any,
     ) -> list[list[float]]:
         """`score` for each prompt and its completion. Repeated prompts share their pages."""
         with self._state.turns.take():
-            return self._state.loop.run(self._calls.scoring(prompts, completions, temperature))
+            return self._state.loop.run(
+                self._calls.scoring(prompts, completions, temperature, chat)
+            )
 
     @property
     def version(self) -> int:
@@ -327,7 +348,7 @@ class RolloutEngine:
     def _new_loop(
         self, holder: Any, blueprint: Blueprint, limits: Limits, history: History
     ) -> Loop:
-        scheduler = new_scheduler(self.config, holder.site, limits, history)
+        scheduler = new_scheduler(self._config, holder.site, limits, history)
         return Loop(scheduler, partial(take_step, scheduler, holder), history)
 
     def _advance_tickets(self) -> None:

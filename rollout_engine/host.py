@@ -1,11 +1,8 @@
-"""This process: the cores and memory that it may use, container limits included, and Ctrl-C."""
+"""This process: the cores and memory that it may use, container limits included."""
 
 import math
 import os
-import signal
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -30,23 +27,6 @@ def usable_memory(root: Path = Path("/")) -> int:
         words = _read(folder / "memory.max") + _read(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Delays Ctrl-C until the end of the block."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    pressed = []
-    signal.signal(signal.SIGINT, lambda *how: pressed.append(how))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if pressed:
-            handler(*pressed[0])
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

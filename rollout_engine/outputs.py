@@ -34,6 +34,8 @@ class Rollout:
     """The index that keyed its noise."""
     top_logprobs: list[dict[int, float]] | None = None
     """If asked for: each position's likeliest ids, best first, with raw log-probabilities."""
+    sampling_mask: list[list[int]] | None = None
+    """If asked for: for each token, the ids that top-k, top-p and min-p kept."""
     survival_probability: float = 1.0
     """With which a pruner let it go on past `detect_at`, whether it then did or not."""
     reused_tokens: int = 0
@@ -87,6 +89,10 @@ class Group:
     """What `submit` returned, if the group came from it."""
     data: Any = field(default=None, compare=False)
     """The caller's own, from `collect(data=...)`."""
+    temperature: float = field(default=1.0, compare=False)
+    dtype: str | None = field(default=None, compare=False)
+    """The type of the engine's weights when the group ended. The next is its cache's."""
+    kv_dtype: str | None = field(default=None, compare=False)
 
     def __len__(self) -> int:
         return len(self.rollouts)

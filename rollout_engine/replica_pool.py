@@ -45,13 +45,15 @@ class ReplicaPool(RolloutEngine):
         name_or_folder: str | os.PathLike[str],
         *,
         revision: str | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
         replicas: int = 2,
         actor_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> "ReplicaPool":
         """Only this process reads the checkpoint."""
         config = EngineConfig.from_keywords(options, ["replicas", "actor_options"])
-        return cls(open_pretrained(name_or_folder, revision), config, replicas, actor_options)
+        checkpoint = open_pretrained(name_or_folder, revision, hf_overrides)
+        return cls(checkpoint, config, replicas, actor_options)
 
     @classmethod
     def from_model(

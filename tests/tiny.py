@@ -2,6 +2,7 @@
 
 import copy
 import linecache
+import signal
 import sys
 from dataclasses import replace
 
@@ -83,7 +84,7 @@ def without_versions(group):
 
 
 def interrupted(function, at_line=None):
-    """Runs `function` with a Ctrl-C at the package's `at_line`th line; returns how many it ran."""
+    """Runs `function` with a SIGINT at the package's `at_line`th line; returns how many it ran."""
     package, lines = rollout_engine.__path__[0], 0
 
     def trace(frame, event, argument):
@@ -93,10 +94,10 @@ def interrupted(function, at_line=None):
             return None
         # Tracing also stops where Python delivers no signal: on leaving a `with` block.
         source = linecache.getline(code.co_filename, frame.f_lineno).strip()
-        if event == "line" and code.co_name != "take" and not source.startswith("with "):
+        if event == "line" and not source.startswith("with "):
             lines += 1
             if lines == at_line:
-                raise KeyboardInterrupt
+                signal.raise_signal(signal.SIGINT)
         return trace
 
     previous = sys.gettrace()

@@ -9,6 +9,7 @@ from rollout_engine.core.collector import Entry, Selection
 from rollout_engine.core.jobs import Job, ProgressCallback
 from rollout_engine.core.state import State
 from rollout_engine.errors import ArgumentError
+from rollout_engine.interrupts import interruptible
 from rollout_engine.outputs import Episode, Group
 from rollout_engine.profiling import phase
 from rollout_engine.requests.arguments import as_list
@@ -35,7 +36,7 @@ class Calls:
     ) -> Job[list[Group]]:
         _check_callback("progress", progress)
         self._state.check_ready()
-        with phase("prompts"):
+        with phase("prompts"), interruptible():
             return Job(Call(self._receive(prompts, sampling)), progress)
 
     def episodes(
@@ -72,7 +73,7 @@ class Calls:
         accepts, data = keywords.pop("filter", None), keywords.pop("data", None)
         _check_callback("filter", accepts)
         self._state.check_ready()
-        with phase("prompts"):
+        with phase("prompts"), interruptible():
             listed = as_list(prompts, "prompts", "generate_group")
             data = (
                 [None] * len(listed)
@@ -83,16 +84,20 @@ class Calls:
         return self._state.collector.select(entries, options, accepts, cut_short)
 
     def scoring(
-        self, prompts: Iterable[Prompt], completions: Iterable[TokenIds], temperature: float
+        self,
+        prompts: Iterable[Prompt],
+        completions: Iterable[TokenIds],
+        temperature: float,
+        chat: dict[str, Any],
     ) -> Job[list[list[float]]]:
         self._state.check_ready()
-        with phase("prompts"):
+        with phase("prompts"), interruptible():
             vocabulary, capacity = self._reception.vocabulary, self._reception.capacity
-            return Job(ScoreCall(prompts, completions, temperature, vocabulary, capacity))
+            return Job(ScoreCall(prompts, completions, temperature, vocabulary, capacity, **chat))
 
     def _episode_call(self, prompts: Iterable[Prompt], keywords: dict[str, Any]) -> EpisodeCall:
         self._state.check_ready()
-        with phase("prompts"):
+        with phase("prompts"), interruptible():
             return EpisodeCall(EpisodeReception(self._reception, keywords).receive(prompts))
 
     def _receive(self, prompts: Iterable[Prompt], sampling: dict[str, Any]) -> list[Request]:

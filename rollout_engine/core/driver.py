@@ -23,7 +23,7 @@ class Driver:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollout_engine")
         self._awaited: dict[Job[Any], None] = {}  # changed only with the turn
         self._cancelled: list[Job[Any]] = []  # by any thread
-        self._stepping = False
+        self._stepping = self._paused = False
 
     def call(self, command: Callable[[], _T]) -> Future[_T]:
         return self._thread.submit(command)
@@ -38,6 +38,11 @@ class Driver:
         """Ends the awaited jobs, unless `until` comes true first. For a command to call."""
         while self._awaited and not until():
             self._step(patient=False)
+
+    def set_paused(self, paused: bool) -> None:
+        """For a command to call. The awaited jobs keep their tokens and pages meanwhile."""
+        self._paused = paused
+        self._queue_a_step()
 
     def drop_cancelled(self) -> None:
         """For a command to call."""
@@ -66,15 +71,18 @@ class Driver:
             _resolve(future, None, error)
             return
         future.add_done_callback(on_done)
-        if not self._stepping:
+        self._queue_a_step()
+
+    def _queue_a_step(self) -> None:
+        if self._awaited and not self._stepping and not self._paused:
             self._stepping = True
             self.call(self._keep_stepping)
 
     def _keep_stepping(self) -> None:
-        self._step(patient=True)
-        self._stepping = bool(self._awaited)
-        if self._stepping:
-            self.call(self._keep_stepping)
+        if not self._paused:
+            self._step(patient=True)
+        self._stepping = False
+        self._queue_a_step()
 
     def _step(self, patient: bool) -> None:
         state = self._state

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, Generic, Protocol, TypeVar
 
 from rollout_engine.outputs import Progress
+from rollout_engine.requests.policy import Policy
 from rollout_engine.scheduling.sequence import Sequence
 
 Result = TypeVar("Result", covariant=True)
@@ -27,7 +28,7 @@ class Work(Protocol[Result]):
     def rewind(self) -> None:
         """Brings the sequences back to their last whole token, after an exception."""
 
-    def result(self, version: int) -> Result: ...
+    def result(self, policy: Policy) -> Result: ...
 
 
 @dataclass(eq=False)

@@ -9,8 +9,10 @@ from typing import Any, Protocol
 from rollout_engine.core.jobs import Job, Result
 from rollout_engine.core.stepping import Outcome, Scheduling
 from rollout_engine.errors import NumericalError
+from rollout_engine.interrupts import interruptible
 from rollout_engine.outputs import Progress
 from rollout_engine.profiling import phase
+from rollout_engine.requests.policy import Policy
 from rollout_engine.scheduling.sequence import NEVER, Sequence
 from rollout_engine.speculation.history import History
 
@@ -38,6 +40,7 @@ class Loop:
         self.scheduler = scheduler
         self.history = history
         self.version = 0
+        self.dtypes = ("", "")  # of the weights and the cache, which `State` fills in
         self.observers: list[Observer] = []
         self._take_step: Callable[[], Outcome] | None = take_step
         self._jobs: dict[int, Job[Any]] = {}  # in order of arrival
@@ -215,7 +218,10 @@ class Loop:
             assert job.progress
             job.generated_tokens += drawn[job.number]
             try:
-                job.progress(Progress(job.total - job.unfinished, job.total, job.generated_tokens))
+                with interruptible():
+                    job.progress(
+                        Progress(job.total - job.unfinished, job.total, job.generated_tokens)
+                    )
             except Exception as error:  # its own call's, whichever call is stepping
                 self._abort(job, error)
 
@@ -232,7 +238,7 @@ class Loop:
         job.error = error
         if error is None:
             with phase("results"):
-                job.value = job.work.result(self.version)
+                job.value = job.work.result(Policy(self.version, *self.dtypes))
                 # Now and in order, so that it does not depend on which of them finished first.
                 for siblings in job.rollout_groups():
                     self.history.record(siblings)

@@ -12,8 +12,9 @@ from rollout_engine.core.collector import Entry
 from rollout_engine.core.state import State
 from rollout_engine.errors import ArgumentError, EngineStateError, StateFileError
 from rollout_engine.pruning.judge import Judge
+from rollout_engine.requests.common import Common
 from rollout_engine.requests.reception import Reception
-from rollout_engine.requests.request import Common, Fate, Request
+from rollout_engine.requests.request import Fate, Request
 from rollout_engine.scheduling.offer import Offer
 from rollout_engine.scheduling.sequence import Sequence
 from rollout_engine.speculation.history import Trajectory

@@ -8,6 +8,7 @@ from rollout_engine.core.loop import Loop
 from rollout_engine.core.tickets import Tickets
 from rollout_engine.core.turns import Turns
 from rollout_engine.errors import EngineStateError
+from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.profiling import phase
 from rollout_engine.runner.protocol import Holder
@@ -29,8 +30,8 @@ class State:
         self.auto_dtype = auto_dtype
         self.warned_of_narrowing = False
         self.asleep = False
-        self.blueprint = blueprint
         self._holder: Holder | None = holder
+        self.set_blueprint(blueprint)
         self._no_weights: str | None = None  # why, if there are none to serve
         self._writer: weakref.ref[object] | None = None  # weak: an abandoned update has failed
 
@@ -57,6 +58,11 @@ class State:
             state = "is asleep and has" if self.asleep else "has"
             return f"the engine {state} no weights: {self._no_weights}. Call update_weights{then}"
         return "the engine is asleep; call wake()" if self.asleep else None
+
+    def set_blueprint(self, blueprint: Blueprint) -> None:
+        """Records how the holder stores the weights."""
+        self.blueprint = blueprint
+        self.loop.dtypes = dtype_name(blueprint.dtype), dtype_name(self.holder.site.kv_dtype)
 
     def check_open(self) -> None:
         if self._holder is None:

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from rollout_engine.config import EngineConfig
+from rollout_engine.interrupts import interruptible
 from rollout_engine.kernels.sampling import INVALID_TOKEN, Samples
 from rollout_engine.outputs import FinishReason, Stats
 from rollout_engine.profiling import phase
@@ -71,7 +72,8 @@ def new_scheduler(config: EngineConfig, site: Site, limits: Limits, history: His
 def take_step(scheduler: Scheduler, runner: Runner) -> Outcome:
     with phase("schedule"):
         plan = scheduler.schedule()
-    samples = runner.run(plan)
+    with interruptible():
+        samples = runner.run(plan)
     if INVALID_TOKEN in samples.tokens.tolist():
         return Outcome(failed=_at_fault(plan, samples))
     with phase("commit"):

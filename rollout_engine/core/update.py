@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from rollout_engine.core.state import State
 from rollout_engine.errors import NarrowingWarning, WeightError, warn
+from rollout_engine.interrupts import interruptible, uninterrupted
 from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.models.intake import Intake
 from rollout_engine.profiling import phase
@@ -78,23 +79,12 @@ class WeightUpdate:
             self._warn_once_of_narrowing(intake)
             writes = deque(intake.remaining_writes(state.auto_dtype))
             version = state.loop.version + 1 if version is None else version
-
-            def complete() -> None:
-                self._claim_weights()
-                while writes:
-                    name, stored, rounded = writes[0]
-                    state.holder.write(name, stored, rounded)
-                    writes.popleft()
-                state.holder.flush()
-                state.finish_writing(version, self._options.keep_kv)
-                self._committed, self._intake = True, None
-
-            try:
-                complete()
-            except KeyboardInterrupt:
-                if state.writer is self:  # the old weights are gone, and the new a moment away
-                    complete()
-                raise
+            self._claim_weights()
+            while writes:  # each is let go as it is written, to bound the memory
+                state.holder.write(*writes.popleft())
+            state.holder.flush()
+            state.finish_writing(version, self._options.keep_kv)
+            self._committed, self._intake = True, None
         logger.info(
             "weights at version %d after %.3f s", version, time.perf_counter() - self._started
         )
@@ -160,7 +150,7 @@ def update_weights(state: State, source: WeightSource, options: UpdateOptions) -
     if options.staged:
         return _pull(source, WeightUpdate(state, options, state.turns.take))
     with state.turns.take():  # throughout, so that other threads wait instead of being refused
-        return _pull(source, WeightUpdate(state, options, nullcontext))
+        return _pull(source, WeightUpdate(state, options, uninterrupted))
 
 
 def split_pair(pair: Any) -> tuple[str, Tensor]:
@@ -171,6 +161,7 @@ def split_pair(pair: Any) -> tuple[str, Tensor]:
 
 def _pull(pairs: Iterable[Any], update: WeightUpdate) -> int:
     with update:
-        for pair in pairs:
-            update.add(*split_pair(pair))
+        with interruptible():
+            for pair in pairs:
+                update.add(*split_pair(pair))
         return update.commit()

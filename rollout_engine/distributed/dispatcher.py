@@ -8,7 +8,7 @@ from itertools import count
 from rollout_engine.core.stepping import Outcome
 from rollout_engine.distributed.fleet import Fleet, Member
 from rollout_engine.distributed.leases import Chunk, Orders, Report, pack_chunk, parts
-from rollout_engine.host import uninterrupted
+from rollout_engine.interrupts import interruptible
 from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.outputs import FinishReason, Stats
 from rollout_engine.scheduling.drafts import Drafter
@@ -93,19 +93,18 @@ class Dispatcher:
 
     def step(self) -> Outcome:
         """Until one replica reports."""
-        with uninterrupted():
-            living = self._living()
-            self._move_stragglers(living)
-            self._hand_out(living)
-            for account in living:
-                while account.leases and len(account.member.turns) < _TURNS_AHEAD:
-                    orders = replace(account.orders, updates=self._history.updates)
-                    self._fleet.ask_for_turn(account.member, orders, _TURN_SECONDS)
-                    account.orders = Orders()
-        member = self._fleet.wait_for_turn()
-        with uninterrupted():
-            report = self._fleet.take_report(member)
-            return self._settle(self._accounts[member], report) if report else Outcome()
+        living = self._living()
+        self._move_stragglers(living)
+        self._hand_out(living)
+        for account in living:
+            while account.leases and len(account.member.turns) < _TURNS_AHEAD:
+                orders = replace(account.orders, updates=self._history.updates)
+                self._fleet.ask_for_turn(account.member, orders, _TURN_SECONDS)
+                account.orders = Orders()
+        with interruptible():
+            member = self._fleet.wait_for_turn()
+        report = self._fleet.take_report(member)
+        return self._settle(self._accounts[member], report) if report else Outcome()
 
     def _living(self) -> list[_Account]:
         for account in self._accounts.values():

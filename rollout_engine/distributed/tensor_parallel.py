@@ -24,7 +24,8 @@ from rollout_engine.distributed.rank_process import RankFailure
 from rollout_engine.distributed.sharding import Shard
 from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta, as_stored
 from rollout_engine.errors import ArgumentError, EngineStateError
-from rollout_engine.host import uninterrupted, usable_cores
+from rollout_engine.host import usable_cores
+from rollout_engine.interrupts import uninterrupted
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import Memory
 from rollout_engine.kernels.sampling import Samples

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollout_engine.host import uninterrupted
+from rollout_engine.interrupts import uninterrupted
 from rollout_engine.kernels.fp8 import BLOCKS, FP8, Operand, Quantised, unquantised_dtype
 from rollout_engine.models.names import is_projection
 from rollout_engine.models.tensors import Shape, StoredTensor, Write, wait_for

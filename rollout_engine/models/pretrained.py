@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -31,13 +31,18 @@ _DTYPES = {
 }
 
 
-def open_pretrained(name_or_folder: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+def open_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    revision: str | None,
+    hf_overrides: Mapping[str, Any] | None = None,
+) -> Checkpoint:
     if not isinstance(name_or_folder, str | os.PathLike):
         raise wrong_type("the model", "a name on the hub or a folder", name_or_folder)
     folder = Path(name_or_folder).expanduser()
     if not folder.is_dir():
         folder = _download(os.fspath(name_or_folder), revision)
     config = _read_config(folder)
+    config.update(dict(hf_overrides or {}))
     generation = folder / "generation_config.json"
     return Checkpoint(
         config=config,

@@ -3,6 +3,7 @@
 from itertools import chain
 
 from rollout_engine.outputs import Group
+from rollout_engine.requests.policy import Policy
 from rollout_engine.requests.request import Request
 from rollout_engine.scheduling.sequence import Sequence
 
@@ -33,5 +34,5 @@ class Call:
         for sequence in chain.from_iterable(self.groups):
             sequence.drop_partial_token()
 
-    def result(self, version: int) -> list[Group]:
-        return [request.group(version) for request in self.requests]
+    def result(self, policy: Policy) -> list[Group]:
+        return [request.group(policy) for request in self.requests]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rollout_engine.hogwild.team import Team
 from rollout_engine.outputs import Episode, FinishReason, Pass
+from rollout_engine.requests.policy import Policy
 from rollout_engine.requests.request import Request
 from rollout_engine.scheduling.sequence import Sequence
 
@@ -20,7 +21,7 @@ class EpisodeRequest:
         """Of each worker, so far."""
         return [self.workers.common.text(s) or "" for s in self.workers.sequences]
 
-    def episode(self, version: int) -> Episode:
+    def episode(self, policy: Policy) -> Episode:
         performance, passes = self.team.passes(), list[Pass]()
         drawn, writers = Counter[int](), self.team.writers
         for one in performance:
@@ -31,9 +32,9 @@ class EpisodeRequest:
         cut_short: FinishReason = "aborted" if self.host.finish_reason == "aborted" else "stop"
         for writer in writers:
             writer.finish_reason = writer.finish_reason or cut_short
-        concluded = self.conclusion and self.conclusion.group(version)[0]
+        concluded = self.conclusion and self.conclusion.group(policy)[0]
         return Episode(
-            **vars(self.workers.group(version)),
+            **vars(self.workers.group(policy)),
             answer=performance.answer,
             conclusion=concluded if concluded and concluded.token_ids else None,
             passes=passes,
@@ -60,8 +61,8 @@ class EpisodeCall:
                 writer.drop_partial_token()
                 writer.check_finished()
 
-    def result(self, version: int) -> list[Episode]:
-        return [request.episode(version) for request in self.requests]
+    def result(self, policy: Policy) -> list[Episode]:
+        return [request.episode(policy) for request in self.requests]
 
 
 def in_groups(episodes: list[Episode], n: int | None) -> list[list[Episode]]:

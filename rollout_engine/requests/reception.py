@@ -12,8 +12,9 @@ from rollout_engine.kernels.layout import Ints
 from rollout_engine.pruning.judge import Judge
 from rollout_engine.pruning.pruner import Pruner
 from rollout_engine.requests.arguments import as_list, split_params
+from rollout_engine.requests.common import Common
 from rollout_engine.requests.prompts import checked_ids, encode_prompt
-from rollout_engine.requests.request import Common, Request
+from rollout_engine.requests.request import Request
 from rollout_engine.requests.rules import make_rules
 from rollout_engine.requests.seed_watch import SeedWatch
 from rollout_engine.requests.stop_strings import StopStrings

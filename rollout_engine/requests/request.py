@@ -1,47 +1,16 @@
 """One group on its way: its sequences, where they halt, and what to make of them."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from os.path import commonprefix
 from typing import NamedTuple
 
 from rollout_engine.config import SamplingParams
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.noise import refresh_share, renewals, rollout_keys
 from rollout_engine.outputs import Group, Rollout
-from rollout_engine.pruning.judge import Judge
-from rollout_engine.requests.stop_strings import StopStrings
-from rollout_engine.requests.vocabulary import Vocabulary
-from rollout_engine.scheduling.sequence import NEVER, Rules, Sequence
+from rollout_engine.requests.common import Common
+from rollout_engine.requests.policy import Policy
+from rollout_engine.scheduling.sequence import NEVER, Sequence
 from rollout_engine.speculation.history import History
 from rollout_engine.speculation.lenience import lenient_offer
-
-
-@dataclass(frozen=True, eq=False)
-class Common:
-    """To the groups of one call."""
-
-    vocabulary: Vocabulary
-    rules: Rules
-    stop_strings: StopStrings | None
-    prefix: list[int]
-    judge: Judge | None
-    route_shape: tuple[int, int] | None
-
-    def text(self, sequence: Sequence) -> str | None:
-        if self.vocabulary.tokenizer is None:
-            return None
-        text = self.vocabulary.decode(sequence.completion)
-        if self.stop_strings and sequence.finish_reason == "stop":
-            text = text[: len(text) - self.stop_strings.overhang(sequence.completion)]
-        if self.prefix:
-            # Decoded with the prefix, which may end inside a character or before a space.
-            text = text[len(commonprefix([text, self._prefix_text])) :]
-        return text
-
-    @cached_property
-    def _prefix_text(self) -> str:
-        return self.vocabulary.decode(self.prefix)
 
 
 class Fate(NamedTuple):
@@ -126,16 +95,20 @@ class Request:
     def pruned(self) -> list[Sequence]:
         return [s for s, fate in zip(self.sequences, self.fates or (), strict=False) if fate.pruned]
 
-    def group(self, version: int) -> Group:
+    def group(self, policy: Policy) -> Group:
         fates = self.fates or [Fate()] * len(self.sequences)
         return Group(
             prompt_ids=self.prompt.tolist(),
             seed=self.seed,
             rollouts=[
-                self._rollout(*pair, version) for pair in zip(self.sequences, fates, strict=True)
+                self._rollout(*pair, policy.version)
+                for pair in zip(self.sequences, fates, strict=True)
             ],
             prefix_ids=list(self.common.prefix),
             pad_token_id=self.common.vocabulary.pad_id,
+            temperature=self.params.temperature,
+            dtype=policy.dtype,
+            kv_dtype=policy.kv_dtype,
         )
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 from rollout_engine.config import SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
 from rollout_engine.requests.arguments import as_list
+from rollout_engine.requests.policy import Policy
 from rollout_engine.requests.prompts import checked_ids, encode_prompt, unbatched
 from rollout_engine.requests.reception import Capacity
 from rollout_engine.requests.rules import make_rules
@@ -24,6 +25,7 @@ class ScoreCall:
         temperature: float,
         vocabulary: Vocabulary,
         capacity: Capacity,
+        **chat: Any,
     ) -> None:
         self._vocabulary = vocabulary
         self._capacity = capacity
@@ -53,7 +55,7 @@ class ScoreCall:
     def rewind(self) -> None:
         """Scores are recorded in one assignment, so none is ever partial."""
 
-    def result(self, version: int) -> list[list[float]]:
+    def result(self, policy: Policy) -> list[list[float]]:
         return [sequence.logprobs()[-1].tolist() for [sequence] in self.groups]
 
     def _sequence(self, prompt: Any, completion: Any) -> Sequence:

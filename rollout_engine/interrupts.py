@@ -1,0 +1,95 @@
+"""Decides where Ctrl-C may strike.
+
+A call of the engine runs inside `uninterrupted()`, so its bookkeeping is never left half done. What
+may take long, such as a forward pass or a user's callback, runs inside `interruptible()`. Python
+handles signals in the main thread alone, so on other threads these do nothing.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FrameType
+
+
+class _Interceptor:
+    """Stands in for the program's handler of SIGINT during the outermost `uninterrupted()`."""
+
+    def __init__(self) -> None:
+        self.handler: Callable[[int, FrameType | None], object] | None = None
+        self.deferring = False
+        self.pending = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.pending = True
+        self.deliver(frame)
+
+    def deliver(self, frame: FrameType | None = None) -> None:
+        if self.pending and self.handler and not self.deferring:
+            # If the handler raises, a second Ctrl-C waits until the engine has recovered.
+            self.pending, self.deferring = False, True
+            self.handler(signal.SIGINT, frame)
+            self.deferring = False
+
+    def install(self) -> bool:
+        handler = signal.getsignal(signal.SIGINT)
+        if not callable(handler):  # the signal is ignored, or it ends the process
+            return False
+        self.pending, self.deferring = False, True
+        signal.signal(signal.SIGINT, self)
+        self.handler = handler
+        return True
+
+    def remove(self) -> None:
+        handler, self.handler = self.handler, None
+        if handler is None:
+            return
+        if signal.getsignal(signal.SIGINT) is self:  # a callback may have set a new handler
+            signal.signal(signal.SIGINT, handler)
+        if self.pending:
+            handler(signal.SIGINT, None)
+
+
+class _Block:
+    def __init__(self, deferring: bool) -> None:
+        self._deferring = deferring
+        self._outermost = False
+        self._deferring_outside: bool | None = None
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        if _interceptor.handler is None:
+            self._outermost = self._deferring and _interceptor.install()
+        else:
+            self._deferring_outside = _interceptor.deferring
+            _interceptor.deferring = self._deferring
+            _interceptor.deliver()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._outermost:
+            _interceptor.remove()
+        elif self._deferring_outside is not None:
+            _interceptor.deferring = self._deferring_outside
+            _interceptor.deliver()
+
+
+def uninterrupted() -> AbstractContextManager[None]:
+    """Delays Ctrl-C until the end of the block, or until an `interruptible()` block within it."""
+    return _Block(deferring=True)
+
+
+def interruptible() -> AbstractContextManager[None]:
+    """Lets Ctrl-C through, first of all one that `uninterrupted()` has delayed."""
+    return _Block(deferring=False)
+
+
+def _restore_in_child() -> None:
+    """The thread that would have left the block may not exist in a forked child."""
+    _interceptor.pending = False
+    _interceptor.remove()
+
+
+_interceptor = _Interceptor()
+os.register_at_fork(after_in_child=_restore_in_child)

@@ -1,0 +1,9 @@
+"""What a result records of the weights that produced it."""
+
+from typing import NamedTuple
+
+
+class Policy(NamedTuple):
+    version: int
+    dtype: str
+    kv_dtype: str
