@@ -45,6 +45,15 @@ class Request:
             self.common, self.params, self.prompt, self.seed, self.indices, self.budget, self.lane
         )
 
+    def start_over(self) -> None:
+        """Goes back to its first token, with the same Sequence objects.
+
+        The scheduler must be reset before the next step, and the drafter must admit them again.
+        """
+        for sequence in self.sequences:
+            sequence.start_over()
+        self.fates = self._segment_ends = None
+
     def offer_earlier_rollouts(self, history: History) -> None:
         """If `lenience` asks for it."""
         if (lenience := self.params.lenience) is None:

@@ -66,6 +66,7 @@ class Sequence:
     prefix_length: int = 0  # of the completion's start that belongs to the stem
     packed_logprobs: bytearray = field(default_factory=bytearray)  # one append a token, no floats
     top_logprobs: list[dict[int, float]] | None = None
+    sampling_mask: list[Ints] | None = None  # for each recorded token, in its compact form
     routes: list[bytes] | None = None  # the experts of each token before its last, as ROUTEs
     finish_reason: FinishReason | None = None
     earlier_versions: tuple[int, ...] = ()  # of the tokens from before the last weight update
@@ -151,6 +152,16 @@ class Sequence:
         self.completion.append(token)
         self.packed_logprobs += logprobs
         return self.check_finished()
+
+    def start_over(self) -> None:
+        """Forgets all that it has gained. It gets new lists, as others may hold the old ones."""
+        self.completion = self.completion[: self.prefix_length]
+        self.packed_logprobs = bytearray()
+        self.top_logprobs = None if self.top_logprobs is None else []
+        self.sampling_mask = None if self.sampling_mask is None else []
+        self.routes = None if self.routes is None else []
+        self.finish_reason = self.offer = self.hidden_state = self.drafting = None
+        self.earlier_versions, self.halt_at = (), NEVER
 
     def drop_partial_token(self) -> None:
         """Undoes the recording of a token that an exception cut short."""
