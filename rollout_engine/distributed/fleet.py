@@ -1,6 +1,5 @@
 """A pool's replicas as Ray actors. Nothing else in the engine knows of Ray."""
 
-import os
 import time
 from collections import deque
 from contextlib import suppress
@@ -20,6 +19,7 @@ from ray.exceptions import (
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.leases import Orders, Report
+from rollout_engine.distributed.ray_cluster import start_ray
 from rollout_engine.distributed.replica import Replica
 from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta
 from rollout_engine.errors import ArgumentError, EngineStateError, warn
@@ -48,8 +48,7 @@ class Fleet:
         self, config: EngineConfig, blueprint: Blueprint, count: int, actor_options: dict[str, Any]
     ) -> None:
         if not ray.is_initialized():
-            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            ray.init(include_dashboard=False)  # a running cluster if there is one, or a local one
+            start_ray()
         config, resources = _share_of_the_cluster(config, count, actor_options)
         self._sender = BucketSender(1, torch.device("cpu"), blueprint.dtype)
         actors = ray.remote(Replica).options(**resources)
