@@ -68,15 +68,10 @@ def by_transformers(model: Any, batch: GroupTensors) -> Tensor:
     return logprobs[..., 0]
 
 
-def exactly(model: Any, batch: GroupTensors, dtype: str = "fp8") -> Tensor:
-    logprobs = exact_logprobs(model, batch.input_ids, batch.attention_mask, dtype=dtype)
-    return logprobs[:, -batch.completion_ids.shape[1] :]
-
-
 TRAINERS: dict[str, Trainer] = {
     "unconverted": (unconverted, by_transformers),
     "converted": (converted, by_transformers),
-    "exact": (unconverted, exactly),
+    "exact": (unconverted, exact_logprobs),
 }
 
 
@@ -125,7 +120,7 @@ def gradients() -> None:
 
     expected = gradient(TRAINERS["unconverted"])
     trainers: dict[str, Trainer] = {
-        "exact, float32": (unconverted, partial(exactly, dtype="float32")),
+        "exact, float32": (unconverted, partial(exact_logprobs, dtype="float32")),
         "exact, fp8": TRAINERS["exact"],
         "FP8 weights alone": (partial(rounded, inputs_too=False), by_transformers),
     }

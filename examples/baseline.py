@@ -47,7 +47,13 @@ def generate_groups(
 
     rollouts = list(map(rollout, range(len(tokens)), tokens.tolist(), logprobs))
     return [
-        Group(prompt_ids=ids, seed=seed, rollouts=rollouts[i * n : (i + 1) * n], data=problem)
+        Group(
+            prompt_ids=ids,
+            seed=seed,
+            rollouts=rollouts[i * n : (i + 1) * n],
+            data=problem,
+            temperature=keywords["temperature"],
+        )
         for i, (ids, problem) in enumerate(zip(prompts, problems, strict=True))
     ]
 

@@ -7,7 +7,6 @@ python examples/grpo.py --model small    # a model that it first trains itself, 
 import random
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,7 +14,7 @@ import baseline
 import small_model
 import torch
 from figures import head_figures, summarise
-from policy_loss import completion_logprobs, exact_completion_logprobs, group_loss
+from policy_loss import completion_logprobs, group_loss
 from run_log import RunLog
 from settings import Settings, parse
 from tasks import Problem, draw, reward
@@ -26,6 +25,7 @@ from rollout_engine import Group, GroupTensors, Pruner, RolloutEngine
 from rollout_engine.training import (
     Mismatch,
     convert_to_fp8,
+    exact_logprobs,
     group_advantages,
     mismatch_report,
     survival_weights,
@@ -39,10 +39,8 @@ def train(settings: Settings) -> None:
     log = RunLog(settings)
     tokenizer = AutoTokenizer.from_pretrained(source)
     model = AutoModelForCausalLM.from_pretrained(source).float()
-    logprobs_of = completion_logprobs
-    if settings.exact:
-        logprobs_of = partial(exact_completion_logprobs, dtype=settings.dtype)
-    elif settings.fp8:
+    logprobs_of = exact_logprobs if settings.exact else completion_logprobs
+    if settings.fp8 and not settings.exact:
         convert_to_fp8(model)
     optimizer = torch.optim.AdamW(
         model.parameters(), settings.learning_rate, weight_decay=0.0, fused=True
@@ -79,7 +77,7 @@ def train(settings: Settings) -> None:
                 timeline.save(picture)
             figures = summarise(groups, rewards, engine.version)
             with log.timed("training"):
-                gap = learn(model, optimizer, groups, rewards, settings.temperature, logprobs_of)
+                gap = learn(model, optimizer, groups, rewards, logprobs_of)
                 if pruner:
                     pruner.observe(groups, rewards)
             with log.timed("update"):
@@ -124,8 +122,7 @@ def learn(
     optimizer: torch.optim.Optimizer,
     groups: list[Group],
     rewards: Tensor,
-    temperature: float,
-    logprobs_of: Callable[[nn.Module, GroupTensors, float], Tensor] = completion_logprobs,
+    logprobs_of: Callable[[nn.Module, GroupTensors], Tensor] = completion_logprobs,
 ) -> Mismatch:
     """One optimiser step. Returns how far the trainer was from the engine before it."""
     tokens = sum(len(r.token_ids) / r.survival_probability for g in groups for r in g.survivors())
@@ -135,7 +132,7 @@ def learn(
         advantages = (weights * group_advantages(group, group_rewards))[weights > 0]
         # Equal rewards give no gradient: such a group runs forward only, for the comparison.
         with torch.set_grad_enabled(bool(advantages.any())):
-            logprobs = logprobs_of(model, batch, temperature)
+            logprobs = logprobs_of(model, batch)
         if logprobs.requires_grad:
             (group_loss(logprobs, batch, advantages) / tokens).backward()
         real = batch.completion_mask.bool()

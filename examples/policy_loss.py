@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from rollout_engine import GroupTensors
-from rollout_engine.training import exact_logprobs, importance_weights
+from rollout_engine.training import importance_weights
 
 
-def completion_logprobs(model: nn.Module, batch: GroupTensors, temperature: float) -> Tensor:
+def completion_logprobs(model: nn.Module, batch: GroupTensors) -> Tensor:
     """[n, longest], like `batch.tempered_logprobs`, and differentiable.
 
     The group runs as one row, the prompt and then each completion, under a mask that hides the
@@ -29,16 +29,9 @@ def completion_logprobs(model: nn.Module, batch: GroupTensors, temperature: floa
         use_cache=False,
     ).logits[0]
     targets = batch.completion_ids[real]
-    logprobs = -nn.functional.cross_entropy(logits / temperature, targets, reduction="none")
+    tempered = logits / (batch.temperature or 1.0)  # greedy rollouts report theirs at 1
+    logprobs = -nn.functional.cross_entropy(tempered, targets, reduction="none")
     return torch.zeros(real.shape).masked_scatter(real, logprobs)
-
-
-def exact_completion_logprobs(
-    model: nn.Module, batch: GroupTensors, temperature: float, dtype: str
-) -> Tensor:
-    """The same, with the bits of an engine of `dtype`. Each row has its own copy of the prompt."""
-    logprobs = exact_logprobs(model, batch.input_ids, batch.attention_mask, temperature, dtype)
-    return logprobs[:, -batch.completion_ids.shape[1] :]
 
 
 def group_loss(logprobs: Tensor, batch: GroupTensors, advantages: Tensor) -> Tensor:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, overload
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
     from numpy.typing import NDArray
+    from typing_extensions import Self
 
 FinishReason = Literal["stop", "length", "pruned", "aborted"]
 
@@ -50,7 +51,10 @@ class Rollout:
 
 @dataclass(frozen=True, eq=False)
 class GroupTensors(Mapping[str, "torch.Tensor"]):
-    """A group as padded CPU tensors, a row for each rollout. Read by attribute or by key."""
+    """A group as padded CPU tensors, a row for each rollout. Read by attribute or by key.
+
+    It also has its group's temperature and types. Those are attributes, and not keys.
+    """
 
     input_ids: torch.Tensor
     """[n, context + longest]: the prompt, any `prefix`, the completion, then padding."""
@@ -63,16 +67,55 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
     tempered_logprobs: torch.Tensor
     versions: torch.Tensor
     """-1 in the padding."""
+    _: KW_ONLY
+    temperature: float | None = None
+    """None in a batch that was put together from bare tensors."""
+    dtype: str | None = None
+    kv_dtype: str | None = None
+    auto_dtype: bool = False
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        tensor: torch.Tensor = vars(self)[name]
+        if name not in self._keys():
+            raise KeyError(name)
+        tensor: torch.Tensor = getattr(self, name)
         return tensor
 
     def __iter__(self) -> Iterator[str]:
-        return (item.name for item in fields(self))
+        return iter(self._keys())
 
     def __len__(self) -> int:
-        return len(fields(self))
+        return len(self._keys())
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """A copy on `device`, with the same temperature and types."""
+        moved = {name: t.to(device=device, non_blocking=non_blocking) for name, t in self.items()}
+        return replace(self, **moved)  # type: ignore[arg-type]
+
+    def _keys(self) -> list[str]:
+        return [item.name for item in fields(self) if item.init and not item.kw_only]
+
+
+NO_EPISODE_INPUT = (
+    "an episode has no input_ids: its workers also saw each other and inserted text, so no "
+    "sequence of ids gives their log-probabilities. Score it with "
+    "rollout_engine.training.episode_logprobs(model, episode)"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class EpisodeTensors(GroupTensors):
+    """An episode's workers as tensors. It lacks `input_ids`, since no model could use them."""
+
+    input_ids: torch.Tensor = field(init=False, repr=False)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        lacking = f"{type(self).__name__!r} object has no attribute {name!r}"
+        raise AttributeError(NO_EPISODE_INPUT if name == "input_ids" else lacking)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name == "input_ids":
+            raise KeyError(NO_EPISODE_INPUT)
+        return super().__getitem__(name)
 
 
 @dataclass(kw_only=True)
@@ -89,10 +132,13 @@ class Group:
     """What `submit` returned, if the group came from it."""
     data: Any = field(default=None, compare=False)
     """The caller's own, from `collect(data=...)`."""
-    temperature: float = field(default=1.0, compare=False)
+    temperature: float | None = field(default=None, compare=False)
+    """None, like the types, in a group that no engine made."""
     dtype: str | None = field(default=None, compare=False)
     """The type of the engine's weights when the group ended. The next is its cache's."""
     kv_dtype: str | None = field(default=None, compare=False)
+    auto_dtype: bool = field(default=False, compare=False)
+    """Whether the engine chose `dtype` itself, which leaves wider norms and biases unrounded."""
 
     def __len__(self) -> int:
         return len(self.rollouts)
@@ -115,25 +161,36 @@ class Group:
         """Pads on the right. Masks come from lengths, so an end token equal to the pad counts."""
         import torch
 
-        longest = max(len(rollout.token_ids) for rollout in self)
+        parts = self._tensors_and_settings()
+        ids = parts["completion_ids"]
+        context = ids.new_tensor(self.prompt_ids + self.prefix_ids).expand(len(self), -1)
+        return GroupTensors(torch.cat([context, ids], dim=1), **parts)
+
+    def _tensors_and_settings(self) -> dict[str, Any]:
+        """All of a batch but its `input_ids`."""
+        import torch
+
+        longest = max((len(rollout.token_ids) for rollout in self), default=0)
 
         def padded(rows: list[list[Any]], fill: float, dtype: torch.dtype) -> torch.Tensor:
             filled = [row + [fill] * (longest - len(row)) for row in rows]
-            return torch.tensor(filled, dtype=dtype, device="cpu")
+            return torch.tensor(filled, dtype=dtype, device="cpu").reshape(len(rows), longest)
 
-        ids = padded([r.token_ids for r in self], self.pad_token_id, torch.int64)
         mask = padded([[1] * len(r.token_ids) for r in self], 0, torch.int64)
-        context = ids.new_tensor(self.prompt_ids + self.prefix_ids).expand(len(self), -1)
-        return GroupTensors(
-            input_ids=torch.cat([context, ids], dim=1),
-            attention_mask=torch.cat([torch.ones_like(context), mask], dim=1),
-            completion_ids=ids,
-            completion_mask=mask,
-            logprobs=padded([r.logprobs for r in self], 0.0, torch.float32),
-            raw_logprobs=padded([r.raw_logprobs for r in self], 0.0, torch.float32),
-            tempered_logprobs=padded([r.tempered_logprobs for r in self], 0.0, torch.float32),
-            versions=padded([r.versions for r in self], -1, torch.int64),
-        )
+        context = mask.new_ones(len(self), len(self.prompt_ids) + len(self.prefix_ids))
+        return {
+            "attention_mask": torch.cat([context, mask], dim=1),
+            "completion_ids": padded([r.token_ids for r in self], self.pad_token_id, torch.int64),
+            "completion_mask": mask,
+            "logprobs": padded([r.logprobs for r in self], 0.0, torch.float32),
+            "raw_logprobs": padded([r.raw_logprobs for r in self], 0.0, torch.float32),
+            "tempered_logprobs": padded([r.tempered_logprobs for r in self], 0.0, torch.float32),
+            "versions": padded([r.versions for r in self], -1, torch.int64),
+            "temperature": self.temperature,
+            "dtype": self.dtype,
+            "kv_dtype": self.kv_dtype,
+            "auto_dtype": self.auto_dtype,
+        }
 
 
 COMMON = 0
@@ -171,6 +228,10 @@ class Episode(Group):
     """The greedy tokens after `answer_suffix`, if no worker had given an answer."""
     passes: list[Pass] = field(repr=False)
     """Who saw what, which is all that a trainer needs to score it."""
+
+    def to_tensors(self) -> EpisodeTensors:
+        """The workers' tokens, masks and log-probabilities, without `input_ids`."""
+        return EpisodeTensors(**self._tensors_and_settings())
 
 
 class Collected(list[Group]):

@@ -100,7 +100,7 @@ def test_a_step_follows_the_plain_formula(attention):
 
     terms = []
     for group, row in zip(groups, rewards, strict=True):
-        packed = completion_logprobs(model, group.to_tensors(), 0.7)
+        packed = completion_logprobs(model, group.to_tensors())
         for rollout, value, got in zip(group, row, packed, strict=True):
             ids = rollout.token_ids
             logits = model(torch.tensor([group.prompt_ids + ids])).logits[0, -len(ids) - 1 : -1]
@@ -111,7 +111,7 @@ def test_a_step_follows_the_plain_formula(attention):
     gradient = torch.cat([part.flatten() for part in gradient])
 
     before = torch.nn.utils.parameters_to_vector(model.parameters())
-    gap = grpo.learn(model, torch.optim.SGD(model.parameters(), lr=1.0), groups, rewards, 0.7)
+    gap = grpo.learn(model, torch.optim.SGD(model.parameters(), lr=1.0), groups, rewards)
     moved = before - torch.nn.utils.parameters_to_vector(model.parameters())
     torch.testing.assert_close(moved, gradient / gradient.norm().clamp(min=1), atol=1e-5, rtol=1e-3)
     assert gap.tokens == len(torch.cat(terms))

@@ -1,5 +1,6 @@
 """Gives a trainer's model the precision flow of an engine with dtype="fp8"."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -49,6 +50,10 @@ def convert_to_fp8(model: _Model) -> _Model:
     for module in model.modules():
         if not isinstance(module, Fp8Linear):
             _round_weight_in_use(module)
+        if any(isinstance(child, Fp8Linear) for child in module.children()):
+            _before_forward(module, _refuse_later_adapters)
+    if inner and head:
+        _before_forward(inner, _round_a_new_head)
     return model
 
 
@@ -127,10 +132,7 @@ def _quantised_once(x: Tensor, rows: Tensor, flow: Fp8Flow) -> Saved:
 def _check(model: nn.Module, layers: dict[str, nn.Linear]) -> None:
     for name, module in model.named_modules():
         if "base_layer" in dict(module.named_children()):
-            raise ArgumentError(
-                f"{unwrapped(name)} has a PEFT adapter. The engine quantises merged weights, "
-                "which a converted layer would not match; use exact_logprobs(dtype='fp8')"
-            )
+            raise _adapter_error(unwrapped(name))
     if not layers:
         raise ArgumentError("model has no torch.nn.Linear to convert")
     for name, layer in layers.items():
@@ -139,6 +141,31 @@ def _check(model: nn.Module, layers: dict[str, nn.Linear]) -> None:
                 f"{name} is a {type(layer).__name__} that something else has changed; "
                 "call convert_to_fp8 before sharding or patching the model"
             )
+
+
+def _before_forward(module: nn.Module, hook: Callable[[Any, Any], None]) -> None:
+    if hook not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(hook)
+
+
+@_uncompiled
+def _round_a_new_head(model: Any, arguments: Any) -> None:
+    """`resize_token_embeddings` may replace the head after the conversion."""
+    _round_weight_in_use(model.get_output_embeddings())
+
+
+def _refuse_later_adapters(module: nn.Module, arguments: Any) -> None:
+    """PEFT, or a trainer with a `peft_config`, may wrap the layers after their conversion."""
+    for name, child in module.named_children():
+        if isinstance(child._modules.get("base_layer"), Fp8Linear):
+            raise _adapter_error(name)
+
+
+def _adapter_error(layer: str) -> ArgumentError:
+    return ArgumentError(
+        f"{layer} has a PEFT adapter. The engine quantises merged weights, "
+        "which a converted layer would not match; use exact_logprobs(dtype='fp8')"
+    )
 
 
 def _round_weight_in_use(module: nn.Module) -> None:

@@ -16,20 +16,28 @@ from rollout_engine.validation import wrong_type
 @dataclass(frozen=True)
 class Packed:
     tokens: Tensor  # [rows]: all real tokens but each sequence's last
-    targets: Tensor  # [rows]: the real token after each
     lengths: list[int]
-    scored: Tensor  # [batch, length - 1]: where the targets are
+    scoring_rows: Tensor  # [targets]: the rows whose next token is scored
+    targets: Tensor  # those next tokens
+    scored: Tensor  # [batch, scored columns]: where the targets are
 
     @classmethod
-    def of(cls, input_ids: Any, attention_mask: Any, spec: ModelSpec) -> "Packed":
+    def of(
+        cls, input_ids: Any, attention_mask: Any, spec: ModelSpec, columns: int | None
+    ) -> "Packed":
+        """The last `columns` are scored, or else all but the first."""
         ids, real = _checked(input_ids, attention_mask, spec)
         count = real.cumsum(1)
-        scored, fed = real & (count > 1), real & (count < count[:, -1:])
+        follows, fed = real & (count > 1), real & (count < count[:, -1:])
+        first = 1 if columns is None else ids.shape[1] - columns
+        scored = follows.clone()
+        scored[:, :first] = False
         if not scored.any():  # a rank with nothing to score must still join the backward pass
             nothing = ids.new_zeros(1)
-            return cls(nothing, nothing, [1], scored[:, 1:])
+            return cls(nothing, [1], nothing, nothing, scored[:, first:])
         lengths = [length for length in fed.sum(1).tolist() if length]
-        return cls(ids[fed], ids[scored], lengths, scored[:, 1:])
+        rows = scored[follows].nonzero()[:, 0]
+        return cls(ids[fed], lengths, rows, ids[scored], scored[:, first:])
 
     def layout(self) -> Layout:
         lengths = np.array(self.lengths)
@@ -49,7 +57,7 @@ class Packed:
 
 def _checked(ids: Any, mask: Any, spec: ModelSpec) -> tuple[Tensor, Tensor]:
     if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
-        raise wrong_type("input_ids", "a tensor of integers", ids)
+        raise wrong_type("input_ids", "a tensor of integers, or a batch from to_tensors()", ids)
     if ids.ndim != 2 or not ids.shape[1]:
         raise ArgumentError(f"input_ids must be [batch, length], got {tuple(ids.shape)}")
     if mask is None:

@@ -14,7 +14,7 @@ from rollout_engine.validation import wrong_type
 def episode_logprobs(
     model: nn.Module,
     episode: Episode,
-    temperature: float = 1.0,
+    temperature: float | None = None,
     dtype: str | torch.dtype = "auto",
     *,
     kv_dtype: str | torch.dtype | None = None,
@@ -22,11 +22,13 @@ def episode_logprobs(
     """[workers, longest], like `episode.to_tensors().tempered_logprobs`, and differentiable.
 
     It is `exact_logprobs` with torch's attention in place of the engine's: close, not bit-equal.
+    The temperature and the types are the episode's, unless they are given.
     """
     if not isinstance(episode, Episode):
         raise wrong_type("episode", "an Episode", episode)
-    scorer = Scorer(model, temperature, dtype=dtype, kv_dtype=kv_dtype)
-    spec, views, batch = scorer.spec, Views.of(episode.passes), episode.to_tensors()
+    batch = episode.to_tensors()
+    scorer = Scorer(model, batch, temperature, dtype=dtype, kv_dtype=kv_dtype)
+    spec, views = scorer.spec, Views.of(episode.passes)
     real = batch.completion_mask.bool()
     targets = batch.completion_ids[real]
     rows = [
@@ -43,5 +45,5 @@ def episode_logprobs(
         rotary = spec.rope.table(len(views.tokens)).to(recorder.device)
         return ViewAttention(views, spec.cache_shape, rotary, recorder.kernels.kv_dtype)
 
-    logprobs = scorer.logprobs(views.tokens, attention, targets, rows)
+    logprobs = scorer.logprobs(views.tokens, attention, targets, targets.new_tensor(rows))
     return logprobs.new_zeros(real.shape).masked_scatter(real.to(logprobs.device), logprobs)

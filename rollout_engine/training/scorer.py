@@ -1,6 +1,7 @@
 """Runs the engine's decoder and sampler on a trainer's live parameters, under autograd."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,13 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 from rollout_engine.config import EngineConfig, SamplingParams
 from rollout_engine.errors import ArgumentError, NumericalError
+from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.kernels.protocol import Attention, Kernels
 from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
-from rollout_engine.models.checkpoint import Checkpoint
+from rollout_engine.models.checkpoint import Checkpoint, Weights
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
+from rollout_engine.outputs import GroupTensors
 from rollout_engine.requests.rules import inverse_temperature
 from rollout_engine.runner.backends import open_kernels
+from rollout_engine.training.conversion import is_converted_to_fp8
 from rollout_engine.training.differentiable import Differentiable
 from rollout_engine.training.operations import Logprobs
 
@@ -25,29 +29,50 @@ _LOGITS_AT_ONCE = 2**26
 
 
 class Scorer:
-    """For one call."""
+    """For one call. What the caller leaves open is as it was for `sampled`, if that is given."""
 
-    def __init__(self, model: nn.Module, temperature: float, **options: object) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        sampled: GroupTensors | None,
+        temperature: float | None,
+        **options: object,
+    ) -> None:
         self._model = model
-        self._source = Checkpoint.from_model(model, None, live=True)
-        self.spec = ModelSpec.from_config(self._source.config)
+        source = Checkpoint.from_model(model, None, live=True)
+        self.spec = ModelSpec.from_config(source.config)
         options |= {"device": str(_device_of(model)), "threads": torch.get_num_threads()}
         self._config = EngineConfig.from_keywords(options)
         if self._config.backend == "reference":
             raise ArgumentError(
                 "backend='reference' is not batch-invariant, so it has no exact mode"
             )
-        params = SamplingParams.from_keywords({"temperature": temperature})
-        self._scale = inverse_temperature(params.temperature)
+        if sampled is not None and self._config.kv_dtype in (None, "auto"):
+            self._config = replace(self._config, kv_dtype=sampled.kv_dtype)
+        self._scale = inverse_temperature(_temperature(temperature, sampled))
+        self._weights = self._stored(source, sampled)
+        if any(stored.read_quantised for stored in self._weights.tensors.values()):
+            raise ArgumentError("the model's weights are FP8 codes; training needs master weights")
+
+    def _stored(self, source: Checkpoint, sampled: GroupTensors | None) -> Weights:
+        if self._config.dtype != "auto":
+            return source.weights(self._config.dtype)
+        if sampled is None or sampled.dtype is None:
+            return source.weights("fp8" if is_converted_to_fp8(self._model) else "auto")
+        if sampled.auto_dtype:  # such an engine leaves wider norms and biases unrounded
+            own = source.weights("auto")
+            if dtype_name(own.dtype) == sampled.dtype:
+                return own
+        return source.weights(sampled.dtype)
 
     def logprobs(
         self,
         tokens: Tensor,
         attention: Callable[[Differentiable], Attention],
         targets: Tensor,
-        rows: list[int] | slice = slice(None),
+        rows: Tensor,
     ) -> Tensor:
-        """Of each target, after its row of `tokens`."""
+        """Of each target, after the row of `tokens` that `rows` names for it."""
         forward = partial(self._forward, tokens, attention, targets, rows)
         return _inside_ddp(self._model, forward, tokens)
 
@@ -56,11 +81,9 @@ class Scorer:
         tokens: Tensor,
         attention: Callable[[Differentiable], Attention],
         targets: Tensor,
-        rows: list[int] | slice,
+        rows: Tensor,
     ) -> Tensor:
-        weights = self._source.weights(self._config.dtype)
-        if any(stored.read_quantised for stored in weights.tensors.values()):
-            raise ArgumentError("the model's weights are FP8 codes; training needs master weights")
+        weights = self._weights
         kernels = open_kernels(self._config, self.spec, weights.dtype, len(tokens))
         recorder = Differentiable(kernels, weights.dtype, _padding_id(self._model))
         with torch.autocast(kernels.device.type, enabled=False):
@@ -80,6 +103,17 @@ class Scorer:
                 checkpoint(head, *p, use_reentrant=False, preserve_rng_state=False) for p in early
             ]
             return torch.cat([*parts, head(*last)])
+
+
+def _temperature(given: float | None, sampled: GroupTensors | None) -> float:
+    if given is None and sampled is not None:
+        if sampled.temperature is None:
+            raise ArgumentError(
+                "no engine made this batch, so it lacks its temperature and types. Pass them, or "
+                "keep those of the engine's batch with dataclasses.replace(batch, **tensors)"
+            )
+        given = sampled.temperature
+    return SamplingParams.from_keywords({"temperature": given}).temperature
 
 
 def _head(
