@@ -8,19 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
-from rollout_engine.errors import CheckpointError
+from rollout_engine.errors import CheckpointError, RolloutEngineError
 from rollout_engine.models.checkpoint import Checkpoint
-from rollout_engine.models.spec import ModelSpec, check_model_type
+from rollout_engine.models.configs import SPECIAL_IDS, Fields, checked_overrides, make_config
+from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.tensors import StoredTensor
 from rollout_engine.validation import wrong_type
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _DOWNLOADS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+_ADAPTER_FOLDERS = ("", "lora_adapter/")  # where PEFT saves one, and where verl does
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _MOST_RESIDENT_BYTES = 64 << 20
 _DTYPES = {
     "F64": "float64",
@@ -38,15 +41,18 @@ def open_pretrained(
 ) -> Checkpoint:
     if not isinstance(name_or_folder, str | os.PathLike):
         raise wrong_type("the model", "a name on the hub or a folder", name_or_folder)
+    overrides = checked_overrides(hf_overrides)
     folder = Path(name_or_folder).expanduser()
     if not folder.is_dir():
-        folder = _download(os.fspath(name_or_folder), revision)
-    config = _read_config(folder)
-    config.update(dict(hf_overrides or {}))
-    generation = folder / "generation_config.json"
+        folder = _download(os.fspath(name_or_folder), revision, overrides)
+    _refuse_an_adapter(folder)
+    config = _read_config(folder, overrides)
+    path = folder / "generation_config.json"
+    generation = _read_json(path) if path.exists() else {}
     return Checkpoint(
         config=config,
-        generation_config=_read_json(generation) if generation.exists() else {},
+        # Its special ids would take precedence over the config's.
+        generation_config=generation | {n: overrides[n] for n in SPECIAL_IDS if n in overrides},
         tensors=_list_tensors(folder),
         tokenizer=_read_tokenizer(folder),
     )
@@ -57,17 +63,19 @@ def _failing_as(problem: str) -> Iterator[None]:
     # The libraries that read these files raise many types, some without the file's name.
     try:
         yield
-    except CheckpointError:
+    except RolloutEngineError:
         raise
     except Exception as error:
         raise CheckpointError(f"{problem}: {error}") from error
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, overrides: Fields) -> Path:
     with _failing_as(f"{name!r} is not a folder, and could not be fetched from the hub"):
-        config = hf_hub_download(name, "config.json", revision=revision)
-        # Refuse an architecture before downloading its weights.
-        ModelSpec.from_config(_read_config(Path(config).parent))
+        # Refuse an adapter or an architecture before downloading its weights.
+        configs = ["config.json", *(place + _ADAPTER_FILES[0] for place in _ADAPTER_FOLDERS)]
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=configs))
+        _refuse_an_adapter(folder)
+        ModelSpec.from_config(_read_config(folder, overrides))
         return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADS))
 
 
@@ -76,19 +84,25 @@ def _read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
 
 
-def _read_config(folder: Path) -> Any:
+def _read_config(folder: Path, overrides: Fields) -> Any:
     path = folder / "config.json"
-    stored = _read_json(path)
-    check_model_type(stored.get("model_type"))
-    with _failing_as(f"cannot read {path}"):
-        config = AutoConfig.for_model(**stored)
-    if "rope_parameters" in stored and getattr(config, "rope_scaling", None) is None:
-        # Saved by transformers 5 and read by 4, which would quietly use the default rope.
-        config.rope_scaling = stored["rope_parameters"]
-        config.rope_theta = stored["rope_parameters"].get("rope_theta", config.rope_theta)
-    if "num_local_experts" in stored:  # likewise
-        config.num_experts = stored["num_local_experts"]
-    return config
+    with _failing_as(f"cannot read {path}" + (" with these hf_overrides" if overrides else "")):
+        return make_config(_read_json(path), overrides)
+
+
+def _refuse_an_adapter(folder: Path) -> None:
+    paths = (folder / place / name for place in _ADAPTER_FOLDERS for name in _ADAPTER_FILES)
+    if not (found := next((path for path in paths if path.exists()), None)):
+        return
+    problem, otherwise = "without the model that it adapts", ""
+    if (folder / "config.json").exists():
+        problem = "and nothing says whether the weights beside it already include it"
+        otherwise = ". To serve the weights as they are, move the adapter's files elsewhere"
+    raise CheckpointError(
+        f"{folder} holds a PEFT adapter ({found.relative_to(folder)}), {problem}. To apply it, "
+        f"pass peft.PeftModel.from_pretrained(base_model, {str(found.parent)!r}) to "
+        f"RolloutEngine.from_model, or save its merge_and_unload() in a new folder{otherwise}"
+    )
 
 
 def _read_tokenizer(folder: Path) -> Any:

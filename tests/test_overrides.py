@@ -1,0 +1,165 @@
+"""A folder is served as its owner means it, with `hf_overrides` too, or it is refused."""
+
+import json
+import shutil
+from fnmatch import fnmatch
+
+import pytest
+from peft import LoraConfig, get_peft_model
+from tiny import TOLERANCE, largest_error, make_model, random_ids
+
+from rollout_engine import ArgumentError, CheckpointError, RolloutEngine
+
+PLAIN = {"rope_type": "default", "rope_theta": 1e6}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def save(folder, kind="qwen2", **fields):
+    """With `fields` written into config.json by hand, in place of its rope."""
+    make_model(kind).save_pretrained(folder)
+    path = folder / "config.json"
+    stored = json.loads(path.read_text())
+    path.write_text(json.dumps({k: v for k, v in stored.items() if "rope" not in k} | fields))
+    return folder
+
+
+def generate(folder, max_new_tokens=12, **overrides):
+    options = {"hf_overrides": overrides} if overrides else {}
+    engine = RolloutEngine.from_pretrained(folder, **options)
+    return engine.generate_group(random_ids(40), max_new_tokens=max_new_tokens, seed=0)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"rope_parameters": PLAIN},
+        {"rope_theta": 1e6},
+        {"rope_parameters": PLAIN, "rope_scaling": YARN},
+        {"rope_theta": 1e6, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    ],
+)
+@pytest.mark.parametrize("block", ["rope_scaling", "rope_parameters"])
+def test_an_overridden_rope_block_keeps_the_base(tmp_path, stored, block):
+    group = generate(save(tmp_path, **stored), **{block: YARN})
+    oracle = make_model("qwen2", rope_theta=1e6, rope_scaling=YARN)
+    assert largest_error(oracle, group) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("stored", "overrides"),
+    [
+        ({"rope_parameters": PLAIN}, {"rope_theta": 500.0}),
+        ({"rope_theta": 1e6}, {"rope_parameters": PLAIN | {"rope_theta": 500.0}}),
+        ({"rope_parameters": PLAIN, "rope_theta": 1e4}, {"rope_theta": 500.0}),
+        ({"rope_parameters": YARN | {"rope_theta": 500.0}}, {"rope_scaling": None}),
+        (
+            {"rope_parameters": PLAIN | {"rope_theta": 500.0}, "rope_scaling": YARN},
+            {"rope_scaling": None},
+        ),
+    ],
+)
+def test_overrides_of_the_base_and_of_no_scaling(tmp_path, stored, overrides):
+    group = generate(save(tmp_path, **stored), **overrides)
+    assert largest_error(make_model("qwen2", rope_theta=500.0), group) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("added", "named"),
+    [
+        ({"rope_scaling": YARN}, "ambiguous.*rope_scaling.*rope_parameters"),
+        ({"rope_theta": 5e6}, r"ambiguous.*rope_parameters\.rope_theta.*rope_theta=5"),
+    ],
+)
+def test_a_rope_added_by_hand_beside_another_is_refused(tmp_path, added, named):
+    with pytest.raises(CheckpointError, match=named):
+        generate(save(tmp_path, rope_parameters=PLAIN, **added))
+
+
+def test_two_rope_blocks_that_agree_are_read(tmp_path):
+    save(tmp_path, rope_parameters=YARN | {"rope_theta": 1e6}, rope_scaling=YARN, rope_theta=1e6)
+    oracle = make_model("qwen2", rope_theta=1e6, rope_scaling=YARN)
+    assert largest_error(oracle, generate(tmp_path)) < TOLERANCE
+
+
+def test_an_overridden_end_token_replaces_the_stored_ones(tmp_path):
+    tokens = generate(save(tmp_path))[0].token_ids
+    assert len(set(tokens[:6])) == 6
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": tokens[2]}))
+    assert generate(tmp_path)[0].token_ids == tokens[:3]
+    assert generate(tmp_path, eos_token_id=tokens[5])[0].token_ids == tokens[:6]
+    assert generate(tmp_path, eos_token_id=[257, tokens[4]])[0].token_ids == tokens[:5]
+
+
+def test_an_overridden_context_takes_effect(tmp_path):
+    group = generate(save(tmp_path), 1000, max_position_embeddings=300)
+    assert len(group.prompt_ids + group[0].token_ids) == 300
+    assert largest_error(make_model("qwen2", max_position_embeddings=300), group) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("llama", {"rms_norm_eps": 0.1, "use_cache": True, "vocab_size": 258}),
+        ("mistral", {"sliding_window": 8}),
+        ("qwen3_moe", {"num_experts_per_tok": 2, "num_experts": 7}),
+    ],
+)
+def test_other_fields_are_overridden_or_restated(tmp_path, kind, overrides):
+    group = generate(save(tmp_path, kind), **overrides)
+    assert largest_error(make_model(kind, **overrides), group) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"max_position_embedding": 300},
+        {"attention_dropout": 0.5},
+        {"torch_dtype": "bfloat16"},
+        {"sliding_window": 8},  # use_sliding_window is off
+        {"rope_scaling": {"factor": 4.0}},
+        {"eos_token_id": 258},
+    ],
+)
+def test_an_override_that_would_do_nothing_is_refused(tmp_path, overrides):
+    with pytest.raises(ArgumentError, match=f"hf_overrides has {next(iter(overrides))}"):
+        generate(save(tmp_path), **overrides)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "{}",
+        {3: 4},
+        {"rope_scaling": "yarn"},
+        {"max_position_embeddings": "long"},
+        {"rope_theta": "big"},
+    ],
+)
+def test_malformed_overrides_are_named(tiny_folder, overrides):
+    with pytest.raises((TypeError, ValueError), match="hf_overrides"):
+        RolloutEngine.from_pretrained(tiny_folder, hf_overrides=overrides)
+
+
+@pytest.mark.parametrize("on_the_hub", [False, True])
+@pytest.mark.parametrize(("base", "place"), [(True, ""), (True, "lora_adapter"), (False, "")])
+def test_a_folder_with_an_adapter_is_refused(tmp_path, monkeypatch, base, place, on_the_hub):
+    name = folder = tmp_path / "model"
+    if base:
+        save(folder)
+    adapted = get_peft_model(make_model("qwen2"), LoraConfig(target_modules=["q_proj"]))
+    adapted.save_pretrained(folder / place, save_embedding_layers=False)
+
+    def download(name, revision, allow_patterns):
+        snapshot = shutil.copytree(folder, tmp_path / "snapshot")
+        for path in snapshot.rglob("*.*"):
+            if not any(fnmatch(str(path.relative_to(snapshot)), p) for p in allow_patterns):
+                path.unlink()
+        return snapshot
+
+    if on_the_hub:
+        name = "someone/model"
+        monkeypatch.setattr("rollout_engine.models.pretrained.snapshot_download", download)
+    with pytest.raises(
+        CheckpointError, match=rf"PEFT adapter \({place}/?adapter_config.*from_model"
+    ):
+        RolloutEngine.from_pretrained(name)
