@@ -79,6 +79,10 @@ class NarrowingWarning(UserWarning):
     """An update's weights lose precision in the type that `dtype="auto"` chose."""
 
 
+class PromptWarning(UserWarning):
+    """A chat can be read in two ways, and the engine has taken one of them."""
+
+
 class SeedReuseWarning(UserWarning):
     """A prompt is sampled with the noise that it had before a weight update."""
 

@@ -7,17 +7,18 @@ from typing import Any
 
 from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
+from rollout_engine.requests.encodings import is_batch, is_encoding, rows
 from rollout_engine.validation import is_list, items, one_for_each, wrong_type
 
 _PER_PROMPT = ("n", "seed", "max_new_tokens")
 
 
 def as_list(values: Any, name: str, singular_call: str) -> list[Any]:
-    if (
-        isinstance(values, str | bytes)
-        or hasattr(values, "keys")
-        or not isinstance(values, Iterable)
-    ):
+    if is_encoding(values) and is_batch(values):
+        _check_total(len(values["input_ids"]))
+        return rows(values)
+    is_mapping = hasattr(values, "keys") and getattr(values, "ndim", None) != 1  # not a Series
+    if isinstance(values, str | bytes) or is_mapping or not isinstance(values, Iterable):
         raise wrong_type(name, f"a list of {name} ({singular_call} takes one)", values)
     listed = list(islice(values, MAX_ROLLOUTS_PER_CALL + 1))
     _check_total(len(listed))

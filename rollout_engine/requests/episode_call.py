@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from rollout_engine.hogwild.options import HogwildOptions
 from rollout_engine.hogwild.team import Team
 from rollout_engine.outputs import Episode, FinishReason, Pass
 from rollout_engine.requests.policy import Policy
@@ -16,6 +17,7 @@ class EpisodeRequest:
     team: Team
     workers: Request
     conclusion: Request | None
+    options: HogwildOptions  # with their wording filled in
 
     def texts(self) -> list[str]:
         """Of each worker, so far."""
@@ -60,6 +62,12 @@ class EpisodeCall:
             for writer in request.team.writers:
                 writer.drop_partial_token()
                 writer.check_finished()
+
+    def start_over(self) -> None:
+        """Goes back to before the first token. The scheduler must be reset before the next step."""
+        for request in self.requests:
+            for sequence in (request.host, *request.team.writers):
+                sequence.start_over()
 
     def result(self, policy: Policy) -> list[Episode]:
         return [request.episode(policy) for request in self.requests]

@@ -16,7 +16,13 @@ from rollout_engine.hogwild.wording import fill, with_wording
 from rollout_engine.kernels.layout import PAGE_SIZE, Ints
 from rollout_engine.requests.arguments import as_list
 from rollout_engine.requests.episode_call import EpisodeRequest
-from rollout_engine.requests.prompts import checked_ids, encode_prompt, encode_text
+from rollout_engine.requests.prompts import (
+    PromptEncoder,
+    checked_ids,
+    encode_text,
+    is_chat,
+    split_chat_keywords,
+)
 from rollout_engine.requests.reception import Reception
 from rollout_engine.requests.request import Request
 from rollout_engine.requests.vocabulary import Vocabulary
@@ -67,6 +73,8 @@ class EpisodeReception:
             raise ArgumentError(f"collect's {min(given)} does not apply to Hogwild! episodes")
         if reception.capacity.route_shape:
             raise ArgumentError("routed_experts does not apply to Hogwild! episodes")
+        chat, keywords = split_chat_keywords(keywords)
+        self._prompts = PromptEncoder(self._vocabulary, reception.capacity.context, chat)
         own = HogwildOptions.field_names()
         options = HogwildOptions.from_keywords({k: v for k, v in keywords.items() if k in own})
         others = {k: v for k, v in keywords.items() if k not in (*own, "pruner")}
@@ -125,7 +133,7 @@ class EpisodeReception:
         # The first pass needs a row, so the prompt's last token is never the host's.
         stem = ids[: (len(ids) - 1) // PAGE_SIZE * PAGE_SIZE]
         host = Sequence(stem, Rules(self._common.rules.draw), 0, total - len(stem), [], script=team)
-        return EpisodeRequest(host, team, workers, conclusion)
+        return EpisodeRequest(host, team, workers, conclusion, self._options)
 
     @property
     def _answer_tokens(self) -> int:
@@ -163,16 +171,10 @@ class EpisodeReception:
 
     def _encode_prompt(self, prompt: Any) -> Ints:
         """The preamble follows it: in a chat, within the last message."""
-        vocabulary, context = self._vocabulary, self._reception.capacity.context
         preamble = self._options.preamble
-        last = prompt[-1] if isinstance(prompt, list | tuple) and prompt else None
-        if isinstance(preamble, str) and isinstance(last, Mapping):
-            if not isinstance(content := last.get("content"), str):
-                encode_prompt(prompt, vocabulary, context)  # a malformed chat is reported first
-                raise ArgumentError("the preamble joins the last message, which must be text")
-            content += fill(preamble, workers=self._options.workers)
-            return encode_prompt([*prompt[:-1], {**last, "content": content}], vocabulary, context)
-        ids = encode_prompt(prompt, vocabulary, context)
+        if isinstance(preamble, str) and is_chat(prompt):
+            return self._prompts.encode(prompt, fill(preamble, workers=self._options.workers))
+        ids = self._prompts.encode(prompt)
         return np.concatenate([ids, np.array(self._encode("preamble", preamble), np.int32)])
 
     def _make_design(self) -> Design:

@@ -13,7 +13,7 @@ from rollout_engine.pruning.judge import Judge
 from rollout_engine.pruning.pruner import Pruner
 from rollout_engine.requests.arguments import as_list, split_params
 from rollout_engine.requests.common import Common
-from rollout_engine.requests.prompts import checked_ids, encode_prompt
+from rollout_engine.requests.prompts import PromptEncoder, checked_ids, split_chat_keywords
 from rollout_engine.requests.request import Request
 from rollout_engine.requests.rules import make_rules
 from rollout_engine.requests.seed_watch import SeedWatch
@@ -44,7 +44,8 @@ class Reception:
         self._warned_of_overflow = False
 
     def receive(self, prompts: Iterable[Any], keywords: dict[str, Any]) -> list[Request]:
-        keywords = dict(keywords)
+        chat, keywords = split_chat_keywords(keywords)
+        encoder = PromptEncoder(self.vocabulary, self.capacity.context, chat)
         judge = self._judge_of(keywords.pop("pruner", None))
         listed = as_list(prompts, "prompts", "generate_group")
         shared, per_prompt = split_params(keywords, len(listed))
@@ -52,7 +53,7 @@ class Reception:
             self._check_history()
         common = self.common(shared, judge)
         checked = [
-            self.check(i, prompt, params.max_new_tokens, len(params.prefix))
+            self.check(i, prompt, params.max_new_tokens, len(params.prefix), encoder)
             for i, (prompt, params) in enumerate(zip(listed, per_prompt, strict=True))
         ]
 
@@ -82,11 +83,18 @@ class Reception:
         prefix, route_shape = list(params.prefix), self.capacity.route_shape
         return Common(self.vocabulary, rules, stop_strings, prefix, judge, route_shape)
 
-    def check(self, index: int, prompt: Any, limit: int | None, prefix: int) -> tuple[Ints, int]:
+    def check(
+        self,
+        index: int,
+        prompt: Any,
+        limit: int | None,
+        prefix: int,
+        encoder: PromptEncoder | None = None,
+    ) -> tuple[Ints, int]:
         """The prompt's ids, and the most tokens that its completions may have."""
         context, pool_tokens = self.capacity.context, self.capacity.pool_tokens
         with about_prompt(index):
-            ids = encode_prompt(prompt, self.vocabulary, context)
+            ids = (encoder or PromptEncoder(self.vocabulary, context, {})).encode(prompt)
         budget = min(limit or context, context - len(ids))
         if prefix > budget:
             raise PromptError(

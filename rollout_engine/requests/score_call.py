@@ -6,8 +6,9 @@ from typing import Any
 from rollout_engine.config import SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
 from rollout_engine.requests.arguments import as_list
+from rollout_engine.requests.encodings import unpadded
 from rollout_engine.requests.policy import Policy
-from rollout_engine.requests.prompts import checked_ids, encode_prompt, unbatched
+from rollout_engine.requests.prompts import PromptEncoder, checked_ids
 from rollout_engine.requests.reception import Capacity
 from rollout_engine.requests.rules import make_rules
 from rollout_engine.requests.vocabulary import Vocabulary
@@ -29,6 +30,7 @@ class ScoreCall:
     ) -> None:
         self._vocabulary = vocabulary
         self._capacity = capacity
+        self._encoder = PromptEncoder(vocabulary, capacity.context, chat)
         params = SamplingParams.from_keywords({"temperature": temperature})
         self._rules = make_rules(params, vocabulary, None)
         listed = as_list(prompts, "prompts", "score")
@@ -60,10 +62,10 @@ class ScoreCall:
 
     def _sequence(self, prompt: Any, completion: Any) -> Sequence:
         context, pool_tokens = self._capacity.context, self._capacity.pool_tokens
-        ids = encode_prompt(prompt, self._vocabulary, context)
+        ids = self._encoder.encode(prompt)
+        completion = unpadded(completion)
         if not is_list(completion):
             raise wrong_type("the completion", "a list of token ids", completion)
-        completion = unbatched(completion)
         for limit, tokens in (("the context", context), ("the KV cache pool", pool_tokens)):
             if len(ids) + len(completion) > tokens:
                 raise ArgumentError(

@@ -1,6 +1,6 @@
 """A model's ids and, if it has one, its tokenizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ class Vocabulary:
     pad_id: int
     unknown_ids: Ints  # rows of a padded embedding that the tokenizer has no token for
     special_ids: dict[str, int]  # of the tokens that decoding leaves out
+    warnings_given: set[str] = field(default_factory=set)  # those that an engine gives only once
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Vocabulary":
@@ -24,6 +25,9 @@ class Vocabulary:
         eos_ids = checkpoint.special_ids("eos_token_id")
         unknown, special = np.zeros(0), {}
         if tokenizer is not None:
+            # A chat model's config often keeps the end token of its base model.
+            if (own := tokenizer.eos_token_id) is not None and own < size:
+                eos_ids = [*eos_ids, own]
             unknown = np.setdiff1d(np.arange(size), [*tokenizer.get_vocab().values(), *eos_ids])
             added = tokenizer.added_tokens_decoder.items()
             special = {token.content: id for id, token in added if token.special and id < size}

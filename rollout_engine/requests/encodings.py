@@ -1,0 +1,90 @@
+"""Reads what a tokenizer or a collator returns: `input_ids`, and a mask that marks the padding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout_engine.errors import ArgumentError
+from rollout_engine.validation import is_list, wrong_type
+
+_READ = ("input_ids", "attention_mask", "position_ids")
+# These describe the tokens or a loss, and change nothing that a causal model computes.
+_DESCRIPTIVE = (
+    "token_type_ids",
+    "special_tokens_mask",
+    "offset_mapping",
+    "length",
+    "overflow_to_sample_mapping",
+    "assistant_masks",
+    "completion_mask",
+    "labels",
+)
+
+
+def is_encoding(value: Any) -> bool:
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
+def is_batch(encoding: Mapping[str, Any]) -> bool:
+    ids = encoding["input_ids"]
+    return is_list(ids) and (getattr(ids, "ndim", 1) > 1 or (len(ids) > 0 and is_list(ids[0])))
+
+
+def rows(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """An encoding for each row."""
+    columns, count = _columns(batch), len(batch["input_ids"])
+    for name, column in columns.items():
+        if not is_list(column) or len(column) != count:
+            raise ArgumentError(f"{name} must have a row for each of the {count} of input_ids")
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def unpadded(value: Any) -> Any:
+    """The ids of one prompt or completion. Bare ids lose only the dimension of a batch of one."""
+    if not is_encoding(value):
+        return value[0] if getattr(value, "ndim", 1) == 2 and len(value) == 1 else value
+    if is_batch(value):
+        if (count := len(value["input_ids"])) != 1:
+            raise ArgumentError(
+                f"input_ids has {count} rows; give the whole batch to a call that takes a list, "
+                "such as generate_groups or score_batch"
+            )
+        [value] = rows(value)
+    columns = _columns(value)
+    if len(columns) == 1:
+        return columns["input_ids"]
+    ids = _row("input_ids", columns["input_ids"])
+    mask = _row("attention_mask", columns.get("attention_mask", np.ones(len(ids))), len(ids))
+    if not np.isin(mask, (0, 1)).all():
+        raise ArgumentError("attention_mask must hold only 0 and 1; packed rows are not supported")
+    kept = mask.astype(bool)
+    if "position_ids" in columns:
+        positions = _row("position_ids", columns["position_ids"], len(ids))[kept]
+        if (positions != np.arange(len(positions))).any():
+            raise ArgumentError(
+                "position_ids must count the tokens from 0; packed rows are not supported"
+            )
+    return ids[kept]
+
+
+def _columns(encoding: Mapping[str, Any]) -> dict[str, Any]:
+    for name, value in encoding.items():
+        if name not in (*_READ, *_DESCRIPTIVE) and value is not None:
+            raise ArgumentError(
+                f"the field {name!r} beside input_ids is not supported; "
+                "pass only input_ids and attention_mask"
+            )
+    return {name: encoding[name] for name in _READ if encoding.get(name) is not None}
+
+
+def _row(name: str, values: Any, length: int | None = None) -> NDArray[Any]:
+    if not is_list(values) or (len(values) and is_list(values[0])):
+        raise wrong_type(name, "a flat list of integers", values)
+    if length is not None and len(values) != length:
+        raise ArgumentError(f"{name} has {len(values)} values for {length} input_ids")
+    try:
+        return np.asarray(values.tolist() if hasattr(values, "tolist") else values)
+    except ValueError:
+        raise wrong_type(name, "a flat list of integers", values) from None
