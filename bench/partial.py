@@ -19,8 +19,9 @@ from bench.simulator import MAX_NEW_TOKENS, PROMPT_TOKENS, STOP, SimulatedRunner
 from bench.workloads import WORKLOADS
 from rollout_engine import Group, RolloutEngine
 from rollout_engine.config import CollectOptions
-from rollout_engine.core.collector import Collector, Entry
+from rollout_engine.core.collector import Collector
 from rollout_engine.core.loop import Loop
+from rollout_engine.core.pending import Entry
 from rollout_engine.core.stepping import take_step
 from rollout_engine.requests.reception import Capacity, Reception
 from rollout_engine.requests.vocabulary import Vocabulary
@@ -85,12 +86,12 @@ def simulate(scenario: Scenario, seed: int, oversampling: int) -> Outcome:
     runner = SimulatedRunner(scenario.cost, dict(zip(keys, lengths.ravel().tolist(), strict=True)))
     scheduler = Scheduler(limits, None, LongestFirst(history.longest))
     loop = Loop(scheduler, partial(take_step, scheduler, runner), history)
-    collector, new = Collector(loop), list(map(Entry, requests))
+    collector, new = Collector(loop, limits.max_running), list(map(Entry, requests))
     options = CollectOptions(groups=SIMULATED_GROUPS, max_in_flight=SIMULATED_GROUPS * oversampling)
     calls: list[list[Group]] = []
     for call in range(SIMULATED_CALLS):
-        calls.append(collector.take(collector.select([] if call else new, options)))
-        collector.stamp_versions()
+        calls.append(collector.collect([] if call else new, options, []))
+        collector.prepare_for(call + 1)
         loop.change_version(call + 1, keep_kv=False)
     return Outcome(runner.now, stale_share(calls))
 

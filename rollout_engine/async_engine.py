@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from rollout_engine.config import EngineConfig
-from rollout_engine.core.collector import GroupFilter, Selection
+from rollout_engine.core.collection import GroupFilter
 from rollout_engine.core.driver import Driver
+from rollout_engine.core.handover import Handover
 from rollout_engine.core.jobs import Job, ProgressCallback
 from rollout_engine.core.timeline import Timeline
 from rollout_engine.core.update import WeightSource, WeightUpdate, split_pair
 from rollout_engine.engine import RolloutEngine
+from rollout_engine.errors import EngineStateError
 from rollout_engine.outputs import Collected, Episode, Group, Stats
 from rollout_engine.requests.episode_call import in_groups
 from rollout_engine.requests.prompts import Prompt, TokenIds
@@ -25,6 +27,7 @@ from rollout_engine.validation import integer, wrong_type
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_Item = TypeVar("_Item")
 
 
 async def _to_the_end(work: Awaitable[_T]) -> _T:
@@ -76,7 +79,7 @@ class AsyncRolloutEngine:
         self.engine = engine
         self._driver = Driver(engine._state)
         self._queued_aborts: set[object] = set()  # of abort_all, which may be behind a sleep
-        self._collecting = asyncio.Lock()
+        self._taking_groups = asyncio.Lock()  # so that none is saved or missed on its way out
 
     @property
     def config(self) -> EngineConfig:
@@ -179,9 +182,8 @@ class AsyncRolloutEngine:
             raise
 
     async def step(self) -> list[Group]:
-        # The groups are taken out here and not on the thread, so that a cancellation loses none.
-        await self._call(self.engine._advance_tickets)
-        return self.engine._state.tickets.collect()
+        handover = self.engine._state.tickets.handover
+        return await self._receive(handover, self.engine._calls.step, threading.Event())
 
     async def abort(self, ticket: int) -> None:
         await self._call(self.engine.abort, ticket)
@@ -198,17 +200,13 @@ class AsyncRolloutEngine:
         self, prompts: Iterable[Prompt] = (), groups: int | None = None, **keywords: Any
     ) -> Collected:
         """One command: other calls in flight share its steps, and new ones wait for it."""
-        state, cancelled = self.engine._state, threading.Event()
-
-        def select() -> Selection:
-            with state.turns.take():
-                return self.engine._calls.selection(
-                    prompts, groups, keywords, lambda: self._queued_aborts or cancelled.is_set()
-                )
-
-        # The groups are taken out here and not on the thread, so that a cancellation loses none.
-        async with self._collecting:
-            return state.collector.take(await self._call_until(cancelled, select))
+        cancelled = threading.Event()
+        take = partial(
+            self.engine._calls.collect,
+            *(prompts, groups, keywords),
+            cut_short=lambda: self._queued_aborts or cancelled.is_set(),
+        )
+        return await self._receive(self.engine._state.collector.pending.handover, take, cancelled)
 
     async def drain(
         self, *, filter: GroupFilter | None = None, max_staleness: int | None = None
@@ -216,11 +214,11 @@ class AsyncRolloutEngine:
         return await self.collect(filter=filter, max_staleness=max_staleness)
 
     async def save_state(self, path: str | os.PathLike[str]) -> None:
-        async with self._collecting:
+        async with self._taking_groups:
             await self._call(self.engine.save_state, path)
 
     async def load_state(self, path: str | os.PathLike[str]) -> None:
-        async with self._collecting:
+        async with self._taking_groups:
             await self._call(self.engine.load_state, path)
 
     async def update_weights(
@@ -279,6 +277,8 @@ class AsyncRolloutEngine:
 
     async def close(self) -> None:
         """Closes the engine. Awaited calls raise `EngineStateError`."""
+        if self._driver.inherited:  # it is the parent's to close
+            return
         self.engine._state.expect_close()
         await self._call(self.engine.close)
 
@@ -286,7 +286,26 @@ class AsyncRolloutEngine:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+        """Ends the calls that are still awaited. The engine is the caller's, and stays open."""
+        if not self._driver.inherited:
+            error = EngineStateError("the `async with` block ended while this call was in flight")
+            await self._call(self._driver.end_awaited, error)
+
+    async def _receive(
+        self,
+        handover: Handover[_Item],
+        take: Callable[[list[_Item]], _T],
+        cancelled: threading.Event,
+    ) -> _T:
+        """Takes groups out of the engine, and puts them back if the call is cancelled."""
+        taken: list[_Item] = []
+        command = partial(handover.run, self.engine._state.turns, take, taken)
+        async with self._taking_groups:
+            try:
+                return await self._call_until(cancelled, command)
+            except asyncio.CancelledError:
+                handover.give_back(taken)
+                raise
 
     async def _call_until(self, cancelled: threading.Event, command: Callable[[], _T]) -> _T:
         """A cancellation sets the event, and is raised once the command has stopped."""

@@ -163,13 +163,6 @@ class CollectOptions(Checked):
                 f"max_in_flight ({self.max_in_flight}) is less than groups ({self.groups})"
             )
 
-    def room(self, pending: int) -> int:
-        """For groups in flight. At an update a call, more could not be returned fresh enough."""
-        room = self.max_in_flight or pending
-        if self.groups and self.max_staleness is not None:
-            return min(room, self.groups * (self.max_staleness + 1))
-        return room
-
 
 def _device(name: str, value: Any) -> str:
     device = str(value)  # takes a torch.device too

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,8 +13,8 @@ import torch
 from rollout_engine.config import EngineConfig
 from rollout_engine.core import saved_state
 from rollout_engine.core.calls import Calls
-from rollout_engine.core.collector import GroupFilter
-from rollout_engine.core.jobs import ProgressCallback
+from rollout_engine.core.collection import GroupFilter
+from rollout_engine.core.jobs import Job, ProgressCallback
 from rollout_engine.core.loop import Loop
 from rollout_engine.core.state import State
 from rollout_engine.core.stepping import new_scheduler, take_step
@@ -22,6 +22,7 @@ from rollout_engine.core.timeline import Timeline
 from rollout_engine.core.update import UpdateOptions, WeightSource, WeightUpdate, update_weights
 from rollout_engine.distributed.tensor_parallel import open_worker
 from rollout_engine.errors import ArgumentError
+from rollout_engine.forks import leave_inherited_threads
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.kernels.layout import PAGE_SIZE
@@ -54,6 +55,7 @@ class RolloutEngine:
 
     @torch.inference_mode(False)  # or its tensors could not be written outside that mode
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
+        leave_inherited_threads()
         spec = ModelSpec.from_config(checkpoint.config)
         context = context_length(config, spec)
         if config.routed_experts and not spec.experts:
@@ -93,7 +95,7 @@ class RolloutEngine:
         capacity = Capacity(*sizes, spec.route_shape if config.routed_experts else None)
         self._reception = Reception(vocabulary, capacity, history, config.seed)
         loop = self._new_loop(holder, blueprint, limits, history)
-        self._state = State(blueprint, holder, loop, config.dtype == "auto")
+        self._state = State(blueprint, holder, loop, limits, config.dtype == "auto")
         self._calls = Calls(self._state, self._reception)
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
 
@@ -175,20 +177,15 @@ class RolloutEngine:
 
     def submit_hogwild(self, prompt: Prompt, workers: int | None = None, **keywords: Any) -> int:
         """`submit` for one episode."""
-        with self._state.turns.take():
-            return self._state.tickets.submit(
-                self._calls.one_episode(prompt, workers, None, keywords).work
-            )
+        return self._submit(partial(self._calls.one_episode, prompt, workers, None, keywords))
 
     def submit(self, prompt: Prompt, **sampling: Any) -> int:
         """Queues a group, and returns the ticket that it will have when `step` hands it out."""
-        with self._state.turns.take():
-            return self._state.tickets.submit(self._calls.generation([prompt], None, sampling).work)
+        return self._submit(partial(self._calls.generation, [prompt], None, sampling))
 
     def step(self) -> list[Group]:
         """Returns the submitted groups that have ended, after a forward step if none had."""
-        self._advance_tickets()
-        return self._state.tickets.collect()
+        return self._state.tickets.handover.run(self._state.turns, self._calls.step, [])
 
     @property
     def busy(self) -> bool:
@@ -214,8 +211,8 @@ class RolloutEngine:
         The rest go on in the next call. Beside the sampling keywords it takes `data`, `filter`,
         `max_in_flight`, `max_staleness` and `segment_tokens`; see docs/partial-rollouts.md.
         """
-        with self._state.turns.take():
-            return self._state.collector.take(self._calls.selection(prompts, groups, keywords))
+        take = partial(self._calls.collect, prompts, groups, keywords)
+        return self._state.collector.pending.handover.run(self._state.turns, take, [])
 
     def drain(
         self, *, filter: GroupFilter | None = None, max_staleness: int | None = None
@@ -226,10 +223,10 @@ class RolloutEngine:
     @property
     def pending(self) -> int:
         """The groups that `collect` has taken and not yet returned, started or not."""
-        return len(self._state.collector.entries)
+        return len(self._state.collector.pending)
 
     def save_state(self, path: str | os.PathLike[str]) -> None:
-        """Writes the pending groups and the history. The file is replaced whole or not at all."""
+        """Writes the pending and the submitted groups, and the history, whole or not at all."""
         with self._state.turns.take():
             saved_state.save_state(path, self._state, self._reception)
 
@@ -328,6 +325,8 @@ class RolloutEngine:
 
     def close(self) -> None:
         """Frees the weights and the cache, and drops submitted groups. Twice is harmless."""
+        if self._state.turns.lost_in_fork:  # it is the parent's to close
+            return
         self._state.expect_close()
         with self._state.turns.take():
             self._state.close()
@@ -351,10 +350,14 @@ class RolloutEngine:
         scheduler = new_scheduler(self._config, holder.site, limits, history)
         return Loop(scheduler, partial(take_step, scheduler, holder), history)
 
-    def _advance_tickets(self) -> None:
-        state = self._state
-        with state.turns.take():
-            state.check_open()
-            if state.tickets.need_a_step:
-                state.check_ready()
-                state.loop.step()
+    def _submit(self, make_job: Callable[[], Job[Sequence[Group]]]) -> int:
+        state, ticket = self._state, None
+        try:
+            with state.turns.take():
+                ticket = state.tickets.submit(make_job().work)
+            return ticket
+        except BaseException:
+            if ticket:  # a Ctrl-C that was delayed, so the caller never learns of this ticket
+                with state.turns.take():
+                    state.tickets.discard(ticket)
+            raise

@@ -7,7 +7,7 @@ of the tensor `blob`. The metadata has `kind`, `format_version` and `checksum`.
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -39,8 +39,16 @@ def write(path: FilePath, kind: str, format_version: int, tree: Any) -> None:
 
 
 @contextmanager
-def reading(path: FilePath, kind: str, format_version: int) -> Iterator[Any]:
-    """Gives the tree. What the block cannot make sense of is blamed on the file too."""
+def reading(
+    path: FilePath,
+    kind: str,
+    format_version: int,
+    upgrades: Mapping[int, Callable[[Any], None]] | None = None,
+) -> Iterator[Any]:
+    """Gives the tree. What the block cannot make sense of is blamed on the file too.
+
+    `upgrades[v]` changes a tree of version `v`, in place, into one of the next version.
+    """
     _checked(path).open("rb").close()  # for the usual errors
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -55,7 +63,10 @@ def reading(path: FilePath, kind: str, format_version: int) -> Iterator[Any]:
             text, blob = (file.get_tensor(name).tobytes() for name in ("tree", "blob"))
         if metadata["checksum"] != _sum(text, blob):
             raise StateFileError("it is damaged: its checksum is wrong")
-        yield _decode(json.loads(text), blob)
+        tree = _decode(json.loads(text), blob)
+        for version in range(int(metadata["format_version"]), format_version):
+            (upgrades or {})[version](tree)
+        yield tree
     except StateFileError as error:
         raise StateFileError(f"cannot load {path}: {error}") from None
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:

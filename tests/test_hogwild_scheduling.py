@@ -169,12 +169,11 @@ def test_ctrl_c_at_any_line_loses_nothing():
     expected = engine.generate_hogwild(PROMPT, **keywords)
 
     def step_to_the_end():
-        while engine._state.tickets.need_a_step:
-            engine._state.loop.step()
+        while not engine.step():
+            pass
 
     engine.submit_hogwild(PROMPT, **keywords)
     lines = interrupted(step_to_the_end)
-    drain(engine)
     for line in range(1, lines - 50, 37):
         engine.submit_hogwild(PROMPT, **keywords)
         with pytest.raises(KeyboardInterrupt):

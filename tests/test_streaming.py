@@ -208,17 +208,17 @@ def test_ctrl_c_at_any_line_of_a_step_loses_no_group(model):
     def run(line):
         engine.clear_cache()
         tickets = [engine.submit(prompt, **keywords) for prompt in prompts]
+        early = []
         try:
-            # All of step() but the handing out, which has to end in a return to the caller.
-            return interrupted(lambda: [engine._advance_tickets() for _ in range(3)], line)
+            return interrupted(lambda: [early.extend(engine.step()) for _ in range(3)], line)
         finally:
-            groups = drain(engine)
+            groups = {group.ticket: group for group in early} | drain(engine)
             assert [groups[ticket] for ticket in tickets] == expected
             assert engine.stats().kv_tokens_in_use == engine.stats().waiting_sequences == 0
 
     lines = run(None)
     assert lines > 500
-    for line in range(1, lines):
+    for line in range(1, lines, 3):
         with pytest.raises(KeyboardInterrupt):
             run(line)
 

@@ -5,12 +5,13 @@ from inspect import iscoroutinefunction
 from typing import Any
 
 from rollout_engine.config import CollectOptions, SamplingParams
-from rollout_engine.core.collector import Entry, Selection
 from rollout_engine.core.jobs import Job, ProgressCallback
+from rollout_engine.core.pending import Entry
 from rollout_engine.core.state import State
+from rollout_engine.core.tickets import Ticket
 from rollout_engine.errors import ArgumentError
 from rollout_engine.interrupts import interruptible
-from rollout_engine.outputs import Episode, Group
+from rollout_engine.outputs import Collected, Episode, Group
 from rollout_engine.profiling import phase
 from rollout_engine.requests.arguments import as_list
 from rollout_engine.requests.call import Call
@@ -58,13 +59,22 @@ class Calls:
         call = self._episode_call([prompt], keywords | {"workers": workers})
         return Job(call, (lambda _: watch(call.requests[0].texts())) if watch else None)
 
-    def selection(
+    def step(self, taken: list[Ticket]) -> list[Group]:
+        state = self._state
+        state.check_open()
+        if state.tickets.need_a_step:
+            state.check_ready()
+            state.loop.step()
+        return state.tickets.take_ended(taken)
+
+    def collect(
         self,
         prompts: Iterable[Prompt],
         groups: int | None,
         keywords: dict[str, Any],
+        taken: list[Entry],
         cut_short: Callable[[], object] = lambda: False,
-    ) -> Selection:
+    ) -> Collected:
         if "workers" in keywords:
             raise ArgumentError("collect does not apply to Hogwild! episodes; use submit_hogwild")
         SamplingParams.check_names((k for k in keywords if k not in _OF_COLLECT), _OF_COLLECT)
@@ -81,7 +91,7 @@ class Calls:
                 else one_for_each("data", data, len(listed), "prompts")
             )
             entries = list(map(Entry, self._receive(listed, keywords), data))
-        return self._state.collector.select(entries, options, accepts, cut_short)
+        return self._state.collector.collect(entries, options, taken, accepts, cut_short)
 
     def scoring(
         self,

@@ -1,5 +1,6 @@
 """A thread that steps an engine for as long as somebody waits for a result."""
 
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
@@ -24,8 +25,20 @@ class Driver:
         self._awaited: dict[Job[Any], None] = {}  # changed only with the turn
         self._cancelled: list[Job[Any]] = []  # by any thread
         self._stepping = self._paused = False
+        self._process = os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a forked child, which lacks the thread."""
+        return self._process != os.getpid()
 
     def call(self, command: Callable[[], _T]) -> Future[_T]:
+        if self.inherited:
+            self._state.turns.check_process()
+            raise EngineStateError(
+                "this process inherited the AsyncRolloutEngine through fork(), but not its thread. "
+                "Make a new one here around its `engine`, or use that directly"
+            )
         return self._thread.submit(command)
 
     def run(self, make_job: Callable[[], Job[_T]]) -> Future[_T]:
@@ -50,9 +63,17 @@ class Driver:
             while self._cancelled:
                 self._fail([self._cancelled.pop()], EngineStateError("the call was cancelled"))
 
+    def end_awaited(self, error: BaseException) -> None:
+        """For a command to call."""
+        self._paused = False
+        with self._state.turns.take():
+            self._fail(list(self._awaited), error)
+
     def _open(self, make_job: Callable[[], Job[_T]], future: Future[_T]) -> None:
         def on_end(job: Job[Any]) -> None:
-            self._awaited.pop(job, None)
+            if job in self._awaited:
+                del self._awaited[job]
+                self._state.turns.awaited_calls -= 1
             _resolve(future, job.value, job.error)
 
         def on_done(future: Future[_T]) -> None:
@@ -67,6 +88,7 @@ class Driver:
                 if job.ended:
                     return
                 self._awaited[job] = None
+                self._state.turns.awaited_calls += 1
         except BaseException as error:
             _resolve(future, None, error)
             return

@@ -28,6 +28,9 @@ class Work(Protocol[Result]):
     def rewind(self) -> None:
         """Brings the sequences back to their last whole token, after an exception."""
 
+    def start_over(self) -> None:
+        """Brings the sequences back to their first token."""
+
     def result(self, policy: Policy) -> Result: ...
 
 
@@ -54,6 +57,11 @@ class Job(Generic[Result]):
         """Neither scores nor episodes: those that drafts, the history and timelines are of."""
         groups = self.work.groups if self.work.spans_updates else []
         return [siblings for siblings in groups if not siblings[0].script]
+
+    def has_tokens_of(self, version: int) -> bool:
+        """From before the last weight update."""
+        writers = (w for s in self.sequences() for w in (s.script.writers if s.script else [s]))
+        return any(version in writer.earlier_versions for writer in writers)
 
     def result(self) -> Result:
         if self.error is not None:

@@ -51,6 +51,10 @@ class Loop:
     def idle(self) -> bool:
         return not self._jobs
 
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.version, *self.dtypes)
+
     def open(self, job: Job[Any]) -> None:
         with self._recovering(dropping=job):
             self._open(job)
@@ -98,9 +102,15 @@ class Loop:
                 job.work.rewind()
                 self._queue(job)
 
+    def forget_prefixes(self) -> None:
+        if self.idle:  # which also leaves the eviction policy as in a new engine
+            self.restart()
+        else:
+            with self._recovering():
+                self.scheduler.forget_prefixes()
+
     def clear_cache(self) -> None:
-        with self._recovering():
-            self.scheduler.forget_prefixes()
+        self.forget_prefixes()
         self.history.clear()
         if self.scheduler.drafter:
             self.scheduler.drafter.forget()
@@ -112,7 +122,13 @@ class Loop:
         self.history.updates += 1
         self.history.free_lanes()
         with self._recovering():
-            if keep_kv:
+            # If these went on, one version would stand for two policies.
+            outdated = [job for job in self._jobs.values() if job.has_tokens_of(version)]
+            for job in outdated:
+                job.work.start_over()
+                self._admit_to_drafter(job)
+                self.scheduler.totals.restarted_groups += len(job.work.groups)
+            if keep_kv and not outdated:
                 self.scheduler.restart_prefills()
                 self.scheduler.forget_prefixes()
             else:
@@ -155,10 +171,13 @@ class Loop:
         logger.debug("call %d: queued %d sequences", job.number, job.total)
         for observer in self.observers:
             observer.opened(job)
+        self._admit_to_drafter(job)
+        self._queue(job)
+
+    def _admit_to_drafter(self, job: Job[Any]) -> None:
         if drafter := self.scheduler.drafter:
             for siblings in job.rollout_groups():
                 drafter.admit(siblings)
-        self._queue(job)
 
     def _queue(self, job: Job[Any]) -> None:
         job.unfinished = 0
@@ -238,7 +257,7 @@ class Loop:
         job.error = error
         if error is None:
             with phase("results"):
-                job.value = job.work.result(Policy(self.version, *self.dtypes))
+                job.value = job.work.result(self.policy)
                 # Now and in order, so that it does not depend on which of them finished first.
                 for siblings in job.rollout_groups():
                     self.history.record(siblings)

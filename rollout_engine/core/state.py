@@ -12,6 +12,8 @@ from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.profiling import phase
 from rollout_engine.runner.protocol import Holder
+from rollout_engine.runner.worker import Worker
+from rollout_engine.scheduling.limits import Limits
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +24,13 @@ _INCOMPLETE = "an update that was written in place did not complete"
 class State:
     """Whoever changes any of it holds the turn."""
 
-    def __init__(self, blueprint: Blueprint, holder: Holder, loop: Loop, auto_dtype: bool) -> None:
-        self.turns = Turns()
+    def __init__(
+        self, blueprint: Blueprint, holder: Holder, loop: Loop, limits: Limits, auto_dtype: bool
+    ) -> None:
+        self.turns = Turns(isinstance(holder, Worker) and holder.site.device.type == "cpu")
         self.loop = loop
         self.tickets = Tickets(loop)
-        self.collector = Collector(loop)
+        self.collector = Collector(loop, limits.max_running)
         self.auto_dtype = auto_dtype
         self.warned_of_narrowing = False
         self.asleep = False
@@ -65,6 +69,7 @@ class State:
         self.loop.dtypes = dtype_name(blueprint.dtype), dtype_name(self.holder.site.kv_dtype)
 
     def check_open(self) -> None:
+        self.turns.check_process()
         if self._holder is None:
             raise EngineStateError(self.obstacle)
 
@@ -81,7 +86,7 @@ class State:
         holder.reserve("weights")
 
     def finish_writing(self, version: int, keep_kv: bool) -> None:
-        self.collector.stamp_versions()
+        self.collector.prepare_for(version)
         self.loop.change_version(version, keep_kv)
         self._no_weights = self._writer = None
 
@@ -123,7 +128,7 @@ class State:
     def close(self) -> None:
         self.loop.close(EngineStateError("the engine was closed"))
         self.tickets.clear()
-        self.collector.replace([])
+        self.collector.pending.clear()
         if self._holder:
             self._holder.close()
         self._holder = self._writer = None

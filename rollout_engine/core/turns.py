@@ -1,24 +1,39 @@
 """Lets threads use one engine in turn."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rollout_engine.errors import EngineStateError
+from rollout_engine.forks import leave_inherited_threads
 from rollout_engine.interrupts import interruptible, uninterrupted
 
 _POLL_SECONDS = 0.05  # between two looks for a Ctrl-C, while another thread has the turn
 
 
 class Turns:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._door = threading.Lock()
+    """An engine `survives_fork` if all of it is in the memory of this process."""
+
+    def __init__(self, survives_fork: bool) -> None:
+        self._survives_fork = survives_fork
         self._owner: int | None = None
+        self.awaited_calls = 0  # of an async engine, which are in flight between its turns too
+        self._make_locks()
+
+    @property
+    def lost_in_fork(self) -> str | None:
+        """Why this process cannot use the engine, if it is a child that inherited it."""
+        if self._process == os.getpid():
+            return None
+        if not self._survives_fork:
+            return "only an engine on the CPU, with one rank and no replicas, survives that"
+        return "a call was using it at that moment" if self._owner or self.awaited_calls else None
 
     @contextmanager
     def take(self) -> Iterator[None]:
         """Whoever has the turn gets Ctrl-C only inside `interruptible()`, or at its end."""
+        self.check_process()
         me = threading.get_ident()
         if self._owner == me:
             raise EngineStateError("a callback cannot use the engine that is calling it")
@@ -35,6 +50,22 @@ class Turns:
             finally:
                 self._owner = None
                 self._lock.release()
+
+    def check_process(self) -> None:
+        """In a forked child, takes the engine over or says why it cannot."""
+        if self._process == os.getpid():
+            return
+        if reason := self.lost_in_fork:
+            raise EngineStateError(
+                f"this process inherited the engine through fork(), and cannot use it: {reason}. "
+                "Use it in the process that made it, or start this one with 'spawn' and load again"
+            )
+        leave_inherited_threads()
+        self._make_locks()  # threads that the child lacks may have been waiting on the old ones
+
+    def _make_locks(self) -> None:
+        self._lock, self._door = threading.Lock(), threading.Lock()
+        self._process = os.getpid()
 
 
 def _acquire(lock: threading.Lock) -> None:

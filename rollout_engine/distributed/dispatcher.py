@@ -167,7 +167,7 @@ class Dispatcher:
         if not siblings:
             return
         numbered = {next(self._numbers): sequence for sequence in siblings}
-        chunk = Chunk(numbered, self._history.of(siblings[0].prompt))
+        chunk = Chunk(numbered, self._history.excerpt(siblings))
         account.orders.chunks.append(pack_chunk(chunk))
         for number, sequence in numbered.items():
             self._waiting.pop(sequence, None)

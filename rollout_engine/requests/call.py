@@ -34,5 +34,9 @@ class Call:
         for sequence in chain.from_iterable(self.groups):
             sequence.drop_partial_token()
 
+    def start_over(self) -> None:
+        for request in self.requests:
+            request.start_over()
+
     def result(self, policy: Policy) -> list[Group]:
         return [request.group(policy) for request in self.requests]

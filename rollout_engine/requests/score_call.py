@@ -57,6 +57,9 @@ class ScoreCall:
     def rewind(self) -> None:
         """Scores are recorded in one assignment, so none is ever partial."""
 
+    def start_over(self) -> None:
+        """Scores end before the weights change, so none is ever outdated."""
+
     def result(self, policy: Policy) -> list[list[float]]:
         return [sequence.logprobs()[-1].tolist() for [sequence] in self.groups]
 

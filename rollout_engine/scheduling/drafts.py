@@ -27,5 +27,8 @@ class Drafter(Protocol):
     def committed(self) -> None:
         """After every step."""
 
+    def begin_collection(self) -> None:
+        """Before each `collect`, whose order must not depend on what `save_state` leaves out."""
+
     def forget(self) -> None:
         """What it knows of sequences so far."""

@@ -1,7 +1,9 @@
 """Each prompt's latest rollouts, within a bound on memory. They outlast weight updates."""
 
 import hashlib
+from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from rollout_engine.scheduling.sequence import Distribution, Sequence
 
 _OVERHEAD_TOKENS = 64  # what a trajectory's objects take beside its 8 bytes a token
 _MOST_CLAIMS = 1 << 18
+_NEWEST = 256  # trajectories of a prompt, from which drafts are searched
 
 Place = tuple[int, int]  # a lane and an index
 
@@ -29,16 +32,37 @@ def digest_of(prompt: Ints) -> bytes:
     return hashlib.blake2b(prompt.tobytes(), digest_size=16).digest()
 
 
+class HeldLanes:
+    """The lanes of groups that are unfinished but not running, which no new group may claim."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[tuple[bytes, int], list[int]] = {}  # each list is sorted
+
+    def hold(self, prompt: Ints, first_index: int, lane: int) -> None:
+        insort(self._lanes.setdefault((digest_of(prompt), first_index), []), lane)
+
+    def release(self, prompt: Ints, first_index: int, lane: int) -> None:
+        lanes = self._lanes[key := (digest_of(prompt), first_index)]
+        del lanes[bisect_left(lanes, lane)]
+        if not lanes:
+            del self._lanes[key]
+
+    def first_free(self, key: tuple[bytes, int]) -> int:
+        return self._lanes[key][-1] + 1 if key in self._lanes else 0
+
+
 class History:
     """Forgets the prompt that was sampled longest ago."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.updates = 0  # of the weights so far
+        self.held_lanes: HeldLanes | None = None
         self.clear()
 
     def clear(self) -> None:
         self._by_prompt: OrderedDict[bytes, dict[Place, Trajectory]] = OrderedDict()
+        self._lengths: dict[bytes, Counter[int]] = {}  # of each prompt's trajectories
         self.tokens = 0
         self.overflowed = False
         self.free_lanes()
@@ -46,23 +70,32 @@ class History:
     def free_lanes(self) -> None:
         self._claims: Counter[tuple[bytes, int]] = Counter()
 
-    def hold_lane(self, prompt: Ints, first_index: int, lane: int) -> None:
-        key = digest_of(prompt), first_index
-        self._claims[key] = max(self._claims[key], lane + 1)
-
     def claim_lane(self, prompt: Ints, first_index: int) -> int:
         """Groups that differ only by seed must not share their past, or lenience merges them."""
         if len(self._claims) >= _MOST_CLAIMS:
             self.free_lanes()
-        self._claims[key := (digest_of(prompt), first_index)] += 1
-        return self._claims[key] - 1
+        key = digest_of(prompt), first_index
+        lane = max(self._claims[key], self.held_lanes.first_free(key) if self.held_lanes else 0)
+        self._claims[key] = lane + 1
+        return lane
 
     def of(self, prompt: Ints) -> dict[Place, Trajectory]:
         """The latest last."""
         return self._by_prompt.get(digest_of(prompt), {})
 
+    def newest(self, prompt: Ints) -> list[Ints]:
+        """The tokens of its latest trajectories, the latest first."""
+        return [earlier.tokens for earlier in islice(reversed(self.of(prompt).values()), _NEWEST)]
+
+    def excerpt(self, siblings: list[Sequence]) -> dict[Place, Trajectory]:
+        """All that their drafts can use: their own trajectories, and their prompt's newest."""
+        known = self.of(siblings[0].prompt)
+        own = [place for s in siblings if (place := (s.lane, s.index)) in known]
+        newest = list(islice(reversed(known), _NEWEST))
+        return {place: known[place] for place in own + newest[::-1]}
+
     def longest(self, prompt: Ints) -> int | None:
-        return max((len(earlier.tokens) for earlier in self.of(prompt).values()), default=None)
+        return max(self._lengths.get(digest_of(prompt), ()), default=None)
 
     def record(self, siblings: list[Sequence]) -> None:
         """Those that ran to their end."""
@@ -76,18 +109,23 @@ class History:
         return list(self._by_prompt.items())
 
     def add(self, digest: bytes, trajectories: dict[Place, Trajectory]) -> None:
-        if not self._by_prompt:
-            self.tokens = 0  # even if Ctrl-C left it wrong
         known = self._by_prompt.setdefault(digest, {})
+        lengths = self._lengths.setdefault(digest, Counter())
         self._by_prompt.move_to_end(digest)
         for place, trajectory in trajectories.items():
             if replaced := known.pop(place, None):
                 self.tokens -= _size(replaced)
+                lengths[len(replaced.tokens)] -= 1
+                if not lengths[len(replaced.tokens)]:
+                    del lengths[len(replaced.tokens)]
             known[place] = trajectory
             self.tokens += _size(trajectory)
-        while self.tokens > self.capacity and self._by_prompt:
+            lengths[len(trajectory.tokens)] += 1
+        while self.tokens > self.capacity:
             self.overflowed = True
-            self.tokens -= sum(map(_size, self._by_prompt.popitem(last=False)[1].values()))
+            oldest, forgotten = self._by_prompt.popitem(last=False)
+            del self._lengths[oldest]
+            self.tokens -= sum(map(_size, forgotten.values()))
 
     def _trajectory(self, sequence: Sequence) -> Trajectory:
         repeatable = not sequence.earlier_versions and not sequence.reused

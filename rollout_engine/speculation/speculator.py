@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate
 from operator import itemgetter, mul
 from typing import NamedTuple
 from weakref import WeakSet, WeakValueDictionary
@@ -62,8 +62,7 @@ class Speculator:
         family, shared = self._families.get(digest), None
         for sequence in siblings:
             if family is None or len(family) >= _FAMILY_SIZE:
-                newest = islice(reversed(earlier.values()), _FAMILY_SIZE)
-                family = self._families[digest] = Family(prompt, [t.tokens for t in newest])
+                family = self._families[digest] = Family(prompt, self._history.newest(prompt))
             if shared is None or shared.family is not family:
                 shared = _Source(family, None)
             replay = Replay.of(sequence, earlier.get((sequence.lane, sequence.index)))
@@ -93,6 +92,10 @@ class Speculator:
         step, self._step = self._step, None
         if step and not self._off:  # which keeps its steps off the clock
             self._learn(step)
+
+    def begin_collection(self) -> None:
+        if self._off:  # the lengths of drafts decide which groups finish first
+            self._replayer = Replayer(self._history)
 
     def forget(self) -> None:
         self._families.clear()
