@@ -262,3 +262,20 @@ def test_a_coroutine_is_no_progress_callback(engine):
 
     with pytest.raises(TypeError, match="async def"):
         engine.generate_group(PROMPT, progress=progress)
+
+
+@in_event_loop
+async def test_leaving_the_block_keeps_the_callers_engine_open(engine):
+    async with AsyncRolloutEngine(engine) as server:
+        group = await server.generate_group(PROMPT, **LONG)
+        await server.pause()
+        left = asyncio.ensure_future(server.generate_group(PROMPT, **LONG))
+        await asyncio.sleep(0)
+    with pytest.raises(EngineStateError, match="block ended"):
+        await left
+    assert engine.generate_group(PROMPT, **LONG) == group
+    async with AsyncRolloutEngine(engine) as server:
+        assert await server.generate_group(PROMPT, **LONG) == group
+        await server.close()
+    with pytest.raises(EngineStateError, match="closed"):
+        engine.generate_group(PROMPT)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from test_collect import CALL, PROMPTS, TAGGED, in_order
-from tiny import TOLERANCE, largest_error, make_model, make_tokenizer
+from tiny import TOLERANCE, drain, largest_error, lines_run, make_model, make_tokenizer
 
 from rollout_engine import (
     EngineStateError,
@@ -140,3 +140,60 @@ def test_files_of_version_1(engine, model):
     pruner.observe(groups, [[1, 0, 1, 0]] * 2)
     allocator = RolloutAllocator.load(STORED / "allocator-v1.safetensors")
     assert allocator.allocate(["solved", "hard"], 16) == [0, 16]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"num_experts": 3}, "number of experts is 8, not 3"),
+        ({"num_experts_per_tok": 2}, "experts"),
+        ({"rms_norm_eps": 1e-3}, "norm_eps"),
+        ({"intermediate_size": 80}, "intermediate_size"),
+    ],
+)
+def test_the_state_of_another_mixture_is_refused(tmp_path, settings, cause):
+    old = RolloutEngine.from_model(make_model("qwen3_moe", num_experts=8), routed_experts=True)
+    old.collect(PROMPTS, groups=1, **CALL)
+    old.save_state(tmp_path / "state")
+    other = make_model("qwen3_moe", **{"num_experts": 8} | settings)
+    with pytest.raises(StateFileError, match=f"another model.*{cause}"):
+        RolloutEngine.from_model(other, routed_experts=True).load_state(tmp_path / "state")
+
+
+def test_submitted_groups_and_episodes_come_back_with_their_tickets(
+    model, trained, tokenizer, tmp_path
+):
+    old = RolloutEngine.from_model(model, tokenizer, speculation="off")
+    call = {"max_new_tokens": 12, "ignore_eos": True, "top_logprobs": 3, "top_p": 0.9}
+    tickets = [
+        old.submit(PROMPTS[0], n=2, **call | {"max_new_tokens": 2}),
+        old.submit(PROMPTS[1], n=2, first_index=5, **call),
+        old.submit_hogwild(PROMPTS[2], 2, first_index=3, preamble="Go.", **call),
+    ]
+    old.generate_group([1], max_new_tokens=5, ignore_eos=True)  # the first ends meanwhile
+    old.update_weights(trained)
+    tickets.append(old.submit(PROMPTS[3], **call))
+    old.save_state(tmp_path / "state")
+
+    new = RolloutEngine.from_model(trained, tokenizer, speculation="off")
+    new.load_state(tmp_path / "state")
+    assert new.busy
+    with pytest.raises(EngineStateError, match="tickets could be confused"):
+        new.load_state(tmp_path / "state")
+    groups = drain(new)
+    assert sorted(groups) == tickets and groups == drain(old)
+    assert [set(groups[ticket][0].versions) for ticket in tickets] == [{0}, {0, 1}, {0, 1}, {1}]
+    assert new.submit([1]) == old.submit([1])
+
+
+def test_saving_runs_no_python_for_each_token(engine, tmp_path):
+    def work(tokens):
+        call = {"n": 4, "max_new_tokens": 250, "ignore_eos": True, "top_logprobs": 20}
+        engine.collect([[1]], groups=1, segment_tokens=tokens, **call)
+        lines = lines_run(lambda: engine.save_state(tmp_path / "state"))
+        engine.abort_all()
+        engine.drain()
+        engine.clear_cache()
+        return lines
+
+    assert work(200) < 1.1 * work(20)

@@ -83,8 +83,11 @@ def without_versions(group):
     return [replace(rollout, versions=[]) for rollout in group]
 
 
-def interrupted(function, at_line=None):
-    """Runs `function` with a SIGINT at the package's `at_line`th line; returns how many it ran."""
+def interrupted(function, *at_lines):
+    """Runs `function` with a SIGINT at each of these counts of the package's lines.
+
+    Returns how many lines it ran.
+    """
     package, lines = rollout_engine.__path__[0], 0
 
     def trace(frame, event, argument):
@@ -96,9 +99,27 @@ def interrupted(function, at_line=None):
         source = linecache.getline(code.co_filename, frame.f_lineno).strip()
         if event == "line" and not source.startswith("with "):
             lines += 1
-            if lines == at_line:
+            if lines in at_lines:
                 signal.raise_signal(signal.SIGINT)
         return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return lines
+
+
+def lines_run(function):
+    """A measure of the package's work in Python that does not depend on the machine."""
+    package, lines = rollout_engine.__path__[0], 0
+
+    def trace(frame, event, argument):
+        nonlocal lines
+        lines += event == "line"
+        return trace if frame.f_code.co_filename.startswith(package) else None
 
     previous = sys.gettrace()
     sys.settrace(trace)
