@@ -53,7 +53,7 @@ CALLS = {
     "sleep_level_2": lambda run: run.engine.sleep(2),
     "collect": lambda run: run.out.extend(run.engine.collect(groups=1)),
     "step": lambda run: [run.out.extend(run.engine.step()) for _ in range(4)],
-    "generate": lambda run: run.engine.generate_group([5], max_new_tokens=3),
+    "generate": lambda run: run.engine.generate_group([5], **CALL),
     "score": lambda run: run.engine.score([5], [6, 7]),
     "update": lambda run: run.engine.update_weights(run.model),
     "clear_cache": lambda run: run.engine.clear_cache(),

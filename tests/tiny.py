@@ -88,7 +88,7 @@ def interrupted(function, *at_lines):
 
     Returns how many lines it ran.
     """
-    package, lines = rollout_engine.__path__[0], 0
+    package, lines, due = rollout_engine.__path__[0], 0, sorted(filter(None, at_lines))
 
     def trace(frame, event, argument):
         nonlocal lines
@@ -99,7 +99,9 @@ def interrupted(function, *at_lines):
         source = linecache.getline(code.co_filename, frame.f_lineno).strip()
         if event == "line" and not source.startswith("with "):
             lines += 1
-            if lines in at_lines:
+            # A later one waits for a call, since Python delivers none on a line without any.
+            if due and lines >= due[0] and (len(due) == len(at_lines) or "(" in source):
+                del due[0]
                 signal.raise_signal(signal.SIGINT)
         return trace
 
