@@ -26,6 +26,7 @@ from rollout_engine.forks import leave_inherited_threads
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.kernels.layout import PAGE_SIZE
+from rollout_engine.models.base_weights import BaseWeights
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.checkpoint import Checkpoint
 from rollout_engine.models.pretrained import open_pretrained
@@ -65,11 +66,16 @@ class RolloutEngine:
         vocabulary, history = Vocabulary.of(checkpoint), History(config.history_tokens)
         holder = self._open_holder(config, blueprint)
         try:
+            weights = weights.on(holder.site.backend)  # only now is a pool's back end known
+            if weights.dtype != blueprint.dtype:
+                blueprint = weights.blueprint(spec)
+                holder.change_dtype(weights.dtype, keep_matrices=False)
             share = memory_fraction(config, self._owns_gpu(config, holder.site))
             config = replace(config, memory_fraction=share)
             limits = scheduler_limits(config, holder.site.room, blueprint, context)
+            base_weights = BaseWeights()
             with phase("load"):
-                weights.load(holder.write)
+                weights.load(base_weights.recording(holder.write))
             holder.start(limits, context, vocabulary.unknown_ids)
         except BaseException:
             holder.close()
@@ -95,7 +101,7 @@ class RolloutEngine:
         capacity = Capacity(*sizes, spec.route_shape if config.routed_experts else None)
         self._reception = Reception(vocabulary, capacity, history, config.seed)
         loop = self._new_loop(holder, blueprint, limits, history)
-        self._state = State(blueprint, holder, loop, limits, config.dtype == "auto")
+        self._state = State(blueprint, holder, loop, limits, weights.auto_dtype, base_weights)
         self._calls = Calls(self._state, self._reception)
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
 

@@ -76,7 +76,7 @@ class KernelError(RolloutEngineError, RuntimeError):
 
 
 class NarrowingWarning(UserWarning):
-    """An update's weights lose precision in the type that `dtype="auto"` chose."""
+    """On a GPU, an update's weights lose precision in the type that `dtype="auto"` chose."""
 
 
 class PromptWarning(UserWarning):

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 
@@ -27,6 +28,25 @@ def usable_memory(root: Path = Path("/")) -> int:
         words = _read(folder / "memory.max") + _read(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process could still take. Cached files count as free."""
+    free = _fields(root / "proc/meminfo").get("MemAvailable:")
+    rooms = [usable_memory(root) if free is None else free * 1024]
+    for folder in _cgroups(root, "memory"):
+        limit = _read(folder / "memory.max") + _read(folder / "memory.limit_in_bytes")
+        used = _read(folder / "memory.current") + _read(folder / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdigit():
+            stat, lists = _fields(folder / "memory.stat"), ("active_file", "inactive_file")
+            cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in lists)
+            rooms.append(int(limit[0]) - int(used[0]) + cached)
+    return max(0, min(rooms))
+
+
+def _fields(path: Path) -> dict[str, int]:
+    """Each number in the file, by the word before it."""
+    return {name: int(word) for name, word in pairwise(_read(path)) if word.isdigit()}
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

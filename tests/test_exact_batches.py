@@ -53,7 +53,7 @@ def test_truncation_penalties_and_banned_ids():
     assert_exact(model, engine.generate_group([7], **CALL, **keywords).to_tensors())
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16"])
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
 def test_norms_that_are_wider_than_the_matrices(dtype):
     """Both engines say that they are in bf16, but only one of them has rounded the norms."""
     model = make_model("qwen2")

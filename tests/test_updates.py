@@ -1,6 +1,5 @@
 """An update is whole or it fails, and afterwards the engine equals a fresh one."""
 
-import copy
 import gc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from tiny import (
     without_versions,
 )
 
-from rollout_engine import EngineStateError, NarrowingWarning, NumericalError, RolloutEngine
+from rollout_engine import EngineStateError, NumericalError, RolloutEngine
 
 PROMPT = random_ids(40)
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -83,19 +82,6 @@ def test_tensors_are_cast_to_the_engines_type(update, source, dtype):
         warnings.simplefilter("error")  # the type was asked for
         update(engine, new)
     assert sample(engine) == fresh(new.to(getattr(torch, dtype)))
-
-
-@every_route
-def test_auto_warns_once_when_it_narrows(update):
-    engine, new = RolloutEngine.from_model(make_model(dtype=torch.bfloat16)), make_model(seed=1)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        update(engine, copy.deepcopy(new).bfloat16())
-        assert not seen
-        update(engine, new)
-        update(engine, new)
-    assert [(w.category, w.filename) for w in seen] == [(NarrowingWarning, __file__)]
-    assert sample(engine) == fresh(new, dtype="bfloat16")
 
 
 @every_route

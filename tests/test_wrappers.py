@@ -166,17 +166,6 @@ def test_peft_may_train_a_tied_pair_apart(settings):
             tied.update_weights(source, peft_config=adapted.peft_config)
 
 
-def test_lora_keeps_the_type_of_its_base_and_warns_of_rounding():
-    config = LoraConfig(r=4, target_modules=["q_proj"])
-    adapted = train(get_peft_model(make_model(dtype=torch.bfloat16), config))
-    engine = RolloutEngine.from_model(adapted)
-    assert engine.config.dtype == "bfloat16"
-    fresh = without_versions(generate(engine))
-    with pytest.warns(UserWarning, match="rounded to bfloat16"):
-        engine.update_weights(adapted)
-    assert without_versions(generate(engine)) == fresh
-
-
 def test_an_offloaded_parameter_is_refused():
     model = make_model("qwen2")
     model.model.layers[1].mlp.up_proj.weight.untyped_storage().resize_(0)

@@ -40,7 +40,7 @@ class Loop:
         self.scheduler = scheduler
         self.history = history
         self.version = 0
-        self.dtypes = ("", "")  # of the weights and the cache, which `State` fills in
+        self.dtypes = ("", "", False)  # the rest of a `Policy`, which `State` fills in
         self.observers: list[Observer] = []
         self._take_step: Callable[[], Outcome] | None = take_step
         self._jobs: dict[int, Job[Any]] = {}  # in order of arrival

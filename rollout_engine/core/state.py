@@ -9,6 +9,7 @@ from rollout_engine.core.tickets import Tickets
 from rollout_engine.core.turns import Turns
 from rollout_engine.errors import EngineStateError
 from rollout_engine.kernels.dtypes import dtype_name
+from rollout_engine.models.base_weights import BaseWeights
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.profiling import phase
 from rollout_engine.runner.protocol import Holder
@@ -25,7 +26,13 @@ class State:
     """Whoever changes any of it holds the turn."""
 
     def __init__(
-        self, blueprint: Blueprint, holder: Holder, loop: Loop, limits: Limits, auto_dtype: bool
+        self,
+        blueprint: Blueprint,
+        holder: Holder,
+        loop: Loop,
+        limits: Limits,
+        auto_dtype: bool,
+        base_weights: BaseWeights,
     ) -> None:
         self.turns = Turns(isinstance(holder, Worker) and holder.site.device.type == "cpu")
         self.loop = loop
@@ -33,10 +40,12 @@ class State:
         self.collector = Collector(loop, limits.max_running)
         self.auto_dtype = auto_dtype
         self.warned_of_narrowing = False
+        self.base_weights = base_weights
         self.asleep = False
         self._holder: Holder | None = holder
         self.set_blueprint(blueprint)
         self._no_weights: str | None = None  # why, if there are none to serve
+        self._no_weights_before_writer: str | None = None
         self._writer: weakref.ref[object] | None = None  # weak: an abandoned update has failed
 
     @property
@@ -66,7 +75,8 @@ class State:
     def set_blueprint(self, blueprint: Blueprint) -> None:
         """Records how the holder stores the weights."""
         self.blueprint = blueprint
-        self.loop.dtypes = dtype_name(blueprint.dtype), dtype_name(self.holder.site.kv_dtype)
+        kv_dtype = self.holder.site.kv_dtype
+        self.loop.dtypes = dtype_name(blueprint.dtype), dtype_name(kv_dtype), self.auto_dtype
 
     def check_open(self) -> None:
         self.turns.check_process()
@@ -82,13 +92,17 @@ class State:
         holder = self.holder
         self._settle()
         self._writer = weakref.ref(writer)
-        self._no_weights = _INCOMPLETE
+        self._no_weights_before_writer, self._no_weights = self._no_weights, _INCOMPLETE
         holder.reserve("weights")
 
     def finish_writing(self, version: int, keep_kv: bool) -> None:
         self.collector.prepare_for(version)
         self.loop.change_version(version, keep_kv)
         self._no_weights = self._writer = None
+
+    def cancel_writing(self) -> None:
+        """Undoes `start_writing`, for a writer that has written nothing."""
+        self._no_weights, self._writer = self._no_weights_before_writer, None
 
     def abandon_writing(self, writer: object) -> None:
         if self.writer is writer:

@@ -5,18 +5,25 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from rollout_engine.core.state import State
-from rollout_engine.errors import NarrowingWarning, WeightError, warn
+from rollout_engine.errors import EngineStateError, NarrowingWarning, WeightError, warn
 from rollout_engine.interrupts import interruptible, uninterrupted
 from rollout_engine.kernels.dtypes import dtype_name
+from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.models.intake import Intake
+from rollout_engine.models.modules import is_converted_to_fp8
+from rollout_engine.models.precision import cast_changes
+from rollout_engine.models.tensors import StoredTensor
 from rollout_engine.profiling import phase
+from rollout_engine.runner.growth import shortage
 from rollout_engine.validation import boolean, integer, wrong_type
 
 logger = logging.getLogger(__name__)
@@ -54,9 +61,9 @@ class WeightUpdate:
         self._state = state
         self._options = options
         self._turn = turn
-        self._intake: Intake | None = Intake(state.blueprint, options.peft_config)
+        self._intake: Intake | None = Intake(state.blueprint, options.peft_config, self._may_widen)
         self._committed = self._given_up = False
-        self._in_place = False
+        self._in_place = self._found_room = False
         self._started = time.perf_counter()
 
     def add(self, name: str, tensor: Tensor) -> None:
@@ -68,27 +75,12 @@ class WeightUpdate:
             return
         with self._turn(), self._attempt() as intake, phase("write weights"):
             self._claim_weights()
-            holder = self._state.holder
-            intake.write(name, tensor, holder.write, holder.site.device)
+            device = self._state.holder.site.device
+            intake.write(name, tensor, partial(self._write_in_place, intake), device)
 
     def commit(self) -> int:
         """Returns the new version."""
-        state, version = self._state, self._options.version
-        with self._turn(), self._attempt() as intake, phase("write weights"):
-            intake.finish()
-            self._warn_once_of_narrowing(intake)
-            writes = deque(intake.remaining_writes(state.auto_dtype))
-            version = state.loop.version + 1 if version is None else version
-            self._claim_weights()
-            while writes:  # each is let go as it is written, to bound the memory
-                state.holder.write(*writes.popleft())
-            state.holder.flush()
-            state.finish_writing(version, self._options.keep_kv)
-            self._committed, self._intake = True, None
-        logger.info(
-            "weights at version %d after %.3f s", version, time.perf_counter() - self._started
-        )
-        return version
+        return self._commit(converted_to_fp8=False)
 
     def abort(self) -> None:
         """Harmless after the update has ended."""
@@ -103,6 +95,42 @@ class WeightUpdate:
             self.abort()
         elif not (self._committed or self._given_up):
             self.commit()
+
+    @property
+    def _follows_trainer(self) -> bool:
+        """On a GPU, where trainers compute in a narrow type too, the type stays as loaded."""
+        return self._state.auto_dtype and self._state.holder.site.backend != "cuda"
+
+    @property
+    def _may_widen(self) -> bool:
+        return self._follows_trainer and self._state.blueprint.dtype != torch.float32
+
+    def _commit(self, converted_to_fp8: bool) -> int:
+        state, version = self._state, self._options.version
+        with self._turn(), self._attempt() as intake, phase("write weights"):
+            if self._in_place:
+                self._claim_weights()  # fails if it was displaced
+            intake.finish(state.base_weights)
+            dtype = self._choose_dtype(intake, converted_to_fp8)
+            if dtype != state.blueprint.dtype:
+                self._check_room(intake, dtype)
+            version = state.loop.version + 1 if version is None else version
+            self._claim_weights()
+            if converted_to_fp8:  # later mappings of its master weights must not widen the engine
+                state.auto_dtype = False
+            if dtype != state.blueprint.dtype:
+                self._change_dtype(intake, dtype)
+            writes = deque(intake.remaining_writes(state.auto_dtype))
+            write = state.base_weights.recording(state.holder.write)
+            while writes:  # each is let go as it is written, to bound the memory
+                write(*writes.popleft())
+            state.holder.flush()
+            state.finish_writing(version, self._options.keep_kv)
+            self._committed, self._intake = True, None
+        logger.info(
+            "weights at version %d after %.3f s", version, time.perf_counter() - self._started
+        )
+        return version
 
     @contextmanager
     def _attempt(self) -> Iterator[Intake]:
@@ -126,17 +154,61 @@ class WeightUpdate:
         elif self._state.writer is not self:
             raise WeightError("another update, sleep(level=2) or close() has displaced this one")
 
-    def _warn_once_of_narrowing(self, intake: Intake) -> None:
+    def _choose_dtype(self, intake: Intake, converted_to_fp8: bool) -> torch.dtype:
         state = self._state
-        if state.auto_dtype and not state.warned_of_narrowing and intake.narrows:
-            dtype = dtype_name(state.blueprint.dtype)
+        dtype = state.blueprint.dtype
+        if not state.auto_dtype:
+            return dtype
+        if converted_to_fp8:
+            if dtype != FP8 and not self._follows_trainer:
+                raise WeightError(
+                    "the model was converted to FP8 after the engine was made, and on a GPU the "
+                    "engine's type cannot change. Make the engine after convert_to_fp8, or with "
+                    f"dtype={dtype_name(dtype)!r} to sample from the unquantised model"
+                )
+            return FP8
+        if self._follows_trainer:
+            return torch.float32 if self._may_widen and intake.needs_float32(dtype) else dtype
+        if intake.narrows and not state.warned_of_narrowing:
             state.warned_of_narrowing = True
             warn(
-                f"the new weights are rounded to {dtype}, the type that the engine was loaded in, "
-                "so small training steps can vanish. Make the engine with dtype='float32' to keep "
-                f"them, or with dtype={dtype!r} to accept this",
+                f"the new weights are rounded to {dtype_name(dtype)}, the type that the engine was "
+                "loaded in, which suits a trainer in mixed precision. Make the engine with the "
+                "dtype that your trainer computes in",
                 NarrowingWarning,
             )
+        return dtype
+
+    def _write_in_place(
+        self, intake: Intake, name: str, stored: StoredTensor, round_vectors: bool
+    ) -> None:
+        state = self._state
+        if self._may_widen:
+            dtype = state.blueprint.dtype
+            # At the first sign that it may widen, while the old weights can still be kept.
+            if stored.dtype != dtype_name(dtype) or self._options.peft_config is not None:
+                self._check_room(intake, torch.float32)
+            if cast_changes(name, stored, dtype):
+                self._change_dtype(intake, torch.float32)
+        state.base_weights.recording(state.holder.write)(name, stored, round_vectors)
+
+    def _check_room(self, intake: Intake, dtype: torch.dtype) -> None:
+        state = self._state
+        if not self._found_room and (cause := shortage(state.holder.growth(dtype))):
+            if self._in_place and not intake.has_written:
+                state.cancel_writing()
+            raise EngineStateError(
+                f"dtype='auto' must store the weights as {dtype_name(dtype)} so as not to round "
+                f"this update, but {cause}. Make room, or make the engine with "
+                f"dtype={dtype_name(state.blueprint.dtype)!r} to accept the rounding"
+            )
+        self._found_room = True
+
+    def _change_dtype(self, intake: Intake, dtype: torch.dtype) -> None:
+        state = self._state
+        state.holder.change_dtype(dtype, keep_matrices=intake.has_written)
+        state.set_blueprint(replace(state.blueprint, dtype=dtype))
+        logger.info("the weights are stored as %s from now on", dtype_name(dtype))
 
 
 def update_weights(state: State, source: WeightSource, options: UpdateOptions) -> int:
@@ -144,7 +216,7 @@ def update_weights(state: State, source: WeightSource, options: UpdateOptions) -
         update = WeightUpdate(state, options, state.turns.take)
         with update._attempt() as intake:
             intake.view(source)
-        return update.commit()
+        return update._commit(isinstance(source, Module) and is_converted_to_fp8(source))
     if isinstance(source, str | bytes | Tensor) or not isinstance(source, Iterable):
         raise wrong_type("source", "a module, a mapping or an iterable of (name, tensor)", source)
     if options.staged:

@@ -27,6 +27,7 @@ from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import Memory
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.tensors import StoredTensor
+from rollout_engine.runner.growth import Growth
 from rollout_engine.runner.protocol import Site
 from rollout_engine.scheduling.limits import Limits
 
@@ -75,6 +76,14 @@ class Fleet:
 
     def flush(self) -> None:
         self._sender.flush(self._send_bucket)
+
+    def growth(self, dtype: torch.dtype) -> list[Growth]:
+        return [growth for own in self.all("tell_worker", "growth", dtype) for growth in own]
+
+    def change_dtype(self, dtype: torch.dtype, keep_matrices: bool) -> None:
+        self.flush()
+        self.all("tell_worker", "change_dtype", dtype, keep_matrices)
+        self._sender = BucketSender(1, torch.device("cpu"), dtype)
 
     def start(self, limits: Limits, context: int, banned: Ints) -> None:
         self.flush()

@@ -40,6 +40,10 @@ class Rank(Worker):
         self._peers.receive(bucket)
         self._receiver.unpack(metas, bucket, self.write)
 
+    def become(self, shard: Shard, keep_matrices: bool) -> None:
+        """`change_dtype` for a shard, whose sizes can depend on the type."""
+        self._rebuild(shard.blueprint, keep_matrices)
+
     def try_to_reserve(self, memory: Memory) -> str | None:
         """Returns why it could not. That needs no collective, so the ranks stay in step."""
         try:

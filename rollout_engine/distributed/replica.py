@@ -34,8 +34,8 @@ class Replica:
     def start(self, limits: Limits, context: int, banned: list[int]) -> None:
         self._worker.start(limits, context, np.array(banned, np.int32))
 
-    def tell_worker(self, method: str, *arguments: Any) -> None:
-        getattr(self._worker, method)(*arguments)
+    def tell_worker(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._worker, method)(*arguments)
 
     def begin(self, limits: Limits, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

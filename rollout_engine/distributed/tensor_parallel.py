@@ -32,6 +32,7 @@ from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.blueprint import Blueprint
 from rollout_engine.models.tensors import StoredTensor
 from rollout_engine.runner.backends import choose_backend
+from rollout_engine.runner.growth import Growth
 from rollout_engine.runner.protocol import Site
 from rollout_engine.runner.worker import Worker
 from rollout_engine.scheduling.limits import Limits
@@ -50,6 +51,7 @@ class TensorParallel:
 
     def __init__(self, config: EngineConfig, blueprint: Blueprint) -> None:
         ranks = config.tensor_parallel_size
+        self._config = config
         self._shards = [Shard(blueprint, rank, ranks) for rank in range(ranks)]
         threads = max(1, (config.threads or usable_cores()) // ranks)
         configs = [replace(config, device=device, threads=threads) for device in _devices(config)]
@@ -85,6 +87,23 @@ class TensorParallel:
     def flush(self) -> None:
         self._sender.flush(self._send_bucket)
 
+    def growth(self, dtype: torch.dtype) -> list[Growth]:
+        before, after = (
+            sum(shard.blueprint.nbytes for shard in shards)
+            for shards in (
+                self._shards if self._first.holds_weights else [],
+                self._shards_in(dtype),
+            )
+        )
+        return [Growth.here(before, after, self._config, self.site.room)]
+
+    def change_dtype(self, dtype: torch.dtype, keep_matrices: bool) -> None:
+        self.flush()
+        first, *others = shards = self._shards_in(dtype)
+        commands = [("become", (shard, keep_matrices)) for shard in others]
+        self._together(commands, partial(self._first.become, first, keep_matrices))
+        self._shards, self._sender = shards, BucketSender(len(others), self.site.device, dtype)
+
     def start(self, limits: Limits, context: int, banned: Ints) -> None:
         self.flush()
         self._on_all("start", limits, context, banned)
@@ -113,6 +132,10 @@ class TensorParallel:
     def close(self) -> None:
         self._sender.discard()
         self._close()
+
+    def _shards_in(self, dtype: torch.dtype) -> list[Shard]:
+        whole = replace(self._shards[0].whole, dtype=dtype)
+        return [replace(shard, whole=whole) for shard in self._shards]
 
     def _open(self, configs: list[EngineConfig], peers: Collectives, rendezvous: str) -> list[Site]:
         processes = self._monitor.processes

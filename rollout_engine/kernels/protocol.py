@@ -183,6 +183,9 @@ class Kernels(Operations, Protocol):
 class HostKernels(Kernels, Protocol):
     """Its steps go from arrays to arrays: on cold caches, calls of torch are slow."""
 
+    def copy_matrix(self, source: Matrix, target: Matrix) -> None:
+        """The weights, without the bias, into a matrix of the same shape. Neither is in FP8."""
+
     def sample(
         self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
     ) -> None: ...

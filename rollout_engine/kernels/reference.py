@@ -128,6 +128,10 @@ class ReferenceKernels(HostKernels):
         self._tensors["weights"].append(matrix.weight)
         return matrix
 
+    def copy_matrix(self, source: Matrix, target: Matrix) -> None:
+        assert isinstance(source, ReferenceMatrix)
+        target.write_rows(0, source.weight)
+
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> ReferenceCache:
         cache = ReferenceCache(shape, pages, rotary, self.kv_dtype)
         self._tensors["cache"].append(cache.pages)

@@ -1,6 +1,6 @@
 """A model before it is loaded, wherever it comes from, and the loading itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,9 +9,15 @@ from rollout_engine.errors import CheckpointError
 from rollout_engine.kernels.dtypes import named_dtype
 from rollout_engine.models.block_fp8 import merge_scales
 from rollout_engine.models.blueprint import Blueprint
-from rollout_engine.models.modules import adapters_break_tie, module_tensors, transformers_model
+from rollout_engine.models.modules import (
+    adapters_break_tie,
+    is_converted_to_fp8,
+    module_tensors,
+    transformers_model,
+)
 from rollout_engine.models.names import checkpoint_name, is_projection
 from rollout_engine.models.packed_experts import unpacked
+from rollout_engine.models.precision import needs_float32
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.tensors import StoredTensor, Write, lossless_dtype, merge_tied
 from rollout_engine.validation import wrong_type
@@ -24,7 +30,14 @@ class Weights:
     tensors: dict[str, StoredTensor]
     dtype: torch.dtype
     tied: bool
-    rounded: bool  # norms and biases too
+    auto_dtype: bool  # the type follows the tensors, so norms and biases are not rounded to it
+
+    def on(self, backend: str) -> "Weights":
+        """On a CPU, `"auto"` does not round an adapter's product to the type of its base."""
+        adapted = self.auto_dtype and any(stored.merged for stored in self.tensors.values())
+        if backend != "cuda" and adapted and needs_float32(self.tensors, self.dtype):
+            return replace(self, dtype=torch.float32)
+        return self
 
     def blueprint(self, spec: ModelSpec) -> Blueprint:
         """Refuses tensors that are not the model's."""
@@ -34,7 +47,7 @@ class Weights:
 
     def load(self, write: Write) -> None:
         for name, stored in self.tensors.items():
-            write(name, stored, self.rounded)
+            write(name, stored, not self.auto_dtype)
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,7 @@ class Checkpoint:
     tokenizer: Any
     tensors: dict[str, StoredTensor]
     untied: bool = False  # whatever the config says
+    converted_to_fp8: bool = False
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any, live: bool = False) -> "Checkpoint":
@@ -56,7 +70,8 @@ class Checkpoint:
         generation: Any = getattr(inner, "generation_config", None)
         settings = generation.to_dict() if generation else {}
         untied = live or adapters_break_tie(model)
-        return cls(inner.config, settings, tokenizer, module_tensors(model, live), untied)
+        tensors = module_tensors(model, live)
+        return cls(inner.config, settings, tokenizer, tensors, untied, is_converted_to_fp8(model))
 
     def special_ids(self, name: str) -> list[int]:
         """`eos_token_id` or `pad_token_id`, from the most specific place that has it."""
@@ -73,6 +88,8 @@ class Checkpoint:
         return []
 
     def weights(self, dtype: str) -> Weights:
+        if dtype == "auto" and self.converted_to_fp8:
+            dtype = "fp8"
         used = (pair for pair in self.tensors.items() if checkpoint_name(pair[0]) is not None)
         tensors = dict(piece for pair in used for piece in unpacked(*pair))
         for name, stored in tensors.items():
@@ -83,7 +100,7 @@ class Checkpoint:
         stored_dtype = lossless_dtype(tensors.values()) if dtype == "auto" else dtype
         if (dtype, stored_dtype) == ("auto", "fp8"):
             _refuse_a_mixture(tensors)
-        return Weights(tensors, named_dtype(stored_dtype), tied, rounded=dtype != "auto")
+        return Weights(tensors, named_dtype(stored_dtype), tied, auto_dtype=dtype == "auto")
 
 
 def _refuse_a_mixture(tensors: dict[str, StoredTensor]) -> None:

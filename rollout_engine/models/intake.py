@@ -12,12 +12,15 @@ from torch.nn import Module
 from rollout_engine.errors import WeightError
 from rollout_engine.kernels.arena import Arena
 from rollout_engine.kernels.dtypes import dtype_name
+from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.models.base_weights import BaseWeights
 from rollout_engine.models.block_fp8 import is_scale, merge_scales
 from rollout_engine.models.blueprint import Blueprint
-from rollout_engine.models.lora import is_factor, merge_adapters, scales_from_config
+from rollout_engine.models.lora import is_factor, merge_products, scales_from_config, take_products
 from rollout_engine.models.modules import module_tensors
-from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted
+from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted, is_projection
 from rollout_engine.models.packed_experts import unpacked
+from rollout_engine.models.precision import needs_float32
 from rollout_engine.models.tensors import (
     StoredTensor,
     Write,
@@ -30,7 +33,10 @@ from rollout_engine.validation import wrong_type
 
 
 class Intake:
-    def __init__(self, blueprint: Blueprint, peft_config: Any) -> None:
+    """`may_widen` says that the engine's type could change, so nothing is rounded to it early."""
+
+    def __init__(self, blueprint: Blueprint, peft_config: Any, may_widen: bool = False) -> None:
+        self._may_widen = may_widen
         self._blueprint = blueprint
         self._scales = None if peft_config is None else scales_from_config(peft_config)
         self._tensors: dict[str, StoredTensor] = {}
@@ -44,6 +50,10 @@ class Intake:
         dtype = dtype_name(self._blueprint.dtype)
         merged = any(stored.merged for stored in self._tensors.values())
         return dtype != "float32" and (merged or lossless_dtype(self._tensors.values()) != dtype)
+
+    @property
+    def has_written(self) -> bool:
+        return bool(self._written)
 
     def view(self, source: Module | Mapping[str, Any]) -> None:
         """Takes a whole source without copying it."""
@@ -74,7 +84,7 @@ class Intake:
                 self._tensors[known] = replace(stored, read=Tensor)  # lets go of the caller's
                 self._written.add(known)
 
-    def finish(self) -> None:
+    def finish(self, base_weights: BaseWeights) -> None:
         """Refuses the update unless it is whole."""
         merge_scales(self._tensors)
         if self._scales:
@@ -84,10 +94,16 @@ class Intake:
                     f"{min(early)} was written before its adapter came; with staged=False, an "
                     "adapted weight keeps PEFT's 'base_layer' in its name"
                 )
-            merge_adapters(self._tensors, self._scales)
+            products = take_products(self._tensors, self._scales)
+            merged = base_weights.already_merged(self._tensors, products)
+            merge_products(self._tensors, products, merged)
         if self._blueprint.tied:
             self._merge_tied()
         self._blueprint.check({name: stored.shape for name, stored in self._tensors.items()})
+
+    def needs_float32(self, dtype: torch.dtype) -> bool:
+        """Whether `dtype` would change any tensor that is still to be written."""
+        return needs_float32(self._tensors, dtype, self._written)
 
     def remaining_writes(self, auto_dtype: bool) -> Iterator[tuple[str, StoredTensor, bool]]:
         """Each with whether to round it, decided as for a fresh engine of this type."""
@@ -147,13 +163,15 @@ class Intake:
         """FP8 codes and their scales need each other, and how norms and biases are rounded
         depends on the types of all the matrices."""
         stored = self._tensors[known]
+        if self._may_widen and self._blueprint.dtype == FP8 and not is_projection(known):
+            return True  # the projections decide the type
         return len(stored.shape) == 1 or stored.dtype == "fp8" or is_scale(known)
 
     def _copy(self, known: str, stays_on_gpu: bool = False) -> None:
         stored = self._tensors[known]
         tensor = stored.read()
         # In the engine's type, or bf16 under FP8, unless more is needed: that keeps the copy small.
-        exact = self._is_kept_exactly(known) or self._scales
+        exact = self._is_kept_exactly(known) or self._scales or self._may_widen
         dtype = tensor.dtype if exact else self._blueprint.unquantised_dtype
         if stays_on_gpu and tensor.is_cuda:
             copy = self._equal_twin(known, tensor, dtype)

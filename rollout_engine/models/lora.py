@@ -2,15 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from rollout_engine.errors import ArgumentError, WeightError
-from rollout_engine.models.tensors import StoredTensor
+from rollout_engine.models.tensors import LoraProduct, StoredTensor
 from rollout_engine.validation import real, wrong_type
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.([^.]+?))??(?:\.weight)?")
@@ -55,8 +55,9 @@ def scales_from_config(config: Any) -> Scales:
     return scale
 
 
-def merge_adapters(tensors: dict[str, StoredTensor], scales: Scales) -> None:
-    """Replaces each adapted weight by one that is merged when it is read."""
+def take_products(tensors: dict[str, StoredTensor], scales: Scales) -> dict[str, list[LoraProduct]]:
+    """Removes LoRA's factors, and returns them by the name of the weight that they adapt."""
+    products: defaultdict[str, list[LoraProduct]] = defaultdict(list)
     adapters: defaultdict[Adapter, dict[str, StoredTensor]] = defaultdict(dict)
     for name in list(tensors):
         if match := _FACTOR.fullmatch(name):
@@ -78,14 +79,23 @@ def merge_adapters(tensors: dict[str, StoredTensor], scales: Scales) -> None:
                 f"LoRA's factors of {adapter.layer} have shapes {a.shape} and {b.shape}, "
                 f"which do not fit a weight of {base.shape}"
             )
-        read = partial(_merged, base, a, b, scales(adapter, rank), adapter.transposed)
-        tensors[weight] = StoredTensor(base.shape, base.dtype, read, merged=True)
+        products[weight].append(LoraProduct(a, b, scales(adapter, rank), adapter.transposed))
+    return dict(products)
 
 
-def _merged(
-    base: StoredTensor, a: StoredTensor, b: StoredTensor, scale: float, transposed: bool
-) -> Tensor:
-    weight = base.read()
-    with torch.autocast(weight.device.type, enabled=False):  # the trainer may have it on
-        delta = (b.read().float() @ a.read().float()).to(weight.device)
-    return weight.float() + (delta.T if transposed else delta) * scale
+def merge_products(
+    tensors: dict[str, StoredTensor],
+    products: Mapping[str, Sequence[LoraProduct]],
+    already_merged: Collection[str],
+) -> None:
+    """Replaces each adapted weight by one that is merged when it is read."""
+    for name, own in products.items():
+        base = tensors[name]
+        if name not in already_merged:
+            base = StoredTensor(base.shape, base.dtype, partial(_merged, base, own), merged=True)
+        tensors[name] = replace(base, products=tuple(own))
+
+
+def _merged(base: StoredTensor, products: Sequence[LoraProduct]) -> Tensor:
+    weight = base.read().float()
+    return sum((product.read().to(weight.device) for product in products), weight)

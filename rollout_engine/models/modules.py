@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from rollout_engine.errors import WeightError
 from rollout_engine.models.block_fp8 import merge_scales
-from rollout_engine.models.lora import merge_adapters
+from rollout_engine.models.lora import is_factor, merge_products, take_products
 from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted, unwrapped
 from rollout_engine.models.packed_experts import unpacked
 from rollout_engine.models.tensors import StoredTensor
@@ -23,6 +23,11 @@ def transformers_model(module: Module) -> Any:
     """The outermost module that has a transformers config, or None."""
     configured = (m for m in module.modules() if hasattr(getattr(m, "config", None), "model_type"))
     return next(configured, None)
+
+
+def is_converted_to_fp8(module: Module) -> bool:
+    """Whether `training.convert_to_fp8` has changed its layers, which then carry this mark."""
+    return any(getattr(layer, "multiplies_in_fp8", False) for layer in module.modules())
 
 
 def adapters_break_tie(module: Module) -> bool:
@@ -42,6 +47,7 @@ def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor
     if live:
         _refuse_copies(module, state)
     scales: dict[tuple[str, str | None], float] = {}
+    already_merged: set[str] = set()
     deltas: defaultdict[str, list[Callable[[], Tensor]]] = defaultdict(list)
     for path, layer in module.named_modules(remove_duplicate=False):
         # A wrapper hands attributes through, so ask for the children that only PEFT's layers have.
@@ -55,6 +61,8 @@ def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor
             deltas[adapted] += _take_parameter_adapters(state, unwrapped(path), layer)
         elif "base_layer" in children:
             scales |= _keep_active_adapters(state, unwrapped(path), layer)
+            if layer.merged:
+                already_merged.add(f"{unwrapped(path)}.weight")
         elif "modules_to_save" in children:
             _keep_active_copy(state, unwrapped(path), layer)
 
@@ -66,7 +74,8 @@ def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor
                 stored = replace(stored, read=partial(_with_deltas, stored, own, live), merged=True)
             tensors.update(unpacked(known, stored))
     merge_scales(tensors)
-    merge_adapters(tensors, lambda adapter, _: scales[adapter.layer, adapter.name])
+    products = take_products(tensors, lambda adapter, _: scales[adapter.layer, adapter.name])
+    merge_products(tensors, products, already_merged)
     return tensors
 
 
@@ -83,17 +92,20 @@ def _refuse_copies(module: Module, state: dict[str, Any]) -> None:
 def _keep_active_adapters(
     state: dict[str, Any], path: str, layer: Any
 ) -> dict[tuple[str, str | None], float]:
-    """Drops the tensors of adapters that are off or already merged. Returns the others' scales."""
+    """Keeps the tensors of the LoRA adapters in use, merged or not, and returns their scales."""
     active = _unmerged_adapters(path, layer)
     if active and (not hasattr(layer, "lora_A") or set(active) & set(_variants(layer))):
         raise WeightError(
             f"{path} has an adapter other than plain LoRA; call merge_adapter() before the update"
         )
+    is_lora = hasattr(layer, "lora_A")
+    merged = [name for name in layer.merged_adapters if is_lora and name not in _variants(layer)]
     for name, _ in layer.named_parameters():
         parts = unwrapped(name).split(".")  # "weight", or as in "lora_A.default.weight"
-        if len(parts) > 1 and parts[1] not in active:
-            state.pop(".".join([path, *parts]), None)
-    return {(path, name): layer.scaling[name] for name in active if name in layer.scaling}
+        full_name = ".".join([path, *parts])
+        if len(parts) > 1 and parts[1] not in (active + merged if is_factor(full_name) else active):
+            state.pop(full_name, None)
+    return {(path, name): layer.scaling[name] for name in active + merged if name in layer.scaling}
 
 
 def _take_parameter_adapters(

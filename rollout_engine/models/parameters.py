@@ -27,6 +27,7 @@ class Parameters:
         self._kernels = kernels
         self.dtype = dtype
         self.unquantised_dtype = unquantised_dtype(dtype)
+        self.matrices: list[Matrix] = []
         self._destinations: dict[str, _Destination] = {}
 
     def vector(self, module: str, size: int) -> Tensor:
@@ -37,6 +38,7 @@ class Parameters:
     def table(self, module: str, rows: int, size: int, tree: SumTree | None = None) -> Matrix:
         """A matrix that is never quantised: the embedding, the head or a router."""
         table = self._kernels.new_matrix([rows], size, self.unquantised_dtype, tree=tree)
+        self.matrices.append(table)
         write = partial(table.write_rows, 0)
         self._destinations[f"{module}.weight"] = _Destination((rows, size), write)
         return table
@@ -79,6 +81,7 @@ class Parameters:
     def _register(
         self, matrix: Matrix, modules: Mapping[str, int], inputs: int, bias: bool
     ) -> None:
+        self.matrices.append(matrix)
         first_row, quantised = 0, self.dtype == FP8
         for module, rows in modules.items():
             write = partial(matrix.write_rows, first_row)

@@ -17,6 +17,7 @@ from rollout_engine.models.names import EMBEDDING, HEAD
 from rollout_engine.validation import wrong_type
 
 Shape = tuple[int, ...]
+Grid = tuple[slice, slice]  # some rows and columns of a matrix
 
 _COMPARED_ROWS = 4096
 
@@ -28,6 +29,7 @@ class StoredTensor:
     read: Callable[[], Tensor]
     merged: bool = False  # with an adapter: it is read in fp32, and `dtype` is its base's
     read_quantised: Callable[[], Quantised] | None = None  # in FP8, where `read` widens it
+    products: "tuple[LoraProduct, ...]" = ()  # those that `read` includes, whoever merged them
 
     @classmethod
     def of(cls, name: str, tensor: Any, live: bool = False) -> "StoredTensor":
@@ -50,6 +52,23 @@ class StoredTensor:
     def check_dtype(self, name: str) -> None:
         if self.dtype not in (*DTYPES, "float64"):
             raise WeightError(f"{name} is stored as {self.dtype}, which is not supported")
+
+
+@dataclass(frozen=True)
+class LoraProduct:
+    """What an adapter adds to a weight."""
+
+    a: StoredTensor
+    b: StoredTensor
+    scale: float
+    transposed: bool  # an embedding's
+
+    def read(self, grid: Grid = (slice(None), slice(None))) -> Tensor:
+        rows, columns = reversed(grid) if self.transposed else grid
+        b, a = self.b.read()[rows].float(), self.a.read()[:, columns].float()
+        with torch.autocast(b.device.type, enabled=False):  # the trainer may have it on
+            product = b @ a
+        return (product.T if self.transposed else product) * self.scale
 
 
 Write = Callable[[str, StoredTensor, bool], None]  # as `Parameters.write`

@@ -7,3 +7,4 @@ class Policy(NamedTuple):
     version: int
     dtype: str
     kv_dtype: str
+    auto_dtype: bool

@@ -118,6 +118,7 @@ class Request:
             temperature=self.params.temperature,
             dtype=policy.dtype,
             kv_dtype=policy.kv_dtype,
+            auto_dtype=policy.auto_dtype,
         )
 
     @property

@@ -31,8 +31,14 @@ class HostRunner:
         rotary = spec.rope.table(min(context, limits.pool_tokens))
         self._pool_pages = limits.pages  # the swap space lies behind them
         pages = limits.pages + limits.swap_pages
-        cache = self._cache = kernels.new_cache(spec.cache_shape, pages, rotary)
-        tokens = torch.zeros(limits.max_step_tokens, dtype=torch.int32, device="cpu")
+        self._cache = kernels.new_cache(spec.cache_shape, pages, rotary)
+        self._max_step_tokens = limits.max_step_tokens
+        self.capture(model)
+
+    def capture(self, model: Decoder) -> None:
+        """Runs this model from now on, over the same cache."""
+        spec, kernels, cache = model.spec, self._kernels, self._cache
+        tokens = torch.zeros(self._max_step_tokens, dtype=torch.int32, device="cpu")
         hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")
         routes = model.new_routes(len(tokens))
         self._routes = routes.numpy()

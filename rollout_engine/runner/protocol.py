@@ -10,6 +10,7 @@ from rollout_engine.kernels.protocol import Kernels, Memory
 from rollout_engine.kernels.sampling import Samples
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.tensors import StoredTensor
+from rollout_engine.runner.growth import Growth
 from rollout_engine.runner.sizing import Room
 from rollout_engine.scheduling.limits import Limits
 from rollout_engine.scheduling.plan import StepPlan
@@ -57,6 +58,15 @@ class Holder(Protocol):
 
     def flush(self) -> None:
         """Delivers whatever `write` has gathered in buckets."""
+
+    def growth(self, dtype: torch.dtype) -> list[Growth]:
+        """What `change_dtype` would take, for each copy of the model. It changes nothing."""
+
+    def change_dtype(self, dtype: torch.dtype, keep_matrices: bool) -> None:
+        """On a CPU, stores the weights in another type from now on. The cache stays as it is.
+
+        Every tensor must be written again, except that matrices can be kept if neither type is FP8.
+        """
 
     def start(self, limits: Limits, context: int, banned: Ints) -> None:
         """Makes the cache, once the weights are written. The `banned` ids are never drawn."""

@@ -139,6 +139,13 @@ def scheduler_limits(
     )
 
 
+def weight_budget(config: EngineConfig, room: Room) -> int | None:
+    """The most that `device_fraction` allows a CPU's weights, beside one page of the cache."""
+    if config.device_fraction is None or config.kv_cache_tokens is not None:
+        return None
+    return int(config.device_fraction * room.total_bytes) - room.token_bytes * PAGE_SIZE
+
+
 def _allowed_bytes(config: EngineConfig, room: Room, blueprint: Blueprint) -> int:
     allowed = int(memory_fraction(config) * room.total_bytes)
     if config.device_fraction is None:
@@ -154,6 +161,9 @@ def _allowed_bytes(config: EngineConfig, room: Room, blueprint: Blueprint) -> in
             f"{budget / 2**30:.1f} GiB, but {what} take {taken / 2**30:.1f} GiB, which leaves "
             "no room for the cache"
         )
+    if config.dtype == "auto" and not room.taken_bytes:  # on a CPU, an update may widen them
+        widened = replace(blueprint, dtype=torch.float32).nbytes
+        taken = widened if widened <= (weight_budget(config, room) or 0) else taken
     return min(allowed, budget - taken)
 
 

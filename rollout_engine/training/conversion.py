@@ -57,15 +57,13 @@ def convert_to_fp8(model: _Model) -> _Model:
     return model
 
 
-def is_converted_to_fp8(model: nn.Module) -> bool:
-    return any(isinstance(module, Fp8Linear) for module in model.modules())
-
-
 # The compiler cannot follow our kernels, and would drop a rounding as a cast that is undone.
 _uncompiled = torch.compiler.disable
 
 
 class Fp8Linear(nn.Linear):
+    multiplies_in_fp8 = True  # tells an engine what dtype="auto" means for this model
+
     @_uncompiled
     def forward(self, input: Tensor) -> Tensor:
         flow, device = Fp8Flow(arithmetic_on(input.device)), input.device.type

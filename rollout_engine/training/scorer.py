@@ -20,8 +20,7 @@ from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.outputs import GroupTensors
 from rollout_engine.requests.rules import inverse_temperature
-from rollout_engine.runner.backends import open_kernels
-from rollout_engine.training.conversion import is_converted_to_fp8
+from rollout_engine.runner.backends import choose_backend, open_kernels
 from rollout_engine.training.differentiable import Differentiable
 from rollout_engine.training.operations import Logprobs
 
@@ -58,7 +57,7 @@ class Scorer:
         if self._config.dtype != "auto":
             return source.weights(self._config.dtype)
         if sampled is None or sampled.dtype is None:
-            return source.weights("fp8" if is_converted_to_fp8(self._model) else "auto")
+            return source.weights("auto").on(choose_backend(self._config)[0])
         if sampled.auto_dtype:  # such an engine leaves wider norms and biases unrounded
             own = source.weights("auto")
             if dtype_name(own.dtype) == sampled.dtype:

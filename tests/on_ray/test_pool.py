@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -69,6 +70,29 @@ def test_two_replicas_give_one_engines_groups(pool, engine, more):
     assert all(now > then for now, then in zip(steps_of_each(pool), before, strict=True))
     assert reports[-1].generated_tokens == sum(len(r.token_ids) for g in groups for r in g)
     assert pool.stats().kv_tokens_in_use == pool.stats().waiting_sequences == 0
+
+
+@pytest.mark.parametrize("staged", [True, False])
+def test_replicas_widen_together_or_not_at_all(ray, staged, monkeypatch):
+    old, trained = make_model(dtype=torch.bfloat16), make_model(seed=1).bfloat16().float()
+    trained.lm_head.weight.data *= 1 + 2**-10  # the last tensor, and too small a step for bf16
+
+    def sample(engine):
+        return list(map(without_versions, engine.generate_groups(PROMPTS, **SAMPLING)))
+
+    with ReplicaPool.from_model(old, replicas=2, **OPTIONS) as pool:
+        growth, enough_for_one = pool._state.holder.growth, 3 * old.num_parameters()
+        with monkeypatch.context() as patch, pytest.raises(EngineStateError, match="more memory"):
+            patch.setattr(
+                pool._state.holder,
+                "growth",
+                lambda dtype: [replace(g, available_bytes=enough_for_one) for g in growth(dtype)],
+            )
+            pool.update_weights(trained.named_parameters(), staged=staged)
+        assert sample(pool) == sample(RolloutEngine.from_model(old))
+        pool.update_weights(trained.named_parameters(), staged=staged)
+        assert sample(pool) == sample(RolloutEngine.from_model(trained))
+        assert pool.config.dtype == "float32" and all(steps_of_each(pool))
 
 
 def test_one_large_group_is_cut_into_chunks(pool, engine):

@@ -34,6 +34,7 @@ from rollout_engine.kernels.sampling import Draws, Samples
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed
 
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
+_COPIED_ROWS = 1024
 
 
 def instruction_set() -> str:
@@ -69,6 +70,7 @@ class CpuMatrix:
     inputs: int
     dtype: torch.dtype
     scales: WeightScales | None
+    storage: NDArray[np.uint8]
 
     def write_rows(self, first_row: int, rows: Operand) -> None:
         rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
@@ -124,12 +126,20 @@ class CpuKernels(HostKernels):
     ) -> CpuMatrix:
         outputs = sum(parts) // (2 if gated else 1)
         native = _native.Matrix(self._device, outputs, inputs, _native_type(dtype), gated)
-        native.bind(self._arenas["weights"].zeros((native.storage_bytes,), np.uint8))
+        storage = self._arenas["weights"].zeros((native.storage_bytes,), np.uint8)
+        native.bind(storage)
         scales = None
         if dtype == FP8:
             scales = WeightScales(parts, inputs, self.device, partial(quantise, self._device))
             native.bind_scales(scales.table.numpy(), scales.rows.numpy())
-        return CpuMatrix(native, outputs, inputs, dtype, scales)
+        return CpuMatrix(native, outputs, inputs, dtype, scales, storage)
+
+    def copy_matrix(self, source: Matrix, target: Matrix) -> None:
+        table, copy = self._as_table(source), self._as_table(target)
+        for rows in torch.arange(table.outputs, dtype=torch.int32, device="cpu").split(
+            _COPIED_ROWS
+        ):
+            copy.write_rows(int(rows[0]), self.embed(rows, table))
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CpuCache:
         kv_type = _native_type(self.kv_dtype)
@@ -207,6 +217,15 @@ class CpuKernels(HostKernels):
             out.top_tokens,
             out.top_logprobs,
         )
+
+    def _as_table(self, matrix: Matrix) -> CpuMatrix:
+        """The same storage as an ungated matrix, whose rows `embed` reads in the panels' order."""
+        assert isinstance(matrix, CpuMatrix)
+        inputs, dtype, storage = matrix.inputs, matrix.dtype, matrix.storage
+        rows = len(storage) // (inputs * dtype.itemsize)
+        native = _native.Matrix(self._device, rows, inputs, _native_type(dtype), False)
+        native.bind(storage)
+        return CpuMatrix(native, rows, inputs, dtype, None, storage)
 
     def _operand(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
