@@ -84,7 +84,7 @@ class PromptWarning(UserWarning):
 
 
 class SeedReuseWarning(UserWarning):
-    """A prompt is sampled with the noise that it had before a weight update."""
+    """A prompt is sampled with noise that it had before an update, or has in another call."""
 
 
 class EngineStateError(RolloutEngineError, RuntimeError):

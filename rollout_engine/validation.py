@@ -4,11 +4,11 @@ import operator
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from numbers import Real
 from typing import Any, TypeVar
 
 from rollout_engine.errors import ArgumentError, ArgumentTypeError
+from rollout_engine.keyword_hints import unknown_keyword
 
 MAX_INT32 = 2**31 - 1
 _Self = TypeVar("_Self", bound="Checked")
@@ -35,9 +35,7 @@ class Checked:
         known = cls.field_names()
         for name in names:
             if name not in known:
-                near = get_close_matches(name, [*known, *also_known], 1)
-                hint = f"; did you mean {near[0]!r}?" if near else ""
-                raise ArgumentTypeError(f"unknown keyword {name!r}{hint}")
+                raise ArgumentTypeError(unknown_keyword(name, [*known, *also_known]))
 
     def _check(self, name: str, check: Callable[..., Any], *limits: Any, **options: Any) -> None:
         object.__setattr__(self, name, check(name, getattr(self, name), *limits, **options))

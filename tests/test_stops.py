@@ -43,7 +43,8 @@ def test_a_stop_string_ends_at_the_token_that_completes_it(word_tokenizer, stop)
     assert any(rollout.finish_reason == "stop" for rollout in stopped)
     for whole, got in zip(free, stopped, strict=True):
         for length in range(1, 201):
-            text = word_tokenizer.decode(whole.token_ids[:length], skip_special_tokens=True)
+            text = word_tokenizer.decode([0, *whole.token_ids[:length]], skip_special_tokens=True)
+            text = text.removeprefix("the")
             if starts := [text.index(string) for string in stop if string in text]:
                 assert (got.token_ids, got.text) == (whole.token_ids[:length], text[: min(starts)])
                 assert got.finish_reason == "stop"
@@ -55,14 +56,14 @@ def test_a_stop_string_ends_at_the_token_that_completes_it(word_tokenizer, stop)
 def test_a_stop_string_in_bytes_between_special_tokens(model, tokenizer):
     stops = StopStrings(["答案"], Vocabulary.of(Checkpoint.from_model(model, tokenizer)))
     ids = tokenizer.encode("the 答") + [EOS] * 40 + tokenizer.encode("案 is")
-    assert [end for end in range(1, len(ids) + 1) if stops(ids[:end])] == [len(ids) - 3]
+    assert [end for end in range(1, len(ids) + 1) if stops([], ids[:end])] == [len(ids) - 3]
 
 
 @pytest.mark.parametrize("stop", ["é", "éé", "ééé\n", "\n"])
 def test_a_stop_string_after_a_long_run_of_fallback_bytes(word_tokenizer, stop):
     model = make_model(vocab_size=len(word_tokenizer))
     stops = StopStrings([stop], Vocabulary.of(Checkpoint.from_model(model, word_tokenizer)))
-    assert stops([8, 9] * 20 + [10] * stop.endswith("\n"))
+    assert stops([], [8, 9] * 20 + [10] * stop.endswith("\n"))
 
 
 def test_a_stop_string_may_start_in_the_prefix(word_tokenizer):

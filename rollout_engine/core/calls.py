@@ -17,13 +17,14 @@ from rollout_engine.requests.arguments import as_list
 from rollout_engine.requests.call import Call
 from rollout_engine.requests.episode_call import EpisodeCall
 from rollout_engine.requests.episode_reception import EpisodeReception
-from rollout_engine.requests.prompts import Prompt, TokenIds
+from rollout_engine.requests.prompts import CHAT_KEYWORDS, Prompt, TokenIds
 from rollout_engine.requests.reception import Reception
 from rollout_engine.requests.request import Request
 from rollout_engine.requests.score_call import ScoreCall
+from rollout_engine.requests.worker_texts import WorkerTexts
 from rollout_engine.validation import one_for_each, wrong_type
 
-_OF_COLLECT = (*CollectOptions.field_names(), "data", "filter", "pruner")
+_OF_COLLECT = (*CollectOptions.field_names(), "data", "filter", "pruner", *CHAT_KEYWORDS)
 
 
 class Calls:
@@ -57,7 +58,8 @@ class Calls:
         if keywords.get("n") not in (None, 1):
             raise ArgumentError("n must be 1 for one episode; generate_episodes makes several")
         call = self._episode_call([prompt], keywords | {"workers": workers})
-        return Job(call, (lambda _: watch(call.requests[0].texts())) if watch else None)
+        texts = WorkerTexts(call.requests[0].workers)
+        return Job(call, (lambda _: watch(texts())) if watch else None)
 
     def step(self, taken: list[Ticket]) -> list[Group]:
         state = self._state

@@ -26,6 +26,20 @@ class Judge:
     def prunes(self) -> bool:
         return self.steps >= self.settings.warmup_steps and self.settings.keep < 1
 
+    def why_idle(self, n: int, prefix: int, max_new_tokens: int) -> str:
+        """Why it could never prune such a group, though it is meant to prune; otherwise empty."""
+        detect_at = self.settings.detect_at
+        if self.settings.keep == 1:
+            return ""
+        if n <= _LEAST_SURVIVORS:
+            return (
+                f"{_LEAST_SURVIVORS} rollouts of a group always survive, and n is {n} "
+                "(a repeated prompt is a group of its own)"
+            )
+        if max_new_tokens <= detect_at:
+            return f"max_new_tokens or the context ends every rollout by detect_at={detect_at}"
+        return f"the prefix reaches detect_at={detect_at}" if prefix >= detect_at else ""
+
     def chance(self, features: Features) -> float:
         """That the rollout will succeed."""
         if self.head is None or self.calibration is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
+from rollout_engine.requests.chat_options import ChatOptions
 from rollout_engine.requests.encodings import is_batch, is_encoding, rows
 from rollout_engine.validation import is_list, items, one_for_each, wrong_type
 
@@ -36,7 +37,8 @@ def split_params(
     }
     for name, values in lists.items():
         one_for_each(name, values, prompts, "prompts")
-    common = SamplingParams.from_keywords({k: v for k, v in keywords.items() if k not in lists})
+    single = {name: value for name, value in keywords.items() if name not in lists}
+    common = SamplingParams.from_keywords(single, [*ChatOptions.field_names(), "pruner"])
     per_prompt = [common] * prompts
     for index, row in enumerate(zip(*lists.values(), strict=True)):
         with about_prompt(index):

@@ -1,10 +1,10 @@
 """What the groups of one call have in common."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from os.path import commonprefix
+from itertools import chain
 
 from rollout_engine.pruning.judge import Judge
+from rollout_engine.requests.detokenizer import context_of, continuation
 from rollout_engine.requests.stop_strings import StopStrings
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.scheduling.sequence import Rules, Sequence
@@ -22,14 +22,10 @@ class Common:
     def text(self, sequence: Sequence) -> str | None:
         if self.vocabulary.tokenizer is None:
             return None
-        text = self.vocabulary.decode(sequence.completion)
+        completion, start = sequence.completion, sequence.prefix_length
+        stem = chain(reversed(completion[:start]), sequence.prompt[::-1])
+        text = continuation(self.vocabulary, context_of(self.vocabulary, stem), completion[start:])
         if self.stop_strings and sequence.finish_reason == "stop":
-            text = text[: len(text) - self.stop_strings.overhang(sequence.completion)]
-        if self.prefix:
-            # Decoded with the prefix, which may end inside a character or before a space.
-            text = text[len(commonprefix([text, self._prefix_text])) :]
+            overhang = self.stop_strings.overhang(sequence.prompt, completion)
+            text = text[: max(0, len(text) - overhang)]  # it may start in the prefix
         return text
-
-    @cached_property
-    def _prefix_text(self) -> str:
-        return self.vocabulary.decode(self.prefix)

@@ -19,10 +19,6 @@ class EpisodeRequest:
     conclusion: Request | None
     options: HogwildOptions  # with their wording filled in
 
-    def texts(self) -> list[str]:
-        """Of each worker, so far."""
-        return [self.workers.common.text(s) or "" for s in self.workers.sequences]
-
     def episode(self, policy: Policy) -> Episode:
         performance, passes = self.team.passes(), list[Pass]()
         drawn, writers = Counter[int](), self.team.writers

@@ -17,6 +17,7 @@ from rollout_engine.kernels.layout import PAGE_SIZE, Ints
 from rollout_engine.requests.arguments import as_list
 from rollout_engine.requests.episode_call import EpisodeRequest
 from rollout_engine.requests.prompts import (
+    CHAT_KEYWORDS,
     PromptEncoder,
     checked_ids,
     encode_text,
@@ -78,7 +79,7 @@ class EpisodeReception:
         own = HogwildOptions.field_names()
         options = HogwildOptions.from_keywords({k: v for k, v in keywords.items() if k in own})
         others = {k: v for k, v in keywords.items() if k not in (*own, "pruner")}
-        self.params = SamplingParams.from_keywords(others, also_known=own)
+        self.params = SamplingParams.from_keywords(others, also_known=[*own, *CHAT_KEYWORDS])
         self._options = with_wording(options, self._vocabulary.tokenizer is not None)
         self._encode = _Encoder(self._vocabulary, reception.capacity.context, options.workers)
         self._design = self._make_design()

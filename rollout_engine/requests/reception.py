@@ -70,7 +70,9 @@ class Reception:
             requests.append(Request(common, params, prompt, seed, indices, budget, lane))
             requests[-1].offer_earlier_rollouts(self.history)
         if not unseeded and shared.refresh is None and not shared.prefix and shared.temperature:
-            self._seed_watch.note([r.sequences[0].key for r in requests], self.history.updates)
+            self._seed_watch.note(requests, self.history.updates)
+        if judge and requests:
+            _warn_of_idle_pruner(judge, requests)
         return requests
 
     def fresh_seed(self) -> int:
@@ -133,3 +135,13 @@ class Reception:
                 f"have {self.capacity.hidden_size}"
             )
         return judge
+
+
+def _warn_of_idle_pruner(judge: Judge, requests: list[Request]) -> None:
+    causes = {judge.why_idle(len(r.sequences), len(r.common.prefix), r.budget) for r in requests}
+    if all(causes):
+        warn(
+            f"the pruner can prune nothing in this call: {'; '.join(sorted(causes))}. "
+            "If it is meant only to score, pass pruner.scoring_only()",
+            UserWarning,
+        )

@@ -1,28 +1,45 @@
-"""Notices a trainer that samples with the same noise after learning from it."""
+"""Notices calls whose seed makes them repeat noise, where independent samples are expected."""
 
-from collections.abc import Iterable
+from weakref import WeakValueDictionary
 
 from rollout_engine.errors import SeedReuseWarning, warn
+from rollout_engine.requests.request import Request
 
 _MOST_KEYS = 1 << 16  # the first of an epoch are enough to see it come round
 
+_AFTER_AN_UPDATE = (
+    "a prompt came again with the same seed after a weight update, so its rollouts have the same "
+    "noise and its epochs are correlated. Pass a new seed, or epoch and refresh to renew a share "
+    "of the noise; refresh=0 accepts this"
+)
+_AT_ONCE = (
+    "calls in flight have the same prompt and seed, so with equal keywords they all give the same "
+    "sample. For independent samples, make one call with n, or give each call its own first_index "
+    "or seed; refresh=0 accepts this"
+)
+
 
 class SeedWatch:
-    def __init__(self) -> None:
-        self._first_seen: dict[int, int] | None = {}  # None once it has warned
+    """Each of its two warnings is given once."""
 
-    def note(self, keys: Iterable[int], updates: int) -> None:
-        if (seen := self._first_seen) is None:
-            return
-        for key in keys:
-            if seen.get(key, updates) != updates:
-                self._first_seen = None
-                warn(
-                    "a prompt came again with the same seed after a weight update, so its rollouts "
-                    "have the same noise and its epochs are correlated. Pass a new seed, or epoch "
-                    "and refresh to renew a share of the noise; refresh=0 accepts this",
-                    SeedReuseWarning,
-                )
-                return
-            if len(seen) < _MOST_KEYS:
-                seen[key] = updates
+    def __init__(self) -> None:
+        self._first_seen: dict[int, int] = {}  # the count of weight updates, by key
+        self._in_flight: WeakValueDictionary[int, Request] = WeakValueDictionary()
+        self._warned: set[str] = set()
+
+    def note(self, requests: list[Request], updates: int) -> None:
+        for request in requests:
+            key = request.sequences[0].key
+            if self._first_seen.get(key, updates) != updates:
+                self._warn(_AFTER_AN_UPDATE)
+            elif (twin := self._in_flight.get(key)) and not twin.sequences[0].finish_reason:
+                self._warn(_AT_ONCE)
+            if len(self._first_seen) < _MOST_KEYS:
+                self._first_seen[key] = updates
+            if len(self._in_flight) < _MOST_KEYS:
+                self._in_flight[key] = request
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message, SeedReuseWarning)

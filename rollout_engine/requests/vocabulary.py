@@ -1,6 +1,7 @@
 """A model's ids and, if it has one, its tokenizer."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,10 @@ class Vocabulary:
             unknown_ids=unknown.astype(np.int32),
             special_ids=special,
         )
+
+    @cached_property
+    def silent_ids(self) -> frozenset[int]:
+        return frozenset(self.special_ids.values())
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))

@@ -25,7 +25,7 @@ class Rules:
     draw: Records  # a DRAW with the fields that are the same for all of them
     stop_ids: frozenset[int] = frozenset()
     min_new_tokens: int = 0
-    ends_in_stop_string: Callable[[list[int]], bool] | None = None
+    ends_in_stop_string: Callable[[Ints, list[int]], bool] | None = None
     distribution: Distribution = ()
 
 
@@ -180,7 +180,7 @@ class Sequence:
         completion, rules = self.completion, self.rules
         if len(completion) > rules.min_new_tokens and (
             completion[-1] in rules.stop_ids
-            or (rules.ends_in_stop_string and rules.ends_in_stop_string(completion))
+            or (rules.ends_in_stop_string and rules.ends_in_stop_string(self.prompt, completion))
         ):
             self.finish_reason = "stop"
         elif len(completion) >= self.max_new_tokens:

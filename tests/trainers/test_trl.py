@@ -193,7 +193,7 @@ def as_a_rank(folder):
         ({"generation_kwargs": {"num_beams": 2}}, {}, "the sampling parameter 'num_beams'"),
         ({"vllm_structured_outputs_regex": "a+"}, {}, "vllm_structured_outputs_regex"),
         ({"loss_type": "bnpo"}, {"pruner": Pruner()}, "a pruner with loss_type='bnpo'"),
-        ({}, {"lenient": 2}, "did you mean 'lenience'"),
+        ({}, {"lenence": 2}, "did you mean 'lenience'"),
     ],
 )
 def test_refusals_leave_the_trainer_as_it_was(tmp_path, changes, options, message):

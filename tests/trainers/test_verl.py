@@ -94,7 +94,7 @@ def test_fp8_on_both_sides(tmp_path):
         ({"quantization": "torchao"}, {}, "rollout.quantization=torchao"),
         ({"data_parallel_size": 2}, {"lora_rank": 8}, "LoRA without .*; rollout.data_parallel"),
         ({}, {"override_config": {"rope_theta": 1}}, "model.override_config.rope_theta"),
-        ({"engine_kwargs": {"rollout_engine": {"lenient": 2}}}, {}, "did you mean 'lenience'"),
+        ({"engine_kwargs": {"rollout_engine": {"lenence": 2}}}, {}, "did you mean 'lenience'"),
     ],
 )
 def test_refusals(rollout, model, message):
