@@ -1,8 +1,9 @@
 """Reference-counted pages."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterable
 
+from rollout_engine.cache.eviction import EvictionOrder
 from rollout_engine.cache.prefix_index import PrefixIndex
 
 
@@ -20,7 +21,7 @@ class PagePool:
         self._most_held = 0
         self._references: list[int] = []  # of the touched pages
         self._free: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._idle = EvictionOrder()
 
     @property
     def touched(self) -> int:
@@ -42,7 +43,7 @@ class PagePool:
         if self._free:
             page = self._free.pop()
         elif self.touched >= min(self.capacity, self._most_held + self._idle_limit):
-            page = self._evict_oldest()
+            page = self._evict()
         else:
             page = self.touched
             self._references.append(0)
@@ -52,21 +53,24 @@ class PagePool:
     def retain(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._references[page] += 1
-            self._idle.pop(page, None)
+            self._idle.discard(page)
 
     def release(self, pages: list[int]) -> None:
+        """The pages of one sequence, in their order."""
+        self._idle.record_use(self._index.digests(pages), self.touched)
         # Last page first: it is evicted first, as it is useless without the earlier ones.
         for page in reversed(pages):
             self._references[page] -= 1
             if self._references[page] == 0:
                 if page in self._index:
-                    self._idle[page] = None
+                    self._idle.add(page)
                 else:
                     self._free.append(page)
 
     def evict_idle(self) -> None:
         while self._idle:
-            self._free.append(self._evict_oldest())
+            self._free.append(self._evict())
+        self._idle.forget_ghosts()
 
     def audit(self, held: Iterable[int]) -> None:
         """Asserts that `held`, with a page once for each holder, is exactly what is held."""
@@ -76,8 +80,9 @@ class PagePool:
         assert all(page in self._index for page in self._idle)
         assert not any(page in self._index for page in self._free)
         assert self.touched <= self.capacity
+        self._idle.audit(self._free, self.touched)
 
-    def _evict_oldest(self) -> int:
-        page, _ = self._idle.popitem(last=False)
-        self._index.forget(page)
+    def _evict(self) -> int:
+        page = next(iter(self._idle))
+        self._idle.evict(page, self._index.forget(page), self.touched)
         return page

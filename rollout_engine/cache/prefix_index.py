@@ -59,8 +59,15 @@ class PrefixIndex:
                 self._digest_of[page] = chain.digest
         return chain
 
-    def forget(self, page: int) -> None:
-        del self._page_of[self._digest_of.pop(page)]
+    def digests(self, pages: list[int]) -> dict[int, bytes]:
+        """Of those that are in the index."""
+        return {page: self._digest_of[page] for page in pages if page in self._digest_of}
+
+    def forget(self, page: int) -> bytes:
+        """Returns its digest."""
+        digest = self._digest_of.pop(page)
+        del self._page_of[digest]
+        return digest
 
     def _extend(self, chain: Chain, tokens: NDArray[np.int32]) -> Chain:
         start = chain.pages * self._page_size

@@ -110,7 +110,8 @@ class Residency:
     def take_moves(self) -> Moves:
         moves, self._moves = self._moves, Moves([], [], [])
         # Only now, so that no page is both a source and a target.
-        self.pool.release([source for source, _ in moves.copies])
+        for source, _ in moves.copies:
+            self.pool.release([source])
         return moves
 
     def audit(self) -> None:
