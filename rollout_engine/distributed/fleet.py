@@ -1,4 +1,4 @@
-"""A pool's replicas as Ray actors. Nothing else in the engine knows of Ray."""
+"""A pool's replicas as Ray actors. Only this and ray_cluster.py know of Ray."""
 
 import time
 from collections import deque
@@ -62,6 +62,7 @@ class Fleet:
                     f"{_PLACEMENT_SECONDS} s; it has {ray.available_resources()} free"
                 )
             self.site = Site.tightest(self.all("open", config, blueprint))
+            self._refuse_mixed_processors(config)
         except BaseException:
             self.close()
             raise
@@ -132,6 +133,26 @@ class Fleet:
         if not self.living:
             raise EngineStateError("every replica of the pool has died; see Ray's logs")
 
+    def _refuse_mixed_processors(self, config: EngineConfig) -> None:
+        """Timing decides which replica draws a token, so all must compute the same bits."""
+        on_gpus = self.site.device.type == "cuda"
+        if self.site.backend == "reference" or (on_gpus and not config.batch_invariant):
+            return  # neither promises equal bits
+        if not on_gpus and self.site.backend != "cpu":
+            return  # Triton's interpreter
+        kinds = sorted(set(self.all("__ray_call__", _kind_of_processor, on_gpus)))
+        if len(kinds) > 1:
+            remedy = (
+                "name one with actor_options={'accelerator_type': ...}, "
+                "or accept that with batch_invariant=False"
+                if on_gpus
+                else "set ROLLOUT_ENGINE_ISA on every node to one that all of them have"
+            )
+            raise ArgumentError(
+                f"the replicas landed on different kinds of processor ({', '.join(kinds)}), "
+                f"so the same seed would not give the same rollouts; {remedy}"
+            )
+
     def _send_bucket(self, metas: list[list[TensorMeta]], bucket: torch.Tensor) -> None:
         """One object in Ray's store serves every replica."""
         self.all("receive_bucket", metas[0], ray.put(bucket.numpy()))
@@ -152,6 +173,15 @@ class Fleet:
             RuntimeWarning,
         )
         return None
+
+
+def _kind_of_processor(_: Replica, on_gpu: bool) -> str:
+    """Runs in a replica's process."""
+    if on_gpu:
+        return "compute capability {}.{}".format(*torch.cuda.get_device_capability())
+    from rollout_engine.kernels.cpu.kernels import instruction_set
+
+    return instruction_set()
 
 
 def _share_of_the_cluster(

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -26,7 +26,7 @@ def start_ray(address: str | None = None, **options: Any) -> Any:
     # Ray takes any /dev/accel or /dev/vfio for a TPU, and asks Google's metadata server about it.
     options["resources"] = {"TPU": 0} | (options.get("resources") or {})
     with (
-        _environment(_LOCAL_ENVIRONMENT),
+        _environment(_LOCAL_ENVIRONMENT, also_restored=["PYTHONBREAKPOINT"]),  # Ray sets that
         _temporary_token(),
         # This process read the variable when it imported Ray.
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
@@ -75,13 +75,14 @@ def _temporary_token() -> Iterator[None]:
 
 
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def _environment(variables: dict[str, str], also_restored: Sequence[str] = ()) -> Iterator[None]:
     """Unlike `patch.dict`, it leaves alone the variables that others set in the meantime."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
+    names = [*variables, *also_restored]
+    before = {name: os.environ[name] for name in names if name in os.environ}
     os.environ.update(variables)
     try:
         yield
     finally:
-        for name in variables:
+        for name in names:
             os.environ.pop(name, None)
         os.environ.update(before)

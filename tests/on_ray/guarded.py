@@ -59,6 +59,7 @@ class Machine:
             ["cc", "-shared", "-fPIC", "-o", guard, HERE / "network_guard.c", "-ldl"], check=True
         )
         paths = [Path(rollout_engine.__file__).parents[1], HERE.parent, folder]
+        paths += filter(None, [os.environ.get("PYTHONPATH")])
         self.environment = {
             "PATH": os.environ["PATH"],
             "PYTHONPATH": os.pathsep.join(map(str, paths)),

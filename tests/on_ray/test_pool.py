@@ -279,3 +279,23 @@ def test_without_a_cluster_it_starts_one(ray, model, engine):
     with ReplicaPool.from_model(model, replicas=1) as pool:
         assert ray.is_initialized()
         assert pool.score([1], [2, 3]) == engine.score([1], [2, 3])
+
+
+def test_replicas_on_different_kinds_of_processor_are_refused(ray, model, monkeypatch, tmp_path):
+    from rollout_engine import _native
+    from rollout_engine.distributed import fleet
+
+    first, *_, last = _native.instruction_sets()
+
+    class OnMixedNodes(fleet.Replica):
+        def open(self, *arguments):
+            try:
+                (tmp_path / "taken").mkdir()
+                os.environ["ROLLOUT_ENGINE_ISA"] = first
+            except FileExistsError:
+                os.environ["ROLLOUT_ENGINE_ISA"] = last
+            return super().open(*arguments)
+
+    monkeypatch.setattr(fleet, "Replica", OnMixedNodes)
+    with pytest.raises(ArgumentError, match=f"kinds of processor .*{last}.*ROLLOUT_ENGINE_ISA"):
+        ReplicaPool.from_model(model, replicas=2, **OPTIONS).close()

@@ -36,7 +36,7 @@ with ReplicaPool.from_model(model, replicas=1, threads=1) as pool:
     assert (machine.programs_that_would_probe(), facts["questions"]) == (set(), [])
     assert machine.hosts_tried() == set()
     assert facts["listening"] == ["127.0.0.1"]
-    assert set(facts["changed"]) <= {"PYTHONBREAKPOINT"}  # any ray.init sets it
+    assert facts["changed"] == []
     assert facts["workers_home"] == str(machine.home)
     assert [path.name for path in machine.home.iterdir()] == ["ray_bootstrap_config.yaml"]
 
