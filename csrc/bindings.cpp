@@ -6,6 +6,7 @@
 #include "cpu/fp8.h"
 #include "cpu/program.h"
 #include "cpu/sampler.h"
+#include "sampling_mask.h"
 #include "suffix_index.h"
 
 namespace py = pybind11;
@@ -39,6 +40,19 @@ struct type_caster<Grid<T>> {
     auto view = borrow<T>(source, 2);
     if (view) value = {view->mutable_data(), view->shape(0), view->shape(1)};
     return view.has_value();
+  }
+};
+
+template <>
+struct type_caster<TokenHistory> {
+  PYBIND11_TYPE_CASTER(TokenHistory, const_name("TokenHistory"));
+  bool load(handle source, bool) {
+    using Fields = std::tuple<int32_t, Span<int32_t>, Span<int32_t>, Span<int32_t>>;
+    make_caster<Fields> fields;
+    if (!fields.load(source, false)) return false;
+    std::tie(value.counted, value.tokens, value.counts, value.rest) =
+        cast_op<Fields>(std::move(fields));
+    return true;
   }
 };
 
@@ -88,7 +102,7 @@ PYBIND11_MODULE(_native, module) {
   PYBIND11_NUMPY_DTYPE(Draw, key, top_p, min_p, inverse_temperature, repetition_penalty,
                        presence_penalty, frequency_penalty, top_k, top_logprobs, position,
                        prompt_length, history_row, first_banned, banned_count, offered,
-                       offered_token, bar);
+                       offered_token, bar, sampling_mask, counted, distinct);
 
   module.attr("PAGE_SIZE") = kPageSize;
 #if defined(_OPENMP)
@@ -140,11 +154,16 @@ PYBIND11_MODULE(_native, module) {
 
   module.def(
       "sample",
-      [](Device& device, Grid<float> logits, Span<Draw> draws, Grid<int32_t> history,
-         Span<int32_t> banned, Span<int32_t> always_banned, Span<int32_t> tokens,
-         Grid<float> logprobs, Grid<int32_t> top_tokens, Grid<float> top_logprobs) {
-        sample(device, {logits, draws, history, banned, always_banned, tokens, logprobs, top_tokens,
-                        top_logprobs});
+      [](Device& device, Grid<float> logits, Span<Draw> draws,
+         const std::vector<TokenHistory>& histories, Span<int32_t> banned,
+         Span<int32_t> always_banned, Span<int32_t> tokens, Grid<float> logprobs,
+         Grid<int32_t> top_tokens, Grid<float> top_logprobs, Grid<uint32_t> mask_bits) {
+        sample(device, {logits, draws, histories, banned, always_banned, tokens, logprobs,
+                        top_tokens, top_logprobs, mask_bits});
       },
       WithoutGil());
+  module.def("mask_runs", [](Span<uint32_t> bits) {
+    const std::vector<int32_t> runs = mask_runs(bits);
+    return py::array_t<int32_t>(runs.size(), runs.data());
+  });
 }

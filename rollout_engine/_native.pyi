@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -96,15 +97,17 @@ def sample(
     device: Device,
     logits: _Array,
     draws: _Array,
-    history: _Array,
+    histories: Sequence[tuple[int, _Array, _Array, _Array]],
     banned: _Array,
     always_banned: _Array,
     tokens: _Array,
     logprobs: _Array,
     top_tokens: _Array,
     top_logprobs: _Array,
+    mask_bits: _Array,
     /,
 ) -> None: ...
+def mask_runs(bits: _Array, /) -> _Array: ...
 
 class SuffixIndex:
     LONGEST: int

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from typing_extensions import Self
 
+    from rollout_engine.sampling_mask import SamplingMask
+
 FinishReason = Literal["stop", "length", "pruned", "aborted"]
 
 
@@ -35,7 +37,7 @@ class Rollout:
     """The index that keyed its noise."""
     top_logprobs: list[dict[int, float]] | None = None
     """If asked for: each position's likeliest ids, best first, with raw log-probabilities."""
-    sampling_mask: list[list[int]] | None = None
+    sampling_mask: SamplingMask | None = None
     """If asked for: for each token, the ids that top-k, top-p and min-p kept."""
     survival_probability: float = 1.0
     """With which a pruner let it go on past `detect_at`, whether it then did or not."""

@@ -78,6 +78,8 @@ def check(features, seed=0, engine_class=RolloutEngine):
 def _generate(engine, features, seed, epoch):
     prompts = [random_ids(17, seed) + random_ids(9 * i, i) for i in range(3)]
     keywords = {"n": 4, "max_new_tokens": 20, "seed": seed, "epoch": epoch, "refresh": 0.5}
+    if seed % 2 == 0:
+        keywords |= {"sampling_mask": True, "top_p": 0.95, "presence_penalty": 0.3}
     if "lenience" in features:
         keywords["lenience"] = 1.2
     if "pruning" in features:

@@ -6,16 +6,18 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from histories import histories_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollout_engine.kernels.cuda import sampler
-from rollout_engine.kernels.cuda.draws import PackedDraws, unpack_results
+from rollout_engine.kernels.cuda.draws import PackedDraws
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
 
 EVERYTHING = {"top_k": 5, "top_p": 0.9, "presence_penalty": 1, "top_logprobs": 1024}
+EVERYTHING |= {"sampling_mask": 1}
 
 
 class Recorder(Interpreter):
@@ -36,12 +38,12 @@ class Recorder(Interpreter):
         self.variants.append((kernel.fn.__name__, *(given | meta).items()))
 
 
-def draws_of(count, history=((0,),), banned=(), **fields):
+def draws_of(count, history=((0,),), counted_share=0, banned=(), **fields):
     rows = np.zeros(count, DRAW)
     neutral = {"top_p": 1, "inverse_temperature": 1, "repetition_penalty": 1, "prompt_length": 1}
     for name, value in (neutral | {"key": range(count)} | fields).items():
         rows[name] = value
-    return Draws(rows, np.array(history, np.int32), np.array(banned, np.int32))
+    return Draws(rows, histories_of(rows, history, counted_share), np.array(banned, np.int32))
 
 
 def sample(target, logits, draws, always_banned=(), step=256):
@@ -50,7 +52,7 @@ def sample(target, logits, draws, always_banned=(), step=256):
     for start in range(0, len(logits), step):
         drawing.draw(logits[start : start + step], slice(start, start + step))
     samples = Samples.empty(draws)
-    unpack_results(drawing.results.numpy(), draws.rows, samples)
+    drawing.unpack(drawing.results, samples)
     return samples
 
 
@@ -59,6 +61,7 @@ def assert_as_the_reference(logits, draws, always_banned=()):
     ReferenceKernels().sample(logits, draws, np.array(always_banned, np.int32), theirs)
     assert ours.tokens.tolist() == theirs.tokens.tolist()
     assert ours.top_tokens.tolist() == theirs.top_tokens.tolist()
+    np.testing.assert_equal(*(s.masks is None or list(s.masks) for s in (ours, theirs)))
     np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-6, rtol=1e-6)
     np.testing.assert_allclose(ours.top_logprobs, theirs.top_logprobs, atol=2e-6, rtol=1e-6)
     return ours
@@ -92,6 +95,8 @@ def random_case(size, rows, seed):
         presence_penalty=rng.choice([0, 0, 0.5], rows),
         frequency_penalty=rng.choice([0, 0, -0.25], rows),
         top_logprobs=rng.choice([0, 3, 40], rows),
+        counted_share=np.resize([0.8, 0, 0.2, 1], rows),
+        sampling_mask=np.arange(rows) % 5 != 4,
     )
     return torch.from_numpy(logits).float(), draws
 
@@ -101,6 +106,17 @@ def random_case(size, rows, seed):
 )
 def test_random_draws_equal_the_reference(small_chunks, size, rows, always_banned):
     assert_as_the_reference(*random_case(size, rows, seed=size), always_banned)
+
+
+def test_counted_tokens_are_penalised_as_those_that_come_one_by_one():
+    """The longest lists take more than one block of the kernel."""
+    rng = np.random.default_rng(0)
+    logits = torch.from_numpy(rng.normal(size=(1, 3000))).float().repeat(4, 1)
+    fields = {"history": rng.integers(3000, size=(1, 4000)).repeat(4, 0), "history_row": range(4)}
+    fields |= {"prompt_length": 900, "position": 3000, "key": 1, "repetition_penalty": 1.4}
+    fields |= {"presence_penalty": 0.5, "frequency_penalty": -0.7}
+    samples = assert_as_the_reference(logits, draws_of(4, counted_share=[0, 0.1, 0.6, 1], **fields))
+    assert len(set(samples.packed_logprobs())) == 1
 
 
 def test_the_chunk_with_the_highest_bound_need_not_win(small_chunks):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from histories import histories_of
 from scipy.stats import chisquare
 from tiny import EOS, TOLERANCE, make_model, oracle_logits, picked, random_ids
 from transformers import generation
@@ -58,13 +59,12 @@ def assert_fits(tokens, probabilities):
     assert chisquare(*pooled).pvalue > 1e-3
 
 
-def draw(kernels, logits, history=None, banned=(), **fields):
+def draw(kernels, logits, history=(), counted_share=0, banned=(), **fields):
     rows = np.zeros(len(logits), DRAW)
     neutral = {"top_p": 1, "inverse_temperature": 1, "repetition_penalty": 1}
     for name, value in (neutral | {"key": range(len(logits))} | fields).items():
         rows[name] = value
-    history = np.zeros((1, 1), np.int32) if history is None else history
-    draws = Draws(rows, history, np.array(banned, np.int32))
+    draws = Draws(rows, histories_of(rows, history, counted_share), np.array(banned, np.int32))
     samples = Samples.empty(draws)
     kernels.sample(logits, draws, np.zeros(0, np.int32), samples)
     return samples
@@ -139,10 +139,13 @@ def test_native_draws_equal_the_reference(instruction_set, size):
         "presence_penalty": rng.choice([0, 0, 0.5], rows),
         "frequency_penalty": rng.choice([0, 0, -0.25], rows),
         "top_logprobs": rng.choice([0, 3, 40], rows),
+        "sampling_mask": rng.choice([0, 1, 1], rows),
     }
-    ours, theirs = draw(CpuKernels(2), **arguments), draw(ReferenceKernels(), **arguments)
+    ours = draw(CpuKernels(2), counted_share=rng.choice([0, 0.3, 0.8, 1], rows), **arguments)
+    theirs = draw(ReferenceKernels(), **arguments)
     assert ours.tokens.tolist() == theirs.tokens.tolist()
     assert ours.top_tokens.tolist() == theirs.top_tokens.tolist()
+    np.testing.assert_equal(list(ours.masks), list(theirs.masks))
     np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-6, rtol=1e-6)
     np.testing.assert_allclose(ours.top_logprobs, theirs.top_logprobs, atol=2e-6, rtol=1e-6)
 
@@ -159,13 +162,15 @@ def test_one_bad_logit_anywhere_is_noticed(instruction_set, value):
     [
         {"banned": [9], "banned_count": 1},
         {"banned_count": 1},
-        {"presence_penalty": 1, "position": 2},
-        {"presence_penalty": 1, "history_row": 1},
+        {"presence_penalty": 1, "history": [[0]], "position": 2},
+        {"presence_penalty": 1, "history": [[0]], "position": 1, "history_row": 1},
+        {"presence_penalty": 1, "history": [[9]], "position": 1},
+        {"presence_penalty": 1, "history": [[9]], "position": 1, "counted_share": 1},
         {"top_p": math.nan},
     ],
 )
 def test_the_sampler_checks_its_indices(fields):
-    with pytest.raises(ValueError, match=r"outside|past|range"):
+    with pytest.raises(ValueError, match=r"outside|past|range|no history"):
         draw(CpuKernels(1), torch.zeros(1, 9), **fields)
 
 

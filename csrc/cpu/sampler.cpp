@@ -33,6 +33,11 @@ bool is_penalised(const Draw& draw) {
   return draw.repetition_penalty != 1 || draw.presence_penalty != 0 || draw.frequency_penalty != 0;
 }
 
+// How many tokens of the history's `rest` come before the draw.
+int64_t uncounted(const Draw& draw, const TokenHistory& history) {
+  return int64_t(draw.prompt_length) + draw.position - history.counted;
+}
+
 class RowSampler {
  public:
   static size_t scratch_bytes(int64_t vocabulary) {
@@ -93,17 +98,34 @@ class RowSampler {
   }
 
   void penalise(const float* logits) const {
-    const Span<int32_t> seen{batch_.history.row(draw_.history_row),
-                             draw_.prompt_length + draw_.position};
-    for (int32_t token : seen) counts_[token] = 0;
-    for (int64_t i = draw_.prompt_length; i < seen.size; ++i) ++counts_[seen[i]];
-    for (int32_t token : seen) {
-      float logit = logits[token];
-      logit = logit > 0 ? logit / draw_.repetition_penalty : logit * draw_.repetition_penalty;
-      if (counts_[token]) {
-        logit -= draw_.frequency_penalty * counts_[token] + draw_.presence_penalty;
+    const TokenHistory& history = batch_.histories[row_];
+    const Span<int32_t> rest{history.rest.data, uncounted(draw_, history)};
+    for (int32_t token : rest) counts_[token] = 0;
+    for (int64_t i = 0; i < history.tokens.size; ++i)
+      counts_[history.tokens[i]] = history.counts[i];
+    const int64_t rest_of_prompt = std::max(draw_.prompt_length - history.counted, 0);
+    for (int64_t i = rest_of_prompt; i < rest.size; ++i) ++counts_[rest[i]];
+    for (const Span<int32_t>& seen : {history.tokens, rest}) {
+      for (int32_t token : seen) edited_[token] = penalised(logits[token], counts_[token]);
+    }
+  }
+
+  float penalised(float logit, int32_t count) const {
+    logit = logit > 0 ? logit / draw_.repetition_penalty : logit * draw_.repetition_penalty;
+    return count ? logit - (draw_.frequency_penalty * count + draw_.presence_penalty) : logit;
+  }
+
+  void add_to_mask(int token) const {
+    if (draw_.sampling_mask) batch_.mask_bits.row(row_)[token / 32] |= 1u << token % 32;
+  }
+
+  void add_unbanned_to_mask(Span<const float> logits) const {
+    for (int64_t first = 0; first < size_; first += 32) {
+      uint32_t word = 0;
+      for (int i = 0; i < std::min<int64_t>(32, size_ - first); ++i) {
+        word |= uint32_t(logits[first + i] > kMasked) << i;
       }
-      edited_[token] = logit;
+      batch_.mask_bits.row(row_)[first / 32] = word;
     }
   }
 
@@ -111,12 +133,14 @@ class RowSampler {
 
   Choice choose_greedily(const Softmax& p) const {
     const int best = std::find(p.logits.begin(), p.logits.end(), p.peak) - p.logits.data;
+    add_to_mask(best);
     if (best != draw_.offered_token && takes_offer(kMasked)) return {draw_.offered_token, kMasked};
     return {best, 0};
   }
 
   Choice choose(const Softmax& p) const {
     if (has_top_k() || draw_.top_p < 1 || draw_.min_p > 0) return choose_truncated(p);
+    if (draw_.sampling_mask) add_unbanned_to_mask(p.logits);
     const int token = takes_offer(p.logprob(draw_.offered_token))
                           ? draw_.offered_token
                           : kernels_.noisy_argmax(p.logits.data, size_, p.peak, p.scale, draw_.key,
@@ -132,6 +156,7 @@ class RowSampler {
     for (const Candidate& c : truncate(p)) {
       if (c.mass < draw_.min_p) continue;  // the peak's mass is 1
       kept.total += c.mass;
+      add_to_mask(c.token);
       keeps_offer |= c.token == draw_.offered_token;
       const double score = p.z(c.logit) + token_noise(draw_.key, draw_.position, c.token);
       if (score > best || (score == best && c.token < winner)) best = score, winner = c.token;
@@ -192,7 +217,8 @@ void check(const SampleBatch& batch) {
               batch.top_tokens.columns == batch.top_logprobs.columns,
           "the sampler's arrays differ in shape");
   check_tokens(batch.always_banned);
-  for (const Draw& draw : batch.draws) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const Draw& draw = batch.draws[row];
     require(draw.inverse_temperature >= 0 && std::isfinite(draw.inverse_temperature) &&
                 draw.top_p > 0 && draw.top_p <= 1 && draw.min_p >= 0 && draw.min_p <= 1,
             "a sampling parameter is out of range");
@@ -204,12 +230,18 @@ void check(const SampleBatch& batch) {
     check_tokens({batch.banned.data + draw.first_banned, draw.banned_count});
     require(draw.offered_token >= 0 && draw.offered_token < size,
             "an offered token lies outside the vocabulary");
+    require(!draw.sampling_mask ||
+                (batch.mask_bits.rows == rows && batch.mask_bits.columns * 32 >= size),
+            "a sampling mask runs past its array");
     if (!is_penalised(draw)) continue;
-    const int64_t seen = int64_t(draw.prompt_length) + draw.position;
-    require(draw.history_row >= 0 && draw.history_row < batch.history.rows &&
-                draw.prompt_length >= 0 && draw.position >= 0 && seen <= batch.history.columns,
+    require(int64_t(batch.histories.size()) == rows, "a penalised draw has no history");
+    const TokenHistory& history = batch.histories[row];
+    const int64_t rest = uncounted(draw, history);
+    require(draw.prompt_length >= 0 && draw.position >= 0 && history.counted >= 0 && rest >= 0 &&
+                rest <= history.rest.size && history.tokens.size == history.counts.size,
             "a draw runs past its history");
-    check_tokens({batch.history.row(draw.history_row), seen});
+    check_tokens(history.tokens);
+    check_tokens({history.rest.data, rest});
   }
 }
 

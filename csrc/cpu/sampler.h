@@ -1,6 +1,8 @@
 // From logits to a token and its log-probabilities. docs/sampling.md has the definitions.
 #pragma once
 
+#include <vector>
+
 #include "cpu/buffer.h"
 #include "cpu/device.h"
 
@@ -14,12 +16,19 @@ struct Draw {
   int32_t top_k, top_logprobs, position, prompt_length, history_row, first_banned, banned_count;
   int32_t offered, offered_token;
   float bar;
+  int32_t sampling_mask, counted, distinct;
+};
+
+// Mirrors TokenHistory in rollout_engine/kernels/sampling.py.
+struct TokenHistory {
+  int32_t counted = 0;
+  Span<int32_t> tokens, counts, rest;
 };
 
 struct SampleBatch {
   Grid<float> logits;
   Span<Draw> draws;
-  Grid<int32_t> history;
+  const std::vector<TokenHistory>& histories;  // one for each draw, if any is penalised
   Span<int32_t> banned;
   Span<int32_t> always_banned;
 
@@ -27,6 +36,7 @@ struct SampleBatch {
   Grid<float> logprobs;  // [row][sampled, raw, tempered]
   Grid<int32_t> top_tokens;
   Grid<float> top_logprobs;
+  Grid<uint32_t> mask_bits;  // zeros that gain a bit for each kept token; no rows if no draw asks
 };
 
 void sample(Device& device, const SampleBatch& batch);

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout_engine.kernels.layout import Ints
 from rollout_engine.outputs import FinishReason, Stats
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.scheduling.sequence import Sequence
@@ -42,19 +43,23 @@ class Mark(NamedTuple):
     tokens: int
     logprob_bytes: int
     top_logprobs: int
+    sampling_mask: int
     routes: int
     hidden_state: NDArray[np.float32] | None
 
     @classmethod
     def of(cls, s: Sequence) -> "Mark":
-        top, routes = len(s.top_logprobs or ()), len(s.routes or ())
-        return cls(len(s.completion), len(s.packed_logprobs), top, routes, s.hidden_state)
+        top, masks, routes = (
+            len(each or ()) for each in (s.top_logprobs, s.sampling_mask, s.routes)
+        )
+        return cls(len(s.completion), len(s.packed_logprobs), top, masks, routes, s.hidden_state)
 
 
 class Gain(NamedTuple):
     tokens: list[int]
     logprobs: bytearray
     top_logprobs: list[dict[int, float]]
+    sampling_mask: list[Ints]
     routes: list[bytes]
     hidden_state: NDArray[np.float32] | None
     offer_end: int
@@ -66,6 +71,7 @@ class Gain(NamedTuple):
             s.completion[mark.tokens :],
             s.packed_logprobs[mark.logprob_bytes :],
             (s.top_logprobs or [])[mark.top_logprobs :],
+            (s.sampling_mask or [])[mark.sampling_mask :],
             (s.routes or [])[mark.routes :],
             None if s.hidden_state is mark.hidden_state else s.hidden_state,
             s.offer.end if s.offer else 0,
@@ -78,6 +84,8 @@ class Gain(NamedTuple):
         s.finish_reason = self.finish_reason
         if s.top_logprobs is not None:
             s.top_logprobs += self.top_logprobs
+        if s.sampling_mask is not None:
+            s.sampling_mask += self.sampling_mask
         if s.routes is not None:
             s.routes += self.routes
         if self.hidden_state is not None:

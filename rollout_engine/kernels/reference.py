@@ -32,7 +32,7 @@ from rollout_engine.kernels.protocol import (
     TorchFunction,
 )
 from rollout_engine.kernels.rounding import rounded
-from rollout_engine.kernels.sampling import Draws, Samples
+from rollout_engine.kernels.sampling import Draws, Samples, TokenHistory, is_penalised
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
 
 
@@ -210,11 +210,13 @@ class ReferenceKernels(HostKernels):
     def sample(
         self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
     ) -> None:
-        logits = torch.as_tensor(logits, device="cpu")
+        logits, penalised = torch.as_tensor(logits, device="cpu"), is_penalised(draws.rows)
         for row, draw in enumerate(draws.rows):
             scale = float(draw["inverse_temperature"])
             raw = logits[row].double().log_softmax(0)
-            edited = _penalise(logits[row], draw, draws.history)
+            edited = logits[row].clone()
+            if penalised[row]:
+                edited = _penalise(edited, draw, draws.histories[int(draw["history_row"])])
             edited[draws.banned[draw["first_banned"] :][: draw["banned_count"]]] = -torch.inf
             edited[always_banned] = -torch.inf
             if raw.isnan().any() or not edited.max().isfinite():
@@ -230,6 +232,9 @@ class ReferenceKernels(HostKernels):
             top = logits[row].argsort(descending=True, stable=True)[: draw["top_logprobs"]]
             out.top_tokens[row, : len(top)] = top.numpy()
             out.top_logprobs[row, : len(top)] = raw[top].numpy()
+            if out.masks is not None and draw["sampling_mask"]:
+                changes = np.diff((z > -torch.inf).numpy(), prepend=False, append=False)
+                out.masks[row] = np.flatnonzero(changes).astype(np.int32)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -273,13 +278,15 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
-def _penalise(logits: Tensor, draw: np.void, history: Ints) -> Tensor:
-    prompt_length = draw["prompt_length"]
-    seen = torch.from_numpy(history[draw["history_row"], : prompt_length + draw["position"]])
+def _penalise(logits: Tensor, draw: np.void, history: TokenHistory) -> Tensor:
+    prompt_length = int(draw["prompt_length"])
+    rest = torch.from_numpy(history.rest[: prompt_length + draw["position"] - history.counted])
+    seen = torch.cat([torch.from_numpy(history.tokens), rest])
     penalty = float(draw["repetition_penalty"])
     edited = logits.clone()
     edited[seen] = torch.where(logits > 0, logits / penalty, logits * penalty)[seen]
-    counts = seen[prompt_length:].bincount(minlength=len(logits)).float()
+    counts = rest[max(prompt_length - history.counted, 0) :].bincount(minlength=len(logits)).float()
+    counts[history.tokens] += torch.from_numpy(history.counts)
     presence, frequency = float(draw["presence_penalty"]), float(draw["frequency_penalty"])
     return edited - (frequency * counts + presence * counts.sign())
 

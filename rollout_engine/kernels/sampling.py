@@ -1,6 +1,8 @@
 """What a sampler takes and returns. Plain arrays, the same for every back end."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,10 @@ INVALID_TOKEN = -1  # drawn from logits that hold NaN or infinity
 LOGPROB_BYTES = 12  # of a row of Samples.logprobs
 _PACKED = np.dtype(f"V{LOGPROB_BYTES}")
 
-# One token to draw.
+# For each draw, its sampling mask as masks.py describes it, or None if it does not ask for one.
+Masks = NDArray[np.object_]
+
+# One token to draw. Its size is a multiple of 16 bytes, or Triton would compile more variants.
 DRAW = np.dtype(
     [
         ("key", np.uint64),  # of the rollout's noise
@@ -25,21 +30,42 @@ DRAW = np.dtype(
         ("top_logprobs", np.int32),
         ("position", np.int32),  # in the completion
         ("prompt_length", np.int32),
-        ("history_row", np.int32),  # the prompt and the completion so far, for penalties
+        ("history_row", np.int32),  # key into Draws.histories
         ("first_banned", np.int32),  # index into Draws.banned
         ("banned_count", np.int32),
         ("offered", np.int32),  # 1 takes `offered_token` in place of a draw, if it reaches `bar`
         ("offered_token", np.int32),
         ("bar", np.float32),  # a log-probability under the distribution that would be sampled
+        ("sampling_mask", np.int32),  # 1 asks for the ids that it was drawn from
+        ("counted", np.int32),  # this and the next are filled in by the CUDA sampler's PackedDraws
+        ("distinct", np.int32),
     ],
     align=True,
 )
 
 
+class TokenHistory(NamedTuple):
+    """A prompt and the completion so far, for penalties. Its first `counted` tokens come as counts.
+
+    A draw therefore reads little more than the distinct ids, however long its sequence is.
+    """
+
+    counted: int
+    tokens: Ints  # the distinct ids among those
+    counts: Ints  # how often each of them occurs there after the prompt
+    rest: Ints  # the later tokens, one by one. It may go on beyond the draw's position
+
+    @classmethod
+    def of(cls, tokens: Ints, prompt_length: int = 0, counted: int = 0) -> "TokenHistory":
+        distinct, places = np.unique(tokens[:counted], return_inverse=True)
+        counts = np.bincount(places[prompt_length:], minlength=len(distinct)).astype(np.int32)
+        return cls(counted, distinct, counts, tokens[counted:])
+
+
 @dataclass(frozen=True)
 class Draws:
     rows: Records
-    history: Ints  # [history rows, tokens]
+    histories: Mapping[int, TokenHistory]  # by history row; only penalised draws need one
     banned: Ints
 
 
@@ -49,6 +75,7 @@ class Samples:
     logprobs: NDArray[np.float32]  # [rows, 3]: sampled, raw, tempered
     top_tokens: Ints  # [rows, largest top_logprobs], padded with INVALID_TOKEN
     top_logprobs: NDArray[np.float32]
+    masks: Masks | None = None  # [rows], if any draw asks for its sampling mask
     hidden_states: NDArray[np.float32] | None = None  # a runner's, if the plan watches any rows
     routes: Ints | None = None  # a runner's, for all rows, as `Decoder.new_routes` has them
 
@@ -65,6 +92,7 @@ class Samples:
             np.zeros((rows, 3), np.float32),
             np.full((rows, top), INVALID_TOKEN, np.int32),
             np.zeros((rows, top), np.float32),
+            np.full(rows, None) if any(draws.rows["sampling_mask"].tolist()) else None,
             hidden_states,
             routes,
         )
@@ -80,7 +108,11 @@ class Samples:
 
     def __getitem__(self, rows: slice) -> "Samples":
         return Samples(
-            self.tokens[rows], self.logprobs[rows], self.top_tokens[rows], self.top_logprobs[rows]
+            self.tokens[rows],
+            self.logprobs[rows],
+            self.top_tokens[rows],
+            self.top_logprobs[rows],
+            None if self.masks is None else self.masks[rows],
         )
 
 

@@ -8,6 +8,7 @@ from rollout_engine.kernels.noise import refresh_share, renewals, rollout_keys
 from rollout_engine.outputs import Group, Rollout
 from rollout_engine.requests.common import Common
 from rollout_engine.requests.policy import Policy
+from rollout_engine.sampling_mask import SamplingMask
 from rollout_engine.scheduling.sequence import NEVER, Sequence
 from rollout_engine.speculation.history import History
 from rollout_engine.speculation.lenience import lenient_offer
@@ -148,6 +149,8 @@ class Request:
         )
         if self.params.top_logprobs:
             sequence.top_logprobs = []
+        if self.params.sampling_mask:
+            sequence.sampling_mask = []
         if self.common.route_shape:
             sequence.routes = []
         if judge and len(prefix) < judge.settings.detect_at:
@@ -170,6 +173,8 @@ class Request:
             survival_probability=fate.survival_probability,
             reused_tokens=sequence.reused,
         )
+        if sequence.sampling_mask is not None:
+            rollout.sampling_mask = SamplingMask(sequence.sampling_mask)
         if self.common.route_shape:
             rollout.routed_experts = sequence.routed_experts(self.common.route_shape)
         judge, state = self.common.judge, sequence.hidden_state

@@ -4,7 +4,7 @@ import numpy as np
 
 from rollout_engine.config import SamplingParams
 from rollout_engine.errors import ArgumentError
-from rollout_engine.kernels.sampling import DRAW
+from rollout_engine.kernels.sampling import DRAW, is_penalised
 from rollout_engine.requests.prompts import checked_ids
 from rollout_engine.requests.stop_strings import StopStrings
 from rollout_engine.requests.vocabulary import Vocabulary
@@ -34,9 +34,11 @@ def make_rules(
     draw["presence_penalty"] = params.presence_penalty
     draw["frequency_penalty"] = params.frequency_penalty
     draw["top_logprobs"] = params.top_logprobs
+    draw["sampling_mask"] = params.sampling_mask
     distribution = tuple(float(draw[name]) for name in _DISTRIBUTION)
     stop_ids = _stop_ids(params, vocabulary)
-    return Rules(draw, stop_ids, params.min_new_tokens, stop_strings, distribution)
+    penalised = bool(is_penalised(draw))
+    return Rules(draw, stop_ids, params.min_new_tokens, stop_strings, distribution, penalised)
 
 
 def inverse_temperature(temperature: float) -> float:

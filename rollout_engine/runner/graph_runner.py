@@ -11,7 +11,7 @@ from torch import Tensor
 from rollout_engine.config import EngineConfig
 from rollout_engine.kernels.cuda.attention import DevicePlan
 from rollout_engine.kernels.cuda.cache import CudaCache
-from rollout_engine.kernels.cuda.draws import PackedDraws, unpack_results
+from rollout_engine.kernels.cuda.draws import PackedDraws
 from rollout_engine.kernels.cuda.flashinfer_attention import Levels
 from rollout_engine.kernels.cuda.pages import copy_pages
 from rollout_engine.kernels.cuda.sampler import Sampler, warm_up
@@ -76,15 +76,14 @@ class GraphRunner:
     @torch.inference_mode(False)  # buffers that it makes are written again outside that mode
     def run(self, plan: StepPlan) -> Samples:
         try:
-            results, routes, *watched = (
-                part.to("cpu", non_blocking=True) for part in self._queue(plan)
-            )
+            sampler, outputs = self._queue(plan)
+            results, routes, *watched = (part.to("cpu", non_blocking=True) for part in outputs)
         finally:
             # After an exception too, or the next step would overwrite a copy in flight.
             with phase("wait"):
                 self._target.wait()
         samples = Samples.empty(plan.draws, watched[0].numpy() if watched else None, routes.numpy())
-        unpack_results(results.numpy(), plan.draws.rows, samples)
+        sampler.unpack(results, samples)
         return samples
 
     @torch.inference_mode(False)
@@ -128,8 +127,8 @@ class GraphRunner:
             self._swapper.swap(first_page, first_page)
         self._target.wait()
 
-    def _queue(self, plan: StepPlan) -> list[Tensor]:
-        """The sampler's results, the routes, then any hidden states that the plan watches."""
+    def _queue(self, plan: StepPlan) -> tuple[Sampler, list[Tensor]]:
+        """The sampler, and its results, the routes and any hidden states that the plan watches."""
         cache, real = self._cache, len(plan.tokens)
         with phase("forward"):
             if len(plan.swap_outs) or len(plan.swap_ins):
@@ -158,7 +157,8 @@ class GraphRunner:
                     sampler.draw(logits, part)
                 del logits  # or two parts would be held at once
         watched = [hidden.index_select(0, watched_rows).float()] if len(watched_rows) else []
-        return [sampler.results, self._routes[:, : real if self._records_routes else 0], *watched]
+        routes = self._routes[:, : real if self._records_routes else 0]
+        return sampler, [sampler.results, routes, *watched]
 
     def _forward(self, tokens: Tensor) -> Tensor:
         return self._model.forward(tokens, self._cache, self._routes)

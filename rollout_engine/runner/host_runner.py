@@ -52,7 +52,7 @@ class HostRunner:
         starts = range(0, len(plan.sample_rows), _LOGIT_ROWS)
         parts = (slice(row, row + _LOGIT_ROWS) for row in starts)
         chunks = [
-            (plan.sample_rows[p], Draws(draws.rows[p], draws.history, draws.banned), samples[p])
+            (plan.sample_rows[p], Draws(draws.rows[p], draws.histories, draws.banned), samples[p])
             for p in parts
         ]
         with phase("forward"):

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout_engine.kernels.layout import PAGE_SIZE, Ints, Records, pages_for
-from rollout_engine.kernels.sampling import DRAW
+from rollout_engine.kernels.sampling import DRAW, TokenHistory
 from rollout_engine.scheduling.sequence import Sequence
+from rollout_engine.scheduling.token_counts import TokenCounts
 
 Slots = NDArray[np.intp]  # the type that indexes without a conversion
 
@@ -29,6 +30,7 @@ class Batch:
         self._order = array("i")
         self._as_array: tuple[int, Slots] = 0, np.zeros(0, np.intp)
         self._free_slots: list[int] = []
+        self._token_counts: dict[int, TokenCounts] = {}  # by slot, for those with a penalty
 
         self.tokens: Ints = np.zeros((0, 0), np.int32)
         self.pages: Ints = np.zeros((0, 0), np.int32)
@@ -79,13 +81,21 @@ class Batch:
         self.draws["key"][slot] = sequence.key
         self.draws["prompt_length"][slot] = len(sequence.prompt)
         self.draws["history_row"][slot] = slot
+        if sequence.rules.penalised:
+            self._token_counts[slot] = TokenCounts(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         place = bisect_left(self.sequences, sequence.rank, key=_rank_of)
         del self.sequences[place], self._order[place]
         self.roster += 1
         self._free_slots.append(sequence.slot)
+        self._token_counts.pop(sequence.slot, None)
         sequence.slot = -1
+
+    def histories(self) -> dict[int, TokenHistory]:
+        """By slot. They see the tokens that are appended, until a sequence or a page is added."""
+        counts = self._token_counts.items()
+        return {slot: each.history(self.tokens[slot]) for slot, each in counts}
 
     def pages_of(self, sequence: Sequence) -> list[int]:
         pages: list[int] = self.pages[sequence.slot, : self.page_count[sequence.slot]].tolist()

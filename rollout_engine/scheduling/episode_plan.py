@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from rollout_engine.kernels.layout import NO_SHIFT, SEGMENT, Ints, Layout
-from rollout_engine.kernels.sampling import DRAW, Draws, is_penalised
+from rollout_engine.kernels.sampling import DRAW, Draws
 from rollout_engine.scheduling.blocks import Rows
 from rollout_engine.scheduling.episodes import EpisodeStep
 from rollout_engine.scheduling.plan import StepPlan
-from rollout_engine.scheduling.sequence import Sequence
 
 
 def with_episodes(plan: StepPlan, step: EpisodeStep) -> StepPlan:
@@ -20,7 +19,7 @@ def with_episodes(plan: StepPlan, step: EpisodeStep) -> StepPlan:
         tokens=_joined(plan.tokens, rows.tokens),
         layout=_layout(plan.layout, rows),
         sample_rows=_joined(plan.sample_rows, [len(plan.tokens) + r for r in step.sample_rows]),
-        draws=_draws(plan.draws, step.drawers),
+        draws=_draws(plan.draws, step),
         episodes=step,
         prefill_tokens=plan.prefill_tokens + len(rows.tokens) - len(set(step.sample_rows)),
     )
@@ -44,9 +43,9 @@ def _layout(layout: Layout, rows: Rows) -> Layout:
     )
 
 
-def _draws(draws: Draws, writers: list[Sequence]) -> Draws:
-    rows, banned = np.zeros(len(writers), DRAW), list[int]()
-    for index, writer in enumerate(writers):
+def _draws(draws: Draws, step: EpisodeStep) -> Draws:
+    rows, banned, histories = np.zeros(len(step.drawers), DRAW), list[int](), dict(draws.histories)
+    for index, writer in enumerate(step.drawers):
         rows[index] = writer.rules.draw
         row = rows[index]
         row["key"], row["position"] = writer.key, len(writer.completion)
@@ -54,15 +53,10 @@ def _draws(draws: Draws, writers: list[Sequence]) -> Draws:
             row["first_banned"] = len(draws.banned) + len(banned)
             row["banned_count"] = len(writer.rules.stop_ids)
             banned += writer.rules.stop_ids
-    history = draws.history
-    # A writer's penalties count the prompt and its own tokens.
-    if penalised := np.flatnonzero(is_penalised(rows)).tolist():
-        width = max(history.shape[1], *(writers[index].length for index in penalised))
-        history = np.pad(history, ((0, len(penalised)), (0, width - history.shape[1])))
-        for place, index in enumerate(penalised, len(draws.history)):
-            writer = writers[index]
-            history[place, : writer.length] = writer.tokens()
-            rows["history_row"][index], rows["prompt_length"][index] = place, len(writer.prompt)
+        if writer in step.histories:  # its penalties count the prompt and its own tokens
+            history_row = -1 - index  # negative, so that it is no slot of the batch
+            row["history_row"], row["prompt_length"] = history_row, len(writer.prompt)
+            histories[history_row] = step.histories[writer]
     return Draws(
-        np.concatenate([draws.rows, rows], dtype=DRAW), history, _joined(draws.banned, banned)
+        np.concatenate([draws.rows, rows], dtype=DRAW), histories, _joined(draws.banned, banned)
     )

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field, replace
 
 from rollout_engine.cache.page_pool import PagePool
 from rollout_engine.kernels.layout import MAX_SHIFTED_READS
-from rollout_engine.kernels.sampling import Samples
+from rollout_engine.kernels.sampling import Samples, TokenHistory
 from rollout_engine.outputs import Pass
 from rollout_engine.scheduling.batch import Batch
 from rollout_engine.scheduling.blocks import Blocks, Rows
 from rollout_engine.scheduling.sequence import Script, Sequence
+from rollout_engine.scheduling.token_counts import TokenCounts
 
 
 @dataclass
@@ -24,6 +25,7 @@ class EpisodeStep:
     rows: Rows = field(default_factory=Rows)
     hosts: list[Sequence] = field(default_factory=list)
     drawers: list[Sequence] = field(default_factory=list)  # their writers
+    histories: dict[Sequence, TokenHistory] = field(default_factory=dict)  # of penalised drawers
     sample_rows: list[int] = field(default_factory=list)
     reads: int = 0  # of a segment by a row
 
@@ -32,6 +34,7 @@ class _Run:
     def __init__(self, host: Sequence, script: Script, blocks: Blocks) -> None:
         self.blocks = blocks
         self._job, self._writers, self._drawn = host.job, script.writers, Counter[int]()
+        self._token_counts = [TokenCounts(writer) for writer in self._writers]
         self._passes = script.passes()
         [prompt] = next(self._passes).writes
         self._expect(Pass((replace(prompt, tokens=prompt.tokens[host.length :]),)))
@@ -47,6 +50,8 @@ class _Run:
                     writer.job, self.waiting = self._job, True
                     step.drawers.append(writer)
                     step.sample_rows.append(row)
+                    if writer.rules.penalised:
+                        step.histories[writer] = self._token_counts[number].history()
         if not self.waiting:
             self.advance()
 
@@ -106,8 +111,7 @@ class Episodes:
         tokens, logprobs = samples.tokens.tolist(), samples.packed_logprobs()
         for row, writer in enumerate(step.drawers):
             writer.append(tokens[row], logprobs[row])
-            if writer.top_logprobs is not None:
-                writer.top_logprobs.append(samples.top_of(row))
+            writer.append_details(samples, row)
         for host in step.hosts:
             run = self._runs[host]
             run.blocks.release_vacated()

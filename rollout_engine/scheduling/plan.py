@@ -59,7 +59,7 @@ class StepPlan:
     def forward_only(self) -> "StepPlan":
         """For a rank that computes its part of the logits, and draws nothing. It is only arrays."""
         none = self.tokens[:0]
-        draws = Draws(self.draws.rows[:0], np.zeros((0, 0), np.int32), none)
+        draws = Draws(self.draws.rows[:0], {}, none)
         nobody: dict[str, Any] = {
             name: [] for name in ("drawers", "leaders", "drafts", "scored", "watchers")
         }
@@ -118,7 +118,7 @@ def build_plan(batch: Batch, moves: Moves, drafts: list[Draft]) -> StepPlan:
         sample_rows=all_rows,
         watched_rows=all_rows[watched],
         watchers=[sequences[i] for i in watched],
-        draws=Draws(draws, batch.tokens, banned),
+        draws=Draws(draws, batch.histories(), banned),
         drawers=drawers,
         drawing_slots=own.slots,
         leaders=leaders,

@@ -177,10 +177,9 @@ class Scheduler:
         batch.append_tokens(plan.drawing_slots, samples.tokens[: len(plan.drawing_slots)])
         ended = map(Sequence.append, drawers, samples.tokens.tolist(), samples.packed_logprobs())
         finished = list(compress(drawers, ended))
-        if samples.top_tokens.size:
+        if samples.top_tokens.size or samples.masks is not None:
             for row, sequence in enumerate(drawers):
-                if sequence.top_logprobs is not None:
-                    sequence.top_logprobs.append(samples.top_of(row))
+                sequence.append_details(samples, row)
         drafted = sum(len(draft.tokens) for draft in plan.drafts)
         if drafted:
             finished += accept_drafts(plan.drafts, samples[len(drawers) :], batch, self.pool)

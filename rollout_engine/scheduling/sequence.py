@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rollout_engine.cache.prefix_index import Chain
 from rollout_engine.kernels.layout import Ints, Records
-from rollout_engine.kernels.sampling import LOGPROB_BYTES
+from rollout_engine.kernels.sampling import LOGPROB_BYTES, Samples
 from rollout_engine.outputs import FinishReason, Pass
 from rollout_engine.scheduling.offer import Offer
 
@@ -27,6 +27,7 @@ class Rules:
     min_new_tokens: int = 0
     ends_in_stop_string: Callable[[Ints, list[int]], bool] | None = None
     distribution: Distribution = ()
+    penalised: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +67,7 @@ class Sequence:
     prefix_length: int = 0  # of the completion's start that belongs to the stem
     packed_logprobs: bytearray = field(default_factory=bytearray)  # one append a token, no floats
     top_logprobs: list[dict[int, float]] | None = None
-    sampling_mask: list[Ints] | None = None  # for each recorded token, in its compact form
+    sampling_mask: list[Ints] | None = None  # for each recorded token, as kernels/masks.py has it
     routes: list[bytes] | None = None  # the experts of each token before its last, as ROUTEs
     finish_reason: FinishReason | None = None
     earlier_versions: tuple[int, ...] = ()  # of the tokens from before the last weight update
@@ -134,8 +135,9 @@ class Sequence:
         for writer in self.script.writers if self.script else ():
             writer.stamp_versions(current)
 
-    def tokens(self) -> Ints:
-        return np.concatenate([self.prompt, np.array(self.completion, np.int32)])
+    def tokens(self, start: int = 0) -> Ints:
+        completion = self.completion[max(start - len(self.prompt), 0) :]
+        return np.concatenate([self.prompt[start:], np.array(completion, np.int32)])
 
     def logprobs(self) -> NDArray[np.float32]:
         """[(sampled, raw, tempered), new tokens]"""
@@ -153,6 +155,14 @@ class Sequence:
         self.packed_logprobs += logprobs
         return self.check_finished()
 
+    def append_details(self, samples: Samples, row: int) -> None:
+        """Records what else it has asked for of the draw that gave its newest token."""
+        if self.top_logprobs is not None:
+            self.top_logprobs.append(samples.top_of(row))
+        if self.sampling_mask is not None:
+            assert samples.masks is not None
+            self.sampling_mask.append(samples.masks[row])
+
     def start_over(self) -> None:
         """Forgets all that it has gained. It gets new lists, as others may hold the old ones."""
         self.completion = self.completion[: self.prefix_length]
@@ -165,13 +175,12 @@ class Sequence:
 
     def drop_partial_token(self) -> None:
         """Undoes the recording of a token that an exception cut short."""
-        tokens = self.recorded
-        if self.top_logprobs is not None:
-            tokens = min(tokens, len(self.top_logprobs))
+        details = [each for each in (self.top_logprobs, self.sampling_mask) if each is not None]
+        tokens = min([self.recorded, *map(len, details)])
         if self.routes is not None:
             tokens = min(tokens, max(len(self.routes) + 1 - self.stem_length, 0))
-        if self.top_logprobs is not None:
-            del self.top_logprobs[tokens:]
+        for each in details:
+            del each[tokens:]
         del self.completion[self.prefix_length + tokens :]
         del self.packed_logprobs[tokens * LOGPROB_BYTES :]
         self.finish_reason = None

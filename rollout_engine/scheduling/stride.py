@@ -46,7 +46,7 @@ class Stride:
             **dict.fromkeys(("swap_outs", "swap_ins", "copies"), no_moves),
             "tokens": tokens,
             "layout": Layout(positions, layout.slots + 1, layout.pages, segments, layout.shifts),
-            "draws": Draws(draws, batch.tokens, last.draws.banned),
+            "draws": Draws(draws, last.draws.histories, last.draws.banned),
         }
         self.plan, self.steps = StepPlan(**vars(last) | changes), self.steps - 1
         return self.plan

@@ -53,8 +53,7 @@ def accept_drafts(
             draft.accepted += 1
             if sequence.append(tokens[row], logprobs[row]):
                 finished.append(sequence)
-            if sequence.top_logprobs is not None:
-                sequence.top_logprobs.append(samples.top_of(row))
+            sequence.append_details(samples, row)
         first += len(draft.tokens)
         pool.release(batch.settle_draft(sequence))
     return finished

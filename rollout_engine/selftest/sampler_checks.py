@@ -9,10 +9,11 @@ from torch import Tensor
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
+from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples, TokenHistory
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 
-_PLAIN = {"top_p": 1, "inverse_temperature": 1, "repetition_penalty": 1, "prompt_length": 550}
+_PROMPT = 550
+_PLAIN = {"top_p": 1, "inverse_temperature": 1, "repetition_penalty": 1, "prompt_length": _PROMPT}
 _SETTINGS: tuple[dict[str, float], ...] = (
     {},
     {"inverse_temperature": 0, "top_k": 5},
@@ -47,8 +48,16 @@ def _draws(vocabulary: int) -> Draws:
             rows[name][index] = value
     rows["key"] = rng.integers(2**64, size=count, dtype=np.uint64)
     rows["position"], rows["history_row"] = rng.integers(600, size=count), rng.permutation(count)
-    history = rng.integers(400, size=(count, 1200), dtype=np.int32)
-    return Draws(rows, history, rng.integers(vocabulary, size=601, dtype=np.int32))
+    rows["sampling_mask"] = 1
+    tokens, lengths = (
+        rng.integers(400, size=(count, 1200), dtype=np.int32),
+        _PROMPT + rows["position"],
+    )
+    histories = {
+        row: TokenHistory.of(tokens[row], _PROMPT, counted)
+        for row, counted in zip(rows["history_row"].tolist(), lengths * 3 // 4, strict=True)
+    }
+    return Draws(rows, histories, rng.integers(vocabulary, size=601, dtype=np.int32))
 
 
 def _sample(kernels: Kernels, logits: Tensor, draws: Draws, always_banned: Ints) -> Samples:
@@ -77,6 +86,8 @@ def sampler(subject: Subject, tied: bool) -> Figures:
     got, expected = (_sample(each, logits, draws, banned) for each in (kernels, ReferenceKernels()))
     require(np.array_equal(got.tokens, expected.tokens), f"{got.tokens} are {expected.tokens}")
     require(np.array_equal(got.top_tokens, expected.top_tokens), "the top tokens are equal")
+    assert got.masks is not None and expected.masks is not None
+    require(all(map(np.array_equal, got.masks, expected.masks)), "the sampling masks are equal")
     error = max(
         error_within(torch.from_numpy(ours), torch.from_numpy(theirs), 1e-5)
         for ours, theirs in (

@@ -128,7 +128,7 @@ def _score(kernels: Kernels, targets: Tensor, scale: float, logits: Tensor) -> T
     rows, nothing = np.zeros(len(targets), DRAW), np.zeros(0, np.int32)
     rows["inverse_temperature"], rows["top_p"], rows["repetition_penalty"] = scale, 1, 1
     rows["offered"], rows["offered_token"], rows["bar"] = 1, targets.cpu().numpy(), -np.inf
-    draws = Draws(rows, nothing[None], nothing)
+    draws = Draws(rows, {}, nothing)
     samples = Samples.empty(draws)
     kernels.sample(logits.detach(), draws, nothing, samples)
     if (samples.tokens == INVALID_TOKEN).any():

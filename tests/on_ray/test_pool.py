@@ -60,6 +60,7 @@ def steps_of_each(pool):
     [
         {},
         {"top_logprobs": 3, "top_p": 0.9, "repetition_penalty": 1.2, "stop": ["e", "ab"]},
+        {"sampling_mask": True, "top_p": 0.9},
         {"prefix": [1, 2, 3], "min_new_tokens": 20},
     ],
 )

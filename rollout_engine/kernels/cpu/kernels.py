@@ -19,7 +19,8 @@ from rollout_engine.kernels.cpu.fp8 import quantise
 from rollout_engine.kernels.cpu.launcher import Launcher
 from rollout_engine.kernels.dtypes import dtype_name
 from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
-from rollout_engine.kernels.layout import Ints, Layout
+from rollout_engine.kernels.layout import Ints, Layout, ceil_div
+from rollout_engine.kernels.masks import fill_masks
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
@@ -30,11 +31,13 @@ from rollout_engine.kernels.protocol import (
     RowFunction,
     TorchFunction,
 )
-from rollout_engine.kernels.sampling import Draws, Samples
+from rollout_engine.kernels.sampling import Draws, Samples, TokenHistory
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed
 
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
 _COPIED_ROWS = 1024
+_NO_HISTORY = TokenHistory.of(np.zeros(0, np.int32))
+_NO_MASK_BITS = np.zeros((0, 0), np.uint32)
 
 
 def instruction_set() -> str:
@@ -205,18 +208,25 @@ class CpuKernels(HostKernels):
     def sample(
         self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
     ) -> None:
+        bits = _NO_MASK_BITS
+        if out.masks is not None:
+            bits = np.zeros((len(logits), ceil_div(logits.shape[1], 32)), np.uint32)
+        history_rows = draws.rows["history_row"].tolist() if draws.histories else []
         _native.sample(
             self._device,
             np.asarray(logits),
             draws.rows,
-            draws.history,
+            [draws.histories.get(row, _NO_HISTORY) for row in history_rows],
             draws.banned,
             always_banned,
             out.tokens,
             out.logprobs,
             out.top_tokens,
             out.top_logprobs,
+            bits,
         )
+        if out.masks is not None:
+            fill_masks(out.masks, draws.rows["sampling_mask"], bits)
 
     def _as_table(self, matrix: Matrix) -> CpuMatrix:
         """The same storage as an ungated matrix, whose rows `embed` reads in the panels' order."""

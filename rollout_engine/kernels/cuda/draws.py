@@ -19,6 +19,8 @@ REPETITION = word(DRAW, "repetition_penalty")
 PRESENCE, FREQUENCY = word(DRAW, "presence_penalty"), word(DRAW, "frequency_penalty")
 PROMPT_LENGTH, HISTORY = word(DRAW, "prompt_length"), word(DRAW, "history_row")
 FIRST_BANNED, BANNED_COUNT = word(DRAW, "first_banned"), word(DRAW, "banned_count")
+COUNTED, DISTINCT = word(DRAW, "counted"), word(DRAW, "distinct")
+SAMPLING_MASK = word(DRAW, "sampling_mask")
 
 # A result is the token, its three log-probabilities, and the raw softmax's peak and log-total.
 # The top tokens and their logits follow.
@@ -31,7 +33,10 @@ BANNED_FROM, BANNED_UNTIL, OTHERS_BANNED, FIRST_OTHER = map(tl.constexpr, range(
 
 @dataclass(frozen=True)
 class PackedDraws:
-    """`history_row` and `first_banned` are indices into `lists`."""
+    """`history_row` and `first_banned` are indices into `lists`.
+
+    A history lies there as its `distinct` tokens, their counts, and then its rest.
+    """
 
     rows: Records
     lists: Ints  # the ids that are always banned, the other bans, and the histories that are read
@@ -42,10 +47,17 @@ class PackedDraws:
         rows["first_banned"] += len(lists[0])
         if (reads := is_penalised(rows)).any():
             needed, index = np.unique(rows["history_row"][reads], return_inverse=True)
-            lengths = rows["prompt_length"] + rows["position"]
-            history = draws.history[needed, : lengths[reads].max()]
-            rows["history_row"][reads] = sum(map(len, lists)) + index * history.shape[1]
-            lists.append(history.ravel())
+            lengths = np.zeros(len(needed), np.int32)
+            np.maximum.at(lengths, index, (rows["prompt_length"] + rows["position"])[reads])
+            start, fields = sum(map(len, lists)), []
+            for row, length in zip(needed.tolist(), lengths.tolist(), strict=True):
+                counted, tokens, counts, rest = draws.histories[row]
+                lists += tokens, counts, rest[: length - counted]
+                fields.append((start, counted, len(tokens)))
+                start += 2 * len(tokens) + length - counted
+            starts, counted_tokens, distinct = np.array(fields)[index].T
+            rows["history_row"][reads] = starts
+            rows["counted"][reads], rows["distinct"][reads] = counted_tokens, distinct
         return cls(rows, np.concatenate(lists, dtype=np.int32))
 
     @property

@@ -13,7 +13,7 @@ from torch import Tensor
 from rollout_engine.kernels.cuda import cublas, experts, matmul
 from rollout_engine.kernels.cuda.all_reduce import all_reduce
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
-from rollout_engine.kernels.cuda.draws import PackedDraws, unpack_results
+from rollout_engine.kernels.cuda.draws import PackedDraws
 from rollout_engine.kernels.cuda.fp8 import quantise
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.partial_sums import add_up
@@ -129,7 +129,7 @@ class CudaKernels(Kernels):
         packed = PackedDraws.of(draws, always_banned)
         sampler = Sampler(self.target, packed, *Upload(self.target).send(packed.arrays))
         sampler.draw(logits, slice(None))
-        unpack_results(sampler.results.cpu().numpy(), draws.rows, out)
+        sampler.unpack(sampler.results.cpu(), out)
 
     def _gated(self, x: Operand, matrix: CudaMatrix, dtype: torch.dtype) -> Operand:
         if self._takes_cublas(matrix):

@@ -13,6 +13,8 @@ from rollout_engine.kernels.cuda.draws import (
     BANNED_COUNT,
     BANNED_FROM,
     BANNED_UNTIL,
+    COUNTED,
+    DISTINCT,
     DRAW_WORDS,
     FIRST_BANNED,
     FIRST_OTHER,
@@ -117,21 +119,28 @@ def _penalise(
 ) -> None:
     """A token's place in `values` first counts its occurrences in the completion."""
     counts, lane = values.to(tl.pointer_type(tl.int32)), tl.arange(0, BLOCK)
-    history, prompt = lists + tl.load(draw + HISTORY), tl.load(draw + PROMPT_LENGTH)
-    length = prompt + tl.load(draw + POSITION)
+    history, distinct = lists + tl.load(draw + HISTORY), tl.load(draw + DISTINCT)
+    rest, prompt = history + 2 * distinct, tl.load(draw + PROMPT_LENGTH) - tl.load(draw + COUNTED)
+    length = prompt + tl.load(draw + POSITION)  # like `prompt`, from the start of the rest
     for start in range(0, bound(length), BLOCK):
         inside = start + lane < length
-        tl.store(counts + tl.load(history + start + lane, inside, 0), 0, inside)
+        tl.store(counts + tl.load(rest + start + lane, inside, 0), 0, inside)
     tl.debug_barrier()
-    for start in range(bound(prompt), bound(length), BLOCK):
+    for start in range(0, bound(distinct), BLOCK):
+        inside = start + lane < distinct
+        earlier = tl.load(history + distinct + start + lane, inside, 0)
+        tl.store(counts + tl.load(history + start + lane, inside, 0), earlier, inside)
+    tl.debug_barrier()
+    for start in range(bound(tl.maximum(prompt, 0)), bound(length), BLOCK):
         inside = start + lane < length
-        tl.atomic_add(counts + tl.load(history + start + lane, inside, 0), 1, inside, sem="relaxed")
+        tl.atomic_add(counts + tl.load(rest + start + lane, inside, 0), 1, inside, sem="relaxed")
     tl.debug_barrier()
     repetition = field(draw + REPETITION, tl.float32)
     presence, frequency = field(draw + PRESENCE, tl.float32), field(draw + FREQUENCY, tl.float32)
-    for start in range(0, bound(length), BLOCK):
-        token = tl.load(history + start + lane, start + lane < length, 0)
-        first = _mark(marks, token, start + lane < length)  # so no count is read once replaced
+    for start in range(0, bound(distinct + length), BLOCK):
+        index, inside = start + lane, start + lane < distinct + length
+        token = tl.load(history + tl.where(index < distinct, index, index + distinct), inside, 0)
+        first = _mark(marks, token, inside)  # so no count is read once replaced
         count = tl.load(counts + token, first, 0, cache_modifier=".cg")  # atomics bypass L1
         logit = tl.load(logits + token)
         logit = tl.where(logit > 0, tl.div_rn(logit, repetition), logit * repetition)

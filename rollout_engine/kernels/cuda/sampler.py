@@ -26,6 +26,7 @@ from rollout_engine.kernels.cuda.draws import (
     RESULT_WORDS,
     PackedDraws,
     field,
+    unpack_results,
 )
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
@@ -35,12 +36,14 @@ from rollout_engine.kernels.cuda.language import (
     Scalar,
     padded,
 )
+from rollout_engine.kernels.cuda.masks import mask_bits
 from rollout_engine.kernels.cuda.noise import LOWEST_NOISE, gumbel, noise_bound, token_words
 from rollout_engine.kernels.cuda.penalties import any_edits, load_logits, with_edits, without_edits
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.truncation import find_cutoffs, top_tokens, truncate
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.layout import Ints, ceil_div
+from rollout_engine.kernels.masks import fill_masks
 
 # Besides fp32 logits: 4 for edits and 8 for candidates, or later 12 for the top tokens; 2 if the
 # logits came in 16 bits; and 1 for all that is small, given a vocabulary of 20,000 or more.
@@ -61,6 +64,7 @@ class Sampler:
         self._draws = draws.view(-1, DRAW_WORDS.value)
         self._lists = lists
         self._top = int(packed.rows["top_logprobs"].max(initial=0))
+        self._mask_bits: list[tuple[slice, Tensor]] = []  # of each part, on the host
         self.results = target.empty((len(packed.rows), RESULT_WORDS + 2 * self._top), torch.int32)
 
     def draw(self, logits: Tensor, part: slice) -> None:
@@ -69,6 +73,14 @@ class Sampler:
         self._draw_tokens(logits, part)
         if self._packed.rows["top_logprobs"][part].any():
             self._add_top_tokens(logits, self.results[part, RESULT_WORDS:])
+
+    def unpack(self, results: Tensor, out: sampling.Samples) -> None:
+        """Once the target has finished. `results` is the host's copy of `self.results`."""
+        rows = self._packed.rows
+        unpack_results(results.numpy(), rows, out)
+        for part, bits in self._mask_bits:
+            assert out.masks is not None
+            fill_masks(out.masks[part], rows["sampling_mask"][part], bits.numpy().view(np.uint32))
 
     def _draw_tokens(self, logits: Tensor, part: slice) -> None:
         target, host, draws = self._target, self._packed.rows[part], self._draws[part]
@@ -80,12 +92,17 @@ class Sampler:
         else:
             edited = without_edits(logits, draws, self._lists)
         reports = target.empty((rows, REPORTS.value, chunks), torch.float32)
-        inputs = (*edited, find_cutoffs(target, edited, host, chunk), reports)
+        cutoffs = find_cutoffs(target, edited, host, chunk)
+        inputs = (*edited, cutoffs, reports)
         shape = {"VOCABULARY": vocabulary, "CHUNKS": chunks, "CHUNK": chunk}
         target.launch(_summarise, (rows, chunks), *inputs, **shape)
         results = self.results[part]
         options = {"CHUNK_BLOCK": padded(chunks), "num_warps": 8, "maxnreg": MAX_REGISTERS}
         target.launch(_choose, (rows,), *inputs, results, results.stride(0), **shape, **options)
+        if host["sampling_mask"].any():
+            # Each part leaves at once, so that the device's memory does not grow with the draws.
+            bits = mask_bits(target, edited, cutoffs, results, chunk)
+            self._mask_bits.append((part, bits.to("cpu", non_blocking=True)))
 
     def _add_top_tokens(self, logits: Tensor, out: Tensor) -> None:
         count = min(self._top, logits.shape[1])
@@ -99,8 +116,9 @@ def warm_up(target: Target, vocabulary: int, always_banned: Ints) -> None:
     """Launches every kernel that a draw can need, so that none compiles in the middle of a run."""
     rows = np.zeros(1, sampling.DRAW)
     rows["inverse_temperature"], rows["repetition_penalty"], rows["prompt_length"] = 1, 2, 1
-    rows["top_k"], rows["top_p"], rows["top_logprobs"] = 2, 0.5, 2
-    draws = sampling.Draws(rows, np.zeros((1, 1), np.int32), np.zeros(0, np.int32))
+    rows["top_k"], rows["top_p"], rows["top_logprobs"], rows["sampling_mask"] = 2, 0.5, 2, 1
+    history = sampling.TokenHistory.of(np.zeros(1, np.int32))
+    draws = sampling.Draws(rows, {0: history}, np.zeros(0, np.int32))
     packed, upload = PackedDraws.of(draws, always_banned), Upload(target)
     logits = -torch.arange(vocabulary, dtype=torch.float32, device=target.device)[None]
     Sampler(target, packed, *upload.send(packed.arrays)).draw(logits, slice(None))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.kernels.sampling import DRAW, Draws, Samples
+from rollout_engine.kernels.sampling import DRAW, Draws, Samples, TokenHistory
 from rollout_engine.runner.tuning.probe import Batch, Probe, Sizes
 from rollout_engine.runner.tuning.tolerances import APPROXIMATION, Expected
 
@@ -47,7 +47,8 @@ class SamplerProbe(Probe):
                 rows[name][index] = value
         rows["key"] = random.integers(2**64, size=count, dtype=np.uint64)
         rows["prompt_length"], rows["position"] = _HISTORY // 4, _HISTORY // 2
-        self._draws = Draws(rows, random.choice(likely, (1, _HISTORY)), likely[1:5])
+        history = TokenHistory.of(random.choice(likely, _HISTORY), _HISTORY // 4, _HISTORY // 2)
+        self._draws = Draws(rows, {0: history}, likely[1:5])
         self._always_banned = likely[:1]
 
     def batches(self) -> Iterator[Batch]:
