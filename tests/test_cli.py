@@ -16,6 +16,7 @@ from rollout_engine.cli.arguments import ENGINE, SAMPLING
 from rollout_engine.cli.destination import Destination
 from rollout_engine.cli.main import main
 from rollout_engine.cli.prompt_files import read_prompts
+from rollout_engine.cli.records import flag_entry
 from rollout_engine.cli.render import json_line, text_block
 
 ROOT = Path(__file__).parents[1]
@@ -67,6 +68,7 @@ def expected(prompts, groups):
         {
             "format_version": 1,
             "prompt": prompt,
+            "record": {},
             "prompt_ids": group.prompt_ids,
             "seed": group.seed,
             "rollouts": [without_pruner_fields(rollout) for rollout in group.rollouts],
@@ -117,8 +119,9 @@ def test_rendering_without_text_or_finite_numbers(api):
     [group] = api(["Hi"])
     rollout = dataclasses.replace(group.rollouts[0], text=None, top_logprobs=[{1: float("-inf")}])
     group = dataclasses.replace(group, rollouts=[rollout])
-    assert json.loads(json_line("Hi", group))["rollouts"][0]["top_logprobs"] == [{"1": None}]
-    assert str(rollout.token_ids) in text_block("Hi", group)
+    line = json_line(flag_entry("Hi"), group)
+    assert json.loads(line)["rollouts"][0]["top_logprobs"] == [{"1": None}]
+    assert str(rollout.token_ids) in text_block(line)
 
 
 def test_a_refused_prompt_is_named_by_line(generate, prompt_file, tmp_path):

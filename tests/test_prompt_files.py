@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rollout_engine.cli import json_records, parquet_records, prompt_files, text_lines
+from rollout_engine.cli import parquet_records, prompt_files, text_lines
 from rollout_engine.cli.errors import InputError
 from rollout_engine.cli.prompt_files import read_prompts
 
@@ -59,12 +59,15 @@ def test_encodings_and_line_ends(read, name, encoding, mark):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("texts", [["一加一等于几", "一二三"], ["Привет", "Почему"], ["Hi"]])
+@pytest.mark.parametrize(
+    "texts",
+    [["一加一等于几", "一二三"], ["上海在哪里"] * 2, ["Привет", "Почему"], ["“Hi” you"], ["Hi"]],
+)
 def test_wide_text_in_any_script(read, encoding, texts):
     assert read("p.txt", "\n".join(texts).encode(encoding)) == texts
 
 
-@pytest.mark.parametrize("name", ["p.json", "p.JSONL", "p", "p.txt"])
+@pytest.mark.parametrize("name", ["p.json", "p.JSONL", "p", "p.txt", "p.csv", "p.parquet"])
 def test_content_outranks_the_name(read, name):
     assert read(name, LAYOUTS["lines.jsonl"]) == TEXTS
     assert read(name, LAYOUTS["array.json"]) == TEXTS
@@ -101,12 +104,6 @@ def test_verl_layout(read):
         "extra_info": {"index": 0, "question": "Hi"},
     }
     assert read("train.PARQUET", parquet([row, row])) == [CHAT, CHAT]
-
-
-def test_parquet_null_padding_is_dropped(read):
-    named = [{"role": "user", "content": "Hi", "name": "Ann"}]
-    rows = [{"prompt": None, "messages": chat} for chat in (named, CHAT)]
-    assert read("p.parquet", parquet(rows)) == [named, CHAT]
 
 
 @pytest.mark.parametrize("prompt", ["Hi", CHAT, [1, 2, 3]])
@@ -155,11 +152,14 @@ def test_plain_takes_lines_literally(read):
         ("p.jsonl", '[{"role": "user", "content": [{"image": "a"}]}]', "must be text"),
         ("p.txt", b"fine\ncaf\xe9\n", "line 2: not UTF-8"),
         ("p.txt", b"fine\nstray\0byte\n", "line 2: has a NUL byte"),
+        ("p.txt", "Café!\0\nBye\n", "line 1: has a NUL byte"),
+        ("p.txt", b"Hello\nYou!\n\0", "line 3: has a NUL byte"),
         ("p.txt", "a\nb".encode("utf-16")[:-1], "line 2: broken UTF-16"),
         ("p", '# title\n{"prompt": "a"}', "line 2: JSON among lines of text"),
-        ("p.CSV", "a,b\n", r"\.csv files are not read"),
-        ("p.txt", "id;Question;answer\n1;a;b\n", "line 1: .*CSV header"),
-        ("p", '"id","prompt"\n"1","a"\n', "line 1: .*CSV header"),
+        ("p.YAML", "- a\n", r"\.yaml files are not read"),
+        ("p.jsonl", '"a"\n{"prompt": "a", "prompt": "b"}', "line 2: the key 'prompt' has two"),
+        ("p.json", '{"tools": [{}], "data": ["a"]}', "tools stands beside the list"),
+        ("p.jsonl", '{"prompt": "<image>Who?", "images": ["a.png"]}', "line 1: .*the images"),
         ("p.jsonl.gz", gzip.compress(b'"a"'), "compressed"),
         ("p.parquet", parquet(RECORDS)[:-20], "not a readable Parquet file"),
         ("p.parquet", parquet([{"prompt": "a"}, {"prompt": None}]), "row 2: the prompt is empty"),
@@ -187,11 +187,10 @@ def test_a_pipe(content):
     [
         (prompt_files, "MAX_PROMPTS", jsonl(RECORDS)),
         (prompt_files, "MAX_FILE_BYTES", jsonl(RECORDS)),
-        (json_records, "MAX_DOCUMENT_CHARS", LAYOUTS["array.json"]),
         (parquet_records, "MAX_ROW_BYTES", parquet([{"prompt": CHAT}])),
-        (parquet_records, "MAX_COLUMN_BYTES", parquet(RECORDS)),
+        (parquet_records, "MAX_TABLE_BYTES", parquet(RECORDS)),
     ],
-    ids=["prompts", "file", "document", "row", "column"],
+    ids=["prompts", "file", "row", "table"],
 )
 def test_limits(read, monkeypatch, module, limit, content):
     monkeypatch.setattr(module, limit, 2)

@@ -1,6 +1,7 @@
 """The commands and their flags. Defaults and limits belong to the engine, not to this file."""
 
 import argparse
+import json
 from typing import Any, NoReturn
 
 Flags = dict[str, dict[str, Any]]
@@ -16,6 +17,35 @@ def _float(help: str) -> dict[str, Any]:
 
 def _ids(help: str) -> dict[str, Any]:
     return {"type": int, "nargs": "+", "action": "extend", "metavar": "ID", "help": help}
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError('must be a JSON object, such as {"name": false}')
+    return value
+
+
+class _Once(argparse.Action):
+    """For a flag whose second use could be meant to add to the first, and would replace it."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "can be given only once")
+        setattr(namespace, self.dest, values)
+
+
+def _mapping(help: str) -> dict[str, Any]:
+    return {"type": _json_object, "action": _Once, "metavar": "JSON", "help": help}
 
 
 SAMPLING: Flags = {
@@ -36,11 +66,15 @@ SAMPLING: Flags = {
     "first_index": _int("index of the first rollout, to split a group over runs"),
     "prefix": _ids("completion ids so far, to go on from"),
     "top_logprobs": _int("record this many of the likeliest tokens at each step"),
+    "sampling_mask": {
+        "action": "store_true",
+        "help": "record the ids that top-k, top-p and min-p kept at each step",
+    },
     "epoch": _int("with --refresh, how often the noise has been renewed"),
     "refresh": _float("share of a group that gets new noise in each epoch"),
 }
 
-_OF_GROUPS = ("n", "prefix", "top_logprobs", "epoch", "refresh", "first_index")
+_OF_GROUPS = ("n", "prefix", "top_logprobs", "sampling_mask", "epoch", "refresh", "first_index")
 EPISODE_SAMPLING = {name: spec for name, spec in SAMPLING.items() if name not in _OF_GROUPS}
 
 HOGWILD: Flags = {
@@ -125,7 +159,13 @@ def _add_selftest_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", default="auto", **ENGINE["device"])
     add("--backend", default="auto", choices=("auto", "cpu", "cuda"), help="default: the device's")
-    add("--only", nargs="+", metavar="TEXT", help="the checks with one of these in their name")
+    add(
+        "--only",
+        nargs="+",
+        action="extend",
+        metavar="TEXT",
+        help="the checks with one of these in their name",
+    )
     add("--time-limit", type=float, default=540, metavar="SECONDS", help="default: %(default)s")
     add(
         "--build-seconds",
@@ -139,19 +179,34 @@ def _add_selftest_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("input")
-    group.add_argument("--model", required=True, help="a Hugging Face model name or a folder")
+    _add_model_flags(group)
     source = group.add_mutually_exclusive_group(required=True)
     source.add_argument(
-        "--prompts", metavar="FILE", help="JSON Lines, JSON, Parquet or text; - is standard input"
+        "--prompts",
+        action=_Once,
+        metavar="FILE",
+        help="JSON Lines, JSON, Parquet, CSV, TSV or text; - is standard input",
     )
-    source.add_argument("--prompt", metavar="TEXT", help="a single prompt")
+    source.add_argument("--prompt", action=_Once, metavar="TEXT", help="a single prompt")
     layout = group.add_mutually_exclusive_group()
     layout.add_argument("--column", metavar="NAME", help="the column that holds the prompts")
     layout.add_argument("--plain", action="store_true", help="take each line of FILE literally")
-    group.add_argument("--chat", action="store_true", help="send text prompts as a user message")
+    _add_chat_flags(group)
+    final = group.add_mutually_exclusive_group()
+    final.add_argument(
+        "--drop-final-message",
+        action="store_true",
+        help="leave out the assistant's message at the end of a chat: a reference answer",
+    )
+    final.add_argument(
+        "--continue-final-message",
+        action="store_true",
+        help="let the model go on with the last message of each chat",
+    )
 
     group = parser.add_argument_group("output")
     group.add_argument("--out", metavar="FILE", help="default: standard output")
+    group.add_argument("--resume", action="store_true", help="go on from FILE.partial")
     group.add_argument(
         "--format", choices=("jsonl", "text"), default="jsonl", help="default: jsonl"
     )
@@ -162,10 +217,22 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_hogwild_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("input")
-    group.add_argument("--model", required=True, help="a Hugging Face model name or a folder")
-    group.add_argument("--prompt", metavar="TEXT", required=True)
-    group.add_argument("--chat", action="store_true", help="send it as a user message")
+    _add_model_flags(group)
+    group.add_argument("--prompt", action=_Once, metavar="TEXT", required=True)
+    _add_chat_flags(group)
     _add_keywords(parser, workers=HOGWILD, sampling=EPISODE_SAMPLING, engine=ENGINE)
+
+
+def _add_model_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--model", required=True, help="a Hugging Face model name or a folder")
+    group.add_argument("--hf-overrides", **_mapping("fields to replace in the model's config.json"))
+
+
+def _add_chat_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--chat", action="store_true", help="send text prompts as a user message")
+    add("--system", action=_Once, metavar="TEXT", help="a system message; implies --chat")
+    add("--chat-template-kwargs", **_mapping("variables for the chat template"))
 
 
 def _add_keywords(parser: argparse.ArgumentParser, **groups: Flags) -> None:

@@ -4,12 +4,12 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from rollout_engine.cli.errors import InputError
+from rollout_engine.cli.errors import InputError, writing
 from rollout_engine.files import replacement, scratch_beside
 
 _DESCRIPTORS = ("/dev/stderr", "/dev/fd/", "/proc/self/fd/")
@@ -20,9 +20,10 @@ class Destination:
 
     def __init__(self, path: str | None, protect: str | None = None) -> None:
         self._path = None if path in ("-", "/dev/stdout") else path
+        self._name = self._path or "standard output"
         self._is_stream = False
         if self._path is not None:
-            with self._naming_errors():
+            with writing(self._path):
                 self._check(self._path, protect)
 
     @property
@@ -31,9 +32,22 @@ class Destination:
         return self._path is not None and not self._is_stream
 
     def write(self, lines: Iterable[str]) -> None:
-        data = (f"{line}\n".encode() for line in lines)
-        with self._naming_errors(), self._open() as file:
-            file.writelines(data)
+        with writing(self._name), self._open() as file:
+            file.writelines(f"{line}\n".encode() for line in lines)
+
+    @contextmanager
+    def open(self) -> Iterator[Callable[[str], None]]:
+        """Gives a function that writes a line to a stream at once."""
+
+        def write(line: str) -> None:
+            with writing(self._name):
+                file.write(f"{line}\n".encode())
+                file.flush()
+
+        with ExitStack() as stack:
+            with writing(self._name):
+                file = stack.enter_context(self._open())
+            yield write
 
     def _check(self, path: str, protect: str | None) -> None:
         if os.path.isdir(path) or not os.path.basename(path):
@@ -61,17 +75,6 @@ class Destination:
             with replacement(Path(os.path.realpath(self._path))) as file:
                 yield file
 
-    @contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        """Blame the path that the user gave, not the scratch file."""
-        try:
-            yield
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            name = self._path or "standard output"
-            raise InputError(f"cannot write {name}: {error.strerror}") from error
-
 
 def _is_same(status: os.stat_result, source: str) -> bool:
     try:
@@ -84,8 +87,11 @@ def _standard_output() -> Iterator[BinaryIO]:
     try:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
-    except OSError:
-        # Python flushes again at exit, and would complain a second time.
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+    except Exception:
+        try:
+            sys.stdout.buffer.flush()
+        except OSError:
+            # Python flushes again at exit, and would complain a second time.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stdout.fileno())
         raise

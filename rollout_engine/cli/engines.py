@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from rollout_engine.engine import RolloutEngine
 
 
-def open_engine(model: str, options: dict[str, Any]) -> "RolloutEngine":
+def open_engine(
+    model: str, options: dict[str, Any], hf_overrides: dict[str, Any] | None
+) -> "RolloutEngine":
     """No trainer runs beside a command, so its cache may fill a GPU."""
     # These import torch, which --help and a mistyped flag should not wait for.
     from rollout_engine.runner.backends import choose_backend
@@ -17,4 +19,4 @@ def open_engine(model: str, options: dict[str, Any]) -> "RolloutEngine":
     config = rollout_engine.EngineConfig(**options)
     share = memory_fraction(config, owns_gpu=choose_backend(config)[1] != "cpu")
     options = options | {"memory_fraction": share}
-    return rollout_engine.RolloutEngine.from_pretrained(model, **options)
+    return rollout_engine.RolloutEngine.from_pretrained(model, hf_overrides=hf_overrides, **options)

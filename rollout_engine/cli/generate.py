@@ -1,60 +1,126 @@
 """`rollout-engine generate`: check everything cheap first, then load the model and sample."""
 
 import argparse
+import secrets
 import sys
-import time
-from contextlib import closing, redirect_stdout
+from collections.abc import Callable, Container, Iterator
+from contextlib import closing, contextmanager, redirect_stdout
+from dataclasses import fields, replace
 
-import rollout_engine
 from rollout_engine.cli.arguments import ENGINE, SAMPLING, given
+from rollout_engine.cli.chats import ChatFlags
 from rollout_engine.cli.destination import Destination
 from rollout_engine.cli.engines import open_engine
 from rollout_engine.cli.errors import InputError
-from rollout_engine.cli.progress import ProgressBar
-from rollout_engine.cli.prompt_files import Entry, read_prompts
-from rollout_engine.cli.records import Prompt, to_prompt
-from rollout_engine.cli.render import json_line, summary, text_block
-from rollout_engine.errors import PromptError
+from rollout_engine.cli.partial_file import PartialFile
+from rollout_engine.cli.progress import ProgressBar, Summary
+from rollout_engine.cli.prompt_files import read_prompts
+from rollout_engine.cli.records import Entry, flag_entry
+from rollout_engine.cli.render import harmless, json_line, text_block
+from rollout_engine.cli.run_settings import engine_settings, flag_settings
+from rollout_engine.cli.sampling_run import SamplingRun
+from rollout_engine.config import EngineConfig, SamplingParams
+
+_SEED_BITS = 53  # a fresh seed survives any JSON reader
 
 
 def generate(args: argparse.Namespace) -> None:
-    options, keywords = given(args, ENGINE), given(args, SAMPLING)
-    rollout_engine.EngineConfig(**options)  # both validate on construction
-    rollout_engine.SamplingParams(**keywords)
+    EngineConfig(**given(args, ENGINE))  # both validate on construction
+    params = SamplingParams(**given(args, SAMPLING))
     destination = Destination(args.out, protect=args.prompts)
-    entries = _entries(args)
-    prompts = [_as_chat(entry.prompt) if args.chat else entry.prompt for entry in entries]
-
-    with (
-        redirect_stdout(sys.stderr),  # a library's stray print must not land among the results
-        open_engine(args.model, options) as engine,
-        closing(ProgressBar()) as bar,
-    ):
-        started = time.perf_counter()
-        try:
-            groups = engine.generate_groups(
-                prompts, progress=None if args.quiet else bar.update, **keywords
-            )
-        except PromptError as error:
-            raise InputError(f"{entries[error.index].place}: {error.reason}") from error
-        seconds = time.perf_counter() - started
-
-    render = text_block if args.format == "text" else json_line
-    destination.write(map(render, (entry.prompt for entry in entries), groups))
+    _check_combinations(args, destination)
+    command = _Command(args, params)
+    if destination.is_file:
+        command.write_file(destination)
+    else:
+        command.write_stream(destination)
     if not args.quiet:
-        print(summary(groups, seconds), file=sys.stderr)
+        print(command.summary, file=sys.stderr)
+
+
+def _check_combinations(args: argparse.Namespace, destination: Destination) -> None:
+    if args.resume and not destination.is_file:
+        raise InputError("--resume needs --out FILE, since it goes on from FILE.partial")
+    if args.column is not None and args.prompts is None:
+        raise InputError("--column goes with --prompts FILE, not with --prompt")
+    if args.format == "text" and (args.top_logprobs or args.sampling_mask):
+        flag = "--top-logprobs" if args.top_logprobs else "--sampling-mask"
+        raise InputError(f"--format text does not show {flag}; leave out one of them")
 
 
 def _entries(args: argparse.Namespace) -> list[Entry]:
-    if args.prompts is not None:
-        return read_prompts(args.prompts, column=args.column, plain=args.plain)
-    if args.column is not None:
-        raise InputError("--column goes with --prompts FILE, not with --prompt")
+    if args.prompts is None:
+        return [flag_entry(args.prompt)]
+    return read_prompts(args.prompts, column=args.column, plain=args.plain)
+
+
+class _Command:
+    def __init__(self, args: argparse.Namespace, params: SamplingParams) -> None:
+        self._args, self._params = args, params
+        self._entries = _entries(args)
+        flags = ChatFlags(**{field.name: getattr(args, field.name) for field in fields(ChatFlags)})
+        self._prompts = [flags.apply(entry) for entry in self._entries]
+        self._show: Callable[[str], str] = text_block if args.format == "text" else str
+        self.summary = Summary()
+
+    def write_file(self, destination: Destination) -> None:
+        args = self._args
+        with PartialFile(args.out, args.resume) as partial:
+            self._choose_seed(partial.settings.get("flags", {}).get("--seed"))
+            partial.require("flags", flag_settings(self._params, args.hf_overrides, self._entries))
+            self.summary.resumed = len(partial)
+            with self._open_run() as run:
+                partial.require("engine", engine_settings(run.engine, args.model, run.token_digest))
+                with _telling_what_is_saved(partial, len(self._entries)):
+                    with closing(ProgressBar()) as bar:
+                        for position, line in self._lines(run, partial, bar):
+                            partial.append(position, line)
+                    destination.write(map(self._show, partial.lines()))
+                    partial.discard()
+
+    def write_stream(self, destination: Destination) -> None:
+        """A group is written as soon as all before it have been."""
+        self._choose_seed(None)
+        early: dict[int, str] = {}
+        written = 0
+        with destination.open() as write, self._open_run() as run, closing(ProgressBar()) as bar:
+            for position, line in self._lines(run, (), bar):
+                early[position] = line
+                while written in early:
+                    bar.make_room()
+                    write(self._show(early.pop(written)))
+                    written += 1
+
+    def _choose_seed(self, of_earlier_run: str | None) -> None:
+        if self._params.seed is None:
+            seed = int(of_earlier_run) if of_earlier_run else secrets.randbits(_SEED_BITS)
+            self._params = replace(self._params, seed=seed)
+
+    @contextmanager
+    def _open_run(self) -> Iterator[SamplingRun]:
+        args, places = self._args, [entry.place for entry in self._entries]
+        keywords = given(args, SAMPLING) | {"seed": self._params.seed}
+        with (
+            redirect_stdout(sys.stderr),  # a library's stray print must not land among the results
+            open_engine(args.model, given(args, ENGINE), args.hf_overrides) as engine,
+        ):
+            yield SamplingRun(engine, self._prompts, places, keywords)
+
+    def _lines(
+        self, run: SamplingRun, finished: Container[int], bar: ProgressBar
+    ) -> Iterator[tuple[int, str]]:
+        self.summary.start()
+        for position, group in run.groups(finished, None if self._args.quiet else bar.update):
+            self.summary.add(group)
+            yield position, json_line(self._entries[position], group)
+
+
+@contextmanager
+def _telling_what_is_saved(partial: PartialFile, total: int) -> Iterator[None]:
     try:
-        return [Entry(to_prompt(args.prompt), "--prompt")]
-    except InputError as error:
-        raise InputError(f"--prompt: {error}") from None
-
-
-def _as_chat(prompt: Prompt) -> Prompt:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        yield
+    except BaseException:
+        if len(partial):
+            saved = f"{len(partial):,} of {total:,} groups are saved in {harmless(partial.path)}"
+            print(f"rollout-engine: {saved}; add --resume to go on", file=sys.stderr)
+        raise

@@ -11,9 +11,11 @@ from itertools import zip_longest
 
 import rollout_engine
 from rollout_engine.cli.arguments import ENGINE, EPISODE_SAMPLING, HOGWILD, given
+from rollout_engine.cli.chats import ChatFlags
 from rollout_engine.cli.destination import Destination
 from rollout_engine.cli.engines import open_engine
 from rollout_engine.cli.errors import InputError
+from rollout_engine.cli.records import flag_entry
 from rollout_engine.cli.render import harmless
 from rollout_engine.errors import PromptError
 from rollout_engine.hogwild.options import HogwildOptions
@@ -27,11 +29,12 @@ def hogwild(args: argparse.Namespace) -> None:
     rollout_engine.EngineConfig(**options)  # each validates on construction
     rollout_engine.SamplingParams(**sampling)
     HogwildOptions(**team)
-    prompt = [{"role": "user", "content": args.prompt}] if args.chat else args.prompt
+    flags = ChatFlags(args.chat, args.system, args.chat_template_kwargs)
+    prompt = flags.apply(flag_entry(args.prompt))
     screen = _Screen()
     with (
         redirect_stdout(sys.stderr),  # a library's stray print must not land among the results
-        open_engine(args.model, options) as engine,
+        open_engine(args.model, options, args.hf_overrides) as engine,
     ):
         started = time.perf_counter()
         try:

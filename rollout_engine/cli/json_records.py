@@ -1,26 +1,21 @@
-"""Records from JSON Lines or JSON. The content tells which, since the names get swapped."""
+"""Records from JSON Lines or JSON, which are both a series of JSON values."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 from rollout_engine.cli.errors import InputError
-from rollout_engine.cli.records import fold, is_message, prompt_columns
-from rollout_engine.cli.text_lines import Line
-
-MAX_DOCUMENT_CHARS = 500_000_000
+from rollout_engine.cli.records import TEMPLATE_COLUMNS, fold, is_message, prompt_columns
 
 _LIST_KEYS = ("prompts", "questions", "problems", "data", "rows", "records", "items", "examples")
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
-def json_records(lines: Iterator[Line], column: str | None) -> Iterator[tuple[str, Any]]:
-    """Yield (place, record) from at least one line."""
-    first = next(lines)
-    lines = chain([first], lines)
-    values = _spread_values(list(_bounded(lines))) if _runs_on(first[1]) else map(_parse, lines)
+def json_records(lines: Iterable[str], column: str | None) -> Iterator[tuple[str, Any]]:
+    """Yield (place, record)."""
+    values = _values("".join(lines))
     opening = list(islice(values, 2))
     if len(opening) == 1 and (items := _items(opening[0][1], column)) is not None:
         yield from ((f"item {number}", item) for number, item in enumerate(items, 1))
@@ -28,11 +23,44 @@ def json_records(lines: Iterator[Line], column: str | None) -> Iterator[tuple[st
         yield from ((f"line {number}", value) for number, value in chain(opening, values))
 
 
+def _values(text: str) -> Iterator[tuple[int, Any]]:
+    """Each value, with the number of the line on which it starts."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeated_keys)
+    number, start, end = 1, 0, 0
+    while found := _NOT_SPACE.search(text, end):
+        number += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise _syntax_error(error) from None
+        except InputError as error:
+            raise InputError(f"line {number}: {error}") from None
+        except RecursionError:
+            raise _not_json(number, "nested too deeply") from None
+        except ValueError:
+            raise _not_json(number, "a number is too long") from None
+        yield number, value
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    for key, value in pairs if len(fields) < len(pairs) else ():
+        if fields[key] != value:
+            raise InputError(f"the key {key!r} has two values; remove one")
+    return fields
+
+
 def _items(document: Any, column: str | None) -> list[Any] | None:
     """The records that a file's only value lists, or None if it is a record itself."""
     if isinstance(document, dict) and not prompt_columns(document, column):
         lists = [value for key, value in document.items() if fold(key) in _LIST_KEYS]
-        return lists[0] if len(lists) == 1 and isinstance(lists[0], list) else None
+        if len(lists) != 1 or not isinstance(lists[0], list):
+            return None
+        for key in document:
+            if fold(key) in TEMPLATE_COLUMNS and document[key]:
+                raise InputError(f"{key} stands beside the list of records; put it in each record")
+        return lists[0]
     if not isinstance(document, list):
         return None
     is_prompt = (
@@ -41,58 +69,14 @@ def _items(document: Any, column: str | None) -> list[Any] | None:
     return None if is_prompt else document
 
 
-def _runs_on(line: str) -> bool:
-    """Whether the line is sound JSON as far as it goes, but unfinished."""
-    if len(line) > 1_000_000 and line.rstrip().endswith(("]", "}")):
-        return False  # a whole document on one line: not worth parsing twice
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError) as error:
-        return isinstance(error, json.JSONDecodeError) and error.pos == len(line)
-    return False
+def _syntax_error(error: json.JSONDecodeError) -> InputError:
+    reason = error.msg.removesuffix(" at")
+    # A line that is cut short is only noticed at the next record, or at the end of the file.
+    if error.colno == 1 and (error.pos == len(error.doc) or reason != "Expecting value"):
+        last_line = error.doc[: error.pos].rstrip().count("\n") + 1
+        return _not_json(last_line, f"{reason} after the end of the line")
+    return _not_json(error.lineno, f"{reason} at column {error.colno}")
 
 
-def _parse(line: Line) -> tuple[int, Any]:
-    number, text = line
-    try:
-        return number, json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise _broken(number, error) from None
-
-
-def _bounded(lines: Iterator[Line]) -> Iterator[Line]:
-    size = 0
-    for line in lines:
-        size += len(line[1])
-        if size > MAX_DOCUMENT_CHARS:
-            raise InputError(f"over {MAX_DOCUMENT_CHARS:,} characters of JSON; use JSON Lines")
-        yield line
-
-
-def _spread_values(lines: list[Line]) -> Iterator[tuple[int, Any]]:
-    """Values that span lines: one document, or indented records in a row as jq prints them."""
-    text = "\n".join(line for _, line in lines)
-    decoder = json.JSONDecoder()
-    row = start = end = 0
-    while (space := _SPACE.match(text, end)) and space.end() < len(text):
-        row += text.count("\n", start, space.end())
-        start = space.end()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            if (error.lineno, error.colno) == (2, 1):  # JSON Lines whose first line is cut short
-                _parse(lines[0])
-            raise _broken(lines[error.lineno - 1][0], error) from None
-        except (ValueError, RecursionError) as error:
-            raise _broken(lines[row][0], error) from None
-        yield lines[row][0], value
-
-
-def _broken(number: int, error: Exception) -> InputError:
-    if isinstance(error, json.JSONDecodeError):
-        reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-    else:
-        reason = (
-            "nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
-        )
+def _not_json(number: int, reason: str) -> InputError:
     return InputError(f"line {number}: not valid JSON ({reason}); --plain reads lines as text")

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
 import rollout_engine
@@ -24,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as stop:  # how argparse ends after --help or a usage error
         return int(stop.code or 0)
     try:
-        return COMMANDS[args.command](args) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return COMMANDS[args.command](args) or 0
     except KeyboardInterrupt:
         print("rollout-engine: interrupted", file=sys.stderr)
         return INTERRUPTED
@@ -52,6 +55,10 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int | None]] = {
     "info": info,
     "selftest": selftest,
 }
+
+
+def _show_warning(message: Warning | str, *source: object, **more: object) -> None:
+    print("rollout-engine: warning:", harmless(str(message)), file=sys.stderr)
 
 
 def _explain(error: Exception) -> str:

@@ -1,12 +1,12 @@
-"""Records from Parquet. Only the prompt column is read."""
+"""Records from Parquet."""
 
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from rollout_engine.cli.errors import InputError
-from rollout_engine.cli.records import no_column, prompt_columns
+from rollout_engine.cli.records import TableRow, no_column, prompt_columns
 
-MAX_COLUMN_BYTES = 4_000_000_000
+MAX_TABLE_BYTES = 4_000_000_000
 MAX_ROW_BYTES = 100_000_000
 
 
@@ -17,29 +17,23 @@ def parquet_records(file: BinaryIO, column: str | None) -> Iterator[tuple[str, A
 
     try:
         table = pyarrow.parquet.ParquetFile(file)
-        names = prompt_columns(table.schema_arrow.names, column)
-        if not names:
+        if not prompt_columns(table.schema_arrow.names, column):
             raise no_column(table.schema_arrow.names, column)
-        _check_size(table.metadata, names)
-        batches = table.iter_batches(batch_size=1024, columns=names, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
+        _check_size(table.metadata)
+        batches = table.iter_batches(batch_size=1024, use_threads=False)
+        rows = (TableRow(row) for batch in batches for row in batch.to_pylist())
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"not a readable Parquet file ({error})") from error
 
 
-def _check_size(metadata: Any, names: list[str]) -> None:
+def _check_size(metadata: Any) -> None:
     """Judge by the footer, since a small file can unpack to any size."""
-    prefixes = tuple(f"{name}." for name in names)  # a nested column is stored as its leaves
     total = 0
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        size = sum(
-            chunk.total_uncompressed_size
-            for chunk in map(group.column, range(group.num_columns))
-            if f"{chunk.path_in_schema}.".startswith(prefixes)
-        )
+        size = sum(group.column(i).total_uncompressed_size for i in range(group.num_columns))
         if size > MAX_ROW_BYTES * max(group.num_rows, 1):
-            raise InputError(f"a prompt is over {MAX_ROW_BYTES:,} bytes long")
+            raise InputError(f"a row is over {MAX_ROW_BYTES:,} bytes long")
         total += size
-    if total > MAX_COLUMN_BYTES:
-        raise InputError(f"over {MAX_COLUMN_BYTES:,} bytes of prompts; split the file")
+    if total > MAX_TABLE_BYTES:
+        raise InputError(f"over {MAX_TABLE_BYTES:,} bytes when unpacked; split the file")

@@ -5,33 +5,31 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
+from rollout_engine.cli.csv_header import SEARCHED_LINES, Header, find_header, require_header
+from rollout_engine.cli.csv_records import csv_records
 from rollout_engine.cli.errors import InputError
 from rollout_engine.cli.json_records import json_records
 from rollout_engine.cli.parquet_records import parquet_records
-from rollout_engine.cli.records import Prompt, prompt_columns, to_prompt
-from rollout_engine.cli.text_lines import Line, read_lines
+from rollout_engine.cli.records import Entry, to_entry
+from rollout_engine.cli.text_lines import read_lines
 
 MAX_PROMPTS = 5_000_000
-MAX_FILE_BYTES = 4_000_000_000  # not for Parquet files, whose other columns are never read
+MAX_FILE_BYTES = 4_000_000_000
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_FOREIGN_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".yaml", ".yml", ".xml", ".arrow")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_FOREIGN_SUFFIXES = (".xls", ".xlsx", ".yaml", ".yml", ".xml", ".arrow")
 _ARCHIVE_MARKS = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY")
-_CONVERT = "convert it to JSON Lines or Parquet"
+_CONVERT = "save it as CSV, JSON Lines or Parquet"
 
 # Starts as a JSON record does, unlike "[INST] Hello", "[1] Hello" or "{name}, hello".
 _JSON_START = re.compile(r"""\s*( \{\s*["'}] | \[\s*["{\[] | [\[{]\s*$ | \[[\d\s,]*\]?$ )""", re.X)
-_QUOTED = re.compile(r'\s*".*"\s*')
-_COLUMN_NAME = re.compile(r"[\w.:# -]{0,40}")
-
-
-class Entry(NamedTuple):
-    prompt: Prompt
-    place: str  # for error messages: "train.jsonl: line 3"
+_JSON_STRING = re.compile(r'\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*')
+_COLUMN_NAME = re.compile(r"[\w.:#-]{0,40}( [\w.:#-]{1,40})?")
 
 
 def read_prompts(path: str, *, column: str | None = None, plain: bool = False) -> list[Entry]:
@@ -44,7 +42,7 @@ def read_prompts(path: str, *, column: str | None = None, plain: bool = False) -
                 if len(entries) == MAX_PROMPTS:
                     raise InputError(f"over {MAX_PROMPTS:,} prompts; split the file")
                 try:
-                    entries.append(Entry(to_prompt(record, column), f"{name}: {place}"))
+                    entries.append(to_entry(record, f"{name}: {place}", column))
                 except InputError as error:
                     raise InputError(f"{place}: {error}") from None
     except InputError as error:
@@ -81,42 +79,65 @@ def _records(
     head = file.read(1 << 16)
     file.seek(-len(head), os.SEEK_CUR)
     if head.startswith(_ARCHIVE_MARKS):
-        raise InputError(f"this is compressed or a spreadsheet; unpack it, or {_CONVERT}")
-    if not plain and (suffix == ".parquet" or head.startswith(b"PAR1\x15")):
+        raise InputError(f"this is compressed or a workbook; unpack it, or {_CONVERT}")
+    if not plain and head.startswith(b"PAR1\x15" if suffix != ".parquet" else b"PAR1"):
         return parquet_records(file, column)
     if not plain and suffix in _FOREIGN_SUFFIXES:
         raise InputError(f"{suffix} files are not read; {_CONVERT} (--plain reads lines as text)")
-
     _check_size(os.fstat(file.fileno()).st_size)
     lines = read_lines(file, head)
-    if (first := next(lines, None)) is None:
+    return _text_records(lines) if plain else _records_of_lines(lines, suffix, column)
+
+
+def _records_of_lines(
+    lines: Iterator[str], suffix: str, column: str | None
+) -> Iterator[tuple[str, Any]]:
+    blank = []
+    while (first := next(lines, "")).isspace():
+        blank.append("\n")
+    if not first:
         return iter(())
-    lines = chain([first], lines)
-    if not plain:
-        quoted = suffix != ".txt" and _QUOTED.fullmatch(first[1])
-        if _is_header(first[1]):
-            raise InputError(
-                f"line {first[0]}: this looks like a CSV header; {_CONVERT} "
-                "(--plain reads lines as text)"
-            )
-        if suffix in _JSON_SUFFIXES or quoted or _JSON_START.match(first[1]):
-            return json_records(lines, column)
-        if suffix != ".txt":
-            lines = map(_refuse_json, lines)
-    return ((f"line {number}", text) for number, text in lines)
+    opening = [*blank, first, *islice(lines, SEARCHED_LINES)]
+    lines = chain(opening, lines)
+    if _JSON_START.match(first):
+        return json_records(lines, column)
+    if suffix in _TABLE_SUFFIXES:
+        return csv_records(lines, require_header(opening, column))
+    json_string = _JSON_STRING.fullmatch(first)
+    header = None if json_string and column is None else find_header(opening, column)
+    if header and _is_table(header, column):
+        return csv_records(lines, require_header(opening, column))
+    if suffix in _JSON_SUFFIXES or (json_string and suffix != ".txt"):
+        return json_records(lines, column)
+    if suffix == ".parquet":
+        raise InputError("not a readable Parquet file")
+    return _text_records(lines if suffix == ".txt" else _refusing_json(lines))
 
 
-def _is_header(line: str) -> bool:
-    """Tell `id,question,answer` from "Problem, as stated: find x" and from a JSON string."""
-    cells = [cell.strip(' "') for cell in re.split(r"[,;\t|]", line[:10_000])]
-    if len(cells) == 1 and _QUOTED.fullmatch(line):
+def _is_table(header: Header, column: str | None) -> bool:
+    """For a file that is not named as a table: tells `id,question` from "Problem, as stated"."""
+    if column is not None:
+        return True
+    cells = header.cells
+    if not all(_COLUMN_NAME.fullmatch(cell.strip(' "')) for cell in cells):
         return False
-    names = all(_COLUMN_NAME.fullmatch(cell) and cell.count(" ") < 2 for cell in cells)
-    return names and bool(prompt_columns(cells, None))
+    if len(cells) == 1 and header.titles:  # a prompt of one word
+        return False
+    spaced = any(cell.startswith(" ") for cell in cells)
+    if len(cells) == 1 or spaced or any(len(title) != len(cells) for title in header.titles):
+        raise InputError(
+            f"line {header.line}: this could be a CSV header or a prompt; "
+            "--column NAME reads the file as a table, and --plain reads lines as text"
+        )
+    return True
 
 
-def _refuse_json(line: Line) -> Line:
-    number, text = line
-    if text.lstrip().startswith('{"'):
-        raise InputError(f"line {number}: JSON among lines of text; --plain reads all as text")
-    return line
+def _text_records(lines: Iterator[str]) -> Iterator[tuple[str, str]]:
+    return ((f"line {n}", line[:-1]) for n, line in enumerate(lines, 1) if not line.isspace())
+
+
+def _refusing_json(lines: Iterator[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if line.lstrip().startswith('{"'):
+            raise InputError(f"line {number}: JSON among lines of text; --plain reads all as text")
+        yield line

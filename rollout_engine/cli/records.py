@@ -1,23 +1,42 @@
-"""Find the prompt in one record of a file, and check its shape."""
+"""Split one record of a file into its prompt and the rest, and check the prompt's shape."""
 
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout_engine.cli.errors import InputError
 
 Prompt = str | list[int] | list[dict[str, Any]]
 
+_ID_COLUMNS = ("prompt_ids", "input_ids")
 # The first rank present wins: data sets keep the raw question beside the prompt built from it.
 COLUMN_RANKS = (
     ("prompt", "messages"),
     ("question", "problem"),
-    ("prompt_ids", "input_ids"),
+    _ID_COLUMNS,
     ("text",),
 )
 
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs", "continue_final_message")
+
 SURROGATE = re.compile(r"[\ud800-\udfff]")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.S)
+_BLANK: tuple[object, ...] = (None, "", [], {})  # what tables pad their rows with
+
+
+class TableRow(dict[str, Any]):
+    """A record of CSV or Parquet, where even the `prompt` column may hold a chat as JSON text."""
+
+
+class Entry(NamedTuple):
+    prompt: Prompt
+    place: str
+    """For error messages: "train.jsonl: line 3"."""
+    record: dict[str, Any]
+    """The row's other columns, as they were read."""
+    prompt_fields: dict[str, Any]
+    """Those of them that the engine reads with the prompt, such as `tools`."""
 
 
 def fold(name: str) -> str:
@@ -45,49 +64,99 @@ def is_message(value: object) -> bool:
     return isinstance(value, dict) and {"role", "content"} <= set(map(fold, value))
 
 
-def to_prompt(record: object, column: str | None = None) -> Prompt:
-    if isinstance(record, dict):
-        record = _pick(record, column)
-    elif column is not None:
-        raise InputError(f"--column {column} was given, but this record has no columns")
-    if record is None or record in ("", []):
-        raise InputError("the prompt is empty")
-    if isinstance(record, str):
-        return _text(record)
-    if isinstance(record, list) and all(type(item) is int for item in record):
-        return record
-    if isinstance(record, list) and all(isinstance(item, dict) for item in record):
-        return [_message(item, number) for number, item in enumerate(record, 1)]
-    raise InputError(
-        f"a prompt is text, a list of chat messages or a list of token ids, not {record!r:.60}"
-    )
+def flag_entry(text: str) -> Entry:
+    try:
+        return to_entry(text, "--prompt")
+    except InputError as error:
+        raise InputError(f"--prompt: {error}") from None
 
 
-def _pick(record: dict[str, Any], column: str | None) -> object:
+def to_entry(record: object, place: str, column: str | None = None) -> Entry:
+    if not isinstance(record, dict):
+        if column is not None:
+            raise InputError(f"--column {column} was given, but this record has no columns")
+        return Entry(_prompt(record), place, {}, {})
+    name = _prompt_column(record, column)
+    prompt = _prompt(_unpacked_prompt(record, name))
+    others = {key: value for key, value in record.items() if key != name}
+    _refuse_media(prompt, others)
+    return Entry(prompt, place, others, _prompt_fields(name, others))
+
+
+def _prompt_column(record: dict[str, Any], column: str | None) -> str:
     names = prompt_columns(record, column)
     if not names:
         raise no_column(record, column)
-    names = [name for name in names if record[name] is not None]  # tables pad with nulls
-    if not names:
-        return None
-    value = record[names[0]]
-    if any(record[name] != value for name in names):
+    names = [name for name in names if record[name] not in _BLANK] or names
+    if any(record[name] != record[names[0]] for name in names if record[name] not in _BLANK):
         raise InputError(f"{' and '.join(names)} could each be the prompt; choose with --column")
-    if fold(names[0]) == "messages" and isinstance(value, str) and value.lstrip().startswith("["):
-        try:
-            return json.loads(value)  # tables often store nested values as JSON text
-        except (ValueError, RecursionError):
-            raise InputError(f"{names[0]} holds a list as text that is not valid JSON") from None
-    return value
+    return names[0]
+
+
+def _unpacked_prompt(record: dict[str, Any], name: str) -> object:
+    if not isinstance(value := record[name], str):
+        return value
+    is_list = fold(name) in ("messages", *_ID_COLUMNS) and value.lstrip().startswith("[")
+    is_chat = isinstance(record, TableRow) and _MESSAGES_AS_TEXT.fullmatch(value)
+    return _unpacked(name, value) if is_list or is_chat else value
+
+
+def _unpacked(name: str, value: object) -> Any:
+    """Tables often store a nested value as JSON text, and CSV has no other way."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower() if fold(value) in ("true", "false") else value)
+    except (ValueError, RecursionError):
+        raise InputError(f"{name} holds text that is not valid JSON: {value!r:.60}") from None
+
+
+def _prompt_fields(name: str, others: dict[str, Any]) -> dict[str, Any]:
+    wanted = (
+        (*TEMPLATE_COLUMNS, "attention_mask") if fold(name) == "input_ids" else TEMPLATE_COLUMNS
+    )
+    fields = {}
+    for key, value in others.items():
+        if fold(key) in wanted and value not in _BLANK:
+            if fold(key) in fields:
+                raise InputError(f"two columns are named {fold(key)}; rename one")
+            try:
+                fields[fold(key)] = _unpacked(key, value)
+            except InputError as error:
+                raise InputError(f"{error}; rename the column if it is not for the model") from None
+    return {key: value for key, value in fields.items() if value not in _BLANK}
+
+
+def _refuse_media(prompt: Prompt, others: dict[str, Any]) -> None:
+    """In verl's layout, such a column fills the placeholders in the prompt's text."""
+    for name, placeholder in (("images", "<image>"), ("videos", "<video>")):
+        if others.get(name) not in _BLANK and placeholder in str(prompt):
+            raise InputError(
+                f"the prompt's {placeholder} needs the {name}, which are not supported"
+            )
+
+
+def _prompt(value: object) -> Prompt:
+    if value in _BLANK:
+        raise InputError("the prompt is empty")
+    if isinstance(value, str):
+        return _text(value)
+    if isinstance(value, list) and all(type(item) is int for item in value):
+        return value
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        return [_message(item, number) for number, item in enumerate(value, 1)]
+    raise InputError(
+        f"a prompt is text, a list of chat messages or a list of token ids, not {value!r:.60}"
+    )
 
 
 def _message(fields: dict[str, Any], number: int) -> dict[str, Any]:
-    # Nulls are a table's padding, and chat templates test whether a key is there at all.
-    message = {
-        fold(key) if fold(key) in ("role", "content") else key: value
-        for key, value in fields.items()
-        if value is not None
-    }
+    # Nulls stay, since by them the engine knows a chat that a table has padded.
+    message: dict[str, Any] = {}
+    for key, value in fields.items():
+        name = fold(key) if fold(key) in ("role", "content") else key
+        if message.get(name) is None:
+            message[name] = value
     role = message.get("role")
     if not isinstance(role, str) or not role.strip():
         raise InputError(f"message {number} has no role")
@@ -98,13 +167,17 @@ def _message(fields: dict[str, Any], number: int) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if isinstance(content, str):
         message["content"] = _text(content)
-    elif content is not None or "tool_calls" not in message:
+    elif not (message.get("tool_calls") if content is None else message["role"] == "tool"):
         raise InputError(f"the content of message {number} must be text")
     return message
 
 
 def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+    return (
+        isinstance(part, dict)
+        and isinstance(part.get("text"), str)
+        and part.get("type") in ("text", "input_text", "output_text", None)
+    )
 
 
 def _text(text: str) -> str:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import json
 import math
 import re
 import textwrap
-from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rollout_engine.cli.records import Prompt
+from rollout_engine.cli.records import Entry, Prompt
 
 if TYPE_CHECKING:
     from rollout_engine import Group
@@ -27,43 +27,52 @@ def harmless(text: str) -> str:
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def json_line(prompt: Prompt, group: Group) -> str:
-    record = {
-        "format_version": FORMAT_VERSION,
-        "prompt": prompt,
-        "prompt_ids": group.prompt_ids,
-        "seed": group.seed,
-        "rollouts": [  # dataclasses.asdict would deep-copy every number
-            {f.name: getattr(rollout, f.name) for f in dataclasses.fields(rollout) if f.compare}
-            for rollout in group.rollouts
-        ],
-    }
-    # A Parquet message may carry extras that JSON lacks, such as a timestamp.
-    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=str).encode
+def json_line(entry: Entry, group: Group) -> str:
+    return to_json(
+        {
+            "format_version": FORMAT_VERSION,
+            "prompt": _without_padding(entry.prompt),
+            "record": entry.record,
+            "prompt_ids": group.prompt_ids,
+            "seed": group.seed,
+            "rollouts": [  # dataclasses.asdict would deep-copy every number
+                {f.name: getattr(rollout, f.name) for f in dataclasses.fields(rollout) if f.compare}
+                for rollout in group.rollouts
+            ],
+        }
+    )
+
+
+def to_json(value: Any) -> str:
+    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_json).encode
     try:
-        return harmless(encode(record))
+        return harmless(encode(value))
     except ValueError:
-        return harmless(encode(_finite(record)))
+        return harmless(encode(_finite(value)))
 
 
-def text_block(prompt: Prompt, group: Group) -> str:
-    lines = [f"=== prompt: {len(group.prompt_ids)} tokens, seed {group.seed}", _show(prompt)]
-    for rollout in group.rollouts:
-        size = _count(len(rollout.token_ids), "token")
-        lines.append(f"--- rollout {rollout.index}: {size}, {rollout.finish_reason}")
-        lines.append(_show(rollout.token_ids if rollout.text is None else rollout.text))
+def text_block(line: str) -> str:
+    """The view for people of what `json_line` gave."""
+    group = json.loads(line)
+    lines = [f"=== prompt: {len(group['prompt_ids'])} tokens, seed {group['seed']}"]
+    lines.append(_show(group["prompt"]))
+    if group["record"]:
+        lines += ["--- record", _show(to_json(group["record"]))]
+    for rollout in group["rollouts"]:
+        size = counted(len(rollout["token_ids"]), "token")
+        lines.append(f"--- rollout {rollout['index']}: {size}, {rollout['finish_reason']}")
+        lines.append(_show(rollout["token_ids" if rollout["text"] is None else "text"]))
     return "\n".join(lines) + "\n"
 
 
-def summary(groups: Sequence[Group], seconds: float) -> str:
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    tokens = sum(len(rollout.token_ids) for rollout in rollouts)
-    reasons = Counter(rollout.finish_reason for rollout in rollouts).most_common()
-    return (
-        f"{_count(len(groups), 'prompt')}, {_count(len(rollouts), 'rollout')} "
-        f"({', '.join(f'{count:,} {reason}' for reason, count in reasons)}), "
-        f"{_count(tokens, 'token')} in {seconds:.1f} s: {tokens / seconds:,.0f} tokens/s"
-    )
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _without_padding(prompt: Any) -> Any:
+    from rollout_engine.requests.tables import restored_messages  # imports numpy
+
+    return restored_messages(prompt)[0] if isinstance(prompt[0], dict) else prompt
 
 
 def _show(content: Prompt) -> str:
@@ -73,14 +82,17 @@ def _show(content: Prompt) -> str:
     return textwrap.indent(harmless(content), "    ")  # so that no text can pass for a heading
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def _as_json(value: object) -> object:
+    """For a sampling mask, and the values of Parquet that JSON lacks, such as bytes and dates."""
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return list(value)
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _finite(value: Any) -> Any:
     """JSON has no infinity, so the log-probability of an impossible token becomes null."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
