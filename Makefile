@@ -32,7 +32,7 @@ test-cpu: .venv/.dev
 	$(BIN)/pytest -q --ignore-glob='*/test_cuda_*'
 
 test-under-trl:
-	$(BIN)/pytest -q tests/trainers/test_trl.py -m "not slow"
+	$(BIN)/pytest -q tests/trainers/test_trl*.py -m "not slow"
 
 test-interpreted:
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(filter-out %_compile.py,$(wildcard tests/test_cuda_*.py))
@@ -63,8 +63,8 @@ test-pool: .venv/.dev smollm2
 test-trainers: test-trl test-verl test-openrlhf
 
 test-trl: build/envs/trl/.engine build/trl-$(NEWEST_TRL)
-	$(<D)/bin/pytest -q tests/trainers/test_trl.py
-	PYTHONPATH=$(CURDIR)/$(lastword $^) $(<D)/bin/pytest -q tests/trainers/test_trl.py
+	$(<D)/bin/pytest -q tests/trainers/test_trl*.py
+	PYTHONPATH=$(CURDIR)/$(lastword $^) $(<D)/bin/pytest -q tests/trainers/test_trl*.py
 
 test-verl test-openrlhf: test-%: build/envs/%/.engine smollm2
 	$(ON_RAY) $(<D)/bin/pytest -q tests/trainers/test_$*.py

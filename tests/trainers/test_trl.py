@@ -10,49 +10,11 @@ from datasets import Dataset
 from manual import run_samples
 from peft import LoraConfig
 from sums import problems
-from tiny import EOS, make_model, make_tokenizer
-from with_trl import make_trainer
+from trl_runs import MISMATCH, completions, small_trainer, tiny_trainer, train
 
 from rollout_engine import ArgumentError, ArgumentTypeError, Pruner
 from rollout_engine.adapters.trl import use_rollout_engine
 from rollout_engine.training import convert_to_fp8, group_advantages, survival_weights
-
-MISMATCH = "sampling/sampling_logp_difference/max"
-
-
-def tiny_trainer(folder, **changes):
-    settings = {"prompts": 2, "max_steps": 3, "max_completion_length": 16, "learning_rate": 1e-3}
-    model = make_model(eos_token_id=EOS, pad_token_id=EOS)
-    return make_trainer(
-        model, processing_class=make_tokenizer(), output_dir=str(folder), **settings | changes
-    )
-
-
-def small_trainer(folder, **changes):
-    """SmolLM2, on the same prompt in every step."""
-    settings = {"prompts": 1, "per_device_train_batch_size": 4, "num_generations": 4}
-    settings |= {"max_steps": 2, "max_completion_length": 12}
-    return make_trainer(output_dir=str(folder), **settings | changes)
-
-
-def train(trainer):
-    """Each logged metric, by step. The completions of each step are under "groups"."""
-    steps, generation = [], trainer.vllm_generation
-    generate = generation.generate
-
-    def recording(**request):
-        result = generate(**request)
-        steps.append(generation.groups)
-        return result
-
-    generation.generate = recording
-    trainer.train()
-    logs = [log for log in trainer.state.log_history if "grad_norm" in log]
-    return {name: [log[name] for log in logs] for name in logs[0]} | {"groups": steps}
-
-
-def completions(groups):
-    return {(*group.prompt_ids, *rollout.token_ids) for group in groups for rollout in group}
 
 
 def test_the_sample_in_the_docs_runs(tmp_path):
@@ -63,7 +25,7 @@ def test_smollm2_agrees_with_the_trainer_after_updates(tmp_path):
     trainer = small_trainer(tmp_path, max_steps=3, temperature=0.8)
     engine = use_rollout_engine(trainer, speculation="always")
     run = train(trainer)
-    assert max(run[MISMATCH]) < 1e-4 and min(run["grad_norm"]) > 0 and engine.version == 2
+    assert max(run[MISMATCH]) < 1e-4 and min(run["grad_norm"]) > 0 and engine.version == 3
     assert sum(run["rollout_engine/accepted_tokens"]) > 0
     assert min(run["sampling/importance_sampling_ratio/min"]) == pytest.approx(1, abs=1e-3)
     [first], *_ = run["groups"]
@@ -193,6 +155,7 @@ def as_a_rank(folder):
         ({"generation_kwargs": {"num_beams": 2}}, {}, "the sampling parameter 'num_beams'"),
         ({"vllm_structured_outputs_regex": "a+"}, {}, "vllm_structured_outputs_regex"),
         ({"loss_type": "bnpo"}, {"pruner": Pruner()}, "a pruner with loss_type='bnpo'"),
+        ({"generation_kwargs": {"temperature": 0.5}}, {}, "at temperature 0.5 while .* assumes 1"),
         ({}, {"lenence": 2}, "did you mean 'lenience'"),
     ],
 )

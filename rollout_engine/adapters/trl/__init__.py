@@ -1,49 +1,50 @@
-"""TRL's GRPOTrainer on the engine. See docs/trl.md."""
+"""TRL's GRPOTrainer and RLOOTrainer on the engine. See docs/trl.md.
 
+Importing this delays the start of colocated vLLM in those trainers until they first use it, so
+that one with `use_vllm=True` can be built and then handed to `use_rollout_engine`.
+"""
+
+from contextlib import suppress
 from typing import Any
 
-from rollout_engine import Pruner, RolloutEngine
-from rollout_engine.adapters.settings import refuse, require_version
+from rollout_engine import ArgumentError, Pruner, RolloutEngine
+from rollout_engine.adapters.settings import require_version
 from rollout_engine.validation import wrong_type
 
 __all__ = ["use_rollout_engine"]
+
+_VERSIONS = ("trl", "1.16", "1.21")
 
 
 def use_rollout_engine(
     trainer: Any, *, pruner: Pruner | None = None, **options: Any
 ) -> RolloutEngine:
-    """Makes a `GRPOTrainer` generate with an engine, and returns that. Call it before `train`.
+    """Makes a `GRPOTrainer` or an `RLOOTrainer` generate with an engine, and returns that.
 
-    `options` are `EngineConfig`'s, with `refresh`, `lenience` and `allow_fp8_mismatch`.
+    Call it before `train`. `options` are `EngineConfig`'s, with `refresh`, `lenience` and
+    `allow_fp8_mismatch`.
     """
-    require_version("trl", "1.16", "1.21")
-    from trl import GRPOTrainer
+    require_version(*_VERSIONS)
+    from trl import GRPOTrainer, RLOOTrainer
 
     from rollout_engine.adapters.trl.generation import Generation
     from rollout_engine.adapters.trl.pruning import PruningInTheLoss
+    from rollout_engine.adapters.trl.translation import refuse_unsupported
 
-    if not isinstance(trainer, GRPOTrainer):
-        raise wrong_type("trainer", "a GRPOTrainer", trainer)
+    if not isinstance(trainer, GRPOTrainer | RLOOTrainer):
+        raise wrong_type("trainer", "a GRPOTrainer or an RLOOTrainer", trainer)
     if not isinstance(pruner, Pruner | None):
         raise wrong_type("pruner", "a Pruner", pruner)
-    args, loss = trainer.args, trainer.loss_type
-    per_sequence = args.vllm_importance_sampling_mode.startswith("sequence")
-    refuse(
-        {
-            "a trainer that has a generation engine already; leave use_vllm off": trainer.use_vllm,
-            "rollout_func, which would bypass it": trainer.rollout_func,
-            "vllm_structured_outputs_regex": args.vllm_structured_outputs_regex,
-            "loss_type='vespo' with a vllm_importance_sampling_mode for sequences": (
-                loss == "vespo" and args.vllm_importance_sampling_correction and per_sequence
-            ),
-            f"a pruner with loss_type={loss!r}": pruner and loss in ("bnpo", "vespo"),
-            "a pruner with tools": pruner and trainer.tools,
-        }
-    )
+    refuse_unsupported(trainer, pruner)
     generation = Generation(trainer, pruner, options)
+    generation.install()
     if pruner:
         PruningInTheLoss(trainer, generation, pruner).install()
-    # TRL syncs weights, and corrects for the sampler, only on the path that it has for vLLM.
-    trainer.use_vllm, trainer.vllm_mode = True, "colocate"
-    trainer.vllm_generation, trainer._last_loaded_step = generation, -1
     return generation.engine
+
+
+with suppress(ArgumentError):  # `use_rollout_engine` reports a missing or untested TRL
+    require_version(*_VERSIONS)
+    from rollout_engine.adapters.trl.lazy_vllm import LazyVLLM
+
+    LazyVLLM.install()

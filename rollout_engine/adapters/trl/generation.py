@@ -1,87 +1,130 @@
-"""Stands in for TRL's VLLMGeneration, whose way of gathering the weights it keeps."""
+"""Stands in for TRL's VLLMGeneration, whose way of gathering sharded weights it keeps."""
 
-import inspect
 from contextlib import nullcontext
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
-from accelerate.utils import gather_object, is_peft_model
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
 from trl.generation.vllm_generation import VLLMGeneration
 
-from rollout_engine import Group, Pruner, RolloutEngine
+from rollout_engine import Group, Pruner, Rollout, RolloutEngine
 from rollout_engine.adapters.noise import NoiseLedger, digest
-from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
-from rollout_engine.training import is_converted_to_fp8
-
-_HAS_SAMPLING_MASK = "return_sampling_mask" in inspect.signature(VLLMGeneration).parameters
+from rollout_engine.adapters.settings import Settings, refuse
+from rollout_engine.adapters.trl.translation import (
+    SAMPLING_SETTINGS,
+    TRL_HAS_SAMPLING_MASK,
+    engine_settings,
+    sampling_of,
+)
+from rollout_engine.adapters.trl.weight_sync import WeightSync
 
 Wanted = dict[int, tuple[list[int], int]]  # a prompt and its count, by its place in the batch
 
 
-class Generation(VLLMGeneration):
+class Generation(VLLMGeneration, TrainerCallback):
     def __init__(self, trainer: Any, pruner: Pruner | None, options: dict[str, Any]) -> None:
-        super().__init__(trainer.model, trainer.accelerator, trainer.processing_class)
+        super().__init__(
+            trainer.model,
+            trainer.accelerator,
+            trainer.processing_class,
+            max_completion_length=trainer.max_completion_length,
+            generation_kwargs=trainer.args.generation_kwargs,
+            **{name: getattr(trainer, name) for name in SAMPLING_SETTINGS},
+        )
+        sampling_of(self, trainer)  # a refusal comes before the weights are copied
         self._trainer, self._pruner = trainer, pruner
         self._rank = self.accelerator.process_index
-        self._settings = _settings_of(trainer, options)
-        self._sampling = _sampling_of(trainer)
-        self._ledgers = {
-            "train": NoiseLedger(self._settings, self._rank),
-            "eval": NoiseLedger(Settings({}, {"seed": self._settings.config.seed}), self._rank),
-        }
-        self.engine = self._open_engine()
+        self._settings = engine_settings(trainer, options)
+        self._runs = 0  # calls of `train` that have ended
+        self._ledgers = self._new_ledgers()
+        self._weights = WeightSync(trainer, self._settings.config, self._iter_named_params)
+        self.engine: RolloutEngine = self._weights.engine
         self.groups: list[Group] = []
         """Of the last batch, from all processes, in its order."""
-        self._has_weights = True
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=self.engine.config))
-        self._rest()
+        self._tool_loop = trainer._tool_call_loop if getattr(trainer, "tools", None) else None
+        self._in_tool_loop = False
+        self._sleep(level=2)
 
     def _init_vllm(self) -> None:
         """The base's constructor calls it."""
 
+    def install(self) -> None:
+        trainer = self._trainer
+        # TRL takes a backend, and corrects for its sampler, only on the path that it has for vLLM.
+        trainer.use_vllm, trainer.vllm_mode, trainer.vllm_generation = True, "colocate", self
+        trainer._last_loaded_step = _EveryStep()
+        trainer.add_callback(self._weights)
+        trainer.add_callback(self)
+        if self._tool_loop:
+            trainer._tool_call_loop = self._run_tool_loop
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        """Another `train` counts its steps from 0 again, and must not get the same noise."""
+        self._runs += 1
+        self._ledgers = self._new_ledgers()
+
     def sync_weights(self) -> None:
-        step = self._trainer.state.global_step
-        self.engine.update_weights(self._iter_named_params(), step, staged=False)
-        self._has_weights = True
+        """Brings the engine up to date, unless it is. Every process must call it."""
+        self._weights.in_all_processes()
 
     def generate(
         self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
     ) -> tuple[Any, ...]:
         """One completion for each prompt. TRL has repeated them."""
         refuse({"images": images and any(images)})
-        if not self._has_weights:
+        sampling = sampling_of(self, self._trainer)
+        if not self._in_tool_loop:
             self.sync_weights()
         self.engine.wake()
         with profiler or nullcontext():
-            if self._trainer.tools:  # each process takes its own number of turns
-                first, groups = 0, self._run(_in_groups(prompts, num_generations))
+            if self._in_tool_loop:
+                first, groups = 0, self._run(_in_groups(prompts, num_generations), sampling)
             else:
-                first, groups = self._rank * len(prompts), self._share(prompts, num_generations)
-        self._rest()
+                first, groups = self._share(prompts, num_generations, sampling)
+        self._sleep(level=1 if self._tool_loop else 2)
         self.groups = [group for _, group in sorted(groups.items())]
         mine = [rollout for group in self.groups for rollout in group][first:][: len(prompts)]
+        masks = [list(r.sampling_mask or ()) for r in mine] if sampling["sampling_mask"] else None
         return (
             prompts,
             [rollout.token_ids for rollout in mine],
-            [[[logprob] for logprob in rollout.logprobs] for rollout in mine],
+            [[[logprob] for logprob in _as_trl_computes(rollout)] for rollout in mine],
             [[[token] for token in rollout.token_ids] for rollout in mine],
-            *[None] * _HAS_SAMPLING_MASK,
+            *([masks] if TRL_HAS_SAMPLING_MASK else []),
         )
 
-    def _share(self, prompts: list[list[int]], group_size: int) -> dict[int, Group]:
-        """TRL cuts groups at the edges of its processes. Each engine here gets whole ones."""
-        wanted = _in_groups(gather_object(prompts), group_size)
-        processes, reuses = self.accelerator.num_processes, self._settings.reuses
+    def _run_tool_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        """Each process takes its own number of turns here, so none may wait for the others."""
+        assert self._tool_loop
+        self._in_tool_loop = True
+        try:
+            return self._tool_loop(*arguments, **keywords)
+        finally:
+            self._in_tool_loop = False
+            self._sleep(level=2)
+
+    def _share(
+        self, prompts: list[list[int]], group_size: int, sampling: dict[str, Any]
+    ) -> tuple[int, dict[int, Group]]:
+        """TRL cuts groups at the edges of its processes. Each engine here gets whole ones.
+
+        Returns where this process's rollouts start, and the groups of all.
+        """
+        parts = gather_object([prompts])
+        wanted = _in_groups([prompt for part in parts for prompt in part], group_size)
         mine = {
             place: (prompt, n)
             for place, (prompt, n) in wanted.items()
-            if (digest(prompt) if reuses else place) % processes == self._rank
+            if (digest(prompt) if self._settings.reuses else place) % len(parts) == self._rank
         }
-        return dict(gather_object(list(self._run(mine).items())))
+        groups = dict(gather_object(list(self._run(mine, sampling).items())))
+        return sum(map(len, parts[: self._rank])), groups
 
-    def _run(self, wanted: Wanted) -> dict[int, Group]:
-        engine, mode = self.engine, "train" if self.model.training else "eval"
+    def _run(self, wanted: Wanted, sampling: dict[str, Any]) -> dict[int, Group]:
+        engine, mode = self.engine, "train" if self._trainer.model.training else "eval"
         ledger, pruner = self._ledgers[mode], self._pruner if mode == "train" else None
         before, places, groups = engine.stats(), {}, []
         try:
@@ -89,7 +132,11 @@ class Generation(VLLMGeneration):
                 noise = ledger.keywords(
                     ledger.take(digest(prompt), n, engine.version, group_size=1)
                 )
-                places[engine.submit(prompt, n=n, pruner=pruner, **noise, **self._sampling)] = place
+                # The base's method, since the weights have been checked for this batch.
+                ticket = RolloutEngine.submit(
+                    engine, prompt, n=n, pruner=pruner, **noise, **sampling
+                )
+                places[ticket] = place
             while engine.busy:
                 groups += [group for group in engine.step() if group.ticket in places]
         finally:
@@ -104,52 +151,31 @@ class Generation(VLLMGeneration):
             self._trainer._metrics[mode][f"rollout_engine/{name}"].append(count)
         return {places[group.ticket or 0]: group for group in groups}
 
-    def _rest(self) -> None:
+    def _new_ledgers(self) -> dict[str, NoiseLedger]:
+        """Every run, mode and process has a stream of noise of its own."""
+        processes = self.accelerator.num_processes
+        stream = 2 * self._runs * processes + self._rank
+        without_reuse = Settings({}, {"seed": self._settings.config.seed})
+        return {
+            "train": NoiseLedger(self._settings, stream),
+            "eval": NoiseLedger(without_reuse, stream + processes),
+        }
+
+    def _sleep(self, level: int) -> None:
         if self._trainer.args.vllm_enable_sleep_mode:
-            self._has_weights = bool(self._trainer.tools)  # a sync needs every process
-            self.engine.sleep(level=1 if self._has_weights else 2)
-
-    def _open_engine(self) -> RolloutEngine:
-        model, options = self.model, self._settings.engine_options
-        if self._dist.is_fsdp or self._dist.is_zero3:  # this process lacks the whole model
-            revision = (self._trainer.args.model_init_kwargs or {}).get("revision")
-            return RolloutEngine.from_pretrained(model.name_or_path, revision=revision, **options)
-        if not is_peft_model(model):
-            return RolloutEngine.from_model(model, self._trainer._tokenizer, **options)
-        model.merge_adapter()  # as for each sync, so that every kind of adapter works
-        try:
-            return RolloutEngine.from_model(model, self._trainer._tokenizer, **options)
-        finally:
-            model.unmerge_adapter()
+            self.engine.sleep(level)
 
 
-def _settings_of(trainer: Any, options: dict[str, Any]) -> Settings:
-    args, converted = trainer.args, is_converted_to_fp8(trainer.model)
-    computed_in = "bfloat16" if args.bf16 else "float16" if args.fp16 else trainer.model.dtype
-    device = trainer.accelerator.device
-    settings = Settings(
-        options,
-        {
-            "device": device if device.type == "cuda" else "cpu",
-            "dtype": "fp8" if converted else computed_in,
-            "device_fraction": args.vllm_gpu_memory_utilization,
-            "max_model_len": args.vllm_max_model_length,
-            "tensor_parallel_size": args.vllm_tensor_parallel_size,
-            "seed": args.seed,
-        },
-    )
-    settings.check_fp8(converted, "Call convert_to_fp8(trainer.model) first")
-    sharded = settings.config.tensor_parallel_size > 1
-    refuse({"tensor parallelism under several TRL processes": sharded and args.world_size > 1})
-    return settings
+class _EveryStep:
+    """Equals any step, so TRL leaves syncing to `generate`, which notices more than a new step."""
+
+    def __eq__(self, step: object) -> bool:
+        return True
 
 
-def _sampling_of(trainer: Any) -> dict[str, Any]:
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    params = {name: getattr(trainer, name) for name in names}
-    params["max_new_tokens"] = trainer.max_completion_length
-    params["stop_token_ids"] = [token for token in trainer.eos_token_ids if token is not None]
-    return sampling_keywords(params | (trainer.args.generation_kwargs or {}))
+def _as_trl_computes(rollout: Rollout) -> list[float]:
+    """TRL divides its own probabilities by these, and it applies only temperature and the mask."""
+    return rollout.tempered_logprobs if rollout.sampling_mask is None else rollout.logprobs
 
 
 def _in_groups(prompts: list[list[int]], size: int) -> Wanted:

@@ -1,0 +1,129 @@
+"""Keeps an engine's weights equal to the trainer's, whenever and however those change."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+from accelerate.utils import gather_object, is_peft_model
+from torch import Tensor
+from transformers import TrainerCallback
+from trl.distributed import DistributedBackend
+from trl.extras.profiling import profiling_context
+
+from rollout_engine import EngineConfig, EngineStateError, RolloutEngine
+from rollout_engine.adapters.trl.fingerprint import fingerprint
+from rollout_engine.models.checkpoint import Checkpoint
+from rollout_engine.models.pretrained import open_pretrained
+
+
+class WeightSync(TrainerCallback):
+    """Owns the engine. `gather` is TRL's walk over the whole weights of a sharded model."""
+
+    def __init__(
+        self, trainer: Any, config: EngineConfig, gather: Callable[[], Iterator[tuple[str, Tensor]]]
+    ) -> None:
+        backend = DistributedBackend(trainer.accelerator)
+        self._trainer, self._gather = trainer, gather
+        self._sharded = backend.is_fsdp or backend.is_zero3
+        self.engine = self._open_engine(config)
+        self.engine.weight_sync = weakref.ref(self)
+        self._updates = 0  # the engine's count after our last; another means the user made one
+        self._fingerprint = None if self._sharded else self._take_fingerprint()
+
+    def in_all_processes(self) -> None:
+        """Every process calls it. All update if any is stale, since gathering is collective."""
+        engine = self.engine
+        stale = (
+            engine.asleep
+            or engine.version != self._trainer.state.global_step
+            or engine.stats().weight_updates != self._updates
+            or self._model_has_changed()
+        )
+        if any(gather_object([stale])):
+            self._update()
+
+    def in_this_process(self) -> None:
+        """For a call that the user makes on the engine, which other processes know nothing of."""
+        if not self._model_has_changed():
+            return
+        if self._sharded:
+            raise EngineStateError(
+                "the engine lacks the sharded model's current weights: call "
+                "trainer.vllm_generation.sync_weights() in every process first"
+            )
+        self._update()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        """Comes after `load_best_model_at_end`."""
+        self.in_all_processes()
+
+    def _model_has_changed(self) -> bool:
+        return self._fingerprint is None or self._fingerprint != self._take_fingerprint()
+
+    def _take_fingerprint(self) -> object:
+        model = self._trainer.model
+        if self._sharded:  # FSDP2 can leave modules gathered after a pass without gradients
+            for module in model.modules():
+                if hasattr(module, "reshard"):
+                    module.reshard()
+        return fingerprint(model)
+
+    def _update(self) -> None:
+        model, self._fingerprint = self._trainer.model, None
+        # The engine reads plain LoRA without touching the model, whereas TRL 1.16 merges and
+        # unmerges it, which leaves rounding errors in the frozen weights.
+        source = self._gather() if self._sharded or _needs_merging(model) else model
+        with profiling_context(self._trainer, "sync_weights"):
+            self.engine.update_weights(source, self._trainer.state.global_step, staged=False)
+        self._updates = self.engine.stats().weight_updates
+        self._fingerprint = self._take_fingerprint()
+
+    def _open_engine(self, config: EngineConfig) -> "SyncedEngine":
+        model, tokenizer = self._trainer.model, self._trainer._tokenizer
+        if self._sharded:  # this process lacks the whole model, so the first sync brings it
+            revision = (self._trainer.args.model_init_kwargs or {}).get("revision")
+            stored = open_pretrained(model.name_or_path, revision)
+            return SyncedEngine(replace(stored, config=model.config, tokenizer=tokenizer), config)
+        if not _needs_merging(model):
+            return SyncedEngine(Checkpoint.from_model(model, tokenizer), config)
+        model.merge_adapter()
+        try:
+            return SyncedEngine(Checkpoint.from_model(model, tokenizer), config)
+        finally:
+            model.unmerge_adapter()
+
+
+def _needs_merging(model: Any) -> bool:
+    """Whether it has adapters other than plain LoRA, such as DoRA, which only PEFT can apply."""
+    if not is_peft_model(model):
+        return False
+    plain = all(c.peft_type == "LORA" and not c.lora_bias for c in model.peft_config.values())
+    return not plain or any(getattr(layer, "lora_variant", None) for layer in model.modules())
+
+
+def _synced(method: Callable[..., Any]) -> Any:
+    @wraps(method)
+    def call(engine: "SyncedEngine", /, *arguments: Any, **keywords: Any) -> Any:
+        # Groups that are submitted one after another share the first one's check.
+        follows_others = engine.busy and method.__name__.startswith("submit")
+        if (sync := engine.weight_sync()) and not (follows_others or engine.asleep):
+            sync.in_this_process()
+        return method(engine, *arguments, **keywords)
+
+    return call
+
+
+class SyncedEngine(RolloutEngine):
+    """Catches up with the trainer's model before a call, for as long as the trainer exists."""
+
+    weight_sync: Callable[[], WeightSync | None]
+
+    generate_groups = _synced(RolloutEngine.generate_groups)
+    generate_hogwild = _synced(RolloutEngine.generate_hogwild)
+    generate_episodes = _synced(RolloutEngine.generate_episodes)
+    submit = _synced(RolloutEngine.submit)
+    submit_hogwild = _synced(RolloutEngine.submit_hogwild)
+    collect = _synced(RolloutEngine.collect)
+    score_batch = _synced(RolloutEngine.score_batch)
