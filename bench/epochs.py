@@ -89,7 +89,7 @@ def measure(learning_rate: float, **reuse: Any) -> None:
         groups = steps.call([p.prompt for p in problems], epoch > 0, **keywords)
         rewards = grpo.rewards_of(problems, groups)
         epoch_rewards[epoch] += rewards.mean().item() / EPOCH_STEPS
-        grpo.learn(model, optimizer, groups, rewards, settings.temperature)
+        grpo.learn(model, optimizer, groups, rewards)
         for engine in (ours, plain):
             engine.update_weights(model)
     print(f"  training steps: {steps}\n  tail: {tails}")

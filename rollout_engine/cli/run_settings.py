@@ -88,7 +88,7 @@ def _as_flags(values: dict[str, Any]) -> Settings:
 
 def _model_digest(model: str) -> str:
     """Of the files and not the name, since a trainer may save new weights in the same folder."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     config = cached_file(os.path.expanduser(model), "config.json", local_files_only=True)
     folder = Path(str(config)).parent

@@ -25,6 +25,7 @@ def start_ray(address: str | None = None, **options: Any) -> Any:
 
     # Ray takes any /dev/accel or /dev/vfio for a TPU, and asks Google's metadata server about it.
     options["resources"] = {"TPU": 0} | (options.get("resources") or {})
+    options["include_dashboard"] = False
     with (
         _environment(_LOCAL_ENVIRONMENT, also_restored=["PYTHONBREAKPOINT"]),  # Ray sets that
         _temporary_token(),
@@ -35,7 +36,7 @@ def start_ray(address: str | None = None, **options: Any) -> Any:
         # the process when it fails to start, and this is the result that it gets then.
         patch.object(services, "start_api_server", return_value=(None, None)),
     ):
-        return ray.init(**options | {"address": "local", "include_dashboard": False})
+        return ray.init(address="local", **options)
 
 
 def _names_a_cluster(address: str | None) -> bool:

@@ -1,7 +1,7 @@
 """The keywords that go to a chat template, checked when they are made."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout_engine.validation import Checked, boolean, items, wrong_type
@@ -26,7 +26,7 @@ class ChatOptions(Checked):
         """What one prompt says goes before what its call says, variable by variable."""
         variables = {**(self.chat_template_kwargs or {}), **(own.chat_template_kwargs or {})}
         given = {name: value for name, value in vars(own).items() if value is not None}
-        return ChatOptions(**vars(self) | given | {"chat_template_kwargs": variables})
+        return replace(replace(self, **given), chat_template_kwargs=variables)
 
     def in_effect(self) -> list[str]:
         """The names of those that ask for something."""

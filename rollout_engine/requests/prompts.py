@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -114,7 +115,7 @@ class PromptEncoder:
             tools, guessed = restored_tools(keywords["tools"])
         if guessed:
             self._warn_of_guess()
-        return ChatOptions(**vars(options) | {"tools": tools})
+        return replace(options, tools=tools)
 
     def _encode_chat(self, given: list[Any], options: ChatOptions, instruction: str) -> list[int]:
         _tokenizer(self._vocabulary)
