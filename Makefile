@@ -67,7 +67,7 @@ test-trl: build/envs/trl/.engine build/trl-$(NEWEST_TRL)
 	PYTHONPATH=$(CURDIR)/$(lastword $^) $(<D)/bin/pytest -q tests/trainers/test_trl*.py
 
 test-verl test-openrlhf: test-%: build/envs/%/.engine smollm2
-	$(ON_RAY) $(<D)/bin/pytest -q tests/trainers/test_$*.py
+	$(ON_RAY) $(<D)/bin/pytest -q tests/trainers/test_$**.py
 
 # Ray's tests have no network.
 smollm2: .venv/.engine

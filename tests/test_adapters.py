@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,73 +14,99 @@ from rollout_engine import ArgumentError, RolloutEngine
 from rollout_engine.adapters import buckets
 from rollout_engine.adapters.noise import NoiseLedger, digest
 from rollout_engine.adapters.openrlhf.launcher import split_arguments
+from rollout_engine.adapters.samples import SampleNumbering
 from rollout_engine.adapters.server import Server
 from rollout_engine.adapters.settings import Settings, sampling_keywords
 
 PROMPT = random_ids(40)
 
 
-def serve(model, rank=0, **options):
-    settings = Settings(options, {"seed": 1})
-    return Server(RolloutEngine.from_model(model, **settings.engine_options), settings, rank)
+def serve(model, **options):
+    return Server(RolloutEngine.from_model(model, **options))
 
 
-async def ask(server, n, tokens=PROMPT, new=12):
-    return await asyncio.gather(
-        *(server.sample(tokens, {"max_new_tokens": new}, n) for _ in range(n))
-    )
+def number(n, step=0, rank=0, alike=True, **options):
+    samples = SampleNumbering(Settings(options, {"seed": 1}), rank).take("", n, step, alike=alike)
+    return [replace(sample, prompt_length=len(PROMPT)) for sample in samples]
+
+
+def exactly(tokens):
+    return {"max_new_tokens": tokens, "ignore_eos": True}
+
+
+async def ask(server, samples, new=12):
+    return await asyncio.gather(*(server.sample(PROMPT, exactly(new), s) for s in samples))
+
+
+async def generated(server, tokens):
+    while (await server.stats())["generated_tokens"] < tokens:
+        await asyncio.sleep(0)
 
 
 def texts(rollouts):
     return {tuple(rollout.token_ids) for rollout in rollouts}
 
 
-def test_siblings_are_one_group_and_no_two_requests_or_ranks_share_noise(model):
-    async def main():
-        first, second = serve(model), serve(model, rank=1)
-        rollouts = await ask(first, 4)
-        stats = await first.stats()
-        assert stats["groups"] == 1 and stats["prefill_tokens"] == len(PROMPT)
-        assert texts(await ask(serve(model), 4)) == texts(rollouts)
-        return rollouts + await ask(first, 4) + await ask(second, 4)
-
-    assert len(texts(asyncio.run(main()))) == 12
-
-
-def test_siblings_that_come_late_get_the_same_rollouts(model):
+def test_siblings_are_one_group_whenever_and_in_whatever_order_they_come(model):
     async def main():
         server = serve(model)
-        late = [await server.sample(PROMPT, {"max_new_tokens": 12}, 3) for _ in range(3)]
-        assert late == await ask(serve(model), 3)
+        late = [(await ask(server, [sample]))[0] for sample in reversed(number(4))]
+        stats = await server.stats()
+        assert (stats["groups"], stats["prefill_tokens"]) == (1, len(PROMPT))
+        assert late[::-1] == await ask(serve(model), number(4))
+        assert texts(late) == texts(await ask(serve(model), number(4, alike=False)))
 
     asyncio.run(main())
 
 
-def test_an_aborted_request_goes_on_with_its_own_bits(model):
+def test_no_two_samples_steps_or_ranks_share_noise(model):
+    numbering = SampleNumbering(Settings({}, {"seed": 1}))
+    samples = [*numbering.take("", 2, 0), *numbering.take("", 2, 0), *numbering.take("", 2, 1)]
+    samples += numbering.take("", 2, 1, validation=True) + number(2, rank=1) + number(2, step=2)
+    assert len(texts(asyncio.run(ask(serve(model), samples)))) == 12
+
+
+def test_an_aborted_request_goes_on_with_its_own_bits_on_any_server(model):
     async def main():
-        server = serve(model, speculation="off")
-        running = asyncio.create_task(ask(server, 3, new=200))
-        while (await server.stats())["generated_tokens"] < 6:
-            await asyncio.sleep(0)
+        server, other = serve(model, speculation="off"), serve(model)
+        running = asyncio.create_task(ask(server, number(3), new=200))
+        await generated(server, 6)
         await server.abort()
         starts = await running
         assert {rollout.finish_reason for rollout in starts} == {"aborted"}
         await server.sleep(level=1)
         rests = asyncio.gather(
             *(
-                server.sample(PROMPT + r.token_ids, {"max_new_tokens": 200 - len(r.token_ids)}, 3)
-                for r in starts
+                to.sample(PROMPT + r.token_ids, exactly(200 - len(r.token_ids)), sample)
+                for to, r, sample in zip((server, server, other), starts, number(3), strict=True)
             )
         )
         await server.wake()
         await asyncio.sleep(0.1)
         assert not rests.done()  # it is still paused
-        server.resume()
-        whole = await ask(serve(model), 3, new=200)
+        await server.resume()
+        whole = await ask(serve(model), number(3), new=200)
         for start, rest, expected in zip(starts, await rests, whole, strict=True):
             assert start.token_ids + rest.token_ids == expected.token_ids
             assert start.logprobs + rest.logprobs == expected.logprobs
-        assert (await server.stats())["resumed_rollouts"] == 3
+        stats = await server.stats()
+        assert (stats["resumed_rollouts"], stats["rollouts"]) == (2, 5)
+
+    asyncio.run(main())
+
+
+def test_a_pause_freezes_running_requests(model):
+    async def main():
+        server = serve(model, speculation="off")
+        running = asyncio.create_task(ask(server, number(1), new=200))
+        await generated(server, 2)
+        await server.pause()
+        drawn = (await server.stats())["generated_tokens"]
+        for _ in range(8):  # each of these lets the engine's thread take a step, if it wants to
+            await server.engine.wake()
+        await server.add_weights(model.named_parameters(), last=True)
+        await server.resume()
+        assert (await running)[0].versions == [0] * drawn + [1] * (200 - drawn)
 
     asyncio.run(main())
 
@@ -87,14 +114,14 @@ def test_an_aborted_request_goes_on_with_its_own_bits(model):
 def test_a_rejecting_abort_returns_the_requests_that_wait(model):
     async def main():
         server = serve(model)
-        server.pause()
-        waiting = asyncio.create_task(ask(server, 2))
+        await server.pause()
+        waiting = asyncio.create_task(ask(server, number(2)))
         await asyncio.sleep(0.1)
         await server.abort(reject=True)
-        rejected = await asyncio.wait_for(waiting, 5) + await ask(server, 1)
+        rejected = await asyncio.wait_for(waiting, 5) + await ask(server, number(1))
         assert [(r.finish_reason, r.token_ids) for r in rejected] == [("aborted", [])] * 3
-        server.resume()
-        assert await ask(server, 2) == await ask(serve(model), 2)
+        await server.resume()
+        assert await ask(server, number(2)) == await ask(serve(model), number(2))
 
     asyncio.run(main())
 
@@ -113,10 +140,10 @@ def test_a_trainers_share_of_the_device_includes_the_weights(model, monkeypatch)
 @pytest.mark.parametrize(("options", "distinct"), [({}, 8), ({"refresh": 0}, 4)])
 def test_a_prompt_keeps_its_noise_across_updates_only_if_asked(model, options, distinct):
     async def main():
-        server = serve(model, **options)
-        before = await ask(server, 4)
+        server, numbering = serve(model), SampleNumbering(Settings(options, {}))
+        before = await ask(server, numbering.take("", 4, 0))
         await server.add_weights(model.named_parameters(), last=True)
-        return before + await ask(server, 4)
+        return before + await ask(server, numbering.take("", 4, 1))
 
     assert len(texts(asyncio.run(main()))) == distinct
 
@@ -177,7 +204,7 @@ def test_vllms_names_are_translated_or_refused():
 def test_openrlhfs_flags_pass_through_and_ours_do_not():
     ours = ["--rollout_engine.lenience", "1.65", "--rollout_engine.speculation=always"]
     options, rest = split_arguments(["--train.seed", "3", *ours, "--ds.param_dtype", "fp16"])
-    assert options == {"lenience": 1.65, "speculation": "always", "dtype": "float16"}
+    assert options == {"lenience": 1.65, "speculation": "always"}
     assert rest == ["--train.seed", "3", "--ds.param_dtype", "fp16"]
     with pytest.raises(ArgumentError, match="allow_fp8_mismatch"):
         split_arguments(["--rollout_engine.dtype", "fp8"])

@@ -10,8 +10,8 @@ from tiny import make_model, random_ids, without_versions
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rollout_engine import EngineStateError, RolloutEngine
+from rollout_engine.adapters.samples import Sample
 from rollout_engine.adapters.server import Server
-from rollout_engine.adapters.settings import Settings
 from rollout_engine.distributed import weight_transfer
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.distributed.rank_process import Channel
@@ -24,6 +24,7 @@ from rollout_engine.models.tensors import same_values
 
 CPU = torch.device("cpu")
 PROMPT = random_ids(20)
+SAMPLE = Sample(seed=1, epoch=0, index=0, refresh=0, lenience=None)
 SMALL_BUCKET = 8192  # less than an embedding
 
 
@@ -196,15 +197,18 @@ def test_a_server_stages_weights_only_while_requests_are_meant_to_go_on(models, 
 
     async def main():
         engine = RolloutEngine.from_model(models[0], speculation="off")
-        server = Server(engine, Settings({}, {"seed": 1}), rank=0)
-        ask = lambda new: asyncio.create_task(server.sample(PROMPT, {"max_new_tokens": new}, 1))  # noqa: E731
+        server = Server(engine)
+
+        def ask(new):
+            return asyncio.create_task(server.sample(PROMPT, {"max_new_tokens": new}, SAMPLE))
+
         running = [] if situation == "idle" else [ask(200)]
         await asyncio.sleep(0)
         if situation == "paused":
-            server.pause()
+            await server.pause()
         await server.add_weights([first], last=False)
         in_place = engine._state.writer is not None
-        server.resume()
+        await server.resume()
         late = ask(2)
         await asyncio.wait([late], timeout=0.1 if in_place else None)
         await server.add_weights(rest, last=True)
@@ -216,10 +220,10 @@ def test_a_server_stages_weights_only_while_requests_are_meant_to_go_on(models, 
 
 def test_requests_do_not_wait_for_a_servers_update_that_has_failed(models):
     async def main():
-        server = Server(RolloutEngine.from_model(models[0]), Settings({}, {"seed": 1}), rank=0)
+        server = Server(RolloutEngine.from_model(models[0]))
         with pytest.raises(ValueError, match="unknown"):
             await server.add_weights([("extra", torch.ones(1))], last=False)
         with pytest.raises(EngineStateError, match="did not complete"):
-            await asyncio.wait_for(server.sample(PROMPT, {"max_new_tokens": 1}, 1), 60)
+            await asyncio.wait_for(server.sample(PROMPT, {"max_new_tokens": 1}, SAMPLE), 60)
 
     asyncio.run(main())

@@ -7,11 +7,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import ray
 import sums
 import torch
 from datasets import Dataset
 from huggingface_hub import snapshot_download
+
+from rollout_engine.distributed.ray_cluster import start_ray
 
 GRPO = """
     actor_rollout_ref.rollout.name=rollout_engine
@@ -36,7 +37,6 @@ GRPO = """
 """
 ON_A_CPU = """
     trainer.device=cpu
-    actor_rollout_ref.rollout.dtype=float32
     +actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype=fp32
     actor_rollout_ref.actor.use_torch_compile=False
     actor_rollout_ref.actor.fsdp_config.use_torch_compile=False
@@ -63,8 +63,8 @@ def main(overrides: list[str]) -> None:
         os.environ["VERL_PLATFORM"] = "cpu"
         settings += ON_A_CPU.split()
         resources = {"num_cpus": 32, "num_gpus": 4}  # only what verl's actors reserve
-    os.environ.update(TRANSFER_QUEUE_ENABLE="1", RAY_USAGE_STATS_ENABLED="0")
-    ray.init(address="local", include_dashboard=False, **resources)
+    os.environ["TRANSFER_QUEUE_ENABLE"] = "1"
+    start_ray("local", **resources)  # or verl starts one, which probes the clouds' metadata servers
     with tempfile.TemporaryDirectory() as folder:
         write_data(data := Path(folder, "sums.parquet"))
         model = snapshot_download(sums.MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])

@@ -1,84 +1,62 @@
-"""Takes samples one request at a time, as verl and OpenRLHF send them, and runs them as groups."""
+"""Takes samples one request at a time, as verl and OpenRLHF send them."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from itertools import groupby
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
 from rollout_engine import AsyncRolloutEngine, AsyncWeightUpdate, Rollout, RolloutEngine
-from rollout_engine.adapters.noise import Noise, NoiseLedger, digest
-from rollout_engine.adapters.settings import Settings
-
-_SIBLING_SECONDS = 0.05  # that a request waits for the rest of its group
-_MOST_INTERRUPTED = 1 << 18  # a trainer may never ask for the rest of them
-
-
-class _Origin(NamedTuple):
-    """Of one sample. A request's tokens beyond `prompt_length` were drawn before an abort."""
-
-    prompt_length: int
-    noise: Noise
-    version: int  # of the weights when it was last asked for
+from rollout_engine.adapters.noise import digest
+from rollout_engine.adapters.samples import Sample
 
 
 @dataclass
-class _Siblings:
-    count: int = 0
-    complete: asyncio.Event = field(default_factory=asyncio.Event)
-    rollouts: "asyncio.Task[list[Rollout]]" = field(init=False)
+class _Group:
+    rollouts: "asyncio.Task[list[Rollout]]"
+    unclaimed: set[int]  # the indices whose requests have yet to arrive
 
 
 class Server:
     """New requests wait while it is paused or asleep, or weights are written in place."""
 
-    def __init__(self, engine: RolloutEngine, settings: Settings, rank: int) -> None:
+    def __init__(self, engine: RolloutEngine) -> None:
         self.engine = AsyncRolloutEngine(engine)
         self.unfinished = 0
-        self._ledger = NoiseLedger(settings, rank)
-        self._gathering: dict[tuple[int, str], _Siblings] = {}
-        self._interrupted: dict[int, list[_Origin]] = {}  # by the tokens so far
+        self._groups: dict[tuple[Sample, int, str], _Group] = {}
         self._holds: set[str] = set()
         self._changed = asyncio.Event()
         self._rejecting = False
         self._update: AsyncWeightUpdate | None = None
         self._counts = Counter(groups=0, rollouts=0, reused_tokens=0, resumed_rollouts=0)
 
-    async def sample(self, tokens: list[int], sampling: dict[str, Any], group_size: int) -> Rollout:
-        """Requests with the same tokens and keywords that come together are siblings."""
-        key = digest(tokens), repr(sorted(sampling.items()))
-
-        async def gather_and_run(siblings: _Siblings) -> list[Rollout]:
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(siblings.complete.wait(), _SIBLING_SECONDS)
-            admitted = await self._admitted()
-            del self._gathering[key]
-            if not admitted:
-                return _rejected(siblings.count)
-            runs = _runs(self._origins(tokens, siblings.count, group_size))
-            groups = await asyncio.gather(*(self._run(tokens, sampling, *run) for run in runs))
-            return [rollout for group in groups for rollout in group]
-
-        if (siblings := self._gathering.get(key)) is None:
-            siblings = self._gathering[key] = _Siblings()
-            siblings.rollouts = asyncio.create_task(gather_and_run(siblings))
-        place, siblings.count = siblings.count, siblings.count + 1
-        if siblings.count == group_size:
-            siblings.complete.set()
+    async def sample(self, tokens: list[int], sampling: dict[str, Any], sample: Sample) -> Rollout:
+        """The first sibling to arrive starts the whole group, so that none waits for another."""
+        if len(tokens) > (sample.prompt_length or len(tokens)):
+            sample = replace(sample, siblings=None)  # it was aborted, and the tokens are its own
+        key = sample.group, digest(tokens), repr(sorted(sampling.items()))
+        group = self._groups.get(key)
+        if group is None or sample.index not in group.unclaimed:
+            rollouts = asyncio.create_task(self._run(tokens, sampling, sample))
+            group = self._groups[key] = _Group(rollouts, set(sample.indices))
+        group.unclaimed.remove(sample.index)
+        if not group.unclaimed:
+            del self._groups[key]
         self.unfinished += 1
         try:
-            return (await asyncio.shield(siblings.rollouts))[place]
+            return (await asyncio.shield(group.rollouts))[sample.indices.index(sample.index)]
         finally:
             self.unfinished -= 1
 
-    def pause(self) -> None:
+    async def pause(self) -> None:
+        """Running requests freeze too, and keep their tokens."""
         self._holds.add("paused")
+        await self.engine.pause()
 
-    def resume(self) -> None:
+    async def resume(self) -> None:
+        await self.engine.resume()
         self._rejecting = False
         self._release("paused")
 
@@ -87,9 +65,9 @@ class Server:
 
         With `reject`, those that wait or come later return at once, to be sent elsewhere.
         """
-        self.pause()
         self._rejecting = reject
         self._changed.set()
+        await self.pause()
         await self.engine.abort_all()
 
     async def sleep(self, level: int) -> None:
@@ -111,6 +89,7 @@ class Server:
                 await update.add(name, tensor)
             if last:
                 await update.commit()
+                self._groups.clear()  # a late sibling must not get the old weights' tokens
             else:
                 self._update = update
         finally:
@@ -123,50 +102,29 @@ class Server:
         return {"version": self.engine.version, **self._counts, **asdict(await self.engine.stats())}
 
     async def _begin_update(self, version: int | None) -> AsyncWeightUpdate:
-        """In place, so that it stays on the device, unless requests are meant to go on meanwhile.
-
-        Those of a paused server stand still from the first tensor until the commit.
-        """
+        """In place, so that it stays on the device, unless requests are to go on meanwhile."""
         staged = self.unfinished > 0 and not self._holds
         if not staged:
             self._holds.add("updating")
         return await self.engine.begin_update(version, staged=staged)
 
-    def _origins(self, tokens: list[int], count: int, group_size: int) -> list[_Origin]:
-        key, version = digest(tokens), self.engine.version
-        # One without tokens that was not sent again soon must not pass for the next epoch's.
-        waiting = sorted(
-            origin
-            for origin in self._interrupted.pop(key, ())
-            if origin.prompt_length < len(tokens) or origin.version + 1 >= version
-        )
-        origins = waiting[:count]
-        if waiting[count:]:
-            self._interrupted[key] = waiting[count:]
-        self._counts["resumed_rollouts"] += sum(o.prompt_length < len(tokens) for o in origins)
-        for _ in range(count - len(origins)):
-            noise = self._ledger.take(key, 1, version, group_size)
-            origins.append(_Origin(len(tokens), noise, version))
-        return origins
-
     async def _run(
-        self, tokens: list[int], sampling: dict[str, Any], first: _Origin, n: int
+        self, tokens: list[int], sampling: dict[str, Any], sample: Sample
     ) -> list[Rollout]:
-        prompt, prefix = tokens[: first.prompt_length], tokens[first.prompt_length :]
-        keywords: dict[str, Any] = {"n": n, "prefix": prefix}
-        keywords |= sampling | self._ledger.keywords(first.noise)
+        prompt = tokens[: sample.prompt_length]
+        prefix = tokens[len(prompt) :]
+        keywords = sampling | sample.keywords()
         if keywords.get("max_new_tokens"):
             keywords["max_new_tokens"] += len(prefix)
         if not await self._admitted():
-            return _rejected(n)
-        group = await self.engine.generate_group(prompt, **keywords)
-        self._counts.update(groups=1, rollouts=n, reused_tokens=sum(r.reused_tokens for r in group))
-        for rollout in (r for r in group if r.finish_reason == "aborted" and not self._rejecting):
-            noise = first.noise._replace(first_index=rollout.index)
-            origin = _Origin(first.prompt_length, noise, self.engine.version)
-            self._interrupted.setdefault(digest(tokens + rollout.token_ids), []).append(origin)
-            if len(self._interrupted) > _MOST_INTERRUPTED:
-                del self._interrupted[next(iter(self._interrupted))]
+            return _rejected(len(sample.indices))
+        group = await self.engine.generate_group(prompt, prefix=prefix, **keywords)
+        self._counts.update(
+            groups=1,
+            rollouts=len(group),
+            reused_tokens=sum(rollout.reused_tokens for rollout in group),
+            resumed_rollouts=bool(prefix),
+        )
         return group.rollouts
 
     def _release(self, reason: str) -> None:
@@ -184,15 +142,3 @@ def _rejected(count: int) -> list[Rollout]:
     lists = ("token_ids", "logprobs", "raw_logprobs", "tempered_logprobs", "versions")
     nothing: dict[str, Any] = {name: [] for name in lists}
     return [Rollout(**nothing, text="", finish_reason="aborted", index=0)] * count
-
-
-def _runs(origins: list[_Origin]) -> Iterator[tuple[_Origin, int]]:
-    """The first and the length of each run of consecutive indices, which is one group."""
-
-    def start_of_run(numbered: tuple[int, _Origin]) -> tuple[int, ...]:
-        place, (prompt_length, noise, _) = numbered
-        return prompt_length, noise.seed, noise.epoch, noise.first_index - place
-
-    for _, numbered in groupby(enumerate(origins), start_of_run):
-        run = [origin for _, origin in numbered]
-        yield run[0], len(run)

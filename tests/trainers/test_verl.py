@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from isolation import require_isolation
 
 require_isolation()
@@ -85,31 +84,3 @@ def test_fp8_on_both_sides(tmp_path):
         "trainer.total_training_steps=2",
     )
     assert all(1e-4 < step["training/rollout_probs_diff_mean"] < 0.05 for step in steps)
-
-
-@pytest.mark.parametrize(
-    ("rollout", "model", "message"),
-    [
-        ({"quantization": "fp8"}, {}, "the trainer's model is not converted"),
-        ({"quantization": "torchao"}, {}, "rollout.quantization=torchao"),
-        ({"data_parallel_size": 2}, {"lora_rank": 8}, "LoRA without .*; rollout.data_parallel"),
-        ({}, {"override_config": {"rope_theta": 1}}, "model.override_config.rope_theta"),
-        ({"engine_kwargs": {"rollout_engine": {"lenence": 2}}}, {}, "did you mean 'lenience'"),
-    ],
-)
-def test_refusals(rollout, model, message):
-    from huggingface_hub import snapshot_download
-    from sums import MODEL
-    from verl.workers.config import HFModelConfig, RolloutConfig
-    from verl.workers.rollout.replica import get_rollout_replica_class
-
-    from rollout_engine import RolloutEngineError
-
-    path = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    with pytest.raises(RolloutEngineError, match=message):
-        get_rollout_replica_class("rollout_engine")(
-            0,
-            RolloutConfig(name="rollout_engine", tensor_model_parallel_size=1, **rollout),
-            HFModelConfig(path=path, **model),
-            gpus_per_node=2,
-        )

@@ -16,6 +16,8 @@ from rollout_engine import Rollout, RolloutEngine
 from rollout_engine.adapters.buckets import opened_on_gpu
 from rollout_engine.adapters.noise import digest
 from rollout_engine.adapters.openrlhf.stand_in import PyNcclCommunicator, StatelessProcessGroup
+from rollout_engine.adapters.openrlhf.training_run import TrainingRun
+from rollout_engine.adapters.samples import Sample, SampleNumbering, drawing, next_turn
 from rollout_engine.adapters.server import Server
 from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
 
@@ -27,16 +29,17 @@ class RolloutActor:
         self, rank: int, gpus: list[Any] | None, agent_func_path: str | None, remote_rm_url: Any
     ) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus or ray.get_gpu_ids()))
-        self._rank, self._group_size = rank, 1
+        self._rank, self._single_turn = rank, not agent_func_path
         self._peers: list[Any] = []
         if agent_func_path:
             self._executor = _load_agent_executor(agent_func_path)
         else:
             self._executor = SingleTurnAgentExecutor(remote_rm_url)
 
-    async def load(self, pretrain: str, settings: Settings) -> None:
+    async def load(self, pretrain: str, settings: Settings, run: TrainingRun) -> None:
         self._engine = RolloutEngine.from_pretrained(pretrain, **settings.engine_options)
-        self._server = Server(self._engine, settings, self._rank)
+        self._server = Server(self._engine)
+        self._run, self._numbering = run, SampleNumbering(settings, self._rank)
 
     async def meet(self, peers: list[Any]) -> None:
         """From now on each prompt has a home, which holds its earlier rollouts."""
@@ -49,9 +52,16 @@ class RolloutActor:
         if home != self._rank:
             there = self._peers[home].generate_responses.remote(prompt, num_samples, **request)
             return list(await there)
-        self._group_size = num_samples
-        execute = partial(self._executor.execute, prompt=prompt, llm_engine=self, **request)
-        return list(await asyncio.gather(*(execute() for _ in range(num_samples))))
+        evaluation = self._run.is_evaluation((request["sampling_params"].temperature, num_samples))
+        samples = self._numbering.take(
+            prompt, num_samples, self._engine.version, evaluation, alike=self._single_turn
+        )
+
+        async def execute(sample: Sample) -> Any:
+            with drawing(sample):
+                return await self._executor.execute(prompt=prompt, llm_engine=self, **request)
+
+        return list(await asyncio.gather(*map(execute, samples)))
 
     async def generate(
         self, prompt_token_ids: list[int], sampling_params: Any, multi_modal_data: Any = None
@@ -59,14 +69,18 @@ class RolloutActor:
         refuse({"images": multi_modal_data})
         params = vars(sampling_params)
         sampling = sampling_keywords({k: v for k, v in params.items() if k not in _OF_THE_OUTPUT})
-        rollout = await self._server.sample(prompt_token_ids, sampling, self._group_size)
+        sample = next_turn(prompt_token_ids) or self._numbering.by_arrival(
+            prompt_token_ids, self._engine.version, group_size=1
+        )
+        rollout = await self._server.sample(prompt_token_ids, sampling, sample)
         output = SimpleNamespace(
             token_ids=rollout.token_ids,
             text=self._text(rollout, params),
             finish_reason=rollout.finish_reason,
+            # OpenRLHF's own have the temperature alone, and it takes the ratio of the two.
             logprobs=[
                 {token: SimpleNamespace(logprob=logprob)}
-                for token, logprob in zip(rollout.token_ids, rollout.logprobs, strict=True)
+                for token, logprob in zip(rollout.token_ids, rollout.tempered_logprobs, strict=True)
             ],
         )
         return SimpleNamespace(prompt_token_ids=prompt_token_ids, outputs=[output])
@@ -89,10 +103,10 @@ class RolloutActor:
         """The update that follows retires every cached prefix."""
 
     async def pause_generation(self) -> None:
-        self._server.pause()
+        await self._server.pause()
 
     async def resume_generation(self) -> None:
-        self._server.resume()
+        await self._server.resume()
 
     async def init_process_group(
         self,
@@ -127,13 +141,18 @@ class RolloutActor:
         """`empty_cache` marks an update's last tensor."""
         tensor = torch.empty(shape, dtype=dtype, device=self._engine.config.device)
         await asyncio.to_thread(self._receive, tensor)
-        await self._server.add_weights([(name, tensor)], last=empty_cache)
+        await self._add_weight(name, tensor, last=empty_cache)
 
     async def update_weight_cuda_ipc(
         self, name: str, ipc_handles: dict[str, Any], empty_cache: bool = False, **_: Any
     ) -> None:
         with opened_on_gpu(ipc_handles) as tensor:
-            await self._server.add_weights([(name, tensor)], last=empty_cache)
+            await self._add_weight(name, tensor, last=empty_cache)
+
+    async def _add_weight(self, name: str, tensor: torch.Tensor, last: bool) -> None:
+        """Versions are OpenRLHF's steps. A resumed run begins by sending its checkpoint."""
+        version = max(self._engine.version + 1, self._run.resumed_step)
+        await self._server.add_weights([(name, tensor)], last, version)
 
     def _text(self, rollout: Rollout, params: dict[str, Any]) -> str:
         """As vLLM has it: without what ended the rollout, unless that is asked for."""

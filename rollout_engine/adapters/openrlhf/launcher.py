@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from rollout_engine.adapters.openrlhf import stand_in
+from rollout_engine.adapters.openrlhf.training_run import TrainingRun
 from rollout_engine.adapters.settings import Settings, refuse, require_version
 
 _PREFIX = "--rollout_engine."
@@ -20,11 +21,23 @@ def launch(arguments: list[str]) -> None:
     stand_in.install()
 
     import openrlhf.trainer.ray
+    import openrlhf.utils
     import ray
 
     from rollout_engine.adapters.openrlhf.placement import create_engines
 
-    openrlhf.trainer.ray.create_vllm_engines = partial(create_engines, options)
+    get_strategy = openrlhf.utils.get_strategy
+    runs: list[TrainingRun] = []
+
+    def note_arguments(args: Any) -> Any:
+        """OpenRLHF calls this with all its flags, just before it makes the engines."""
+        runs.append(TrainingRun.from_arguments(args))
+        return get_strategy(args)
+
+    openrlhf.utils.get_strategy = note_arguments
+    openrlhf.trainer.ray.create_vllm_engines = lambda *arguments, **keywords: create_engines(
+        options, runs[-1], *arguments, **keywords
+    )
     ray.init = partial(_start_ray, ray.init)
     sys.argv[1:] = theirs
     runpy.run_module("openrlhf.cli.train_ppo_ray", run_name="__main__")
@@ -44,7 +57,6 @@ def split_arguments(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     parser.add_argument("--data.max_images_per_prompt", dest="images", type=int)
     parser.add_argument("--vllm.tensor_parallel_size", dest="ranks", type=int, default=1)
     parser.add_argument("--vllm.sync_with_ray", dest="with_ray", action="store_true")
-    parser.add_argument("--ds.param_dtype", dest="dtype", default="bf16")
     theirs, _ = parser.parse_known_args(rest)
     refuse(
         {
@@ -54,7 +66,7 @@ def split_arguments(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
             f"{_PREFIX}tensor_parallel_size; set vLLM's": "tensor_parallel_size" in ours,
         }
     )
-    options = {"dtype": "float16" if theirs.dtype == "fp16" else "bfloat16"} | vars(ours)
+    options = vars(ours)
     Settings(options, {}).check_fp8(False, "OpenRLHF's cannot be; choose another dtype")
     return options, rest
 
@@ -68,5 +80,11 @@ def _value(text: str) -> Any:
 
 def _start_ray(init: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """OpenRLHF's modules import vLLM in every worker."""
+    import ray
+
+    from rollout_engine.distributed.ray_cluster import start_ray
+
+    ray.init = init  # which `start_ray` calls
     hook = {"worker_process_setup_hook": f"{stand_in.__name__}.install"}
-    return init(*arguments, **options | {"runtime_env": (options.get("runtime_env") or {}) | hook})
+    options["runtime_env"] = (options.get("runtime_env") or {}) | hook
+    return start_ray(*arguments, **options)

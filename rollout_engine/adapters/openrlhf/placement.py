@@ -7,7 +7,8 @@ from openrlhf.trainer.ray.utils import get_bundle_indices
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollout_engine.adapters.openrlhf.actor import RolloutActor
-from rollout_engine.adapters.settings import Settings
+from rollout_engine.adapters.openrlhf.training_run import TrainingRun
+from rollout_engine.adapters.settings import Settings, refuse
 
 _SHARE = 0.2  # of a bundle, which is what OpenRLHF's colocated models leave for vLLM
 _CONCURRENT_CALLS = 1 << 16  # an update must not queue behind requests that wait for it
@@ -15,6 +16,7 @@ _CONCURRENT_CALLS = 1 << 16  # an update must not queue behind requests that wai
 
 def create_engines(
     options: dict[str, Any],
+    run: TrainingRun,
     num_engines: int,
     tensor_parallel_size: int,
     pretrain: str,
@@ -31,8 +33,9 @@ def create_engines(
     remote_rm_url: Any = None,
     max_images_per_prompt: int = 0,
 ) -> list[Any]:
-    """After `options`, it has the arguments of `create_vllm_engines`."""
+    """After the first two, it has the arguments of `create_vllm_engines`."""
     derived = {
+        "dtype": run.dtype,
         "tensor_parallel_size": tensor_parallel_size,
         "seed": seed,
         "cuda_graphs": not enforce_eager,
@@ -40,12 +43,15 @@ def create_engines(
         "device_fraction": gpu_memory_utilization,
     }
     settings, loading = Settings(options, derived), []
+    run.check(settings)
+    varies = full_determinism and not settings.config.batch_invariant
+    refuse({"--train.full_determinism_enable with batch_invariant=False": varies})
     actors: list[Any] = []
     for rank in range(num_engines):
         resources, gpus = _place(shared_pg, rank, tensor_parallel_size)
         actor = ray.remote(RolloutActor).options(max_concurrency=_CONCURRENT_CALLS, **resources)
         actors.append(actor.remote(rank, gpus, agent_func_path, remote_rm_url))
-        loading.append(actors[-1].load.remote(pretrain, settings))
+        loading.append(actors[-1].load.remote(pretrain, settings, run))
     ray.get(loading)
     if settings.reuses:
         ray.get([actor.meet.remote(actors) for actor in actors])

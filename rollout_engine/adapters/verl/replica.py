@@ -1,16 +1,23 @@
 """What verl's driver holds: it starts a server beside a replica's training workers."""
 
 import asyncio
-from pathlib import Path
 from typing import Any
 
 import ray
-from omegaconf import DictConfig, flag_override
+from omegaconf import DictConfig, OmegaConf, flag_override
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from verl.plugin.platform import get_platform
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
 from rollout_engine.adapters.settings import refuse
-from rollout_engine.adapters.verl.config import server_name, settings_of
+from rollout_engine.adapters.verl.config import (
+    LEGACY_MANAGER,
+    MANAGER,
+    ROUTERS,
+    server_name,
+    settings_of,
+    trainer_dtype,
+)
 from rollout_engine.adapters.verl.server import VerlServer
 
 _CONCURRENT_CALLS = 1 << 16  # an abort must never queue behind the requests that it would end
@@ -25,12 +32,18 @@ class Replica(RolloutReplica):
                 "a replica that spans several nodes": self.nnodes > 1,
             }
         )
-        self._settings = settings_of(self.config, model_config)
-        if isinstance(config, DictConfig) and not config.get("router_config_path"):
-            # verl reads this after it has made the replicas.
-            policy = "home" if self._settings.reuses else "load"
-            with flag_override(config, ["readonly", "struct"], False):
-                config.router_config_path = str(Path(__file__).with_name(f"router_{policy}.yaml"))
+        whole = config._get_root() if isinstance(config, DictConfig) else OmegaConf.create()
+        self._trainer_dtype = trainer_dtype(whole)
+        settings = settings_of(self.config, model_config, self._trainer_dtype)
+        if isinstance(config, DictConfig):
+            # verl reads these after it has made the replicas.
+            uses_queue = all(
+                OmegaConf.select(whole, key) for key in ("trainer.use_v1", "transfer_queue.enable")
+            )
+            router = ROUTERS["home" if settings.reuses else "load"]
+            _set_default(config, "router_config_path", router)
+            manager = MANAGER if uses_queue else LEGACY_MANAGER
+            _set_default(config.agent, "agent_loop_manager_class", manager)
 
     async def launch_servers(self) -> None:
         places = await asyncio.gather(*(w.__ray_call__.remote(_place) for w in self.workers))
@@ -44,13 +57,21 @@ class Replica(RolloutReplica):
                 "env_vars": {
                     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
                     "CUDA_VISIBLE_DEVICES": ",".join(gpu for _, gpu in places),
+                    **get_platform().rollout_env_vars(),
                 }
             },
         )
         shares_devices = self.rollout_mode != RolloutMode.STANDALONE
         server: Any = actor.remote(self.config, self.replica_rank, shares_devices)
-        await server.load.remote(self.model_config, self._settings)
+        settings = settings_of(self.config, self.model_config, self._trainer_dtype, shares_devices)
+        await server.load.remote(self.model_config, settings)
         self.servers, self._server_handle, self._server_address = [server], server, name
+
+
+def _set_default(config: DictConfig, key: str, value: str) -> None:
+    if not config.get(key):
+        with flag_override(config, ["readonly", "struct"], False):
+            config[key] = value
 
 
 def _place(worker: object) -> tuple[str, str]:

@@ -4,13 +4,18 @@ import json
 from typing import Any
 
 from verl.utils import normalize_token_ids
-from verl.utils.fs import copy_to_local
 from verl.workers.rollout.replica import TokenOutput
 
-from rollout_engine import RolloutEngine
 from rollout_engine.adapters.buckets import Bucket
+from rollout_engine.adapters.samples import SampleNumbering
 from rollout_engine.adapters.server import Server
 from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
+from rollout_engine.adapters.verl.config import (
+    SAMPLE_KEY,
+    refuse_without_our_manager,
+    rollout_setting,
+)
+from rollout_engine.adapters.verl.model import open_engine
 
 
 class VerlServer:
@@ -18,9 +23,9 @@ class VerlServer:
         self._config, self._rank, self._shares_devices = config, replica_rank, shares_devices
 
     async def load(self, model: Any, settings: Settings) -> None:
-        path = copy_to_local(model.path, use_shm=model.use_shm)
-        engine = RolloutEngine.from_pretrained(path, **settings.engine_options)
-        self._server = Server(engine, settings, self._rank)
+        self._settings, self._numbering = settings, SampleNumbering(settings, self._rank)
+        engine, self._eos_token_id = open_engine(self._config, model, settings)
+        self._server = Server(engine)
 
     async def generate(
         self, request_id: str, prompt_ids: Any, sampling_params: dict[str, Any], **media: Any
@@ -28,15 +33,24 @@ class VerlServer:
         refuse(media)
         config, tokens, params = self._config, normalize_token_ids(prompt_ids), {**sampling_params}
         wants_logprobs = params.pop("logprobs", False)
+        if (sample := params.pop(SAMPLE_KEY, None)) is None:
+            refuse_without_our_manager(config, self._settings)
+            sample = self._numbering.by_arrival(tokens, self._server.engine.version, config.n)
+        if params.get("repetition_penalty", 1) == 1:  # verl sends 1, whatever its setting says
+            params["repetition_penalty"] = config.repetition_penalty
         room = config.prompt_length + config.response_length - len(tokens)
         defaults = {
             "max_new_tokens": max(1, min(config.response_length, room)),
             "ignore_eos": config.ignore_eos,
         }
-        rollout = await self._server.sample(tokens, defaults | sampling_keywords(params), config.n)
-        logprobs = (
-            rollout.raw_logprobs if config.logprobs_mode == "raw_logprobs" else rollout.logprobs
-        )
+        sampling = defaults | sampling_keywords(params)
+        if self._eos_token_id is not None and not sampling["ignore_eos"]:
+            sampling["stop_token_ids"] = [*sampling.get("stop_token_ids", ()), self._eos_token_id]
+        rollout = await self._server.sample(tokens, sampling, sample)
+        # verl compares these with log-probabilities that it computes with the temperature alone.
+        # Those after top-p or top-k would make every importance ratio too small.
+        raw = rollout_setting(config, "logprobs_mode") == "raw_logprobs"
+        logprobs = rollout.raw_logprobs if raw else rollout.tempered_logprobs
         return TokenOutput(
             token_ids=rollout.token_ids,
             log_probs=logprobs if wants_logprobs else None,
@@ -50,7 +64,7 @@ class VerlServer:
             version = self._server.engine.version
         with bucket.opened() as tensors:
             await self._server.add_weights(tensors, bucket.last, version)
-        if bucket.last and not self._config.disable_log_stats:
+        if bucket.last and not rollout_setting(self._config, "disable_log_stats"):
             print("rollout_engine:", json.dumps(await self._server.stats()), flush=True)
 
     async def sleep(self) -> None:
@@ -59,7 +73,7 @@ class VerlServer:
 
     async def release_kv_cache(self) -> None:
         """And the weights, as an update of them all comes next."""
-        if self._config.free_cache_engine:
+        if self._config.free_cache_engine and rollout_setting(self._config, "enable_sleep_mode"):
             await self._server.sleep(level=2)
 
     async def wake_up(self) -> None:
@@ -72,7 +86,7 @@ class VerlServer:
         await self._server.abort(reject_request)
 
     async def resume_generation(self) -> None:
-        self._server.resume()
+        await self._server.resume()
 
     async def clear_kv_cache(self) -> None:
         """An update has already retired every cached prefix."""

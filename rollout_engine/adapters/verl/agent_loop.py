@@ -1,0 +1,147 @@
+"""verl's agent loop managers, whose requests also say which sample they are.
+
+The manager sees every prompt of a step, so it numbers the samples. Its workers attach a sample to
+each request, after the agent loop has made it.
+"""
+
+from collections.abc import Awaitable, Callable
+from copy import copy
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import ray
+from tensordict import NonTensorData, NonTensorStack
+from verl.experimental.agent_loop import AgentLoopManager, AgentLoopWorker
+from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
+from verl.utils import normalize_token_ids
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.ray_utils import auto_await
+from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerClient
+
+from rollout_engine.adapters.samples import Sample, SampleNumbering, drawing, next_turn
+from rollout_engine.adapters.verl.config import ROUTERS, SAMPLE_KEY, settings_of
+
+_COLUMN = "rollout_engine_samples"
+_SAME_FIRST_REQUEST = ("single_turn_agent", "tool_agent")  # for every sample of a prompt
+_QueueWorker: Any = AgentLoopWorkerTQ.__ray_actor_class__  # Ray's own class cannot be a base
+
+
+class _Samples:
+    """Of one row of a batch. tensordict and numpy would take a bare list for another dimension."""
+
+    def __init__(self, by_session: list[Sample]) -> None:
+        self.by_session = by_session
+
+
+class _SendsSamples(AgentLoopWorker):
+    llm_client: Any
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.llm_client = client = copy(self.llm_client)
+        client.generate = partial(_generate, client.generate, self.rollout_config.full_determinism)
+
+    async def _run_agent_loop(self, *arguments: Any, **row: Any) -> Any:
+        with drawing(row.pop(_COLUMN).by_session[row.get("session_id", 0)]):
+            return await super()._run_agent_loop(*arguments, **row)
+
+
+class Worker(_QueueWorker, _SendsSamples):
+    """For verl's default trainer, where a row stands for all the samples of a prompt."""
+
+
+class LegacyWorker(_SendsSamples):
+    """For `trainer.use_v1=False`, where a row is one sample."""
+
+
+async def _generate(
+    generate: Callable[..., Awaitable[Any]],
+    shared_ids: bool,
+    request_id: str,
+    *,
+    prompt_ids: Any,
+    sampling_params: dict[str, Any],
+    **keywords: Any,
+) -> Any:
+    if sample := next_turn(normalize_token_ids(prompt_ids)):
+        sampling_params = {**sampling_params, SAMPLE_KEY: sample}
+        if shared_ids:  # routers keep an id on one replica, and verl gives all samples the same
+            request_id = f"{request_id}-{sample.seed}-{sample.epoch}-{sample.index}"
+    return await generate(
+        request_id, prompt_ids=prompt_ids, sampling_params=sampling_params, **keywords
+    )
+
+
+class _NumbersSamples(AgentLoopManager):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        rollout = omega_conf_to_dataclass(self.rollout_config)
+        self._numbering = SampleNumbering(settings_of(rollout, self.model_config))
+        # Other clients and routers may spread the siblings, and each replica would draw them all.
+        self._keeps_groups = (
+            type(self.llm_client) in (LLMServerClient, FullyAsyncLLMServerClient)
+            and rollout.router_config_path in ROUTERS.values()
+            and not rollout.agent.agent_loop_config_path
+        )
+
+    def _take(
+        self, prompt: Any, agent: str | None, n: int, step: int, validation: bool
+    ) -> list[Sample]:
+        agent = agent or self.rollout_config.agent.default_agent_loop
+        alike = self._keeps_groups and agent in _SAME_FIRST_REQUEST
+        return self._numbering.take(repr(list(prompt)), n, step, validation, alike)
+
+
+class Manager(AgentLoopManagerTQ, _NumbersSamples):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.agent_loop_workers_class = ray.remote(Worker)
+
+    def generate_sequences(self, prompts: Any) -> None:
+        def column(name: str, default: Any = None) -> list[Any]:
+            if name not in prompts:
+                return [default] * len(prompts)
+            values = prompts.get(name)
+            return (
+                [values.data] * len(prompts) if type(values) is NonTensorData else values.tolist()
+            )
+
+        validation = bool(column("validate")[0])
+        n = (self.rollout_config.val_kwargs if validation else self.rollout_config).n
+        rows = zip(
+            column("raw_prompt"),
+            column("agent_name"),
+            column("__rollout_n__", n),
+            column("global_steps"),
+            strict=True,
+        )
+        prompts = prompts.copy()
+        prompts[_COLUMN] = NonTensorStack(
+            *(NonTensorData(_Samples(self._take(*row, validation))) for row in rows)
+        )
+        super().generate_sequences(prompts)
+
+
+class LegacyManager(_NumbersSamples):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.agent_loop_workers_class = ray.remote(LegacyWorker)
+
+    @auto_await
+    async def generate_sequences(self, prompts: Any) -> Any:
+        columns, rows = prompts.non_tensor_batch, range(len(prompts))
+        step, validation = prompts.meta_info["global_steps"], prompts.meta_info.get("validate")
+
+        def request_of(row: int) -> list[Any]:
+            names = ("agent_name", "uid", "__do_sample__")
+            others = [columns[name][row] if name in columns else None for name in names]
+            return [list(columns["raw_prompt"][row]), *others]
+
+        samples: list[Sample] = []
+        for (prompt, agent, *_), copies in groupby(rows, request_of):
+            samples += self._take(prompt, agent, len(list(copies)), step, bool(validation))
+        prompts = prompts.select(non_tensor_batch_keys=list(columns))
+        prompts.non_tensor_batch[_COLUMN] = np.array([_Samples([sample]) for sample in samples])
+        return await super().generate_sequences(prompts)
