@@ -17,9 +17,9 @@ from bench.workloads import WARM_UP, Workload
 if TYPE_CHECKING:
     from bench.checkpoint import Checkpoint
 
-# Well above the rounding of 16-bit weights and caches, and below the error of 8-bit ones.
-MAX_LOGPROB_ERROR = 0.1
-GPU_ALLOWANCE = 5  # activations have 16 bits there too; other weights would be off by over 1
+# The largest error in a log-probability, by the narrowest type in an engine's arithmetic and cache.
+# Each is two to five times what docs/benchmarks.md reports, so that a narrower type is refused.
+_FP32_ERROR, _FP16_ERROR, _BF16_ERROR, _BF16_ERROR_ON_RANDOM_WEIGHTS = 2e-4, 0.015, 0.5, 0.2
 
 
 @dataclass
@@ -70,8 +70,7 @@ class Harness:
         reply = worker.run(job)
         if engine not in self.results.logprob_errors:
             error = self.checkpoint.logprob_error(job, reply["token_ids"], reply["logprobs"])
-            if not error <= MAX_LOGPROB_ERROR * (1 if self.device == "cpu" else GPU_ALLOWANCE):
-                raise BenchError(f"{engine}'s log-probabilities are off by {error:.2g}")
+            check_error(engine, error, self.device, self.checkpoint.name)
             self.results.logprob_errors[engine] = error
         if self.device != "cpu" and (engine == OURS or engine in GPU_PEERS):
             worker.run(workload.job(self.checkpoint, -1))  # they may compile for a size of step
@@ -83,6 +82,16 @@ class Harness:
         turn = f"{run.workload} {run.repeat + 1}/{self.results.repeats}"
         figures = f"{run.throughput:6.0f} tok/s {run.seconds:6.1f} s {run.peak_mib:6.0f} MiB"
         print(f"{turn:<10} {run.engine:<18}{figures}", file=sys.stderr, flush=True)
+
+
+def check_error(engine: str, error: float, device: str, model: str) -> None:
+    """Refuses an engine that is less exact than its set-up says, since that could buy it speed."""
+    if device != "cpu" or engine == "transformers-bf16":
+        limit = _BF16_ERROR_ON_RANDOM_WEIGHTS if model.startswith(RANDOM) else _BF16_ERROR
+    else:
+        limit = _FP32_ERROR if engine in (OURS, "transformers") else _FP16_ERROR
+    if not error <= limit:
+        raise BenchError(f"{engine}'s log-probabilities are off by {error:.2g}, over {limit}")
 
 
 def checked_run(engine: str, workload: str, repeat: int, job: Job, reply: dict[str, Any]) -> Run:

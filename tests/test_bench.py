@@ -13,7 +13,7 @@ import pytest
 from bench import report
 from bench.__main__ import capped, main, parse_arguments, parse_cap
 from bench.engines import GPU_PEERS, OURS
-from bench.harness import checked_run
+from bench.harness import check_error, checked_run
 from bench.peers import BenchError
 from bench.results import Results, Run
 from bench.roofline import Limits, ModelShape, least_seconds
@@ -170,6 +170,23 @@ def test_the_sampler_for_llamacpp_inverts_the_distribution() -> None:
     assert tokens == tuple(range(700))
     assert logprobs == pytest.approx(np.log(probabilities), abs=1e-5)
     assert sample(logits, math.nextafter(1.0, 0.0))[0] == 699
+
+
+@pytest.mark.parametrize(
+    ("engine", "device", "model", "observed", "too_much"),
+    [
+        (OURS, "cpu", "SmolLM2", 4.3e-5, 2.7e-3),
+        ("transformers", "cpu", "SmolLM2", 1.1e-5, 2.7e-3),
+        ("openvino-fp16", "cpu", "SmolLM2", 3.5e-3, 0.058),
+        ("transformers-bf16", "cpu", "SmolLM2", 0.25, 0.82),
+        ("vllm", "cuda:0", "random:qwen3-0.6b", 0.055, 0.3),
+        (OURS, "cpu", "SmolLM2", 0, math.nan),
+    ],
+)
+def test_an_engine_must_be_as_exact_as_its_types(engine, device, model, observed, too_much):
+    check_error(engine, observed, device, model)
+    with pytest.raises(BenchError, match="off by"):
+        check_error(engine, too_much, device, model)
 
 
 def test_a_run_on_random_weights(tmp_path: Path) -> None:

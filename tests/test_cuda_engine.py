@@ -247,7 +247,7 @@ def test_the_cache_has_the_models_type_unless_asked(one_layer):
     scores, exact = (
         e.score([1, 2, 3], [4, 5]) for e in (engine, RolloutEngine.from_model(one_layer))
     )
-    assert scores != pytest.approx(exact, abs=1e-5) and scores == pytest.approx(exact, abs=0.02)
+    assert scores != pytest.approx(exact, abs=1e-5) and scores == pytest.approx(exact, abs=0.003)
 
 
 @pytest.fixture

@@ -195,7 +195,7 @@ def test_the_arrays_give_the_reference_attention(wrappers_made, prompts, window,
 
 def test_shifted_segments_stay_with_our_kernel(wrappers_made, monkeypatch):
     monkeypatch.setattr(Subject, "kernels", lambda self, dtype: self.cuda_kernels(dtype, False))
-    assert shifted_segments(SUBJECT, torch.float16, SHAPE)["error"] < 0.01
+    assert shifted_segments(SUBJECT, torch.float16, SHAPE)["error"] < 0.002
 
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
@@ -206,4 +206,4 @@ def test_an_engine_uses_it_only_when_asked(wrappers_made, monkeypatch, batch_inv
     group = engine.generate_group(random_ids(18), n=2, max_new_tokens=3, seed=0)
     assert wrappers_made == ([] if batch_invariant else ["paged", "cascade"])
     expected = RolloutEngine.from_model(model).score(group.prompt_ids, group[1].token_ids)
-    assert group[1].raw_logprobs == pytest.approx(expected, abs=0.03)
+    assert group[1].raw_logprobs == pytest.approx(expected, abs=0.008)

@@ -128,7 +128,7 @@ def test_a_narrow_cache_holds_more_and_errs_by_its_precision(model):
         scores[kv_dtype] = torch.tensor(engine.score(prompt, completion))
         tokens[kv_dtype] = engine.config.kv_cache_tokens
     errors = [float((s - scores["float32"]).abs().mean()) for s in scores.values()]
-    assert 0 < errors[1] < errors[2] < errors[3] < 0.3
+    assert 0 < errors[1] < 0.003 < errors[2] < 0.02 < errors[3] < 0.2
     assert tokens["fp8"] > tokens["bfloat16"] > 1.9 * tokens["float32"]
 
 

@@ -73,7 +73,8 @@ def test_log_probabilities_and_gradients_are_the_oracle_s(backend, layout, kind,
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, FP8])
 def test_moved_keys(instruction_set, dtype):
-    assert attention_checks.moved_keys(Subject("cpu", "cpu"), dtype)["error"] < 0.125
+    limit = {torch.float32: 2e-6, torch.bfloat16: 5e-3, torch.float16: 1e-3, FP8: 0.06}[dtype]
+    assert attention_checks.moved_keys(Subject("cpu", "cpu"), dtype)["error"] < limit
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
