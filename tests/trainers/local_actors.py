@@ -27,6 +27,8 @@ class Handle:
         self.cluster, self.instance, self.options = cluster, instance, options
 
     def __getattr__(self, name):
+        if name == "__ray_call__":
+            return SimpleNamespace(remote=lambda call: self.cluster.call(call, [self.instance]))
         method = getattr(self.instance, name)
         return SimpleNamespace(remote=lambda *a, **k: self.cluster.call(method, a, k))
 

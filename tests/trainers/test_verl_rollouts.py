@@ -59,11 +59,8 @@ class AsksTwice(SingleTurnAgentLoop):
 
 class Run:
     def __init__(self, config, cluster, replicas, client):
-        def worker():
-            return Handle(cluster, SimpleNamespace(__ray_call__=lambda call: call(None)), {})
-
         self.config, self.cluster, self.outputs = config, cluster, {}
-        group = SimpleNamespace(world_size=replicas, workers=[worker() for _ in range(replicas)])
+        group = SimpleNamespace(world_size=replicas, workers=[Handle(cluster, None, {})] * replicas)
         manager = llm_server.LLMServerManager.create(config=config, worker_group=group)
         self.servers, self.client = manager.server_handles, manager.get_client(client)
         self.engine = self.servers[0].instance._server.engine

@@ -4,6 +4,7 @@ The manager sees every prompt of a step, so it numbers the samples. Its workers 
 each request, after the agent loop has made it.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from copy import copy
 from functools import partial
@@ -11,10 +12,9 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-import ray
 from tensordict import NonTensorData, NonTensorStack
-from verl.experimental.agent_loop import AgentLoopManager, AgentLoopWorker
-from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
+from verl.experimental.agent_loop import AgentLoopManager
+from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ
 from verl.utils import normalize_token_ids
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.ray_utils import auto_await
@@ -25,7 +25,6 @@ from rollout_engine.adapters.verl.config import ROUTERS, SAMPLE_KEY, settings_of
 
 _COLUMN = "rollout_engine_samples"
 _SAME_FIRST_REQUEST = ("single_turn_agent", "tool_agent")  # for every sample of a prompt
-_QueueWorker: Any = AgentLoopWorkerTQ.__ray_actor_class__  # Ray's own class cannot be a base
 
 
 class _Samples:
@@ -35,25 +34,16 @@ class _Samples:
         self.by_session = by_session
 
 
-class _SendsSamples(AgentLoopWorker):
-    llm_client: Any
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self.llm_client = client = copy(self.llm_client)
-        client.generate = partial(_generate, client.generate, self.rollout_config.full_determinism)
-
-    async def _run_agent_loop(self, *arguments: Any, **row: Any) -> Any:
-        with drawing(row.pop(_COLUMN).by_session[row.get("session_id", 0)]):
-            return await super()._run_agent_loop(*arguments, **row)
+def _send_samples(worker: Any) -> None:
+    """Runs in each of verl's workers. Its default one is a Ray class, which cannot be a base."""
+    worker._run_agent_loop = partial(_run_agent_loop, worker._run_agent_loop)
+    worker.llm_client = client = copy(worker.llm_client)
+    client.generate = partial(_generate, client.generate, worker.rollout_config.full_determinism)
 
 
-class Worker(_QueueWorker, _SendsSamples):
-    """For verl's default trainer, where a row stands for all the samples of a prompt."""
-
-
-class LegacyWorker(_SendsSamples):
-    """For `trainer.use_v1=False`, where a row is one sample."""
+async def _run_agent_loop(run: Callable[..., Awaitable[Any]], *arguments: Any, **row: Any) -> Any:
+    with drawing(row.pop(_COLUMN).by_session[row.get("session_id", 0)]):
+        return await run(*arguments, **row)
 
 
 async def _generate(
@@ -86,6 +76,11 @@ class _NumbersSamples(AgentLoopManager):
             and not rollout.agent.agent_loop_config_path
         )
 
+    async def _init_agent_loop_workers(self) -> None:
+        await super()._init_agent_loop_workers()
+        workers = self.agent_loop_workers
+        await asyncio.gather(*(worker.__ray_call__.remote(_send_samples) for worker in workers))
+
     def _take(
         self, prompt: Any, agent: str | None, n: int, step: int, validation: bool
     ) -> list[Sample]:
@@ -95,9 +90,7 @@ class _NumbersSamples(AgentLoopManager):
 
 
 class Manager(AgentLoopManagerTQ, _NumbersSamples):
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self.agent_loop_workers_class = ray.remote(Worker)
+    """For verl's default trainer, where a row stands for all the samples of a prompt."""
 
     def generate_sequences(self, prompts: Any) -> None:
         def column(name: str, default: Any = None) -> list[Any]:
@@ -125,9 +118,7 @@ class Manager(AgentLoopManagerTQ, _NumbersSamples):
 
 
 class LegacyManager(_NumbersSamples):
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self.agent_loop_workers_class = ray.remote(LegacyWorker)
+    """For `trainer.use_v1=False`, where a row is one sample."""
 
     @auto_await
     async def generate_sequences(self, prompts: Any) -> Any:
