@@ -82,6 +82,9 @@ def test_cells_with_json(read):
     chat = [{"role": "user", "content": "Hi"}]
     for column in "prompt", "messages":
         assert read("p.csv", table([[column], [json.dumps(chat)]])) == [(chat, {})]
+    named = [{"name": "Ann", **chat[0]}]
+    assert read("p.csv", table([["prompt"], [json.dumps(named)]])) == [(named, {})]
+    assert read("p.jsonl", json.dumps({"prompt": json.dumps(chat)})) == [(chat, {})]
     assert read("p.csv", table([["input_ids"], ["[1, 2]"]])) == [([1, 2], {})]
     assert read("p.csv", table([["prompt"], ["[1, 2]"]])) == [("[1, 2]", {})]
 
@@ -109,6 +112,8 @@ def test_whatever_the_csv_module_writes(read, rows, separator):
         ("id,prompt\n1,\n", "line 2: the prompt is empty"),
         ("Quiz\nid;task\n1;a\n", r"line 2: no prompt, .*\(found: id, task\).*--column"),
         ("What is 2 + 2?\nAnd 3 + 3?\n", "line 1: .*add a header row"),
+        ('id,input,answer\n1,"Read.\nProblem\n2+2?",4\n2,3+3?,6\n', "line 1: no prompt, "),
+        ("Input,,Output\nid,prompt,answer\n1,a,b\n", "line 1: .*delete the rows above line 2"),
         ("prompt,id,id\na,1,2\n", "line 1: two columns are named 'id'"),
         ("Question\nid,prompt\n1,a\n", "lines 1 and 2 could each be the header"),
         ("messages\n\"[{'role': 'user'}]\"\n", "line 2: messages holds text that is not valid"),
@@ -124,6 +129,7 @@ def test_refusals_name_the_cause(read, content, message):
 
 
 def test_text_that_could_be_a_table_is_not_guessed(read):
-    with pytest.raises(InputError, match="line 1: this could be a CSV header or a prompt"):
-        read("p.txt", "Question\nWhy?\n")
+    for header in "Question", "question,answer (gold)", "question\tthe right answer":
+        with pytest.raises(InputError, match="line 1: this could be a CSV header or a prompt"):
+            read("p.txt", f"{header}\nWhy?\n")
     assert read("p.txt", "Question\nWhy?\n", column="question") == [("Why?", {})]

@@ -23,6 +23,7 @@ Row = list[str]
 
 class Header(NamedTuple):
     line: int
+    end: int  # the line after its last
     cells: Row
     separator: str
     titles: list[Row]
@@ -42,10 +43,11 @@ def require_header(lines: list[str], column: str | None) -> Header:
         if not rows:
             raise InputError("no prompts in it")
         first = min(rows, key=lambda row: (_filled(row.cells) < 2, row.line, -width(row.cells)))
-        raise InputError(
-            f"line {first.line}: {no_column(filter(None, first.cells), column)}, "
-            "or add a header row if there is none"
-        )
+        remedy = "add a header row if there is none"
+        if later := _naming_a_prompt_column(lines, column):
+            remedy = f"delete the rows above line {later[0].line} if that is the header"
+        missing = no_column(filter(None, first.cells), column)
+        raise InputError(f"line {first.line}: {missing}, or {remedy}")
     header = candidates[0]
     if any(title[0].startswith("```") for title in header.titles):  # its end would be a row
         raise InputError("the table is inside a Markdown fence; delete the two lines with ```")
@@ -69,12 +71,22 @@ def _filled(cells: Row) -> int:
 
 def _candidates(lines: list[str], column: str | None) -> list[Header]:
     """The earliest first. The rows above a header must be titles, or it is a row of data."""
+    return [
+        row
+        for row in _naming_a_prompt_column(lines, column)
+        if all(_is_title(title, row.cells) for title in row.titles)
+    ]
+
+
+def _naming_a_prompt_column(lines: list[str], column: str | None) -> list[Header]:
+    """Under the wrong separator, a line within a table's quoted cell would look like a row."""
+    readings = [list(_rows(lines, separator)) for separator in SEPARATORS]
+    quoted = {line for rows in readings for row in rows for line in range(row.line + 1, row.end)}
     found = [
         row
-        for separator in SEPARATORS
-        for row in _rows(lines, separator)
-        if prompt_columns((cell.strip(' "') for cell in row.cells), column)
-        and all(_is_title(title, row.cells) for title in row.titles)
+        for rows in readings
+        for row in rows
+        if row.line not in quoted and prompt_columns((c.strip(' "') for c in row.cells), column)
     ]
     return sorted(found, key=lambda row: (row.line, -len(row.cells)))
 
@@ -89,6 +101,6 @@ def _rows(lines: list[str], separator: str) -> Iterator[Header]:
     line = 1
     for cells in reader:
         if width(cells):
-            yield Header(line, cells, separator, above)
+            yield Header(line, reader.line_num + 1, cells, separator, above)
             above = [*above, cells]
         line = reader.line_num + 1

@@ -6,7 +6,6 @@ from itertools import islice
 
 from rollout_engine.cli.csv_header import Header, Row, width
 from rollout_engine.cli.errors import InputError
-from rollout_engine.cli.records import TableRow
 from rollout_engine.cli.render import counted
 
 _NO_SEPARATOR = "\x1f"
@@ -15,7 +14,7 @@ _QUOTING = (
 )
 
 
-def csv_records(lines: Iterable[str], header: Header) -> Iterator[tuple[str, TableRow]]:
+def csv_records(lines: Iterable[str], header: Header) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield (place, record)."""
     rows = _rows(lines, header)
     _, cells = next(rows)
@@ -34,7 +33,7 @@ def csv_records(lines: Iterable[str], header: Header) -> Iterator[tuple[str, Tab
             )
         columns = enumerate(zip(names, row, strict=False), 1)
         record = {name or f"column {i}": cell for i, (name, cell) in columns if name or cell}
-        yield f"line {number}", TableRow(record)
+        yield f"line {number}", record
 
 
 def _rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Row]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from rollout_engine.cli.errors import InputError
-from rollout_engine.cli.records import TableRow, no_column, prompt_columns
+from rollout_engine.cli.records import no_column, prompt_columns
 
 MAX_TABLE_BYTES = 4_000_000_000
 MAX_ROW_BYTES = 100_000_000
@@ -21,7 +21,7 @@ def parquet_records(file: BinaryIO, column: str | None) -> Iterator[tuple[str, A
             raise no_column(table.schema_arrow.names, column)
         _check_size(table.metadata)
         batches = table.iter_batches(batch_size=1024, use_threads=False)
-        rows = (TableRow(row) for batch in batches for row in batch.to_pylist())
+        rows = (row for batch in batches for row in batch.to_pylist())
         yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"not a readable Parquet file ({error})") from error

@@ -119,12 +119,14 @@ def _is_table(header: Header, column: str | None) -> bool:
     if column is not None:
         return True
     cells = header.cells
-    if not all(_COLUMN_NAME.fullmatch(cell.strip(' "')) for cell in cells):
+    named = all(_COLUMN_NAME.fullmatch(cell.strip(' "')) for cell in cells)
+    spaced = any(cell.startswith(" ") for cell in cells)
+    if spaced and not named:  # a sentence
         return False
     if len(cells) == 1 and header.titles:  # a prompt of one word
         return False
-    spaced = any(cell.startswith(" ") for cell in cells)
-    if len(cells) == 1 or spaced or any(len(title) != len(cells) for title in header.titles):
+    uneven = any(len(title) != len(cells) for title in header.titles)
+    if len(cells) == 1 or spaced or uneven or not named:
         raise InputError(
             f"line {header.line}: this could be a CSV header or a prompt; "
             "--column NAME reads the file as a table, and --plain reads lines as text"

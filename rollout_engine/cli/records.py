@@ -21,12 +21,9 @@ COLUMN_RANKS = (
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs", "continue_final_message")
 
 SURROGATE = re.compile(r"[\ud800-\udfff]")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.S)
+_OBJECTS_AS_TEXT = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.S)
+_ROLE_KEY = re.compile(r"""[{,]\s*["']role["']\s*:""", re.I)
 _BLANK: tuple[object, ...] = (None, "", [], {})  # what tables pad their rows with
-
-
-class TableRow(dict[str, Any]):
-    """A record of CSV or Parquet, where even the `prompt` column may hold a chat as JSON text."""
 
 
 class Entry(NamedTuple):
@@ -97,7 +94,7 @@ def _unpacked_prompt(record: dict[str, Any], name: str) -> object:
     if not isinstance(value := record[name], str):
         return value
     is_list = fold(name) in ("messages", *_ID_COLUMNS) and value.lstrip().startswith("[")
-    is_chat = isinstance(record, TableRow) and _MESSAGES_AS_TEXT.fullmatch(value)
+    is_chat = _OBJECTS_AS_TEXT.fullmatch(value) and _ROLE_KEY.search(value)
     return _unpacked(name, value) if is_list or is_chat else value
 
 
