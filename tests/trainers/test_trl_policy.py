@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from datasets import Dataset
-from peft import LoraConfig
+from peft import IA3Config, LoraConfig
 from sums import problems
 from tiny import EOS, TOLERANCE, make_model, make_tokenizer, oracle_logits, picked
 from trl import RLOOConfig, RLOOTrainer
@@ -106,6 +106,34 @@ def test_the_engine_follows_the_model_after_training(tmp_path, lora):
     engine.update_weights(make_model(seed=1))
     trainer.evaluate()
     assert error(model, trainer.vllm_generation.groups) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        LoraConfig(target_modules="all-linear", use_dora=True),
+        IA3Config(target_modules=["v_proj"], feedforward_modules=[]),
+    ],
+)
+def test_adapters_that_only_peft_can_apply(tmp_path, adapter):
+    trainer = tiny_trainer(tmp_path, max_steps=1, learning_rate=0.05, peft_config=adapter)
+    engine, model = use_rollout_engine(trainer), trainer.model
+    trainer.train()
+    trained = sample(engine)
+    assert error(model, trained) < TOLERANCE
+    with model.disable_adapter():
+        assert error(model, sample(engine)) < TOLERANCE < 0.01 < error(model, trained)
+    model.merge_adapter()
+    assert error(model, sample(engine)) < TOLERANCE
+    assert model.get_model_status().merged_adapters == ["default"]
+
+
+def test_an_engine_that_trl_put_to_sleep_wakes_with_the_models_weights(tmp_path):
+    trainer = tiny_trainer(tmp_path, vllm_enable_sleep_mode=True, **EVALUATION)
+    engine = use_rollout_engine(trainer)
+    trainer.evaluate()
+    engine.wake()
+    assert error(trainer.model, sample(engine)) < TOLERANCE
 
 
 def test_a_second_run_and_an_evaluation_have_noise_of_their_own(tmp_path):

@@ -78,7 +78,7 @@ class Generation(VLLMGeneration, TrainerCallback):
         sampling = sampling_of(self, self._trainer)
         if not self._in_tool_loop:
             self.sync_weights()
-        self.engine.wake()
+        RolloutEngine.wake(self.engine)  # without checking the weights again
         with profiler or nullcontext():
             if self._in_tool_loop:
                 first, groups = 0, self._run(_in_groups(prompts, num_generations), sampling)
@@ -163,7 +163,7 @@ class Generation(VLLMGeneration, TrainerCallback):
 
     def _sleep(self, level: int) -> None:
         if self._trainer.args.vllm_enable_sleep_mode:
-            self.engine.sleep(level)
+            self._weights.sleep(level)
 
 
 class _EveryStep:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import wraps
 from typing import Any
@@ -13,6 +14,7 @@ from trl.distributed import DistributedBackend
 from trl.extras.profiling import profiling_context
 
 from rollout_engine import EngineConfig, EngineStateError, RolloutEngine
+from rollout_engine.adapters.settings import refuse
 from rollout_engine.adapters.trl.fingerprint import fingerprint
 from rollout_engine.models.checkpoint import Checkpoint
 from rollout_engine.models.pretrained import open_pretrained
@@ -55,6 +57,11 @@ class WeightSync(TrainerCallback):
             )
         self._update()
 
+    def sleep(self, level: int) -> None:
+        self.engine.sleep(level)
+        if level == 2:
+            self._fingerprint = None
+
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Comes after `load_best_model_at_end`."""
         self.in_all_processes()
@@ -72,10 +79,12 @@ class WeightSync(TrainerCallback):
 
     def _update(self) -> None:
         model, self._fingerprint = self._trainer.model, None
-        # The engine reads plain LoRA without touching the model, whereas TRL 1.16 merges and
-        # unmerges it, which leaves rounding errors in the frozen weights.
-        source = self._gather() if self._sharded or _needs_merging(model) else model
-        with profiling_context(self._trainer, "sync_weights"):
+        if self._sharded:  # TRL's gather merges the adapters, whether they are on or off
+            refuse({"a sharded model whose adapters are off": _adapters_are_off(model)})
+        with (
+            profiling_context(self._trainer, "sync_weights"),
+            nullcontext(self._gather()) if self._sharded else _readable(model) as source,
+        ):
             self.engine.update_weights(source, self._trainer.state.global_step, staged=False)
         self._updates = self.engine.stats().weight_updates
         self._fingerprint = self._take_fingerprint()
@@ -86,13 +95,23 @@ class WeightSync(TrainerCallback):
             revision = (self._trainer.args.model_init_kwargs or {}).get("revision")
             stored = open_pretrained(model.name_or_path, revision)
             return SyncedEngine(replace(stored, config=model.config, tokenizer=tokenizer), config)
-        if not _needs_merging(model):
+        with _readable(model):
             return SyncedEngine(Checkpoint.from_model(model, tokenizer), config)
-        model.merge_adapter()
-        try:
-            return SyncedEngine(Checkpoint.from_model(model, tokenizer), config)
-        finally:
-            model.unmerge_adapter()
+
+
+@contextmanager
+def _readable(model: Any) -> Iterator[Any]:
+    """Merges only if it must, since unmerging leaves rounding errors in the frozen weights."""
+    with ExitStack() as stack:
+        merged = any(getattr(layer, "merged_adapters", None) for layer in model.modules())
+        if _needs_merging(model) and not (merged or _adapters_are_off(model)):
+            model.merge_adapter()
+            stack.callback(model.unmerge_adapter)
+        yield model
+
+
+def _adapters_are_off(model: Any) -> bool:
+    return any(getattr(layer, "disable_adapters", None) is True for layer in model.modules())
 
 
 def _needs_merging(model: Any) -> bool:
@@ -119,6 +138,11 @@ class SyncedEngine(RolloutEngine):
     """Catches up with the trainer's model before a call, for as long as the trainer exists."""
 
     weight_sync: Callable[[], WeightSync | None]
+
+    def wake(self) -> None:
+        if self.asleep and (sync := self.weight_sync()):
+            sync.in_this_process()
+        super().wake()
 
     generate_groups = _synced(RolloutEngine.generate_groups)
     generate_hogwild = _synced(RolloutEngine.generate_hogwild)
