@@ -60,11 +60,12 @@ class AsksTwice(SingleTurnAgentLoop):
 class Run:
     def __init__(self, config, cluster, replicas, client):
         self.config, self.cluster, self.outputs = config, cluster, {}
+        # verl's legacy trainer reads this before it makes the replicas.
+        named = config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class")
         group = SimpleNamespace(world_size=replicas, workers=[Handle(cluster, None, {})] * replicas)
         manager = llm_server.LLMServerManager.create(config=config, worker_group=group)
         self.servers, self.client = manager.server_handles, manager.get_client(client)
         self.engine = self.servers[0].instance._server.engine
-        named = config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class")
         own = agent_loop_tq.AgentLoopManagerTQ if config.trainer.use_v1 else AgentLoopManager
         manager_class = load_class_from_fqn(named) if named else own
         self.manager = manager_class.create(config=config, llm_client=self.client)
@@ -284,7 +285,10 @@ def test_a_repetition_penalty_is_obeyed(folder):
             "rollout.dtype=bfloat16 +actor.fsdp_config.mixed_precision.param_dtype=fp16",
             {"dtype": "float16"},
         ),
-        ("rollout.dtype=auto", {"dtype": "bfloat16"}),  # the checkpoint is in fp32
+        (
+            "+rollout.engine_kwargs.sglang.attention_backend=fa3 rollout.dtype=auto",
+            {"dtype": "bfloat16"},
+        ),  # the checkpoint is in fp32
     ],
 )
 def test_settings_reach_the_engine(folder, overrides, expected):

@@ -1,4 +1,4 @@
-"""verl's agent loop managers, whose requests also say which sample they are.
+"""Makes the requests of verl's agent loops say which sample they are.
 
 The manager sees every prompt of a step, so it numbers the samples. Its workers attach a sample to
 each request, after the agent loop has made it.
@@ -6,6 +6,7 @@ each request, after the agent loop has made it.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from copy import copy
 from functools import partial
 from itertools import groupby
@@ -25,6 +26,7 @@ from rollout_engine.adapters.verl.config import ROUTERS, SAMPLE_KEY, settings_of
 
 _COLUMN = "rollout_engine_samples"
 _SAME_FIRST_REQUEST = ("single_turn_agent", "tool_agent")  # for every sample of a prompt
+_start_workers = AgentLoopManager._init_agent_loop_workers
 
 
 class _Samples:
@@ -34,15 +36,33 @@ class _Samples:
         self.by_session = by_session
 
 
+def number_samples() -> None:
+    """Extends verl's own managers, since some trainers pick theirs before we can name another."""
+    AgentLoopManager._init_agent_loop_workers = _start_and_extend_workers
+
+
+async def _start_and_extend_workers(manager: Any) -> None:
+    await _start_workers(manager)
+    rollout = manager.rollout_config
+    if rollout.name != "rollout_engine" or rollout.agent.get("agent_loop_manager_class"):
+        return
+    numbering = _Numbering(manager)
+    uses_queue = isinstance(manager, AgentLoopManagerTQ)
+    manager.generate_sequences = numbering.by_prompt if uses_queue else numbering.by_sample
+    workers = manager.agent_loop_workers
+    await asyncio.gather(*(worker.__ray_call__.remote(_send_samples) for worker in workers))
+
+
 def _send_samples(worker: Any) -> None:
-    """Runs in each of verl's workers. Its default one is a Ray class, which cannot be a base."""
+    """Runs in each of the manager's workers."""
     worker._run_agent_loop = partial(_run_agent_loop, worker._run_agent_loop)
     worker.llm_client = client = copy(worker.llm_client)
     client.generate = partial(_generate, client.generate, worker.rollout_config.full_determinism)
 
 
 async def _run_agent_loop(run: Callable[..., Awaitable[Any]], *arguments: Any, **row: Any) -> Any:
-    with drawing(row.pop(_COLUMN).by_session[row.get("session_id", 0)]):
+    samples = row.pop(_COLUMN, None)  # the fully asynchronous trainer goes around the manager
+    with drawing(samples.by_session[row.get("session_id", 0)]) if samples else nullcontext():
         return await run(*arguments, **row)
 
 
@@ -64,35 +84,30 @@ async def _generate(
     )
 
 
-class _NumbersSamples(AgentLoopManager):
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        rollout = omega_conf_to_dataclass(self.rollout_config)
-        self._numbering = SampleNumbering(settings_of(rollout, self.model_config))
+class _Numbering:
+    """Adds a column of samples to each batch on its way to the manager."""
+
+    def __init__(self, manager: Any) -> None:
+        self._generate_sequences = manager.generate_sequences
+        self._rollout = rollout = omega_conf_to_dataclass(manager.rollout_config)
+        self._numbering = SampleNumbering(settings_of(rollout, manager.model_config))
         # Other clients and routers may spread the siblings, and each replica would draw them all.
         self._keeps_groups = (
-            type(self.llm_client) in (LLMServerClient, FullyAsyncLLMServerClient)
+            type(manager.llm_client) in (LLMServerClient, FullyAsyncLLMServerClient)
             and rollout.router_config_path in ROUTERS.values()
             and not rollout.agent.agent_loop_config_path
         )
 
-    async def _init_agent_loop_workers(self) -> None:
-        await super()._init_agent_loop_workers()
-        workers = self.agent_loop_workers
-        await asyncio.gather(*(worker.__ray_call__.remote(_send_samples) for worker in workers))
-
     def _take(
         self, prompt: Any, agent: str | None, n: int, step: int, validation: bool
     ) -> list[Sample]:
-        agent = agent or self.rollout_config.agent.default_agent_loop
+        agent = agent or self._rollout.agent.default_agent_loop
         alike = self._keeps_groups and agent in _SAME_FIRST_REQUEST
         return self._numbering.take(repr(list(prompt)), n, step, validation, alike)
 
+    def by_prompt(self, prompts: Any) -> None:
+        """For verl's default trainer, where a row stands for all the samples of a prompt."""
 
-class Manager(AgentLoopManagerTQ, _NumbersSamples):
-    """For verl's default trainer, where a row stands for all the samples of a prompt."""
-
-    def generate_sequences(self, prompts: Any) -> None:
         def column(name: str, default: Any = None) -> list[Any]:
             if name not in prompts:
                 return [default] * len(prompts)
@@ -102,7 +117,7 @@ class Manager(AgentLoopManagerTQ, _NumbersSamples):
             )
 
         validation = bool(column("validate")[0])
-        n = (self.rollout_config.val_kwargs if validation else self.rollout_config).n
+        n = (self._rollout.val_kwargs if validation else self._rollout).n
         rows = zip(
             column("raw_prompt"),
             column("agent_name"),
@@ -114,14 +129,11 @@ class Manager(AgentLoopManagerTQ, _NumbersSamples):
         prompts[_COLUMN] = NonTensorStack(
             *(NonTensorData(_Samples(self._take(*row, validation))) for row in rows)
         )
-        super().generate_sequences(prompts)
-
-
-class LegacyManager(_NumbersSamples):
-    """For `trainer.use_v1=False`, where a row is one sample."""
+        self._generate_sequences(prompts)
 
     @auto_await
-    async def generate_sequences(self, prompts: Any) -> Any:
+    async def by_sample(self, prompts: Any) -> Any:
+        """For `trainer.use_v1=False`, where a row is one sample."""
         columns, rows = prompts.non_tensor_batch, range(len(prompts))
         step, validation = prompts.meta_info["global_steps"], prompts.meta_info.get("validate")
 
@@ -135,4 +147,4 @@ class LegacyManager(_NumbersSamples):
             samples += self._take(prompt, agent, len(list(copies)), step, bool(validation))
         prompts = prompts.select(non_tensor_batch_keys=list(columns))
         prompts.non_tensor_batch[_COLUMN] = np.array([_Samples([sample]) for sample in samples])
-        return await super().generate_sequences(prompts)
+        return await self._generate_sequences(prompts)

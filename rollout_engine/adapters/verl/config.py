@@ -15,8 +15,6 @@ require_version("verl", "0.9.1", "0.10")
 
 FP8_LIBRARY = "rollout_engine.adapters.verl.fp8"
 FP8_REMEDY = f"Set model.external_lib={FP8_LIBRARY} and actor.strategy=fsdp2"
-MANAGER = "rollout_engine.adapters.verl.agent_loop.Manager"
-LEGACY_MANAGER = "rollout_engine.adapters.verl.agent_loop.LegacyManager"
 ROUTERS = {name: str(Path(__file__).with_name(f"router_{name}.yaml")) for name in ("home", "load")}
 SAMPLE_KEY = "rollout_engine_sample"  # in a request's sampling parameters
 
@@ -32,11 +30,13 @@ _SHARED_WITH_VLLM = _names(
     "max_num_batched_tokens max_num_seqs quantization scheduling_policy seed"
 )
 _ONLY_OF_VLLM = _names("hf_overrides kv_cache_dtype tensor_parallel_size")
-# These choose among vLLM's kernels or size its buffers. They ask nothing of a rollout.
-_VLLM_TUNING = _names(
-    "async_scheduling attention_backend block_size compilation_config disable_cascade_attn "
+# These tune vLLM, SGLang or TensorRT-LLM, or their HTTP servers. They ask nothing of a rollout.
+_ENGINE_TUNING = _names(
+    "async_scheduling attention_backend batch_wait_max_tokens_ratio batch_wait_timeout_iters "
+    "block_size chunked_prefill_size compilation_config disable_cascade_attn "
     "disable_custom_all_reduce disable_mm_preprocessor_cache distributed_executor_backend "
-    "enable_flashinfer_autotune mm_processor_cache_gb moe_backend swap_space"
+    "enable_auto_tool_choice enable_dp_attention enable_flashinfer_autotune mm_processor_cache_gb "
+    "moe_backend moe_config swap_space tool_call_parser"
 )
 # This module and the server obey these, or refuse some of their values.
 _HANDLED = _names(
@@ -93,8 +93,8 @@ def settings_of(
     settings.check_fp8(converted, FP8_REMEDY)
     varies = rollout.full_determinism and not settings.config.batch_invariant
     refuse({"rollout.full_determinism with batch_invariant=False": varies})
-    if rollout.agent.agent_loop_manager_class not in (None, MANAGER, LEGACY_MANAGER):
-        refuse_without_our_manager(rollout, settings)
+    if rollout.agent.agent_loop_manager_class:
+        refuse_without_numbering(rollout, settings)
     return settings
 
 
@@ -117,10 +117,10 @@ def trainer_dtype(config: DictConfig) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def refuse_without_our_manager(rollout: Any, settings: Settings) -> None:
-    """Another agent loop manager's requests do not say which sample they are, or what for."""
+def refuse_without_numbering(rollout: Any, settings: Settings) -> None:
+    """For requests that do not say which sample they are, or what for."""
     biased = settings.lenience is not None and rollout.val_kwargs.temperature > 0
-    elsewhere = "under another agent loop manager than its own"
+    elsewhere = "under a custom agent loop manager or the fully asynchronous trainer"
     refuse(
         {
             f"rollout.full_determinism {elsewhere}": rollout.full_determinism,
@@ -145,7 +145,7 @@ def _unsupported(rollout: Any, model: Any, options: dict[str, Any]) -> dict[str,
     for field in fields(rollout):
         if field.name not in _KNOWN:
             in_use[f"rollout.{field.name}"] = rollout[field.name] != field.default
-    for name in vllm.keys() - _SHARED_WITH_VLLM - _ONLY_OF_VLLM - _VLLM_TUNING:
+    for name in vllm.keys() - _SHARED_WITH_VLLM - _ONLY_OF_VLLM - _ENGINE_TUNING:
         in_use[f"rollout.engine_kwargs.vllm.{name}"] = True
     for engine in rollout.engine_kwargs.keys() - {"vllm", "rollout_engine"}:
         arguments = rollout.engine_kwargs[engine] or {}
@@ -153,7 +153,9 @@ def _unsupported(rollout: Any, model: Any, options: dict[str, Any]) -> dict[str,
             in_use[f"rollout.engine_kwargs.{engine}"] = True
             continue
         for name, value in arguments.items():
-            in_use[f"rollout.engine_kwargs.{engine}.{name}"] = value is not None
+            in_use[f"rollout.engine_kwargs.{engine}.{name}"] = (
+                value is not None and name.replace("-", "_") not in _ENGINE_TUNING
+            )
     for name, choices in {
         "logprobs_mode": (None, "processed_logprobs", "raw_logprobs"),
         "quantization": (None, "fp8"),
@@ -165,16 +167,13 @@ def _unsupported(rollout: Any, model: Any, options: dict[str, Any]) -> dict[str,
     for kind in ("data", "pipeline_model", "expert"):
         in_use[f"rollout.{kind}_parallel_size above 1"] = rollout[f"{kind}_parallel_size"] > 1
 
-    ranks, profiler = rollout.tensor_model_parallel_size, rollout.profiler
+    ranks = rollout.tensor_model_parallel_size
     has_lora = model.lora_rank or model.lora_adapter_path or model.lora.get("rank")
     return in_use | {
         "rollout.do_sample=False; set rollout.temperature=0": (
             not rollout.do_sample and rollout.temperature > 0
         ),
         "rollout.agent.custom_async_server": rollout.agent.custom_async_server.path,
-        "rollout.profiler.enable with the tool torch; set it to False": (
-            profiler and profiler.enable and profiler.tool == "torch"
-        ),
         "rollout.prometheus": rollout.prometheus.enable,
         "rollout.qat": (rollout.qat or {}).get("enable"),
         "model.mtp.enable_rollout": model.mtp.enable and model.mtp.enable_rollout,

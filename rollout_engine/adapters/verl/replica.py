@@ -10,9 +10,8 @@ from verl.plugin.platform import get_platform
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
 from rollout_engine.adapters.settings import refuse
+from rollout_engine.adapters.verl.agent_loop import number_samples
 from rollout_engine.adapters.verl.config import (
-    LEGACY_MANAGER,
-    MANAGER,
     ROUTERS,
     server_name,
     settings_of,
@@ -35,15 +34,10 @@ class Replica(RolloutReplica):
         whole = config._get_root() if isinstance(config, DictConfig) else OmegaConf.create()
         self._trainer_dtype = trainer_dtype(whole)
         settings = settings_of(self.config, model_config, self._trainer_dtype)
-        if isinstance(config, DictConfig):
-            # verl reads these after it has made the replicas.
-            uses_queue = all(
-                OmegaConf.select(whole, key) for key in ("trainer.use_v1", "transfer_queue.enable")
-            )
-            router = ROUTERS["home" if settings.reuses else "load"]
-            _set_default(config, "router_config_path", router)
-            manager = MANAGER if uses_queue else LEGACY_MANAGER
-            _set_default(config.agent, "agent_loop_manager_class", manager)
+        if isinstance(config, DictConfig) and not config.get("router_config_path"):
+            with flag_override(config, ["readonly", "struct"], False):  # verl reads it after this
+                config.router_config_path = ROUTERS["home" if settings.reuses else "load"]
+        number_samples()
 
     async def launch_servers(self) -> None:
         places = await asyncio.gather(*(w.__ray_call__.remote(_place) for w in self.workers))
@@ -66,12 +60,6 @@ class Replica(RolloutReplica):
         settings = settings_of(self.config, self.model_config, self._trainer_dtype, shares_devices)
         await server.load.remote(self.model_config, settings)
         self.servers, self._server_handle, self._server_address = [server], server, name
-
-
-def _set_default(config: DictConfig, key: str, value: str) -> None:
-    if not config.get(key):
-        with flag_override(config, ["readonly", "struct"], False):
-            config[key] = value
 
 
 def _place(worker: object) -> tuple[str, str]:

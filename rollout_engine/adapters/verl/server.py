@@ -1,6 +1,7 @@
 """The Ray actor that holds a replica's engine."""
 
 import json
+import warnings
 from typing import Any
 
 from verl.utils import normalize_token_ids
@@ -12,7 +13,7 @@ from rollout_engine.adapters.server import Server
 from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
 from rollout_engine.adapters.verl.config import (
     SAMPLE_KEY,
-    refuse_without_our_manager,
+    refuse_without_numbering,
     rollout_setting,
 )
 from rollout_engine.adapters.verl.model import open_engine
@@ -34,7 +35,7 @@ class VerlServer:
         config, tokens, params = self._config, normalize_token_ids(prompt_ids), {**sampling_params}
         wants_logprobs = params.pop("logprobs", False)
         if (sample := params.pop(SAMPLE_KEY, None)) is None:
-            refuse_without_our_manager(config, self._settings)
+            refuse_without_numbering(config, self._settings)
             sample = self._numbering.by_arrival(tokens, self._server.engine.version, config.n)
         if params.get("repetition_penalty", 1) == 1:  # verl sends 1, whatever its setting says
             params["repetition_penalty"] = config.repetition_penalty
@@ -93,6 +94,8 @@ class VerlServer:
 
     async def start_profile(self, **_: Any) -> None:
         """The engine's NVTX ranges are always on."""
+        if self._config.profiler and self._config.profiler.tool == "torch":
+            warnings.warn("torch's profiler does not record rollout_engine's servers", stacklevel=1)
 
     async def stop_profile(self) -> None:
-        """As `start_profile`."""
+        """Nothing was started."""
