@@ -273,14 +273,16 @@ class RolloutEngine:
         staged: bool = True,
         keep_kv: bool = False,
         peft_config: Any = None,
+        lora_merged: bool | None = None,
     ) -> int:
         """Copies all the weights from a module, a mapping or a stream. Returns the new version.
 
         Unfinished rollouts go on under them, on recomputed keys and values unless `keep_kv`.
         With `staged=False` a stream is written in place, and a failure leaves no weights to serve.
-        `peft_config` gives the scale of LoRA tensors in a mapping or a stream.
+        `peft_config` gives the scale of LoRA tensors in a mapping or a stream. `lora_merged` says
+        whether its base weights include them, for when the engine cannot tell.
         """
-        options = UpdateOptions(version, staged, keep_kv, peft_config)
+        options = UpdateOptions(version, staged, keep_kv, peft_config, lora_merged)
         return update_weights(self._state, source, options)
 
     def begin_update(
@@ -290,9 +292,10 @@ class RolloutEngine:
         staged: bool = True,
         keep_kv: bool = False,
         peft_config: Any = None,
+        lora_merged: bool | None = None,
     ) -> WeightUpdate:
         """`update_weights` for a stream that is pushed: `add` each tensor, then `commit`."""
-        options = UpdateOptions(version, staged, keep_kv, peft_config)
+        options = UpdateOptions(version, staged, keep_kv, peft_config, lora_merged)
         return WeightUpdate(self._state, options, self._state.turns.take)
 
     def sleep(self, level: int = 1) -> None:

@@ -11,10 +11,10 @@ from tiny import TOLERANCE, largest_error, make_model
 from rollout_engine import RolloutEngine, WeightError
 
 
-def with_lora(dtype=torch.float32, targets="all-linear"):
+def with_lora(dtype=torch.float32, targets="all-linear", **settings):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        config = LoraConfig(r=4, lora_alpha=8, target_modules=targets)
+        config = LoraConfig(r=4, lora_alpha=8, target_modules=targets, **settings)
         return get_peft_model(make_model("qwen2", dtype=dtype), config).eval()
 
 
@@ -25,9 +25,11 @@ def step(adapted, seed, size=0.02, part="lora_"):
             parameter.data += size * torch.randn(parameter.shape, generator=generator)
 
 
-def send(engine, adapted, route="mapping"):
+def send(engine, adapted, route="mapping", **keywords):
     source = adapted.state_dict() if route == "mapping" else adapted.named_parameters()
-    engine.update_weights(source, peft_config=adapted.peft_config, staged=route != "in place")
+    engine.update_weights(
+        source, peft_config=adapted.peft_config, staged=route != "in place", **keywords
+    )
 
 
 def error(engine, adapted):
@@ -37,7 +39,8 @@ def error(engine, adapted):
 @pytest.mark.parametrize("route", ["mapping", "stream", "in place"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_it_counts_once_from_the_first_update_on(route, dtype):
-    engine, adapted = RolloutEngine.from_model(make_model("qwen2", dtype=dtype)), with_lora(dtype)
+    engine = RolloutEngine.from_model(make_model("qwen2", dtype=dtype), dtype="float32")
+    adapted = with_lora(dtype)
     for seed, merged in enumerate([True, True, False, True, False, False, True]):
         step(adapted, seed)
         if merged:
@@ -51,7 +54,7 @@ def test_it_counts_once_from_the_first_update_on(route, dtype):
 
 def test_steps_that_bf16_hardly_shows_count_once():
     adapted = with_lora(torch.bfloat16)
-    engine = RolloutEngine.from_model(adapted)
+    engine = RolloutEngine.from_model(adapted, dtype="float32")
     for seed in range(12):
         step(adapted, seed, size=1e-4)
         adapted.merge_adapter()
@@ -87,13 +90,40 @@ def test_only_some_layers_may_be_merged():
     assert error(engine, adapted) < TOLERANCE
 
 
-def test_an_engine_that_never_had_the_base_notices_at_the_second_update():
-    engine, adapted = RolloutEngine.from_model(make_model("qwen2", seed=9)), with_lora()
-    for seed in range(2):
-        step(adapted, seed)
-        adapted.merge_adapter()
+def test_auto_refuses_a_merge_that_has_rounded_the_adapter_away():
+    adapted = with_lora(torch.bfloat16)
+    engine = RolloutEngine.from_model(adapted)
+    step(adapted, 0)
+    adapted.merge_adapter()
+    with pytest.raises(WeightError, match=r"already merged into these 16-bit .* unmerged"):
         send(engine, adapted)
-        adapted.unmerge_adapter()
+
+
+@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize("cause", ["other weights", "unloaded", "pissa", "olora"])
+def test_an_engine_that_never_had_the_base_asks_once(cause, merged):
+    adapted = with_lora(init_lora_weights=cause if cause in ("pissa", "olora") else True)
+    start = make_model("qwen2", seed=9 * (cause == "other weights"))
+    if cause == "unloaded":
+        step(adapted, 5)
+        start = copy.deepcopy(adapted).merge_and_unload()
+    engine = RolloutEngine.from_model(start)
+    for seed in range(2):
+        step(adapted, seed, size=1e-3)
+        if merged:
+            adapted.merge_adapter()
+        if seed == 0:
+            with pytest.raises(WeightError, match=r"unclear whether .* lora_merged"):
+                send(engine, adapted)
+        send(engine, adapted, lora_merged=None if seed else merged)
+        assert error(engine, adapted) < TOLERANCE
+        if merged:
+            adapted.unmerge_adapter()
+
+
+def test_a_new_adapter_adds_nothing_to_any_base():
+    engine, adapted = RolloutEngine.from_model(make_model("qwen2", seed=9)), with_lora()
+    send(engine, adapted)
     assert error(engine, adapted) < TOLERANCE
 
 
@@ -113,42 +143,17 @@ def test_an_adapter_that_is_folded_in_for_good_is_followed_by_a_new_one():
         step(adapted, seed, size=1e-3)
 
 
-def training_steps(adapted, optimizer, rate, count=8):
-    """Of the base and the adapter together."""
-    optimizer = optimizer(adapted.requires_grad_().parameters(), lr=rate)
-    ids = torch.tensor([PROMPT])
-    for _ in range(count):
-        adapted(ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        yield
-
-
-OPTIMIZERS = [(torch.optim.AdamW, 1e-3), (torch.optim.SGD, 1e-2)]
-
-
-@pytest.mark.parametrize(("optimizer", "rate"), OPTIMIZERS)
-def test_a_base_that_trains_is_not_taken_for_a_merged_one(optimizer, rate):
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_base_that_trains_too_must_say_whether_it_is_merged(merged):
     adapted = with_lora()
     engine = RolloutEngine.from_model(adapted)
-    for _ in training_steps(adapted, optimizer, rate):
-        send(engine, adapted)
-        assert error(engine, adapted) < TOLERANCE
-
-
-@pytest.mark.parametrize(("optimizer", "rate"), OPTIMIZERS)
-def test_a_base_that_trains_and_is_merged_too_is_right_or_refused(optimizer, rate):
-    adapted = with_lora()
-    engine, refusals = RolloutEngine.from_model(adapted), []
-    for _ in training_steps(adapted, optimizer, rate):
+    before = sample(engine)
+    step(adapted, 0, size=1e-3, part="")
+    step(adapted, 1)
+    if merged:
         adapted.merge_adapter()
-        before = sample(engine)
-        try:
-            send(engine, adapted)
-        except WeightError as refusal:
-            refusals.append(str(refusal))
-            assert sample(engine) == before
-            engine.update_weights(adapted)
-        assert error(engine, adapted) < TOLERANCE
-        adapted.unmerge_adapter()
-    assert refusals and all("already merged" in refusal for refusal in refusals)
+    with pytest.raises(WeightError, match="lora_merged"):
+        send(engine, adapted)
+    assert sample(engine) == before
+    send(engine, adapted, lora_merged=merged)
+    assert error(engine, adapted) < TOLERANCE

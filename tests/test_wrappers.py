@@ -33,7 +33,7 @@ def generate(engine):
 
 def updated(source, **options):
     engine = RolloutEngine.from_model(make_model("qwen2", seed=9))
-    engine.update_weights(source, **options)
+    engine.update_weights(source, lora_merged=False, **options)  # its base is another
     return generate(engine)
 
 

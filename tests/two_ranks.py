@@ -45,7 +45,7 @@ def check(wrap, model):
         sources.append(wrapped.named_parameters())
     for source in sources:
         engine = RolloutEngine.from_model(make_model(seed=9, tie_word_embeddings=True), threads=1)
-        engine.update_weights(source, peft_config=config)
+        engine.update_weights(source, peft_config=config, lora_merged=False)
         assert sample(engine) == expected
 
 

@@ -37,12 +37,15 @@ class UpdateOptions:
     staged: bool
     keep_kv: bool
     peft_config: Any
+    lora_merged: bool | None
 
     def __post_init__(self) -> None:
         if self.version is not None:
             object.__setattr__(self, "version", integer("version", self.version, 0, 2**62))
         boolean("staged", self.staged)
         boolean("keep_kv", self.keep_kv)
+        if self.lora_merged is not None:
+            boolean("lora_merged", self.lora_merged)
 
 
 class WeightUpdate:
@@ -110,7 +113,7 @@ class WeightUpdate:
         with self._turn(), self._attempt() as intake, phase("write weights"):
             if self._in_place:
                 self._claim_weights()  # fails if it was displaced
-            intake.finish(state.base_weights)
+            intake.finish(state.base_weights, self._options.lora_merged)
             dtype = self._choose_dtype(intake, converted_to_fp8)
             if dtype != state.blueprint.dtype:
                 self._check_room(intake, dtype)
@@ -168,6 +171,11 @@ class WeightUpdate:
                 )
             return FP8
         if self._follows_trainer:
+            if intake.rounded_by_merge:
+                raise WeightError(
+                    "LoRA is already merged into these 16-bit weights, which has rounded its small "
+                    "steps away. Send them unmerged, or name the engine's dtype to accept that"
+                )
             return torch.float32 if self._may_widen and intake.needs_float32(dtype) else dtype
         if intake.narrows and not state.warned_of_narrowing:
             state.warned_of_narrowing = True

@@ -19,8 +19,7 @@ from rollout_engine.models.tensors import Grid, LoraProduct, Shape, StoredTensor
 
 _SIDE, _EXPERT_SIDE = 32, 8  # of the grid of entries that is remembered of a matrix
 _FAR_CLOSER = 0.1  # a ratio of squared distances that settles which of two predictions is right
-_MOST_OF_THE_PRODUCT = 0.75
-_CHANCE = 25  # five standard deviations, squared
+_LEAST_ROUNDING = 2**-16  # relative; merging and unmerging in fp32 leaves far less
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class _Record:
     loaded: Tensor  # its base when the engine was made
     base: Tensor  # its base at the last update
     product: Tensor | float  # what its adapters added then
+    rounding: float  # relative, of the coarsest type that it has come in
 
 
 class BaseWeights:
@@ -49,25 +49,35 @@ class BaseWeights:
         return record_and_write
 
     def already_merged(
-        self, tensors: Mapping[str, StoredTensor], products: Mapping[str, Sequence[LoraProduct]]
+        self,
+        tensors: Mapping[str, StoredTensor],
+        products: Mapping[str, Sequence[LoraProduct]],
+        taken_from_base: bool,
     ) -> set[str]:
-        """The adapted weights that include their products. Refuses where that is in doubt."""
-        changes = {
-            name: _Change(name, tensors[name], own, self._records[name])
-            for name, own in products.items()
-            if name in self._records and tensors[name].dtype != "fp8"
-        }
-        merged = {name for name, change in changes.items() if change.is_merged}
-        if merged:  # then so are those whose product is too small to show
-            merged = {n for n in products if n not in changes or changes[n].may_be_merged}
-        unexplained = [c for name, c in changes.items() if name not in merged and not c.is_frozen]
-        if unexplained and any(_follow_their_products(unexplained, since) for since in (0, 1)):
-            raise WeightError(
-                f"base weights such as {unexplained[0].name} have moved by about their adapters' "
-                "product, but not exactly, so it is unclear whether LoRA is already merged into "
-                "them. Pass the module, which knows, or merged weights without LoRA's factors"
-            )
-        return merged
+        """The adapted weights that include their products. Refuses where that is in doubt.
+
+        `taken_from_base` is for adapters such as PiSSA's, which start as a part of their base.
+        Merged, such a base looks like an unmerged one, until it has been seen with its adapter.
+        """
+        changes = {}
+        for name, own in products.items():
+            stored, record = tensors[name], self._records.get(name)
+            if stored.dtype == "fp8":  # PEFT cannot merge into it
+                continue
+            if record and not (taken_from_base and isinstance(record.product, float)):
+                changes[name] = _Change(name, stored, own, record)
+            if name in changes and changes[name].is_explained:
+                continue
+            if torch.as_tensor(_entries_of_products(own, _grid(name, stored.shape))).any():
+                raise WeightError(
+                    f"it is unclear whether LoRA is already merged into {name}, since that is not "
+                    "a base weight that the engine has had, with or without its adapter's product. "
+                    "Pass lora_merged=False or True, or the module, which knows"
+                )
+        if not any(change.is_merged for change in changes.values()):
+            return set()
+        # Then so are those whose product is too small to show.
+        return {name for name, c in changes.items() if c.is_merged or c.may_be_merged}
 
     def _read_and_record(self, name: str, stored: StoredTensor) -> Tensor:
         tensor, grid = stored.read(), _grid(name, stored.shape)
@@ -75,7 +85,8 @@ class BaseWeights:
         if stored.products:
             base = rounded(base - product, named_dtype(stored.dtype))
         earlier = self._records.get(name)
-        self._records[name] = _Record(earlier.loaded if earlier else base, base, product)
+        rounding = max(earlier.rounding if earlier else _LEAST_ROUNDING, _rounding(stored))
+        self._records[name] = _Record(earlier.loaded if earlier else base, base, product, rounding)
         return tensor
 
 
@@ -88,11 +99,10 @@ class _Change:
         grid = _grid(name, stored.shape)
         self._round = partial(rounded, dtype=named_dtype(stored.dtype))
         self._last_product = record.product
-        self.name = name
         self.now = _entries(stored.read(), grid)
         self.product = torch.zeros_like(self.now) + _entries_of_products(products, grid)
         self.earlier = self._round(record.base), self._round(record.loaded)
-        self.rank_share = sum(product.a.shape[0] for product in products) / min(stored.shape)
+        self._rounding = max(record.rounding, _rounding(stored))
 
     @property
     def is_merged(self) -> bool:
@@ -103,11 +113,11 @@ class _Change:
         return any(merged <= unmerged for merged, unmerged in self._distances()[:2])
 
     @property
-    def is_frozen(self) -> bool:
-        """It is the last base, or that with the last adapter folded in for good, as in ReLoRA."""
-        base = self.earlier[0]
-        unmerged = min(self._distance(base), self._distance(base + self._last_product))
-        return unmerged <= _FAR_CLOSER * self._distance(base + self.product)
+    def is_explained(self) -> bool:
+        """Up to rounding, it is an earlier base, merged or not, or ReLoRA has folded one in."""
+        folded = self._distance(self.earlier[0] + self._last_product)
+        size = self.now.abs() + self.product.abs()
+        return min(folded, *map(min, self._distances())) <= self._rounding**2 * _dot(size, size)
 
     def _distances(self) -> list[tuple[float, float]]:
         """From what it would be if it were merged, and if not, given each earlier base."""
@@ -122,20 +132,8 @@ class _Change:
         return _dot(*[self.now - self._round(prediction)] * 2)
 
 
-def _follow_their_products(changes: Sequence[_Change], since: int) -> bool:
-    """Whether bases that train have also moved by their products, since `earlier[since]`.
-
-    A base and its adapter follow one gradient, so they do move alike. But that accounts only for
-    the share of the base's movement that lies within the adapter's few directions.
-    """
-    moves = [(change, change.now - change.earlier[since]) for change in changes]
-    overlap = sum(_dot(move, change.product) for change, move in moves)
-    size = sum(_dot(change.product, change.product) for change in changes)
-    chance = _CHANCE / sum(change.now.numel() for change in changes)
-    expected = sum(
-        min(max(1.5 * change.rank_share, chance), 0.5) * _dot(move, move) for change, move in moves
-    )
-    return overlap > _MOST_OF_THE_PRODUCT * size and overlap**2 > expected * size
+def _rounding(stored: StoredTensor) -> float:
+    return torch.finfo(named_dtype(stored.dtype)).eps
 
 
 def _grid(name: str, shape: Shape) -> Grid:

@@ -16,7 +16,14 @@ from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.models.base_weights import BaseWeights
 from rollout_engine.models.block_fp8 import is_scale, merge_scales
 from rollout_engine.models.blueprint import Blueprint
-from rollout_engine.models.lora import is_factor, merge_products, scales_from_config, take_products
+from rollout_engine.models.lora import (
+    is_factor,
+    is_taken_from_base,
+    lora_settings,
+    merge_products,
+    scales_from_settings,
+    take_products,
+)
 from rollout_engine.models.modules import module_tensors
 from rollout_engine.models.names import EMBEDDING, HEAD, checkpoint_name, is_adapted, is_projection
 from rollout_engine.models.packed_experts import unpacked
@@ -38,7 +45,10 @@ class Intake:
     def __init__(self, blueprint: Blueprint, peft_config: Any, may_widen: bool = False) -> None:
         self._may_widen = may_widen
         self._blueprint = blueprint
-        self._scales = None if peft_config is None else scales_from_config(peft_config)
+        self._lora = {} if peft_config is None else lora_settings(peft_config)
+        self._scales = scales_from_settings(self._lora) if self._lora else None
+        self.rounded_by_merge = False
+        """Whether PEFT has merged LoRA into weights of a type that loses its small steps."""
         self._tensors: dict[str, StoredTensor] = {}
         self._written: set[str] = set()
         self._adapted_tie: str | None = None
@@ -84,7 +94,7 @@ class Intake:
                 self._tensors[known] = replace(stored, read=Tensor)  # lets go of the caller's
                 self._written.add(known)
 
-    def finish(self, base_weights: BaseWeights) -> None:
+    def finish(self, base_weights: BaseWeights, lora_merged: bool | None) -> None:
         """Refuses the update unless it is whole."""
         merge_scales(self._tensors)
         if self._scales:
@@ -95,7 +105,12 @@ class Intake:
                     "adapted weight keeps PEFT's 'base_layer' in its name"
                 )
             products = take_products(self._tensors, self._scales)
-            merged = base_weights.already_merged(self._tensors, products)
+            if lora_merged is None:
+                from_base = is_taken_from_base(self._lora)
+                merged = base_weights.already_merged(self._tensors, products, from_base)
+            else:
+                merged = set(products if lora_merged else ())
+            self.rounded_by_merge = any(self._tensors[name].dtype != "float32" for name in merged)
             merge_products(self._tensors, products, merged)
         if self._blueprint.tied:
             self._merge_tied()

@@ -15,6 +15,7 @@ from rollout_engine.validation import real, wrong_type
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.([^.]+?))??(?:\.weight)?")
 _MAX_ALPHA = 1e9
+_FROM_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class Adapter(NamedTuple):
@@ -30,16 +31,25 @@ def is_factor(name: str) -> bool:
     return bool(_FACTOR.fullmatch(name))
 
 
-def scales_from_config(config: Any) -> Scales:
+def lora_settings(config: Any) -> Mapping[str, Any]:
     """`config` is a LoraConfig, or a mapping such as adapter_config.json."""
     settings = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
     if len(settings) == 1 and "lora_alpha" not in settings:  # a PeftModel's peft_config
-        return scales_from_config(*settings.values())
+        return lora_settings(*settings.values())
     if "lora_alpha" not in settings:
         raise wrong_type("peft_config", "a LoraConfig, or a mapping with 'lora_alpha'", config)
     for variant in ("use_dora", "alora_invocation_tokens", "arrow_config"):
         if settings.get(variant):
             raise ArgumentError(f"peft_config has {variant}; only plain LoRA is merged")
+    return settings
+
+
+def is_taken_from_base(settings: Mapping[str, Any]) -> bool:
+    """Whether PEFT changed the base weights when it made the adapters."""
+    return str(settings.get("init_lora_weights")).lower().startswith(_FROM_THE_BASE)
+
+
+def scales_from_settings(settings: Mapping[str, Any]) -> Scales:
     alpha = real("lora_alpha", settings["lora_alpha"], -_MAX_ALPHA, _MAX_ALPHA)
     patterns = settings.get("alpha_pattern") or {}
     first_adapter_of: dict[str, str | None] = {}
