@@ -108,7 +108,8 @@ def one_for_each(name: str, value: Any, count: int, of: str) -> list[Any]:
 def is_list(value: Any) -> bool:
     if isinstance(value, str | bytes | bytearray) or hasattr(value, "keys"):
         return False
-    return hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    has_items = hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+    return has_items and hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
 
 
 def wrong_type(name: str, expected: str, value: Any) -> ArgumentTypeError:

@@ -19,7 +19,7 @@ from chats import (
 )
 from tiny import EOS, drain, make_model
 
-from rollout_engine import AsyncRolloutEngine, RolloutEngine
+from rollout_engine import AsyncRolloutEngine, PromptWarning, RolloutEngine
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -270,3 +270,12 @@ def test_a_column_of_messages_from_parquet_gives_the_original_prompts(
 def test_text_parts_from_pandas_have_arrays_and_nulls(engine, tokenizer):
     parts = np.array([{"type": "text", "text": "Name a fish.", "image": None}])
     assert prompt_ids(engine, np.array([user(parts)])) == expected_ids(tokenizer, CHAT)
+
+
+def test_a_table_that_only_reorders_keys_is_reported_too(model, tokenizer):
+    calls = [tool_call("add", a=1, b=2), tool_call("add", b=2, a=1)]
+    rows = pa.array([[user("Add."), call] for call in calls]).to_pylist()
+    with pytest.warns(PromptWarning, match="in one order"):
+        RolloutEngine.from_model(model, tokenizer).generate_group(
+            rows[1], max_new_tokens=1, continue_final_message=False
+        )

@@ -107,7 +107,7 @@ def test_parquet_tool_calls_give_the_original_prompt(generate, system):
     groups, err = generate([{"messages": chat} for chat in CALLS], *flags, name="p.parquet")
     assert ids(groups) == [expected_ids(TOKENIZER, system + chat) for chat in CALLS]
     assert [group["prompt"] for group in groups] == [*CALLS[:2], [user("Hi")]]
-    assert err.count("warning") == 1 and "null" in err
+    assert err.count("warning") == 1 and "Nulls" in err
 
 
 def test_a_null_argument_in_json_is_meant(generate):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from tiny import EOS, make_model, make_tokenizer
-from transformers import DataCollatorWithPadding
+from transformers import DataCollatorForLanguageModeling, DataCollatorWithPadding
 
-from rollout_engine import RolloutEngine
+from rollout_engine import RolloutEngine, RolloutEngineError
 
 TEXTS = ["Hi", "Once upon a time", "An end<|end|>"]
 CALL = {"n": 2, "max_new_tokens": 3, "seed": 0}
@@ -51,6 +51,18 @@ def test_bare_ids_keep_what_looks_like_padding(engine):
 def test_what_cannot_be_obeyed_is_refused(engine, fields, cause):
     with pytest.raises(ValueError, match=cause):
         engine.generate_group({"input_ids": [1, 2, 3]} | fields)
+
+
+def test_collators_that_do_not_show_the_prompts_are_refused(engine, tokenizer):
+    encoded = tokenizer(TEXTS, padding=True)
+    transposed = torch.utils.data.default_collate([{"input_ids": row} for row in encoded.input_ids])
+    with pytest.raises(ValueError, match="default collator"):
+        engine.generate_groups(transposed)
+    unmasked = DataCollatorForLanguageModeling(tokenizer, mlm=False)([[1], [2, 3]])
+    with pytest.raises(ValueError, match="no attention_mask"):
+        engine.generate_groups(unmasked)
+    with pytest.raises(RolloutEngineError, match="a prompt must be"):
+        engine.generate_group(encoded[0])
 
 
 def test_the_end_tokens_of_the_config_and_of_the_tokenizer_both_stop(tokenizer):

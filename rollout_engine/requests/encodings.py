@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from rollout_engine.errors import ArgumentError
 from rollout_engine.validation import is_list, wrong_type
 
+_IGNORED_LABEL = -100
 _READ = ("input_ids", "attention_mask", "position_ids")
 # These describe the tokens or a loss, and change nothing that a causal model computes.
 _DESCRIPTIVE = (
@@ -35,6 +37,14 @@ def is_batch(encoding: Mapping[str, Any]) -> bool:
 def rows(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
     """An encoding for each row."""
     columns, count = _columns(batch), len(batch["input_ids"])
+    ids = batch["input_ids"]
+    of_tensors = isinstance(ids, list | tuple) and all(isinstance(row, Tensor) for row in ids)
+    if of_tensors and len(set(map(len, ids))) == 1:
+        raise ArgumentError(
+            "input_ids is a list of tensors of one length, which torch's default collator makes "
+            "with a tensor for each position. Use DataCollatorWithPadding; or, if each tensor is "
+            "a prompt, torch.stack them"
+        )
     for name, column in columns.items():
         if not is_list(column) or len(column) != count:
             raise ArgumentError(f"{name} must have a row for each of the {count} of input_ids")
@@ -76,7 +86,18 @@ def _columns(encoding: Mapping[str, Any]) -> dict[str, Any]:
                 f"the field {name!r} beside input_ids is not supported; "
                 "pass only input_ids and attention_mask"
             )
-    return {name: encoding[name] for name in _READ if encoding.get(name) is not None}
+    columns = {name: encoding[name] for name in _READ if encoding.get(name) is not None}
+    if len(columns) == 1 and _has_ignored_label(encoding.get("labels")):
+        raise ArgumentError(
+            f"labels of {_IGNORED_LABEL} may mark padding or packed rows, and there is no "
+            "attention_mask to say so; add one, or leave labels out"
+        )
+    return columns
+
+
+def _has_ignored_label(labels: Any) -> bool:
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    return any(map(_has_ignored_label, labels)) if is_list(labels) else labels == _IGNORED_LABEL
 
 
 def _row(name: str, values: Any, length: int | None = None) -> NDArray[Any]:

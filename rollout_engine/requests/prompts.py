@@ -15,7 +15,13 @@ from rollout_engine.requests.chat_options import ChatOptions
 from rollout_engine.requests.chat_template import ChatTemplate
 from rollout_engine.requests.encodings import is_encoding, unpadded
 from rollout_engine.requests.messages import Message, checked_messages
-from rollout_engine.requests.tables import from_arrow, is_missing, plain, restored_tools, walk
+from rollout_engine.requests.tables import (
+    from_arrow,
+    is_missing,
+    restored_tools,
+    restored_variables,
+    walk,
+)
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.validation import is_list, wrong_type
 
@@ -31,10 +37,10 @@ _CLOSED = (
     "Pass continue_final_message=True to have it go on with that message, or False to accept this"
 )
 _GUESSED = (
-    "a chat seems to come from a table such as a Parquet file, where a null in a tool call or a "
-    "schema may be meant or may stand for another row's field, and where pandas turns 3 into 3.0. "
-    "Such nulls were left out, and such numbers read as integers. To keep every value as it was "
-    "written, store each chat as JSON text"
+    "a chat's tools, tool calls or variables seem to come from a table such as a Parquet file, "
+    "which gives all rows the same keys in one order, and may turn 3 into 3.0. Nulls were left "
+    "out, and pandas' whole numbers read as integers, but the prompt may still differ from the "
+    "one that was written. To keep it exactly, store each chat as JSON text"
 )
 
 
@@ -102,9 +108,10 @@ class PromptEncoder:
                     f"a prompt may have {', '.join(CHAT_KEYWORDS)}"
                 )
         if isinstance(variables := fields.get("chat_template_kwargs"), Mapping):
-            # In a table, a row has nulls for the variables that only other rows set.
-            given = {name: value for name, value in variables.items() if not is_missing(value)}
-            fields["chat_template_kwargs"] = plain(given)
+            by_pandas = isinstance(messages, np.ndarray)
+            fields["chat_template_kwargs"], guessed = restored_variables(variables, by_pandas)
+            if guessed:
+                self._warn_of_guess()
         return list(messages), self._options.overridden_by(self._checked_options(fields))
 
     def _checked_options(self, keywords: Mapping[str, Any]) -> ChatOptions:

@@ -52,10 +52,7 @@ def restored_messages(messages: list[Mapping[str, Any]]) -> tuple[list[dict[str,
             calls = fields["tool_calls"]
             fields["tool_calls"] = _restored(calls, isinstance(calls, np.ndarray))
             guessed |= any(
-                _is_ambiguous(key, item, isinstance(calls, np.ndarray))
-                for name, arguments in walk(calls)
-                if name == "arguments" and isinstance(arguments, Mapping)
-                for key, item in walk(dict(arguments))
+                name == "arguments" and isinstance(item, Mapping) for name, item in walk(calls)
             )
         restored.append(plain(fields))
     return restored, guessed
@@ -68,10 +65,14 @@ def restored_tools(tools: Any) -> tuple[list[Any], bool]:
     nulls = {key for key, value in values if key is not None and is_missing(value)}
     if not by_pandas and nulls.issubset(_MAY_BE_NULL):
         return plain(tools), False
-    guessed = not nulls.isdisjoint(_MAY_BE_NULL) or (
-        by_pandas and any(key is not None and _is_whole_float(value) for key, value in values)
-    )
-    return _restored(tools, by_pandas), guessed
+    return _restored(tools, by_pandas), True
+
+
+def restored_variables(variables: Mapping[str, Any], by_pandas: bool) -> tuple[Any, bool]:
+    """The same for a template's variables. A row has nulls for those that only other rows set."""
+    given = {name: value for name, value in variables.items() if not is_missing(value)}
+    floats = [name for name, value in given.items() if by_pandas and _is_whole_float(value)]
+    return plain(given | {name: int(given[name]) for name in floats}), bool(floats)
 
 
 def _restored(value: Any, by_pandas: bool) -> Any:
@@ -84,10 +85,6 @@ def _restored(value: Any, by_pandas: bool) -> Any:
     if isinstance(value, list | tuple) or _is_array_of_objects(value):
         return [_restored(item, by_pandas) for item in value]
     return plain(value)
-
-
-def _is_ambiguous(key: Any, value: Any, by_pandas: bool) -> bool:
-    return key is not None and (is_missing(value) or (by_pandas and _is_whole_float(value)))
 
 
 def _is_whole_float(value: Any) -> bool:
