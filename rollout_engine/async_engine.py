@@ -29,6 +29,8 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Item = TypeVar("_Item")
 
+_BLOCK_ENDED = "the `async with` block ended while this call was in flight"
+
 
 async def _to_the_end(work: Awaitable[_T]) -> _T:
     """Delays a cancellation, as a thread is reading tensors that the caller would then change."""
@@ -80,6 +82,7 @@ class AsyncRolloutEngine:
         self._driver = Driver(engine._state)
         self._queued_aborts: set[object] = set()  # of abort_all, which may be behind a sleep
         self._taking_groups = asyncio.Lock()  # so that none is saved or missed on its way out
+        self._block_ended = threading.Event()  # a new one for each `async with`
 
     @property
     def config(self) -> EngineConfig:
@@ -200,11 +203,11 @@ class AsyncRolloutEngine:
         self, prompts: Iterable[Prompt] = (), groups: int | None = None, **keywords: Any
     ) -> Collected:
         """One command: other calls in flight share its steps, and new ones wait for it."""
-        cancelled = threading.Event()
+        cancelled, ended = threading.Event(), self._block_ended
         take = partial(
             self.engine._calls.collect,
             *(prompts, groups, keywords),
-            cut_short=lambda: self._queued_aborts or cancelled.is_set(),
+            cut_short=lambda: self._queued_aborts or cancelled.is_set() or ended.is_set(),
         )
         return await self._receive(self.engine._state.collector.pending.handover, take, cancelled)
 
@@ -288,8 +291,9 @@ class AsyncRolloutEngine:
     async def __aexit__(self, *exception: object) -> None:
         """Ends the calls that are still awaited. The engine is the caller's, and stays open."""
         if not self._driver.inherited:
-            error = EngineStateError("the `async with` block ended while this call was in flight")
-            await self._call(self._driver.end_awaited, error)
+            self._block_ended.set()
+            self._block_ended = threading.Event()
+            await self._call(self._driver.end_awaited, EngineStateError(_BLOCK_ENDED))
 
     async def _receive(
         self,
@@ -300,12 +304,17 @@ class AsyncRolloutEngine:
         """Takes groups out of the engine, and puts them back if the call is cancelled."""
         taken: list[_Item] = []
         command = partial(handover.run, self.engine._state.turns, take, taken)
+        ended = self._block_ended
         async with self._taking_groups:
             try:
-                return await self._call_until(cancelled, command)
+                result = await self._call_until(cancelled, command)
             except asyncio.CancelledError:
                 handover.give_back(taken)
                 raise
+            if ended.is_set():
+                handover.give_back(taken)
+                raise EngineStateError(_BLOCK_ENDED)
+            return result
 
     async def _call_until(self, cancelled: threading.Event, command: Callable[[], _T]) -> _T:
         """A cancellation sets the event, and is raised once the command has stopped."""

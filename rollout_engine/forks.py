@@ -1,10 +1,23 @@
-"""Keeps torch from hanging in a forked child."""
+"""Keeps a forked child from hanging in torch, or drawing the seeds that its siblings draw."""
 
 import os
 
 import torch
 
 _user_of_threads: int | None = None  # the process that has loaded a model with torch's threads
+_forks = [0]  # how often each ancestor had forked by then, and last, how often this process has
+
+
+def _count_fork() -> None:
+    _forks[-1] += 1
+
+
+os.register_at_fork(before=_count_fork, after_in_child=lambda: _forks.append(0))
+
+
+def lineage() -> list[int]:
+    """Tells this process from all others that descend from the same one, alike in every run."""
+    return _forks[:-1]
 
 
 def leave_inherited_threads() -> None:

@@ -279,3 +279,15 @@ async def test_leaving_the_block_keeps_the_callers_engine_open(engine):
         await server.close()
     with pytest.raises(EngineStateError, match="closed"):
         engine.generate_group(PROMPT)
+
+
+@in_event_loop
+async def test_leaving_the_block_ends_a_collect_and_keeps_its_groups(engine):
+    keywords = {"n": 2, "max_new_tokens": 200, "ignore_eos": True, "seed": 0}
+    async with AsyncRolloutEngine(engine) as server:
+        left = asyncio.ensure_future(server.collect([PROMPT], **keywords))
+        await asyncio.sleep(0)
+    with pytest.raises(EngineStateError, match="block ended"):
+        await left
+    assert engine.pending == 1
+    assert [len(rollout.token_ids) for rollout in engine.drain()[0]] == [200, 200]

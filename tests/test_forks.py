@@ -79,3 +79,12 @@ def test_a_child_with_its_parents_async_engine(engine):
     assert "Make a new one" in in_child(lambda: asyncio.run(server.generate_group([1], **CALL)))
     renewed = in_child(lambda: asyncio.run(AsyncRolloutEngine(engine).generate_group([1], **CALL)))
     assert renewed == expected == asyncio.run(server.generate_group([1], **CALL))
+
+
+def test_children_of_a_seeded_engine_draw_seeds_of_their_own(model):
+    engine = RolloutEngine.from_model(model, seed=1)
+
+    def seed():
+        return engine.generate_group([1], max_new_tokens=1).seed
+
+    assert len({in_child(seed), in_child(seed), seed()}) == 3

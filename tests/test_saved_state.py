@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from test_collect import CALL, PROMPTS, TAGGED, in_order
-from tiny import TOLERANCE, drain, largest_error, lines_run, make_model, make_tokenizer
+from tiny import TOLERANCE, drain, largest_error, lines_run, make_model, make_tokenizer, random_ids
 
 from rollout_engine import (
     EngineStateError,
@@ -197,3 +197,21 @@ def test_saving_runs_no_python_for_each_token(engine, tmp_path):
         return lines
 
     assert work(200) < 1.1 * work(20)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_submitted_groups_finish_in_the_same_order(model, tmp_path, seed):
+    options = {"speculation": "off", "max_running": 4}
+    engines = [RolloutEngine.from_model(model, **options) for _ in range(2)]
+    lengths = np.random.default_rng(seed).integers(15, 60, 6).tolist()
+    for number, length in enumerate(lengths):
+        engines[0].submit(random_ids(9, number), n=2, max_new_tokens=length, ignore_eos=True)
+    for _ in range(12):
+        engines[0].step()
+    engines[0].save_state(tmp_path / "state")
+    engines[1].load_state(tmp_path / "state")
+    orders = [[], []]
+    for engine, order in zip(engines, orders, strict=True):
+        while engine.busy:
+            order += [group.ticket for group in engine.step()]
+    assert orders[0] == orders[1] and len(orders[0]) == 6

@@ -56,8 +56,11 @@ def save_state(path: storage.FilePath, state: State, reception: Reception) -> No
         "history": history,
     }
     storage.write(path, _KIND, _FORMAT_VERSION, tree)
-    # Cached prefixes decide which groups finish first, and the engine that loads the file has none.
-    loop.forget_prefixes()
+    # The cache decides which groups finish first, and the engine that loads the file has none.
+    if submitted:
+        loop.restart()
+    else:
+        loop.forget_prefixes()
 
 
 def load_state(path: storage.FilePath, state: State, reception: Reception) -> None:

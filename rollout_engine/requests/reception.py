@@ -8,6 +8,7 @@ from typing import Any
 
 from rollout_engine.config import SamplingParams
 from rollout_engine.errors import ArgumentError, PromptError, about_prompt, warn
+from rollout_engine.forks import lineage
 from rollout_engine.kernels.layout import Ints
 from rollout_engine.pruning.judge import Judge
 from rollout_engine.pruning.pruner import Pruner
@@ -40,6 +41,7 @@ class Reception:
     ) -> None:
         self.vocabulary, self.capacity, self.history = vocabulary, capacity, history
         self.seeds = None if seed is None else random.Random(seed)
+        self._lineage = lineage()
         self._seed_watch = SeedWatch()
         self._warned_of_overflow = False
 
@@ -76,6 +78,9 @@ class Reception:
         return requests
 
     def fresh_seed(self) -> int:
+        if self.seeds and self._lineage != lineage():  # this is a forked child's first seed
+            self._lineage = lineage()
+            self.seeds.seed(repr([self.seeds.getrandbits(_SEED_BITS), self._lineage]))
         return (self.seeds or random.SystemRandom()).getrandbits(_SEED_BITS)
 
     def common(self, params: SamplingParams, judge: Judge | None) -> Common:
