@@ -31,10 +31,11 @@ class SeedWatch:
         for request in requests:
             key = request.sequences[0].key
             if self._first_seen.get(key, updates) != updates:
+                self._first_seen.clear()
                 self._warn(_AFTER_AN_UPDATE)
             elif (twin := self._in_flight.get(key)) and not twin.sequences[0].finish_reason:
                 self._warn(_AT_ONCE)
-            if len(self._first_seen) < _MOST_KEYS:
+            if len(self._first_seen) < _MOST_KEYS and _AFTER_AN_UPDATE not in self._warned:
                 self._first_seen[key] = updates
             if len(self._in_flight) < _MOST_KEYS:
                 self._in_flight[key] = request
