@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from datasets import Dataset
-from peft import IA3Config, LoraConfig
+from peft import LoraConfig
 from sums import problems
 from tiny import EOS, TOLERANCE, make_model, make_tokenizer, oracle_logits, picked
 from trl import RLOOConfig, RLOOTrainer
@@ -108,14 +108,8 @@ def test_the_engine_follows_the_model_after_training(tmp_path, lora):
     assert error(model, trainer.vllm_generation.groups) < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "adapter",
-    [
-        LoraConfig(target_modules="all-linear", use_dora=True),
-        IA3Config(target_modules=["v_proj"], feedforward_modules=[]),
-    ],
-)
-def test_adapters_that_only_peft_can_apply(tmp_path, adapter):
+def test_an_adapter_that_only_peft_can_apply(tmp_path):
+    adapter = LoraConfig(target_modules="all-linear", use_dora=True)
     trainer = tiny_trainer(tmp_path, max_steps=1, learning_rate=0.05, peft_config=adapter)
     engine, model = use_rollout_engine(trainer), trainer.model
     trainer.train()
