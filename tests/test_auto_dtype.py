@@ -1,6 +1,7 @@
 """With dtype="auto", an engine on a CPU samples from the policy that its trainer computes."""
 
 import copy
+import ctypes
 import gc
 
 import pytest
@@ -225,6 +226,12 @@ def test_device_fraction_bounds_the_widened_engine(monkeypatch):
     assert sample(engine) == fresh(old)
 
 
+def held_mib():
+    """Without the freed pages that malloc keeps, whose number depends on earlier tests."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return resident_mib()
+
+
 @pytest.mark.parametrize("staged", [True, False])
 def test_the_narrow_weights_are_freed(staged):
     old = start("llama", hidden_size=1536, vocab_size=12288, num_hidden_layers=1)
@@ -232,9 +239,9 @@ def test_the_narrow_weights_are_freed(staged):
     weights["lm_head.weight"] = weights["lm_head.weight"].float() * 1.001
     engine = RolloutEngine.from_model(old)
     gc.collect()
-    before = resident_mib()
+    before = held_mib()
     engine.update_weights(weights if staged else iter(weights.items()), staged=staged)
-    assert 0.5 * narrow_mib < resident_mib() - before < 1.6 * narrow_mib
+    assert 0.5 * narrow_mib < held_mib() - before < 1.6 * narrow_mib
 
 
 def test_available_memory_follows_the_containers_limit(tmp_path):

@@ -76,6 +76,7 @@ def test_a_fork_while_a_thread_generates(engine):
 def test_a_child_with_its_parents_async_engine(engine):
     server = AsyncRolloutEngine(engine)
     expected = asyncio.run(server.generate_group([1], **CALL))
+    asyncio.run(server.resume())  # waits for its thread, which gives a result before its step ends
     assert "Make a new one" in in_child(lambda: asyncio.run(server.generate_group([1], **CALL)))
     renewed = in_child(lambda: asyncio.run(AsyncRolloutEngine(engine).generate_group([1], **CALL)))
     assert renewed == expected == asyncio.run(server.generate_group([1], **CALL))
