@@ -26,6 +26,7 @@ MAX_STOPS = 2**16
 MAX_STOP_CHARACTERS = 4096
 MAX_TOP_LOGPROBS = 1024
 MAX_SEED = 2**64 - 1
+FRESH_SEED_BITS = 53  # so that a seed that we draw survives any JSON reader
 MAX_SCALE = 1e6  # of temperatures and penalties: keeps fp32 logits finite
 
 DTYPES = ("float32", "bfloat16", "float16", "fp8")

@@ -60,7 +60,7 @@ class SampleNumbering:
 
     def __init__(self, settings: Settings, rank: int = 0) -> None:
         self._training = NoiseLedger(settings, rank)
-        self._validation = NoiseLedger(Settings({}, {"seed": settings.config.seed}), rank)
+        self._validation = NoiseLedger(settings.without_reuse(), rank)
 
     def take(
         self, prompt: str, n: int, step: int, validation: bool = False, alike: bool = False

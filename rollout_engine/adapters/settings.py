@@ -38,6 +38,10 @@ class Settings:
         """Whether a prompt should come back to the engine that has its history."""
         return self.refresh is not None or self.lenience is not None
 
+    def without_reuse(self) -> "Settings":
+        """For an evaluation's noise: the same seed, but neither `refresh` nor `lenience`."""
+        return Settings({}, {"seed": self.config.seed})
+
     def check_fp8(self, trainer_is_converted: bool, remedy: str) -> None:
         if self.config.dtype == "fp8" and not (trainer_is_converted or self._allow_fp8_mismatch):
             raise ArgumentError(

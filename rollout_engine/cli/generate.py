@@ -19,9 +19,7 @@ from rollout_engine.cli.records import Entry, flag_entry
 from rollout_engine.cli.render import harmless, json_line, text_block
 from rollout_engine.cli.run_settings import engine_settings, flag_settings
 from rollout_engine.cli.sampling_run import SamplingRun
-from rollout_engine.config import EngineConfig, SamplingParams
-
-_SEED_BITS = 53  # a fresh seed survives any JSON reader
+from rollout_engine.config import FRESH_SEED_BITS, EngineConfig, SamplingParams
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -93,7 +91,7 @@ class _Command:
 
     def _choose_seed(self, of_earlier_run: str | None) -> None:
         if self._params.seed is None:
-            seed = int(of_earlier_run) if of_earlier_run else secrets.randbits(_SEED_BITS)
+            seed = int(of_earlier_run) if of_earlier_run else secrets.randbits(FRESH_SEED_BITS)
             self._params = replace(self._params, seed=seed)
 
     @contextmanager

@@ -214,9 +214,10 @@ class ReferenceKernels(HostKernels):
         for row, draw in enumerate(draws.rows):
             scale = float(draw["inverse_temperature"])
             raw = logits[row].double().log_softmax(0)
-            edited = logits[row].clone()
             if penalised[row]:
-                edited = _penalise(edited, draw, draws.histories[int(draw["history_row"])])
+                edited = _penalise(logits[row], draw, draws.histories[int(draw["history_row"])])
+            else:
+                edited = logits[row].clone()
             edited[draws.banned[draw["first_banned"] :][: draw["banned_count"]]] = -torch.inf
             edited[always_banned] = -torch.inf
             if raw.isnan().any() or not edited.max().isfinite():

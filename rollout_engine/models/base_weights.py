@@ -6,7 +6,7 @@ the factors as they were. So only a comparison with earlier values of that weigh
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -106,19 +106,20 @@ class _Change:
 
     @property
     def is_merged(self) -> bool:
-        return any(merged < _FAR_CLOSER * unmerged for merged, unmerged in self._distances())
+        return any(merged < _FAR_CLOSER * unmerged for merged, unmerged in self._distances)
 
     @property
     def may_be_merged(self) -> bool:
-        return any(merged <= unmerged for merged, unmerged in self._distances()[:2])
+        return any(merged <= unmerged for merged, unmerged in self._distances[:2])
 
     @property
     def is_explained(self) -> bool:
         """Up to rounding, it is an earlier base, merged or not, or ReLoRA has folded one in."""
         folded = self._distance(self.earlier[0] + self._last_product)
         size = self.now.abs() + self.product.abs()
-        return min(folded, *map(min, self._distances())) <= self._rounding**2 * _dot(size, size)
+        return min(folded, *map(min, self._distances)) <= self._rounding**2 * _dot(size, size)
 
+    @cached_property
     def _distances(self) -> list[tuple[float, float]]:
         """From what it would be if it were merged, and if not, given each earlier base."""
         base, loaded = self.earlier

@@ -7,8 +7,8 @@ from typing import Any
 
 from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
-from rollout_engine.requests.chat_options import ChatOptions
 from rollout_engine.requests.encodings import is_batch, is_encoding, rows
+from rollout_engine.requests.prompts import CHAT_KEYWORDS
 from rollout_engine.validation import is_list, items, one_for_each, wrong_type
 
 _PER_PROMPT = ("n", "seed", "max_new_tokens")
@@ -38,7 +38,7 @@ def split_params(
     for name, values in lists.items():
         one_for_each(name, values, prompts, "prompts")
     single = {name: value for name, value in keywords.items() if name not in lists}
-    common = SamplingParams.from_keywords(single, [*ChatOptions.field_names(), "pruner"])
+    common = SamplingParams.from_keywords(single, [*CHAT_KEYWORDS, "pruner"])
     per_prompt = [common] * prompts
     for index, row in enumerate(zip(*lists.values(), strict=True)):
         with about_prompt(index):

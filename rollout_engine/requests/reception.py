@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from rollout_engine.config import SamplingParams
+from rollout_engine.config import FRESH_SEED_BITS, SamplingParams
 from rollout_engine.errors import ArgumentError, PromptError, about_prompt, warn
 from rollout_engine.forks import lineage
 from rollout_engine.kernels.layout import Ints
@@ -22,8 +22,6 @@ from rollout_engine.requests.stop_strings import StopStrings
 from rollout_engine.requests.vocabulary import Vocabulary
 from rollout_engine.speculation.history import History
 from rollout_engine.validation import wrong_type
-
-_SEED_BITS = 53  # a fresh seed survives any JSON reader
 
 
 @dataclass(frozen=True)
@@ -80,8 +78,8 @@ class Reception:
     def fresh_seed(self) -> int:
         if self.seeds and self._lineage != lineage():  # this is a forked child's first seed
             self._lineage = lineage()
-            self.seeds.seed(repr([self.seeds.getrandbits(_SEED_BITS), self._lineage]))
-        return (self.seeds or random.SystemRandom()).getrandbits(_SEED_BITS)
+            self.seeds.seed(repr([self.seeds.getrandbits(FRESH_SEED_BITS), self._lineage]))
+        return (self.seeds or random.SystemRandom()).getrandbits(FRESH_SEED_BITS)
 
     def common(self, params: SamplingParams, judge: Judge | None) -> Common:
         checked_ids("prefix", params.prefix, self.vocabulary)

@@ -11,7 +11,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 
 from rollout_engine import Group, Pruner, Rollout, RolloutEngine
 from rollout_engine.adapters.noise import NoiseLedger, digest
-from rollout_engine.adapters.settings import Settings, refuse
+from rollout_engine.adapters.settings import refuse
 from rollout_engine.adapters.trl.translation import (
     SAMPLING_SETTINGS,
     TRL_HAS_SAMPLING_MASK,
@@ -155,10 +155,9 @@ class Generation(VLLMGeneration, TrainerCallback):
         """Every run, mode and process has a stream of noise of its own."""
         processes = self.accelerator.num_processes
         stream = 2 * self._runs * processes + self._rank
-        without_reuse = Settings({}, {"seed": self._settings.config.seed})
         return {
             "train": NoiseLedger(self._settings, stream),
-            "eval": NoiseLedger(without_reuse, stream + processes),
+            "eval": NoiseLedger(self._settings.without_reuse(), stream + processes),
         }
 
     def _sleep(self, level: int) -> None:

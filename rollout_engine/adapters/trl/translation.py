@@ -76,7 +76,6 @@ def sampling_of(generation: VLLMGeneration, trainer: Any) -> dict[str, Any]:
     compares = _corrects(trainer) or getattr(trainer, "off_policy_mask_threshold", None) is not None
     refuse(
         {
-            "the sampling parameter 'sampling_mask'": "sampling_mask" in keywords,
             f"sampling at temperature {checked.temperature} while TRL's importance sampling "
             f"assumes {trainer.temperature}; set the config's temperature, and none in "
             "generation_kwargs": compares and checked.temperature != trainer.temperature,
