@@ -9,7 +9,7 @@ NEWEST_TRL := 1.20.0
 ON_RAY := tests/on_ray/isolated.sh
 
 .PHONY: demo grpo test lint bench test-full test-avx512-emulated test-installs
-.PHONY: test-cpu test-cuda test-interpreted test-compiled test-oldest-triton test-flashinfer
+.PHONY: test-slow test-cuda test-oldest-triton test-flashinfer
 .PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool test-under-trl smollm2
 
 demo: .venv/.engine
@@ -20,25 +20,20 @@ demo: .venv/.engine
 grpo: .venv/.engine
 	$(BIN)/python examples/grpo.py $(ARGS)
 
-# Each part keeps about one core busy, so they run side by side, the longest first. None needs a GPU.
-SIDE_BY_SIDE := OMP_WAIT_POLICY=passive $(MAKE) -j2 --output-sync
+# No test needs a GPU. One process runs on each core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 test: .venv/.dev
-	+$(SIDE_BY_SIDE) test-interpreted test-cpu test-compiled test-under-trl
+	$(PYTEST) --ignore-glob='*/test_cuda_*' -m "not slow"
 
+test-slow: .venv/.dev
+	$(PYTEST) --ignore-glob='*/test_cuda_*' -m slow
+
+# The kernels run in Triton's interpreter, and are compiled for each architecture.
 test-cuda: .venv/.dev
-	+$(SIDE_BY_SIDE) test-compiled test-interpreted
+	OMP_NUM_THREADS=1 $(PYTEST) tests/test_cuda_*.py
 
-test-cpu: .venv/.dev
-	$(BIN)/pytest -q --ignore-glob='*/test_cuda_*'
-
-test-under-trl:
+test-under-trl: .venv/.dev
 	$(BIN)/pytest -q tests/trainers/test_trl*.py -m "not slow"
-
-test-interpreted:
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(filter-out %_compile.py,$(wildcard tests/test_cuda_*.py))
-
-test-compiled:
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/test_cuda_compile.py
 
 test-oldest-triton: build/triton-$(OLDEST_TRITON)
 	PYTHONPATH=$(CURDIR)/$< $(BIN)/pytest -q tests/test_cuda_compile.py tests/test_cuda_kernels.py \
@@ -54,7 +49,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
-test-full: test test-pool test-trainers test-avx512-emulated test-oldest test-newest \
+test-full: test test-slow test-cuda test-pool test-trainers test-avx512-emulated test-oldest test-newest \
 	test-installs test-oldest-triton test-flashinfer
 
 test-pool: .venv/.dev smollm2

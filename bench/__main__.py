@@ -112,7 +112,7 @@ def benchmark(args: argparse.Namespace, stack: ExitStack) -> Results | None:
     # After that, since the hub reads it on import.
     from bench.checkpoint import Checkpoint
     from bench.random_weights import RandomCheckpoint
-    from rollout_engine.runner.backends import choose_backend
+    from rollout_engine.worker.backends import choose_backend
 
     _, device = choose_backend(EngineConfig(device=args.device))
     for name in args.engines:

@@ -6,6 +6,7 @@ The model is tiny, so that the queue's handling is as large a share of the time 
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ PROMPTS, FACTOR, ROUNDS = 128, 10, 30
 STUDENT_T = 2.045  # at 95%, for that many rounds
 PROMPT_TOKENS, VOCABULARY = 40, 256
 # Equal lengths keep every step full. A tail would slow the short queue, and flatter the ratio.
-KEYWORDS = {"n": 8, "max_new_tokens": 24}
+KEYWORDS: dict[str, Any] = {"n": 8, "max_new_tokens": 24}
 
 Prompts = NDArray[np.int64]
 

@@ -4,16 +4,18 @@ They come from the compiled code and its launches. Nothing runs, so they are not
 """
 
 import argparse
+from typing import cast
 
 import torch
 
 from bench.machine_code import SHARED_BYTES, Compiler, Launch
 from bench.shapes import SHAPES
+from rollout_engine.cache.layout import pages_for
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.kernels.cuda.cache import CacheOptions
 from rollout_engine.kernels.cuda.kernels import CudaKernels
-from rollout_engine.kernels.layout import pages_for
 from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.llama import LlamaLayer
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.selftest.attention_checks import sequence_layout
 
@@ -31,7 +33,7 @@ class OneLayer:
         peers = Collectives(spec.part_of.rank, spec.part_of.ranks) if spec.part_of else None
         self.model = Decoder(spec, self.kernels, dtype, tied=not peers, peers=peers)
         if spec.qkv_bias:
-            self.model.layers[0].qkv.write_bias(0, torch.zeros(1))
+            cast(LlamaLayer, self.model.layers[0]).attention.qkv.write_bias(0, torch.zeros(1))
         rotary = spec.rope.table(_CONTEXT)
         self.cache = self.kernels.new_cache(spec.cache_shape, pages_for(_CONTEXT), rotary)
 

@@ -1,74 +1,124 @@
-"""Times the host's share of a step of 1,024 running sequences: planning and post-processing.
+"""The host's work for a decode step of the CUDA back end, and how much of it a GPU would wait for.
 
-The real scheduler runs on SmolLM2's vocabulary with random tokens in place of a model. On a GPU
-this time is what limits a step.
+The whole engine runs, from `step` to the sampler's launches, but no kernel does. In their place a
+simulated device takes no time, or sleeps for 5 ms a step. So the times leave out Triton's launcher
+and CUDA's own calls. It needs no GPU. To compare two checkouts, run `work` with each on PYTHONPATH.
 """
 
+import os
 import time
+from collections.abc import Callable
+from statistics import fmean, median
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from bench import MODEL
-from rollout_engine.kernels.sampling import Samples
-from rollout_engine.models.pretrained import open_pretrained
-from rollout_engine.requests.call import Call
-from rollout_engine.requests.reception import Capacity, Reception
-from rollout_engine.requests.vocabulary import Vocabulary
-from rollout_engine.scheduling.limits import Limits
-from rollout_engine.scheduling.scheduler import Scheduler
-from rollout_engine.speculation.history import History
+from bench.paired import run_cases
+from rollout_engine import RolloutEngine
 
-RUNNING, GROUP_SIZE, PROMPT_TOKENS, STEPS = 1024, 8, 500, 1500
-LIMITS = Limits(pages=2**18, idle_pages=2**12, max_running=RUNNING, max_step_tokens=8192)
-MEAN_LENGTH = 500
-# With natural ends, about two sequences finish and two start in every step.
-SCENARIOS: dict[str, dict[str, Any]] = {
-    "no ends": {"ignore_eos": True},
-    "natural ends": {},
-    "with min_new_tokens and penalties": {"min_new_tokens": 100, "repetition_penalty": 1.1},
-    "with a stop string": {"stop": "</answer>"},
-}
+ROWS = (1, 32, 256, 1024)
+GROUP_SIZE, PROMPT_TOKENS, STEPS, VOCABULARY = 8, 500, 1000, 128
+STEP_SECONDS = 0.005
 
 
-def step_milliseconds(vocabulary: Vocabulary, keywords: dict[str, Any]) -> list[float]:
-    rng = np.random.default_rng(0)
-    prompts = rng.integers(vocabulary.size, size=(6 * RUNNING // GROUP_SIZE, PROMPT_TOKENS))
-    keywords = {"n": GROUP_SIZE, "max_new_tokens": 4096, **keywords}
-    scheduler = Scheduler(LIMITS)
-    reception = Reception(vocabulary, Capacity(8192, 8192, 0, 0), History(0), seed=0)
-    call = Call(reception.receive(prompts, keywords))
-    for siblings in call.unfinished_siblings():
-        scheduler.add(siblings)
+class Deadline:
+    """Stands for a CUDA event."""
 
-    times: list[float] = []
-    while len(times) < STEPS:
-        start = time.perf_counter()
-        plan = scheduler.schedule()
-        planning = time.perf_counter() - start
+    def __init__(self, at: float) -> None:
+        self._at = at
 
-        samples = Samples.empty(plan.draws)
-        count = len(samples.tokens)
-        samples.tokens[:] = rng.zipf(1.2, count) % (vocabulary.size - 100) + 100
-        samples.tokens[rng.random(count) < 1 / MEAN_LENGTH] = min(vocabulary.eos_ids)
-        samples.logprobs[:] = -rng.random((count, 3))
+    def synchronize(self) -> None:
+        if (remaining := self._at - time.perf_counter()) > 0:
+            time.sleep(remaining)
 
-        start = time.perf_counter()
-        scheduler.commit(plan, samples)
-        if times or len(plan.drawing_slots) == RUNNING:  # once the batch has filled
-            times.append(1e3 * (planning + time.perf_counter() - start))
-    return times
+    def wait(self, stream: Any = None) -> None:
+        """There is only one stream."""
 
 
-def main() -> None:
-    vocabulary = Vocabulary.of(open_pretrained(MODEL, None))
-    print(f"{RUNNING} running sequences, {STEPS} steps, in ms\n")
-    print(f"{'':<36}{'mean':>6}{'p50':>6}{'p90':>6}{'p99':>6}")
-    for name, keywords in SCENARIOS.items():
-        times = step_milliseconds(vocabulary, keywords)
-        figures = [np.mean(times), *np.percentile(times, [50, 90, 99])]
-        print(f"{name:<36}" + "".join(f"{figure:6.2f}" for figure in figures))
+class SimulatedDevice:
+    """Replaces the methods of the interpreter's target. Each graph keeps it busy for a while."""
+
+    def __init__(self, step_seconds: float) -> None:
+        self._step_seconds = step_seconds
+        self.busy_until = self.busy_seconds = 0.0
+
+    def patches(self, target: Any) -> dict[str, Any]:
+        return {
+            "multiprocessors": 132,
+            "empty": target.Target.empty,
+            "launch": self._launch,
+            "submit": staticmethod(lambda work: work()),
+            "capture": self._capture,
+            "wait": lambda _: Deadline(self.busy_until).synchronize(),
+            "mark": lambda _: Deadline(self.busy_until),
+        }
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **meta: Any) -> None:
+        if "CHUNK_BLOCK" in meta:  # the sampler's last kernel, which writes its results
+            arguments[-2].numpy().fill(0)
+
+    def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        result = step()
+
+        def replay() -> Tensor:
+            self.busy_until = max(self.busy_until, time.perf_counter()) + self._step_seconds
+            self.busy_seconds += self._step_seconds
+            return result
+
+        return replay
+
+
+def decode(rows: int, device: SimulatedDevice, **options: Any) -> tuple[list[float], float]:
+    """The seconds of each step once all rows decode, and those for which the device was busy."""
+    from rollout_engine.kernels.cuda import target  # once the interpreter is switched on
+
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16}
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 16}
+    config = AutoConfig.for_model("llama", num_hidden_layers=1, **heads, **sizes)
+    n, tokens = min(rows, GROUP_SIZE), STEPS + 300
+    options |= {"backend": "cuda", "device": "cpu", "speculation": "off", "max_running": rows}
+    options |= {"kv_cache_tokens": 2048 * rows, "max_step_tokens": 4096}
+    with patch.multiple(target.Interpreter, create=True, **device.patches(target)):
+        engine = RolloutEngine.from_model(AutoModelForCausalLM.from_config(config), **options)
+        for prompt in np.random.default_rng(0).integers(
+            VOCABULARY, size=(rows // n, PROMPT_TOKENS + 16)
+        ):
+            # Lengths differ, so in every step some rows need a new page.
+            engine.submit(prompt[prompt[0] % 16 :], n=n, max_new_tokens=tokens, ignore_eos=True)
+        for _ in range(100):
+            engine.step()
+        times, busy_before = [], device.busy_seconds
+        for _ in range(STEPS):
+            start = time.perf_counter()
+            engine.step()
+            times.append(time.perf_counter() - start)
+        assert engine.stats().running_sequences == rows
+        engine.close()
+    return times, device.busy_seconds - busy_before
+
+
+def work() -> None:
+    for rows in ROWS:
+        times, _ = decode(rows, SimulatedDevice(0))
+        print(
+            f"  {rows:>5} rows: mean {1e6 * fmean(times):.0f} us, median {1e6 * median(times):.0f}"
+        )
+
+
+def overlap() -> None:
+    for rows in ROWS:
+        idle = []
+        for overlapped in (False, True):
+            times, busy = decode(rows, SimulatedDevice(STEP_SECONDS), async_scheduling=overlapped)
+            idle.append(max(1 - busy / sum(times), 0))
+        print(f"  {rows:>5} rows: idle {idle[0]:.1%} without overlap, {idle[1]:.1%} with it")
 
 
 if __name__ == "__main__":
-    main()
+    os.environ["TRITON_INTERPRET"] = "1"
+    torch.set_num_threads(1)
+    run_cases("bench.overhead", __doc__, {"work": work, "overlap": overlap})

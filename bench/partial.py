@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -13,21 +12,13 @@ from transformers import AutoModelForCausalLM
 
 from bench import MODEL, in_turns
 from bench.checkpoint import Checkpoint
+from bench.fake_engine import engine_around, tiny_model
 from bench.paired import keywords_of, run_cases, spread
 from bench.simulation import GROUP_SIZE, SCENARIOS, Scenario, gpu_limits
 from bench.simulator import MAX_NEW_TOKENS, PROMPT_TOKENS, STOP, SimulatedRunner
 from bench.workloads import WORKLOADS
 from rollout_engine import Group, RolloutEngine
-from rollout_engine.config import CollectOptions
-from rollout_engine.core.collector import Collector
-from rollout_engine.core.loop import Loop
-from rollout_engine.core.pending import Entry
-from rollout_engine.core.stepping import take_step
-from rollout_engine.requests.reception import Capacity, Reception
-from rollout_engine.requests.vocabulary import Vocabulary
-from rollout_engine.scheduling.ordering import LongestFirst
-from rollout_engine.scheduling.scheduler import Scheduler
-from rollout_engine.speculation.history import History
+from rollout_engine.sampling.noise import rollout_keys
 
 ROUNDS = 3
 SIMULATED_GROUPS, SIMULATED_CALLS = 32, 5
@@ -77,22 +68,21 @@ def measured() -> None:
 
 def simulate(scenario: Scenario, seed: int, oversampling: int) -> Outcome:
     _, lengths = scenario.tail.draw_epochs(SIMULATED_GROUPS * SIMULATED_CALLS, GROUP_SIZE, seed)
-    history, limits = History(0), gpu_limits(scenario)
-    vocabulary = Vocabulary(2**31 - 1, None, frozenset([STOP]), 0, np.zeros(0, np.int32), {})
-    reception = Reception(vocabulary, Capacity(2**20, limits.pool_tokens, 0, 0), history, seed)
     prompts = [[number] * PROMPT_TOKENS for number in range(len(lengths))]
-    requests = reception.receive(prompts, {"n": GROUP_SIZE, "max_new_tokens": MAX_NEW_TOKENS})
-    keys = [sequence.key for request in requests for sequence in request.sequences]
+    keys = [
+        key
+        for prompt in prompts
+        for key in rollout_keys(seed, np.array(prompt, np.int32), range(GROUP_SIZE), 0, None)
+    ]
     runner = SimulatedRunner(scenario.cost, dict(zip(keys, lengths.ravel().tolist(), strict=True)))
-    scheduler = Scheduler(limits, None, LongestFirst(history.longest))
-    loop = Loop(scheduler, partial(take_step, scheduler, runner), history)
-    collector, new = Collector(loop, limits.max_running), list(map(Entry, requests))
-    options = CollectOptions(groups=SIMULATED_GROUPS, max_in_flight=SIMULATED_GROUPS * oversampling)
+    model = tiny_model(eos_token_id=STOP)
+    engine = engine_around(runner, gpu_limits(scenario), model)
+    keywords: dict[str, Any] = {"n": GROUP_SIZE, "max_new_tokens": MAX_NEW_TOKENS, "seed": seed}
+    keywords["max_in_flight"] = SIMULATED_GROUPS * oversampling
     calls: list[list[Group]] = []
     for call in range(SIMULATED_CALLS):
-        calls.append(collector.collect([] if call else new, options, []))
-        collector.prepare_for(call + 1)
-        loop.change_version(call + 1, keep_kv=False)
+        calls.append(engine.collect([] if call else prompts, SIMULATED_GROUPS, **keywords))
+        engine.update_weights(model)
     return Outcome(runner.now, stale_share(calls))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from rollout_engine.kernels.protocol import CacheShape
-from rollout_engine.models.rope import Rope
+from rollout_engine.layers.rotary import Rope
 from rollout_engine.models.spec import Experts, ModelSpec
 
 
@@ -14,7 +14,7 @@ def one_layer(
 ) -> ModelSpec:
     shape, rope = CacheShape(1, heads, kv_heads, head_dim), Rope(torch.ones(head_dim // 2), 1, 0)
     sizes = (vocabulary, hidden, inner, shape, (None,), 512, rope, 1e-6)
-    return ModelSpec(*sizes, head_norm=False, qkv_bias=False, output_bias=False, mlp_bias=False)
+    return ModelSpec(*sizes)
 
 
 SHAPES = {
@@ -30,6 +30,7 @@ SHAPES = {
     "qwen3-30b-a3b": replace(
         one_layer(151936, 2048, 6144, 32, 4, 128),
         head_norm=True,
+        model_type="qwen3_moe",
         experts=Experts((0,), 128, 8, 768, True),
     ),
 }

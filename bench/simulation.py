@@ -12,11 +12,11 @@ from bench.paired import spread
 from bench.simulator import CostModel, Lengths, Outcome, Tail, least_seconds, simulate
 from bench.summary import tail_time
 from rollout_engine import EngineConfig
-from rollout_engine.kernels.layout import PAGE_SIZE
-from rollout_engine.scheduling.limits import Limits
-from rollout_engine.scheduling.ordering import Arrival, LongestFirst, Ordering
-from rollout_engine.scheduling.scheduler import Scheduler
-from rollout_engine.scheduling.sequence import Sequence
+from rollout_engine.cache.layout import PAGE_SIZE
+from rollout_engine.cache.limits import Limits
+from rollout_engine.scheduler.ordering import Arrival, LongestFirst, Ordering
+from rollout_engine.scheduler.scheduler import Scheduler
+from rollout_engine.scheduler.sequence import Sequence
 
 GROUP_SIZE = 8
 QWEN3_8B_ON_H100 = CostModel(7.57e9, layers=36, heads=32, bytes_per_second=3.0e12)

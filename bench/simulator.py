@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout_engine.kernels.layout import PAGE_SIZE
-from rollout_engine.kernels.sampling import DRAW, Samples
+from rollout_engine.cache.layout import PAGE_SIZE
 from rollout_engine.outputs import Stats
-from rollout_engine.scheduling.plan import StepPlan
-from rollout_engine.scheduling.scheduler import Scheduler
-from rollout_engine.scheduling.sequence import Rules, Sequence
+from rollout_engine.sampling.metadata import DRAW, Samples, SamplingMetadata
+from rollout_engine.sampling.rules import Rules
+from rollout_engine.scheduler.forward_batch import ForwardBatch
+from rollout_engine.scheduler.scheduler import Scheduler
+from rollout_engine.scheduler.sequence import Sequence
+from rollout_engine.worker.executor import PendingSamples
+from rollout_engine.worker.step_runner import StepRunner
 
 Lengths = NDArray[np.int64]  # [groups, n]
 
@@ -35,14 +38,16 @@ class CostModel:
     def token_bytes(self) -> int:
         return 4 * self.layers * self.kv_heads * self.head_dim
 
-    def seconds(self, plan: StepPlan) -> float:
-        layout, token_bytes = plan.layout, self.token_bytes
+    def seconds(self, batch: ForwardBatch) -> float:
+        token_bytes, moves = self.token_bytes, batch.moves
         flops_per_key = 4 * self.layers * self.heads * self.head_dim
-        keys_read = int(layout.segments["length"].sum(dtype=np.int64))
-        keys_scored = int(layout.positions.sum(dtype=np.int64))
-        swapped = (len(plan.swap_outs) + len(plan.swap_ins)) * PAGE_SIZE * token_bytes
+        keys_read = int(batch.segments["length"].sum(dtype=np.int64))
+        keys_scored = int(batch.positions.sum(dtype=np.int64))
+        swapped = (
+            (len(moves.swap_outs) + len(moves.swap_ins)) * PAGE_SIZE * token_bytes if moves else 0
+        )
         return (
-            self._roofline(2 * self.parameters, 2 * self.parameters * len(plan.tokens))
+            self._roofline(2 * self.parameters, 2 * self.parameters * len(batch.tokens))
             + self._roofline(keys_read * token_bytes, keys_scored * flops_per_key)
             + swapped / self.swap_bytes_per_second
         )
@@ -90,13 +95,18 @@ class SimulatedRunner:
         self.now = 0.0
         self._cost, self._lengths = cost, lengths
 
-    def run(self, plan: StepPlan) -> Samples:
-        self.now += self._cost.seconds(plan)
-        samples, draws = Samples.empty(plan.draws), plan.draws.rows
+    def forward(self, batch: ForwardBatch) -> None:
+        self.now += self._cost.seconds(batch)
+
+    def sample(self, metadata: SamplingMetadata) -> PendingSamples:
+        samples, draws = Samples.empty(metadata), metadata.rows
         ends = draws["position"] + 1 == list(map(self._lengths.get, draws["key"].tolist()))
         # Each has tokens of its own, so siblings share no more than their prompt.
         samples.tokens[:] = np.where(ends, STOP, draws["key"] % 2**30 + 1)
-        return samples
+        return lambda: samples
+
+    def synchronize(self) -> None:
+        """Its time is only counted."""
 
 
 def simulate(scheduler: Scheduler, lengths: Lengths, cost: CostModel) -> Outcome:
@@ -107,8 +117,8 @@ def simulate(scheduler: Scheduler, lengths: Lengths, cost: CostModel) -> Outcome
         keys = range(group * n, (group + 1) * n)
         scheduler.add([Sequence(prompt, rules, key, MAX_NEW_TOKENS, []) for key in keys])
     runner, finish_times = SimulatedRunner(cost, dict(enumerate(lengths.ravel().tolist()))), []
+    steps = StepRunner(scheduler, runner)
     while scheduler.busy:
-        plan = scheduler.schedule()
-        finished = scheduler.commit(plan, runner.run(plan))
+        finished = steps.step().finished
         finish_times += [runner.now] * len(finished)
     return Outcome(finish_times, scheduler.stats())

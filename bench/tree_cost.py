@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from bench.shapes import SHAPES
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda.all_reduce import all_reduce
 from rollout_engine.kernels.cuda.matmul import depth_for
 from rollout_engine.kernels.cuda.matmul_configs import step_of
 from rollout_engine.kernels.cuda.target import Interpreter
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree
 from rollout_engine.models.sum_trees import SumTrees
 

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "attention_plan.h"
 #include "cpu/fp8.h"
 #include "cpu/program.h"
 #include "cpu/sampler.h"
@@ -44,8 +45,8 @@ struct type_caster<Grid<T>> {
 };
 
 template <>
-struct type_caster<TokenHistory> {
-  PYBIND11_TYPE_CASTER(TokenHistory, const_name("TokenHistory"));
+struct type_caster<SeenTokens> {
+  PYBIND11_TYPE_CASTER(SeenTokens, const_name("SeenTokens"));
   bool load(handle source, bool) {
     using Fields = std::tuple<int32_t, Span<int32_t>, Span<int32_t>, Span<int32_t>>;
     make_caster<Fields> fields;
@@ -95,14 +96,38 @@ void bind_program(py::module_& module) {
   def_keeping<2, 3, 6, 7, 9>(program, "attention", &Program::attention);
 }
 
+template <class T>
+py::array_t<T> to_array(const std::vector<T>& values) {
+  return py::array_t<T>(values.size(), values.data());
+}
+
+void bind_attention_plan(py::module_& module) {
+  PYBIND11_NUMPY_DTYPE(AttentionTile, first_row, rows, origin, first_key, end_key, own_start,
+                       earliest, latest, prefix_pages, own_pages, shifts, partials, whole);
+  module.def("join_prefixes", [](Span<Segment> segments, int rows) {
+    const Spans spans = join_prefixes(segments, rows);
+    return py::make_tuple(to_array(spans.own), to_array(spans.prefixes), to_array(spans.prefix_of));
+  });
+  module.def(
+      "plan_attention",
+      [](Span<int32_t> positions, Span<int32_t> slots, Span<Segment> segments, Span<int32_t> shifts,
+         size_t rows, int narrow_rows, int wide_rows, int wide_from, int at_once, int capacity) {
+        py::array_t<int32_t> table(rows * sizeof(AttentionRow) / sizeof(int32_t));
+        const std::vector<int32_t> work = plan_attention(
+            {positions, slots, segments, shifts}, {narrow_rows, wide_rows, wide_from, at_once},
+            capacity, {reinterpret_cast<AttentionRow*>(table.mutable_data()), int64_t(rows)});
+        return py::make_tuple(table, to_array(work));
+      });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   PYBIND11_NUMPY_DTYPE(Segment, first_page, first_position, length, first_row, rows, first_shift);
   PYBIND11_NUMPY_DTYPE(Draw, key, top_p, min_p, inverse_temperature, repetition_penalty,
                        presence_penalty, frequency_penalty, top_k, top_logprobs, position,
-                       prompt_length, history_row, first_banned, banned_count, offered,
-                       offered_token, bar, sampling_mask, counted, distinct);
+                       prompt_length, seen_row, first_banned, banned_count, try_reuse, reuse_token,
+                       accept_threshold, sampling_mask, counted, distinct);
 
   module.attr("PAGE_SIZE") = kPageSize;
 #if defined(_OPENMP)
@@ -142,6 +167,7 @@ PYBIND11_MODULE(_native, module) {
       .def("copy_pages", &KvCache::copy_pages, WithoutGil());
 
   bind_program(module);
+  bind_attention_plan(module);
   module.def("pair_size", &Mixture::pair_size);
   def_conversion(module, "quantise", quantise);
   def_conversion(module, "dequantise", dequantise);
@@ -155,15 +181,12 @@ PYBIND11_MODULE(_native, module) {
   module.def(
       "sample",
       [](Device& device, Grid<float> logits, Span<Draw> draws,
-         const std::vector<TokenHistory>& histories, Span<int32_t> banned,
+         const std::vector<SeenTokens>& seen_tokens, Span<int32_t> banned,
          Span<int32_t> always_banned, Span<int32_t> tokens, Grid<float> logprobs,
          Grid<int32_t> top_tokens, Grid<float> top_logprobs, Grid<uint32_t> mask_bits) {
-        sample(device, {logits, draws, histories, banned, always_banned, tokens, logprobs,
+        sample(device, {logits, draws, seen_tokens, banned, always_banned, tokens, logprobs,
                         top_tokens, top_logprobs, mask_bits});
       },
       WithoutGil());
-  module.def("mask_runs", [](Span<uint32_t> bits) {
-    const std::vector<int32_t> runs = mask_runs(bits);
-    return py::array_t<int32_t>(runs.size(), runs.data());
-  });
+  module.def("mask_runs", [](Span<uint32_t> bits) { return to_array(mask_runs(bits)); });
 }

@@ -3,7 +3,7 @@
 namespace rollout {
 namespace {
 
-// How many sightings of a suffix each kind of follower sends back to the next shorter suffix.
+// How many sightings of a suffix each kind of successor sends back to the next shorter suffix.
 constexpr float kEscape = 3;
 
 uint64_t mix(uint64_t key, int32_t token) {
@@ -51,7 +51,7 @@ void SuffixIndex::add(const std::vector<int32_t>& tokens, size_t first) {
   Keys keys;
   for (size_t at = first; at < tokens.size(); ++at) {
     for (int i = 0, lengths = suffix_keys(tokens, at, keys); i < lengths; ++i) {
-      const uint32_t count = ++followers_[mix(keys[i], tokens[at])];
+      const uint32_t count = ++successors_[mix(keys[i], tokens[at])];
       Suffix& suffix = suffixes_[keys[i]];
       ++suffix.total;
       suffix.kinds += count == 1;
@@ -60,7 +60,7 @@ void SuffixIndex::add(const std::vector<int32_t>& tokens, size_t first) {
   }
 }
 
-// Each suffix puts its commonest follower forward. Witten-Bell interpolation picks among them.
+// Each suffix puts its commonest successor forward. Witten-Bell interpolation picks among them.
 std::pair<int32_t, float> SuffixIndex::predict(const std::vector<int32_t>& context) const {
   Keys keys;
   std::array<Suffix, kLengths.size()> seen;
@@ -75,7 +75,7 @@ std::pair<int32_t, float> SuffixIndex::predict(const std::vector<int32_t>& conte
     float chance = 0;
     for (int i = 0; i < matched; ++i) {
       const float escape = kEscape * seen[i].kinds;
-      chance = (followers_.find(mix(keys[i], token)) + escape * chance) / (seen[i].total + escape);
+      chance = (successors_.find(mix(keys[i], token)) + escape * chance) / (seen[i].total + escape);
     }
     if (chance >= best.second) best = {token, chance};
   }

@@ -50,7 +50,7 @@ class SuffixIndex {
   std::pair<int32_t, float> predict(const std::vector<int32_t>& context) const;
 
   Table<Suffix> suffixes_;
-  Table<uint32_t> followers_;
+  Table<uint32_t> successors_;
 };
 
 }  // namespace rollout

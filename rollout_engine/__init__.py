@@ -20,19 +20,31 @@ from rollout_engine.errors import (
     StateFileError,
     WeightError,
 )
-from rollout_engine.outputs import Collected, Episode, Group, GroupTensors, Progress, Rollout, Stats
+from rollout_engine.outputs import (
+    Collected,
+    Episode,
+    Group,
+    Groups,
+    GroupTensors,
+    Progress,
+    Rollout,
+    Stats,
+    StreamEvent,
+    to_tensors,
+)
 
 if TYPE_CHECKING:
     from rollout_engine import training
-    from rollout_engine.async_engine import AsyncRolloutEngine, AsyncWeightUpdate
-    from rollout_engine.core.timeline import Timeline
-    from rollout_engine.core.update import WeightUpdate
-    from rollout_engine.engine import RolloutEngine
+    from rollout_engine.engine.async_engine import AsyncRolloutEngine, AsyncWeightUpdate
+    from rollout_engine.engine.replica_pool import ReplicaPool
+    from rollout_engine.engine.stream import AsyncStream, Stream
+    from rollout_engine.engine.sync_engine import RolloutEngine
+    from rollout_engine.engine.timeline import Timeline
+    from rollout_engine.engine.weight_update import WeightUpdate
     from rollout_engine.info import system_info
-    from rollout_engine.pruning.allocator import RolloutAllocator
-    from rollout_engine.pruning.pruner import Pruner
-    from rollout_engine.pruning.voting import weighted_vote
-    from rollout_engine.replica_pool import ReplicaPool
+    from rollout_engine.methods.pruning.allocator import RolloutAllocator
+    from rollout_engine.methods.pruning.pruner import Pruner
+    from rollout_engine.methods.pruning.voting import weighted_vote
 
 __version__ = "0.1.0"
 
@@ -43,6 +55,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "AsyncRolloutEngine",
+    "AsyncStream",
     "AsyncWeightUpdate",
     "CheckpointError",
     "Collected",
@@ -51,6 +64,7 @@ __all__ = [
     "Episode",
     "Group",
     "GroupTensors",
+    "Groups",
     "KernelError",
     "NarrowingWarning",
     "NumericalError",
@@ -67,26 +81,31 @@ __all__ = [
     "SeedReuseWarning",
     "StateFileError",
     "Stats",
+    "Stream",
+    "StreamEvent",
     "Timeline",
     "WeightError",
     "WeightUpdate",
     "system_info",
+    "to_tensors",
     "training",
     "weighted_vote",
 ]
 
 # These import torch, which takes seconds that `rollout-engine --help` should not.
 _LAZY = {
-    "AsyncRolloutEngine": "async_engine",
-    "AsyncWeightUpdate": "async_engine",
-    "Pruner": "pruning.pruner",
-    "ReplicaPool": "replica_pool",
-    "RolloutAllocator": "pruning.allocator",
-    "RolloutEngine": "engine",
-    "Timeline": "core.timeline",
-    "WeightUpdate": "core.update",
+    "AsyncRolloutEngine": "engine.async_engine",
+    "AsyncWeightUpdate": "engine.async_engine",
+    "AsyncStream": "engine.stream",
+    "Stream": "engine.stream",
+    "Pruner": "methods.pruning.pruner",
+    "ReplicaPool": "engine.replica_pool",
+    "RolloutAllocator": "methods.pruning.allocator",
+    "RolloutEngine": "engine.sync_engine",
+    "Timeline": "engine.timeline",
+    "WeightUpdate": "engine.weight_update",
     "system_info": "info",
-    "weighted_vote": "pruning.voting",
+    "weighted_vote": "methods.pruning.voting",
 }
 
 

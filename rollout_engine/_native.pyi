@@ -97,7 +97,7 @@ def sample(
     device: Device,
     logits: _Array,
     draws: _Array,
-    histories: Sequence[tuple[int, _Array, _Array, _Array]],
+    seen_tokens: Sequence[tuple[int, _Array, _Array, _Array]],
     banned: _Array,
     always_banned: _Array,
     tokens: _Array,
@@ -107,6 +107,20 @@ def sample(
     mask_bits: _Array,
     /,
 ) -> None: ...
+def join_prefixes(segments: _Array, rows: int, /) -> tuple[_Array, _Array, _Array]: ...
+def plan_attention(
+    positions: _Array,
+    slots: _Array,
+    segments: _Array,
+    shifts: _Array,
+    rows: int,
+    narrow_rows: int,
+    wide_rows: int,
+    wide_from: int,
+    at_once: int,
+    capacity: int,
+    /,
+) -> tuple[_Array, _Array]: ...
 def mask_runs(bits: _Array, /) -> _Array: ...
 
 class SuffixIndex:

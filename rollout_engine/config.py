@@ -52,6 +52,7 @@ class EngineConfig(Checked):
     tensor_parallel_size: int = 1
     batch_invariant: bool = True
     cuda_graphs: bool = True
+    async_scheduling: bool | None = None
     max_running: int | None = None
     max_step_tokens: int | None = None
     order: str = "longest"
@@ -76,6 +77,11 @@ class EngineConfig(Checked):
         self._check("tensor_parallel_size", integer, 1, 1024)
         self._check("batch_invariant", boolean)
         self._check("cuda_graphs", boolean)
+        self._check_optional("async_scheduling", boolean)
+        if self.async_scheduling and self.tensor_parallel_size > 1:
+            raise ArgumentError(
+                "async_scheduling is not supported with tensor_parallel_size above 1"
+            )
         self._check_optional("max_running", integer, 1, MAX_GROUP_SIZE)
         self._check_optional("max_step_tokens", integer, 1, 2**20)
         self._check("order", choice, ("longest", "arrival"))

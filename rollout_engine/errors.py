@@ -50,7 +50,7 @@ class NumericalError(RolloutEngineError, RuntimeError):
     ticket: int | None = None
     """From `step`: the group that failed, and is dropped."""
     data: object = None
-    """From `collect`: the `data` of the group that failed, and is aborted."""
+    """From `step` or `collect`: the `data` of the group that failed."""
 
 
 class KernelError(RolloutEngineError, RuntimeError):

@@ -9,8 +9,8 @@ import rollout_engine
 from rollout_engine.config import EngineConfig
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.cpu import describe
-from rollout_engine.runner.backends import choose_backend
-from rollout_engine.runner.tuning.driver import driver_version
+from rollout_engine.worker.backends import choose_backend
+from rollout_engine.worker.tuning.driver import driver_version
 
 
 def system_info() -> dict[str, str]:

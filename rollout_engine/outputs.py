@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
+
+from rollout_engine.errors import ArgumentError
+from rollout_engine.validation import wrong_type
 
 if TYPE_CHECKING:
     import numpy as np
@@ -12,9 +15,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from typing_extensions import Self
 
-    from rollout_engine.sampling_mask import SamplingMask
+    from rollout_engine.sampling.mask import SamplingMask
 
 FinishReason = Literal["stop", "length", "pruned", "aborted"]
+_LOGPROBS = ("logprobs", "raw_logprobs", "tempered_logprobs")
 
 
 @dataclass(kw_only=True)
@@ -53,13 +57,13 @@ class Rollout:
 
 @dataclass(frozen=True, eq=False)
 class GroupTensors(Mapping[str, "torch.Tensor"]):
-    """A group as padded CPU tensors, a row for each rollout. Read by attribute or by key.
+    """Groups as padded CPU tensors, a row for each rollout. Read by attribute or by key.
 
-    It also has its group's temperature and types. Those are attributes, and not keys.
+    It also has their temperature and types. Those are attributes, and not keys.
     """
 
     input_ids: torch.Tensor
-    """[n, context + longest]: the prompt, any `prefix`, the completion, then padding."""
+    """[n, context + longest]: padding, the prompt, any `prefix`, the completion, and padding."""
     attention_mask: torch.Tensor
     completion_ids: torch.Tensor
     """[n, longest], like all below: the last columns of `input_ids`."""
@@ -69,9 +73,15 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
     tempered_logprobs: torch.Tensor
     versions: torch.Tensor
     """-1 in the padding."""
+    top_token_ids: torch.Tensor | None = None
+    """[n, longest, k], best first, if the rollouts have `top_logprobs`. -1 in the padding."""
+    top_logprobs: torch.Tensor | None = None
+    """Their raw log-probabilities. -inf in the padding."""
+    group_index: torch.Tensor | None = None
+    """[n]: the place of each row's group, in a batch that was made from a list of groups."""
     _: KW_ONLY
     temperature: float | None = None
-    """None in a batch that was put together from bare tensors."""
+    """None, like the types, if its groups differ in it, or if it was made from bare tensors."""
     dtype: str | None = None
     kv_dtype: str | None = None
     auto_dtype: bool = False
@@ -94,7 +104,8 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
         return replace(self, **moved)  # type: ignore[arg-type]
 
     def _keys(self) -> list[str]:
-        return [item.name for item in fields(self) if item.init and not item.kw_only]
+        names = (item.name for item in fields(self) if item.init and not item.kw_only)
+        return [name for name in names if getattr(self, name) is not None]
 
 
 NO_EPISODE_INPUT = (
@@ -133,7 +144,7 @@ class Group:
     ticket: int | None = field(default=None, compare=False)
     """What `submit` returned, if the group came from it."""
     data: Any = field(default=None, compare=False)
-    """The caller's own, from `collect(data=...)`."""
+    """The caller's own, from the `data` of `submit` or `collect`."""
     temperature: float | None = field(default=None, compare=False)
     """None, like the types, in a group that no engine made."""
     dtype: str | None = field(default=None, compare=False)
@@ -161,38 +172,7 @@ class Group:
 
     def to_tensors(self) -> GroupTensors:
         """Pads on the right. Masks come from lengths, so an end token equal to the pad counts."""
-        import torch
-
-        parts = self._tensors_and_settings()
-        ids = parts["completion_ids"]
-        context = ids.new_tensor(self.prompt_ids + self.prefix_ids).expand(len(self), -1)
-        return GroupTensors(torch.cat([context, ids], dim=1), **parts)
-
-    def _tensors_and_settings(self) -> dict[str, Any]:
-        """All of a batch but its `input_ids`."""
-        import torch
-
-        longest = max((len(rollout.token_ids) for rollout in self), default=0)
-
-        def padded(rows: list[list[Any]], fill: float, dtype: torch.dtype) -> torch.Tensor:
-            filled = [row + [fill] * (longest - len(row)) for row in rows]
-            return torch.tensor(filled, dtype=dtype, device="cpu").reshape(len(rows), longest)
-
-        mask = padded([[1] * len(r.token_ids) for r in self], 0, torch.int64)
-        context = mask.new_ones(len(self), len(self.prompt_ids) + len(self.prefix_ids))
-        return {
-            "attention_mask": torch.cat([context, mask], dim=1),
-            "completion_ids": padded([r.token_ids for r in self], self.pad_token_id, torch.int64),
-            "completion_mask": mask,
-            "logprobs": padded([r.logprobs for r in self], 0.0, torch.float32),
-            "raw_logprobs": padded([r.raw_logprobs for r in self], 0.0, torch.float32),
-            "tempered_logprobs": padded([r.tempered_logprobs for r in self], 0.0, torch.float32),
-            "versions": padded([r.versions for r in self], -1, torch.int64),
-            "temperature": self.temperature,
-            "dtype": self.dtype,
-            "kv_dtype": self.kv_dtype,
-            "auto_dtype": self.auto_dtype,
-        }
+        return GroupTensors(**_padded([self], with_inputs=True))
 
 
 COMMON = 0
@@ -233,14 +213,111 @@ class Episode(Group):
 
     def to_tensors(self) -> EpisodeTensors:
         """The workers' tokens, masks and log-probabilities, without `input_ids`."""
-        return EpisodeTensors(**self._tensors_and_settings())
+        return EpisodeTensors(**_padded([self], with_inputs=False))
 
 
-class Collected(list[Group]):
+class Groups(list[Group]):
+    """The groups that `generate_groups` returns."""
+
+    def to_tensors(self) -> GroupTensors:
+        return to_tensors(self)
+
+
+class Collected(Groups):
     """The groups that `collect` or `drain` returns."""
 
     set_aside: list[Group]
     """Those that the filter refused. They are no longer pending either."""
+
+
+def to_tensors(groups: Iterable[Group]) -> GroupTensors:
+    """One batch, with the rollouts of each group in turn.
+
+    Prompts are padded on the left and completions on the right, so all completions begin in one
+    column.
+    """
+    import torch
+
+    listed = list(groups) if isinstance(groups, Iterable) else [groups]
+    if not all(isinstance(group, Group) for group in listed):
+        raise wrong_type("groups", "a list of groups (a group has to_tensors itself)", groups)
+    episodes = [isinstance(group, Episode) for group in listed]
+    if any(episodes) != all(episodes) and listed:
+        raise ArgumentError("episodes and ordinary groups cannot be in one batch")
+    places = [place for place, group in enumerate(listed) for _ in group]
+    parts = _padded(listed, with_inputs=not any(episodes))
+    parts["group_index"] = torch.tensor(places, dtype=torch.int64, device="cpu")
+    return EpisodeTensors(**parts) if any(episodes) else GroupTensors(**parts)
+
+
+def _padded(groups: list[Group], with_inputs: bool) -> dict[str, Any]:
+    """The fields of a batch."""
+    import numpy as np
+    import torch
+
+    rollouts = [rollout for group in groups for rollout in group]
+    longest = max((len(rollout.token_ids) for rollout in rollouts), default=0)
+    start = max((len(group.prompt_ids) + len(group.prefix_ids) for group in groups), default=0)
+    ids = np.full(
+        (len(rollouts), start + longest), groups[0].pad_token_id if groups else 0, np.int64
+    )
+    mask = np.zeros_like(ids)
+    contexts = (group.prompt_ids + group.prefix_ids for group in groups for _ in group)
+    for row, (context, rollout) in enumerate(zip(contexts, rollouts, strict=True)):
+        columns = slice(start - len(context), start + len(rollout.token_ids))
+        ids[row, columns], mask[row, columns] = context + rollout.token_ids, 1
+    arrays: dict[str, NDArray[Any]] = {"input_ids": ids} if with_inputs else {}
+    arrays |= {
+        "attention_mask": mask,
+        "completion_ids": ids[:, start:].copy(),
+        "completion_mask": mask[:, start:].copy(),
+    }
+    shape = len(rollouts), longest
+    arrays |= {name: np.zeros(shape, np.float32) for name in _LOGPROBS}
+    arrays["versions"] = np.full(shape, -1, np.int64)
+    for name in (*_LOGPROBS, "versions"):
+        for row, rollout in enumerate(rollouts):
+            values = getattr(rollout, name)
+            arrays[name][row, : len(values)] = values
+    if any(rollout.top_logprobs is not None for rollout in rollouts):
+        arrays["top_token_ids"], arrays["top_logprobs"] = _padded_top_logprobs(rollouts, longest)
+    parts: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    for name in ("temperature", "dtype", "kv_dtype", "auto_dtype"):
+        if len(values := {getattr(group, name) for group in groups}) == 1:
+            [parts[name]] = values
+    return parts
+
+
+def _padded_top_logprobs(
+    rollouts: list[Rollout], longest: int
+) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    import numpy as np
+
+    tops = [rollout.top_logprobs or [] for rollout in rollouts]
+    shape = len(tops), longest, max((len(top) for row in tops for top in row), default=0)
+    ids, logprobs = np.full(shape, -1, np.int64), np.full(shape, -np.inf, np.float32)
+    for row, own in enumerate(tops):
+        for column, top in enumerate(own):
+            ids[row, column, : len(top)] = list(top)
+            logprobs[row, column, : len(top)] = list(top.values())
+    return ids, logprobs
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StreamEvent:
+    """What is new in one rollout. Joined, a rollout's events equal the blocking call's result."""
+
+    prompt_index: int
+    index: int
+    """The `index` of the rollout."""
+    token_ids: list[int]
+    logprobs: list[float]
+    text: str | None
+    """Text that a later token could still change waits for a later event."""
+    finish_reason: FinishReason | None
+    """None until the rollout's last event."""
+    rollout: Rollout | None = field(default=None, repr=False)
+    """In the last event, the whole rollout."""
 
 
 @dataclass(frozen=True)
@@ -279,6 +356,6 @@ class Stats:
     """Brought back from the swap space, and so not computed again."""
     pruned_rollouts: int = 0
     restarted_groups: int = 0
-    """Carried groups that were started again, as they had become too stale."""
+    """Groups that were started again, as they had become too stale."""
     moved_rollouts: int = 0
     """From a busy replica of a pool to an idle one."""

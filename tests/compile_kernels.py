@@ -15,12 +15,12 @@ from bench.machine_code import Compiler
 from bench.shapes import SHAPES, one_layer
 from rollout_engine.distributed.sharding import Shard
 from rollout_engine.kernels.cuda.sampler import warm_up
-from rollout_engine.kernels.dtypes import named_dtype
+from rollout_engine.kernels.formats import named_dtype
 from rollout_engine.kernels.fp8 import FP8
-from rollout_engine.models.blueprint import Blueprint
+from rollout_engine.models.config import ModelConfig
 from rollout_engine.selftest.attention_checks import ints
-from rollout_engine.training.flows import Fp8Flow
 from rollout_engine.training.fp8_arithmetic import TritonArithmetic
+from rollout_engine.training.linear_products import Fp8Products
 
 UNUSUAL = {
     "odd": replace(one_layer(301, 60, 77, 6, 2, 10), head_norm=True, qkv_bias=True),
@@ -42,7 +42,7 @@ def the_rest(compiler, spec, dtype):
     layer.cache.move_keys(ints([0, 16, 1])[None])
     layer.cache.copy_pages(ints([0, 1])[None])
     if dtype == FP8:
-        flow, hidden, inner = Fp8Flow(TritonArithmetic(compiler)), spec.hidden_size, 1536
+        flow, hidden, inner = Fp8Products(TritonArithmetic(compiler)), spec.hidden_size, 1536
         sizes = [(301, hidden), (inner, hidden), (301, inner)]
         x, weight, dy = (torch.empty(size, dtype=torch.bfloat16) for size in sizes)
         flow.result(flow.save(x), weight), flow.input_gradient(dy, weight)
@@ -59,8 +59,8 @@ def launches(compiler, name, dtype, way):
         for compiler.candidate in (2, 1, 0):
             yield from steps(compiler, spec, dtype, EVERY_CLASS)
     elif way:
-        shard = Shard(Blueprint(spec, dtype, False), int(way) - 1, int(way))
-        yield from steps(compiler, shard.blueprint.spec, dtype, SOME_CLASSES)
+        shard = Shard(ModelConfig(spec, dtype, False), int(way) - 1, int(way))
+        yield from steps(compiler, shard.model_config.spec, dtype, SOME_CLASSES)
     else:
         yield from steps(compiler, spec, dtype, SOME_CLASSES)
     if name == "qwen3-8b" and not (way or "").isdigit():

@@ -127,7 +127,7 @@ def test_a_rejecting_abort_returns_the_requests_that_wait(model):
 
 
 def test_a_trainers_share_of_the_device_includes_the_weights(model, monkeypatch):
-    monkeypatch.setattr("rollout_engine.runner.backends.usable_memory", lambda: 2_000_000)
+    monkeypatch.setattr("rollout_engine.worker.backends.usable_memory", lambda: 2_000_000)
     weights, token = 4 * model.num_parameters(), 2 * 2 * 2 * 10 * 4
     options = Settings({}, {"device_fraction": 0.5}).engine_options
     config = RolloutEngine.from_model(model, **options).config

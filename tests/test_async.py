@@ -6,7 +6,7 @@ import inspect
 import threading
 
 import pytest
-from tiny import random_ids, without_versions
+from tiny import core_of, random_ids, without_versions
 
 from rollout_engine import AsyncRolloutEngine, EngineStateError, RolloutEngine
 
@@ -57,7 +57,7 @@ def shared(engine):
 def test_it_has_every_call_of_the_engine():
     for name, member in vars(RolloutEngine).items():
         if not name.startswith(("_", "from_")):
-            waits = inspect.isfunction(member) and name != "record_timeline"
+            waits = inspect.isfunction(member) and name not in ("record_timeline", "stream")
             assert inspect.iscoroutinefunction(getattr(AsyncRolloutEngine, name)) == waits
 
 
@@ -172,7 +172,9 @@ async def test_a_callback_fails_its_own_call_alone(engine, shared, raised, seen)
 @in_event_loop
 async def test_a_step_that_fails_fails_every_waiting_call(engine, shared, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(engine._state.holder, "run", lambda plan: bytearray(2**62))
+        patch.setattr(
+            core_of(engine).model.executor.runner, "forward", lambda batch: bytearray(2**62)
+        )
         calls = [shared.generate_group(PROMPT, **LONG) for _ in range(3)]
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
     assert [type(outcome) for outcome in outcomes] == [MemoryError] * 3

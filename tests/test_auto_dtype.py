@@ -12,8 +12,8 @@ from test_updates import PROMPT, ROUTES, every_route, fresh, push, sample
 from tiny import TOLERANCE, drain, largest_error, make_model, resident_mib
 
 from rollout_engine import EngineStateError, NarrowingWarning, RolloutEngine, WeightError
-from rollout_engine.runner import backends
 from rollout_engine.training import convert_to_fp8, exact_logprobs
+from rollout_engine.worker import backends
 
 pytestmark = pytest.mark.filterwarnings("error:.*rounded to")
 
@@ -147,6 +147,7 @@ def test_a_failed_update_does_not_widen():
     assert (sample(engine), engine.config.dtype) == (fresh(start()), "bfloat16")
 
 
+@pytest.mark.slow
 def test_ranks_widen_together():
     trained = stepped(start(), "lm_head")
     with RolloutEngine.from_model(start(seed=5), tensor_parallel_size=2) as engine:
@@ -194,11 +195,11 @@ def test_a_published_fp8_checkpoint_widens_for_a_trainers_weights(update, tmp_pa
 def test_without_the_memory_it_keeps_the_old_weights(update, monkeypatch):
     old, trained = start(seed=5), stepped(start(), "layers.1")
     engine, needed = RolloutEngine.from_model(old), 2 * old.num_parameters()
-    monkeypatch.setattr("rollout_engine.runner.growth.available_memory", lambda: needed - 1)
+    monkeypatch.setattr("rollout_engine.worker.memory.available_memory", lambda: needed - 1)
     with pytest.raises(EngineStateError, match=r"float32.*more memory.*dtype='bfloat16'"):
         update(engine, trained)
     assert (sample(engine), engine.config.dtype, engine.version) == (fresh(old), "bfloat16", 0)
-    monkeypatch.setattr("rollout_engine.runner.growth.available_memory", lambda: needed)
+    monkeypatch.setattr("rollout_engine.worker.memory.available_memory", lambda: needed)
     update(engine, trained)
     assert_widened(engine, trained)
 
@@ -206,7 +207,7 @@ def test_without_the_memory_it_keeps_the_old_weights(update, monkeypatch):
 def test_dropped_weights_make_no_room_and_do_not_come_back(monkeypatch):
     old = start()
     engine, room = RolloutEngine.from_model(old), 3 * old.num_parameters()
-    monkeypatch.setattr("rollout_engine.runner.growth.available_memory", lambda: room)
+    monkeypatch.setattr("rollout_engine.worker.memory.available_memory", lambda: room)
     engine.sleep(2)
     with pytest.raises(EngineStateError, match="more memory"):
         ROUTES["in place"](engine, stepped(old))

@@ -111,7 +111,7 @@ def test_report_also_compares_with_the_best_batch_invariant_peer(results: Result
 
 
 def test_the_released_results_are_still_read() -> None:
-    released = Results.load(Path(__file__).parents[1] / "docs/benchmarks.json")
+    released = Results.load(Path(__file__).parent / "stored/benchmarks-v1.json")
     assert "the best peer, OpenVINO GenAI" in report.render(released)
 
 
@@ -189,6 +189,7 @@ def test_an_engine_must_be_as_exact_as_its_types(engine, device, model, observed
         check_error(engine, too_much, device, model)
 
 
+@pytest.mark.slow
 def test_a_run_on_random_weights(tmp_path: Path) -> None:
     files = ["--out", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]
     main(["--model=random:tiny", "--workloads", "tail", "--repeats=1", "--threads=1", *files])

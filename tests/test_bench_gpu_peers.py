@@ -26,7 +26,7 @@ from bench.results import Results
 from bench.roofline import Limits, ModelShape
 from bench.workers import waiting
 from bench.workers.protocol import Job
-from rollout_engine.runner import backends
+from rollout_engine.worker import backends
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 PYTHONS = dict.fromkeys(["vllm", "sglang"], Path(sys.executable))

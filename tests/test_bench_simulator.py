@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from bench.simulator import PROMPT_TOKENS, CostModel, least_seconds, simulate
-from rollout_engine.scheduling.limits import Limits
-from rollout_engine.scheduling.scheduler import Scheduler
+from rollout_engine.cache.limits import Limits
+from rollout_engine.scheduler.scheduler import Scheduler
 
 # A step reads 1,000 bytes of weights and 4 for each key, at a byte a second.
 COST = CostModel(500, 1, 1, 1, kv_heads=1, head_dim=1, flops_per_second=math.inf)

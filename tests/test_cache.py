@@ -1,11 +1,11 @@
 """What sharing saves, and what the pool costs."""
 
 import pytest
-from tiny import random_ids
+from tiny import core_of, random_ids
 
 from rollout_engine import RolloutEngine
-from rollout_engine.kernels.layout import PAGE_SIZE
-from rollout_engine.runner.host_runner import HostRunner
+from rollout_engine.cache.layout import PAGE_SIZE
+from rollout_engine.worker.cpu_runner import CpuModelRunner
 
 pytestmark = pytest.mark.usefixtures("one_token_a_step")
 
@@ -43,10 +43,12 @@ def test_a_group_shares_its_full_pages(engine):
 
 
 def test_attention_reads_each_groups_prompt_as_one_segment(engine, monkeypatch):
-    plans, run = [], HostRunner.run
-    monkeypatch.setattr(HostRunner, "run", lambda self, plan: plans.append(plan) or run(self, plan))
+    batches, forward = [], CpuModelRunner.forward
+    monkeypatch.setattr(
+        CpuModelRunner, "forward", lambda self, batch: batches.append(batch) or forward(self, batch)
+    )
     engine.generate_groups([PROMPT, random_ids(32, 1)], n=3, max_new_tokens=2, ignore_eos=True)
-    segments = plans[-1].layout.segments[["first_row", "rows", "length"]].tolist()
+    segments = batches[-1].segments[["first_row", "rows", "length"]].tolist()
     own = [(row, 1, 7 if row < 3 else 1) for row in range(6)]
     assert segments == [(0, 3, 64), (3, 3, 32), *own]
 
@@ -89,7 +91,7 @@ def test_cached_prefixes_stop_growing_at_their_cap(model):
     touched = []
     for seed in range(20):
         prefilled(engine, [random_ids(70, seed)], n=4, ignore_eos=True)
-        touched.append(engine._state.loop.scheduler.pool.touched)
+        touched.append(core_of(engine).scheduler.pool.touched)
     assert touched[0] == 8
     assert touched[5] == touched[-1] <= 8 + 10
 

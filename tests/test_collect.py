@@ -10,7 +10,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_one_rule import parts, sampling, scheduling
-from tiny import TOLERANCE, drain, interrupted, make_model, oracle_logits, picked, random_ids
+from tiny import (
+    TOLERANCE,
+    core_of,
+    drain,
+    interrupted,
+    make_model,
+    oracle_logits,
+    picked,
+    random_ids,
+)
 
 from rollout_engine import AsyncRolloutEngine, NumericalError, Pruner, RolloutEngine
 
@@ -74,7 +83,7 @@ def test_bit_equal_to_one_call(tmp_path_factory, keywords, options, pool, detect
             engine = RolloutEngine.from_model(*parts("qwen3"), kv_cache_tokens=pool, **options)
             engine.load_state(path)
         done += engine.collect(**bounds)
-        engine._state.loop.scheduler.audit()
+        core_of(engine).scheduler.audit()
         assert len(done) + engine.pending == 5 and engine.stats().kv_tokens_in_use == 0
     assert in_order(done + engine.drain()) == plain.generate_groups(prompts, **call)
 
@@ -312,7 +321,7 @@ def test_awaited(engine, tmp_path):
 def test_a_dropped_engine_is_freed_at_once(model):
     engine = RolloutEngine.from_model(model)
     engine.collect(PROMPTS, 1, **CALL)
-    loop = weakref.ref(engine._state.loop)
+    loop = weakref.ref(core_of(engine))
     del engine
     assert loop() is None
 

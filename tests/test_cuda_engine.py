@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from tiny import TOLERANCE, drain, make_model, random_ids, without_versions
+from tiny import TOLERANCE, core_of, drain, make_model, random_ids, without_versions
 
 from rollout_engine import (
     ArgumentError,
@@ -24,13 +24,14 @@ from rollout_engine import (
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.models.decoder import Decoder
-from rollout_engine.models.spec import Experts, ModelSpec
-from rollout_engine.runner import backends, graph_runner
-from rollout_engine.runner.cuda_backend import cuda_kernels
-from rollout_engine.runner.graph_runner import GRAPH_ROWS, bucket
-from rollout_engine.runner.working_memory import step_bytes
+from rollout_engine.models.registry import model_spec
+from rollout_engine.models.spec import Experts
 from rollout_engine.selftest.attention_checks import sequence_layout
 from rollout_engine.selftest.models import shape_config
+from rollout_engine.worker import backends, cuda_runner
+from rollout_engine.worker.cuda_backend import cuda_kernels
+from rollout_engine.worker.cuda_runner import GRAPH_ROWS, bucket
+from rollout_engine.worker.working_memory import step_bytes
 
 pytestmark = pytest.mark.usefixtures("one_token_a_step")
 
@@ -101,8 +102,10 @@ def calls(monkeypatch):
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a: counts.update([name]) or method(*a))
 
-    for owner, name in ((Interpreter, "capture"), (Interpreter, "wait"), (Upload, "send")):
-        count(owner, name)
+    count(Interpreter, "capture")
+    count(Interpreter, "wait")
+    count(type(Interpreter().mark()), "synchronize")
+    count(Upload, "copy")
     return counts
 
 
@@ -110,13 +113,21 @@ def test_a_bucket_is_captured_once_and_a_step_waits_once(one_layer, calls):
     engine = interpreted(one_layer)
     calls.clear()
     engine.generate_group([1, 2, 3], n=4, max_new_tokens=3, repetition_penalty=1.1)
+    assert calls == {"capture": 1, "copy": 6, "synchronize": 3, "wait": 1}  # which is the capture's
     engine.update_weights(one_layer)
-    waits_of_update = calls["wait"] - 3
+    assert calls["wait"] - 1 == 1 + len(list(one_layer.parameters()))  # it drains first
     engine.sleep()
     engine.wake()
+    calls.clear()
     engine.generate_group([1, 2, 3, 4], n=3, max_new_tokens=2)
-    assert calls == {"capture": 1, "send": 10, "wait": 5 + waits_of_update}
-    assert waits_of_update == len(list(one_layer.parameters()))
+    assert calls == {"copy": 4, "synchronize": 2}
+
+
+def test_a_step_that_is_planned_ahead_takes_its_tokens_on_the_device(one_layer):
+    call = {"n": 2, "max_new_tokens": [3, 5], "repetition_penalty": 1.5, "seed": 0}
+    serial, overlapped = (interpreted(one_layer, async_scheduling=on) for on in (False, True))
+    prompts = [random_ids(14), [4]]
+    assert overlapped.generate_groups(prompts, **call) == serial.generate_groups(prompts, **call)
 
 
 def test_graphs_follow_a_buffer_that_grows_and_large_steps_do_without(
@@ -129,17 +140,17 @@ def test_graphs_follow_a_buffer_that_grows_and_large_steps_do_without(
 
     expected = run(cuda_graphs=False)
     assert not calls["capture"]
-    monkeypatch.setattr(graph_runner, "_UPLOAD_WORDS", 0)  # each longer prompt makes it grow
-    monkeypatch.setattr(graph_runner, "GRAPH_ROWS", 4)
-    monkeypatch.setattr(graph_runner, "LOGIT_ROWS", 1)
+    monkeypatch.setattr(cuda_runner, "_UPLOAD_WORDS", 0)  # each longer prompt makes it grow
+    monkeypatch.setattr(cuda_runner, "GRAPH_ROWS", 4)
+    monkeypatch.setattr(cuda_runner, "LOGIT_ROWS", 1)
     assert run() == expected
     assert calls["capture"] == 2
 
 
 def test_draws_never_move_what_a_graph_reads(one_layer, calls, monkeypatch):
     """Only the first tensor-parallel rank has draws, and it must not capture alone."""
-    monkeypatch.setattr(graph_runner, "_UPLOAD_WORDS", 200)
-    monkeypatch.setattr(graph_runner, "_DRAW_WORDS", 0)
+    monkeypatch.setattr(cuda_runner, "_UPLOAD_WORDS", 200)
+    monkeypatch.setattr(cuda_runner, "_DRAW_WORDS", 0)
     engine = interpreted(one_layer)
     for bans in ([], range(200)):
         engine.generate_group([1], max_new_tokens=1, min_new_tokens=1, stop_token_ids=[*bans])
@@ -149,7 +160,7 @@ def test_draws_never_move_what_a_graph_reads(one_layer, calls, monkeypatch):
 def test_graphs_captured_on_padding_serve_every_later_step(one_layer, calls):
     call = {"n": 2, "max_new_tokens": 3, "seed": 0}
     engine = interpreted(one_layer, max_step_tokens=3, swap_tokens=16)
-    engine._state.holder.runner.warm_up()
+    core_of(engine).model.executor.runner.warm_up()
     assert calls["capture"] == 3
     eager = interpreted(one_layer, cuda_graphs=False)
     assert engine.generate_group([1, 2, 3, 4], **call) == eager.generate_group([1, 2, 3, 4], **call)
@@ -192,7 +203,7 @@ def binaries(monkeypatch):
 def test_no_kernel_compiles_after_the_warm_up(binaries, kind, options):
     model = make_model(kind, num_hidden_layers=1, max_position_embeddings=9000)
     engine = interpreted(model, dtype="bfloat16", max_step_tokens=8500, **options)
-    engine._state.holder.runner.warm_up()
+    core_of(engine).model.executor.runner.warm_up()
     warm = set(binaries)
     call = {"max_new_tokens": 2, "ignore_eos": True}
     for rows in (1, 3, 17, 50, 100, 200, 300, 700, 1500, 3001, 4100, 6000, 8300):
@@ -205,11 +216,11 @@ def test_no_kernel_compiles_after_the_warm_up(binaries, kind, options):
 def test_closing_frees_the_graphs_without_a_collection(one_layer):
     engine = interpreted(one_layer)
     engine.generate_group([1], max_new_tokens=1)
-    worker = engine._state.holder
-    [graph] = (weakref.ref(replay) for _, replay in worker.runner._graphs.values())
+    worker = core_of(engine).model.executor
+    [graph] = (weakref.ref(replay) for replay in worker.runner._graphs.values())
     gc.disable()
     try:
-        worker.close()
+        engine.close()
         assert graph() is None
     finally:
         gc.enable()
@@ -291,9 +302,9 @@ def test_device_fraction_bounds_all_that_the_engine_takes(pool_bytes):
 @pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-0.6b"])
 @pytest.mark.parametrize("experts", [None, Experts((0, 1), 16, 8, 768, True)])
 def test_a_forward_pass_stays_within_its_bound(binaries, monkeypatch, name, experts):
-    spec = ModelSpec.from_config(shape_config(name))
+    spec = model_spec(shape_config(name))
     shape = replace(spec.cache_shape, layers=2)
-    spec = replace(spec, cache_shape=shape, experts=experts)
+    spec = replace(spec, cache_shape=shape, experts=experts, model_type="qwen3_moe")
     kernels = cuda_kernels(Interpreter(), EngineConfig(), torch.bfloat16, 4096)
     model = Decoder(spec, kernels, torch.bfloat16, True)
     cache, held = kernels.new_cache(shape, 256, spec.rope.table(16)), Counter()

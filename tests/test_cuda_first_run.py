@@ -14,12 +14,12 @@ from rollout_engine import ArgumentError, EngineConfig, KernelError, RolloutEngi
 from rollout_engine.distributed.sharding import Shard
 from rollout_engine.errors import CHECK_VARIABLE
 from rollout_engine.kernels.cuda.target import Interpreter
-from rollout_engine.models.blueprint import Blueprint
-from rollout_engine.models.spec import ModelSpec
-from rollout_engine.runner.backends import open_backend, open_kernels
-from rollout_engine.runner.tuning import cache, first_run
-from rollout_engine.runner.tuning.driver import driver_version
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.models.registry import model_spec
 from rollout_engine.training import exact_logprobs
+from rollout_engine.worker.backends import open_backend, open_kernels
+from rollout_engine.worker.tuning import cache, first_run
+from rollout_engine.worker.tuning.driver import driver_version
 
 CHOICES = {"linear of 16 rows": "Config(stages=4)"}
 CONFIG = EngineConfig(backend="cuda", device="cpu")
@@ -46,9 +46,9 @@ def start(model):
 
     def start(dtype=torch.float32, part=None, **options):
         first_run._known.clear()
-        target, spec = Interpreter(), ModelSpec.from_config(model.config)
+        target, spec = Interpreter(), model_spec(model.config)
         if part:
-            spec = Shard(Blueprint(spec, dtype, False), *part).blueprint.spec
+            spec = Shard(ModelConfig(spec, dtype, False), *part).model_config.spec
         first_run.check_and_tune(target, EngineConfig(**options), spec, dtype)
         return target.choices
 
@@ -56,10 +56,10 @@ def start(model):
 
 
 def test_an_engine_and_exact_mode_share_one_run(model, runs, monkeypatch):
-    blueprint = Blueprint(ModelSpec.from_config(model.config), torch.float32, False)
-    assert open_backend(CONFIG, blueprint).kernels.target.choices == CHOICES
+    model_config = ModelConfig(model_spec(model.config), torch.float32, False)
+    assert open_backend(CONFIG, model_config).kernels.target.choices == CHOICES
     monkeypatch.delattr(cache, "key_for")  # within a process, the file is not read again
-    kernels = open_kernels(CONFIG, ModelSpec.from_config(model.config), torch.float32, 7)
+    kernels = open_kernels(CONFIG, model_spec(model.config), torch.float32, 7)
     assert kernels.target.choices == CHOICES and len(runs) == 1
 
 
@@ -111,7 +111,7 @@ def test_the_version_of_the_driver(tmp_path):
 
 
 def test_the_context_and_the_rotary_table_do_not_matter(model):
-    spec = ModelSpec.from_config(model.config)
+    spec = model_spec(model.config)
     other = replace(spec, context=7, rope=replace(spec.rope, scale=2.0))
     assert first_run._sizes(spec) == first_run._sizes(other)
     assert first_run._sizes(spec) != first_run._sizes(replace(spec, hidden_size=8))
@@ -169,7 +169,7 @@ def test_writers_that_start_together_tear_and_lose_nothing(tmp_path):
 
 
 def test_threads_that_start_together_share_one_run(model, runs):
-    spec = ModelSpec.from_config(model.config)
+    spec = model_spec(model.config)
     with ThreadPoolExecutor(4) as pool:
         opened = list(pool.map(lambda _: open_kernels(CONFIG, spec, torch.float32, 1), range(4)))
     assert len(runs) == 1 and all(kernels.target.choices == CHOICES for kernels in opened)

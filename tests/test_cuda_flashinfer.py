@@ -15,13 +15,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from layouts import scheduled_plans
+from layouts import scheduled_steps
 from tiny import make_model, random_ids
 
 from rollout_engine import RolloutEngine
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.runner import graph_runner
 from rollout_engine.selftest.attention_checks import (
     OneLayer,
     random_qkv,
@@ -29,6 +28,7 @@ from rollout_engine.selftest.attention_checks import (
     tolerance,
 )
 from rollout_engine.selftest.subject import Subject, error_within
+from rollout_engine.worker import cuda_runner
 
 SHAPE, SUBJECT = CacheShape(1, 4, 2, 64), Subject("cuda", "cpu")
 PAGED = "prefill.BatchPrefillWithPagedKVCacheWrapper"
@@ -183,12 +183,12 @@ def wrappers_made(monkeypatch):
 def test_the_arrays_give_the_reference_attention(wrappers_made, prompts, window, wrappers):
     kernels = (SUBJECT.cuda_kernels(torch.float16, batch_invariant=False), ReferenceKernels())
     layers = [OneLayer(each, SHAPE, window) for each in kernels]
-    for step, plan in enumerate(scheduled_plans(prompts, step_tokens=30)):
-        qkv = random_qkv(len(plan.tokens), SHAPE, seed=step)
-        for layer in layers:
-            layer.cache.copy_pages(plan.copies)
+    for step, (batch, layout) in enumerate(scheduled_steps(prompts, step_tokens=30)):
+        qkv = random_qkv(len(batch.tokens), SHAPE, seed=step)
+        for layer in layers if batch.moves else ():
+            layer.cache.copy_pages(batch.moves.copies)
         error_within(
-            *(layer.attend(qkv, plan.layout) for layer in layers), tolerance(SUBJECT, torch.float16)
+            *(layer.attend(qkv, layout) for layer in layers), tolerance(SUBJECT, torch.float16)
         )
     assert wrappers_made == wrappers
 
@@ -200,7 +200,7 @@ def test_shifted_segments_stay_with_our_kernel(wrappers_made, monkeypatch):
 
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_an_engine_uses_it_only_when_asked(wrappers_made, monkeypatch, batch_invariant):
-    monkeypatch.setattr(graph_runner, "_LIBRARY_ROWS", 1)
+    monkeypatch.setattr(cuda_runner, "_LIBRARY_ROWS", 1)
     model = make_model(dtype=torch.float16, head_dim=64, num_hidden_layers=1)
     engine = SUBJECT.engine(model, batch_invariant=batch_invariant)
     group = engine.generate_group(random_ids(18), n=2, max_new_tokens=3, seed=0)

@@ -6,9 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from rollout_engine.kernels import noise
 from rollout_engine.kernels.cuda.language import narrow, widen
 from rollout_engine.kernels.cuda.noise import gumbel, noise_bound, token_words
+from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.sampling import noise
 from rollout_engine.selftest.catalogue import checks
 from rollout_engine.selftest.subject import Subject, randn
 
@@ -77,6 +78,6 @@ def test_the_interpreter_rounds_to_bfloat16_as_a_gpu_does():
 
 def test_an_embedding_past_32_bits():
     kernels, row = SUBJECT.kernels(torch.bfloat16), randn(1, 4096).bfloat16()
-    table = kernels.new_matrix([2**19 + 2], 4096, torch.bfloat16)
+    table = kernels.new_matrix(MatrixSpec.of([2**19 + 2], 4096, torch.bfloat16))
     table.write_rows(2**19 + 1, row)
     assert kernels.embed(torch.tensor([2**19 + 1], dtype=torch.int32), table).equal(row.float())

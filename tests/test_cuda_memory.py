@@ -13,22 +13,22 @@ import triton
 from cuda.bindings import driver
 
 from rollout_engine import ArgumentError, EngineConfig, EngineStateError
-from rollout_engine.cache.swap_space import SwapSpace
+from rollout_engine.cache.page_pool import SwapSpace
 from rollout_engine.kernels.cuda import gpu
 from rollout_engine.kernels.cuda.side_stream import DelayedStream, side_stream
 from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.protocol import CacheShape
-from rollout_engine.runner import sizing
 from rollout_engine.selftest.attention_checks import past_32_bits, rotary_table
 from rollout_engine.selftest.page_checks import page_moves
 from rollout_engine.selftest.subject import Subject
+from rollout_engine.worker import memory
 
 GRANULE, OK = 2 << 20, driver.CUresult.CUDA_SUCCESS
 SUBJECT = Subject("cuda", "cpu")
 
 
-class Driver:
+class EngineThread:
     """Keeps the rules of the driver's documentation. Arguments are the bindings' real types."""
 
     def __init__(self):
@@ -87,9 +87,9 @@ class Driver:
 
 @pytest.fixture
 def fake(monkeypatch):
-    fake = Driver()
+    fake = EngineThread()
     fake.properties = SimpleNamespace(major=9, minor=0, name="card", multi_processor_count=132)
-    for name in filter(lambda name: name.startswith("cu"), vars(Driver)):
+    for name in filter(lambda name: name.startswith("cu"), vars(EngineThread)):
         monkeypatch.setattr(driver, name, getattr(fake, name))
     for name, stand_in in {
         "get_device_properties": lambda device: fake.properties,
@@ -152,11 +152,11 @@ def test_blackwell_needs_a_triton_that_does_not_contract(fake, monkeypatch):
 
 
 def test_swap_space_is_checked_as_all_ranks_would_pin_it(monkeypatch):
-    monkeypatch.setattr(sizing, "usable_memory", lambda: 200 << 30)
-    room = sizing.Room.of_gpu(80 << 30, token_bytes=1 << 20)
+    monkeypatch.setattr(memory, "usable_memory", lambda: 200 << 30)
+    room = memory.MemoryBudget.of_gpu(80 << 30, token_bytes=1 << 20)
     config = EngineConfig(tensor_parallel_size=8, swap_tokens=17 << 10)
     with pytest.raises(ArgumentError, match="at most 16384 tokens"):
-        sizing._swap_pages(config, room, pool_pages=1)
+        memory._swap_pages(config, room, pool_pages=1)
 
 
 def pairs(*moves):

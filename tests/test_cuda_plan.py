@@ -10,6 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layouts import scheduled_layouts, slots_read
 
+from rollout_engine.cache.layout import (
+    MAX_SHIFTED_READS,
+    NO_SHIFT,
+    PAGE_SIZE,
+    SEGMENT,
+    AttentionMetadata,
+)
 from rollout_engine.kernels.cuda.attention import tile_sizes
 from rollout_engine.kernels.cuda.attention_plan import (
     NO_SLOT,
@@ -19,7 +26,6 @@ from rollout_engine.kernels.cuda.attention_plan import (
     TileSizes,
     plan_attention,
 )
-from rollout_engine.kernels.layout import MAX_SHIFTED_READS, NO_SHIFT, PAGE_SIZE, SEGMENT, Layout
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.selftest.attention_checks import FULL_STEP_ROWS, ints
 
@@ -41,22 +47,24 @@ def decode_step(groups, n, prompt, own):
     rows, own = groups * n, np.broadcast_to(own, groups).repeat(n)
     segments = [(0, 0, prompt, group * n, n, NO_SHIFT) for group in range(groups)]
     segments += [(0, prompt, own[row], row, 1, NO_SHIFT) for row in range(rows)]
-    return Layout(ints(prompt + own - 1), ints(range(rows)), ints([0]), np.array(segments, SEGMENT))
+    return AttentionMetadata(
+        ints(prompt + own - 1), ints(range(rows)), ints([0]), np.array(segments, SEGMENT)
+    )
 
 
 def keys_read(plan):
     return int((tiles_of(plan)["end_key"] - tiles_of(plan)["first_key"]).sum())
 
 
-def partials_of(plan):
+def partials_of(plan, layout):
     """For each partial result: its row, its range of keys, and their slots in the cache."""
     partials = {}
     for tile in tiles_of(plan):
         keys = np.arange(tile["first_key"], tile["end_key"])
         own = keys >= tile["own_start"]
         offsets = keys - own * tile["own_start"]
-        pages = plan.work[
-            np.where(own, tile["own_pages"], tile["stem_pages"]) + offsets // PAGE_SIZE
+        pages = layout.pages[
+            np.where(own, tile["own_pages"], tile["prefix_pages"]) + offsets // PAGE_SIZE
         ]
         for row in range(tile["rows"]):
             index = plan.work[tile["partials"] + row]
@@ -80,7 +88,7 @@ def test_each_row_folds_exactly_its_keys_in_splits(prompts, step_tokens, chosen,
     for layout in scheduled_layouts(prompts, step_tokens)[-6:]:
         real = len(layout.positions)
         plan = plan_attention(layout, real + 3, chosen, real + spare)
-        partials, table = partials_of(plan), plan.rows.view(ROW)
+        partials, table = partials_of(plan, layout), plan.rows.view(ROW)
         assert tuple(plan.work[:2]) == plan.tiles
         narrow, wide = np.split(tiles_of(plan), [plan.tiles.narrow])
         for tiles, most in ((narrow, chosen.narrow_rows), (wide, chosen.wide_rows)):
@@ -123,7 +131,7 @@ def test_a_group_reads_its_prompt_once_and_a_prefill_is_not_spread():
 
 def test_a_step_too_small_for_a_graph_to_launch_wide_tiles_has_none():
     segments = np.array([(0, 0, 100, 0, 100, NO_SHIFT)] * 2, SEGMENT)
-    layout = Layout(ints(range(100)), ints(range(100)), ints(range(7)), segments)
+    layout = AttentionMetadata(ints(range(100)), ints(range(100)), ints(range(7)), segments)
     assert plan_attention(layout, 100, sizes(wide_from=150), capacity=200).tiles.wide == 0
 
 
@@ -133,9 +141,9 @@ def test_keys_are_spread_only_while_the_gpu_has_idle_programs():
         assert plan.tiles.narrow == rows * tiles_of_a_row
 
 
-def test_a_stem_that_some_row_does_not_continue_is_read_on_its_own():
+def test_a_prefix_that_some_row_does_not_continue_is_read_on_its_own():
     segments = np.array([(0, 0, 32, 0, 2, NO_SHIFT), (2, 32, 5, 1, 1, NO_SHIFT)], SEGMENT)
-    layout = Layout(ints([31, 36]), ints([31, 36]), ints([0, 1, 2]), segments)
+    layout = AttentionMetadata(ints([31, 36]), ints([31, 36]), ints([0, 1, 2]), segments)
     tiles = tiles_of(plan_attention(layout, 2, sizes(), capacity=3))
     assert tiles[["first_row", "rows", "origin", "first_key", "end_key"]].tolist() == [
         (0, 2, 0, 0, 32),
@@ -145,7 +153,7 @@ def test_a_stem_that_some_row_does_not_continue_is_read_on_its_own():
         plan_attention(layout, 2, sizes(), capacity=2)
 
 
-def test_a_stem_stays_shared_when_partial_results_run_short():
+def test_a_prefix_stays_shared_when_partial_results_run_short():
     _, decode, *_ = scheduled_layouts([(3 * SPLIT + 40, 8)], step_tokens=2000)
     own = [(1, 3 * SPLIT, 3 * SPLIT + 41)] * 8
     assert extents(plan_attention(decode, 8, sizes(), capacity=16)) == [(8, 0, 3 * SPLIT), *own]

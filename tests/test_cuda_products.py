@@ -8,6 +8,7 @@ import torch
 
 from rollout_engine.kernels.cuda import matmul
 from rollout_engine.kernels.cuda.target import Interpreter
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.selftest import dense_checks, tree_checks
 from rollout_engine.selftest.dense_checks import filled_matrix
@@ -23,7 +24,7 @@ def test_leaves_may_end_inside_a_step():
 def test_the_sum_is_the_trees():
     """With one term in each leaf, the result is the tree written out in plain additions."""
     kernels, tree = SUBJECT.kernels(torch.float32), SumTree.with_leaves(12, 12, 1)
-    matrix, x = kernels.new_matrix([1], 12, torch.float32, tree=tree), randn(200, 12)
+    matrix, x = kernels.new_matrix(MatrixSpec.of([1], 12, torch.float32, tree=tree)), randn(200, 12)
     matrix.write_rows(0, torch.ones(1, 12))
     a, b, c, d = (x[:, i] + x[:, i + 1] + x[:, i + 2] for i in (0, 3, 6, 9))
     assert kernels.linear(x, matrix)[:, 0].equal((a + b) + (c + d))
@@ -35,7 +36,7 @@ def test_every_candidate_has_the_same_bits_with_and_without_tma(monkeypatch, cap
     monkeypatch.setattr(Interpreter, "capability", capability)
     kernels, tree = SUBJECT.kernels(torch.float16), SumTree.with_leaves(4, 512, 128)
     weight, x = randn(70, 512).half(), randn(130, 512, seed=1).half()
-    matrix = kernels.new_matrix([70], 512, torch.float16, tree=tree)
+    matrix = kernels.new_matrix(MatrixSpec.of([70], 512, torch.float16, tree=tree))
     matrix.write_rows(0, weight)
     results = []
     for index in range(3):

@@ -17,7 +17,7 @@ from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree
-from rollout_engine.models.blueprint import Blueprint
+from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.sum_trees import tensor_parallel_sizes
 from rollout_engine.selftest.subject import randn
 from rollout_engine.training import exact_logprobs
@@ -128,10 +128,10 @@ def test_a_large_step_sends_what_an_all_reduce_in_fp32_would(ranks, collectives)
     ],
 )
 def test_real_models_give_their_ranks_equal_bytes(name, sizes, dtype):
-    whole = Blueprint(SHAPES[name], dtype, tied=False)
+    whole = ModelConfig(SHAPES[name], dtype, tied=False)
     assert tensor_parallel_sizes(whole.spec, dtype) == sizes
     for ranks in sizes[1:]:
-        shards = [Shard(whole, rank, ranks).blueprint for rank in range(ranks)]
+        shards = [Shard(whole, rank, ranks).model_config for rank in range(ranks)]
         in_layer = [
             sum(math.prod(shape) for key, shape in shard.shapes.items() if ".layers." in key)
             for shard in shards

@@ -14,7 +14,7 @@ from rollout_engine.kernels.cuda.draws import PackedDraws
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
+from rollout_engine.sampling.metadata import DRAW, INVALID_TOKEN, Samples, SamplingMetadata
 
 EVERYTHING = {"top_k": 5, "top_p": 0.9, "presence_penalty": 1, "top_logprobs": 1024}
 EVERYTHING |= {"sampling_mask": 1}
@@ -43,7 +43,9 @@ def draws_of(count, history=((0,),), counted_share=0, banned=(), **fields):
     neutral = {"top_p": 1, "inverse_temperature": 1, "repetition_penalty": 1, "prompt_length": 1}
     for name, value in (neutral | {"key": range(count)} | fields).items():
         rows[name] = value
-    return Draws(rows, histories_of(rows, history, counted_share), np.array(banned, np.int32))
+    return SamplingMetadata(
+        rows, histories_of(rows, history, counted_share), np.array(banned, np.int32)
+    )
 
 
 def sample(target, logits, draws, always_banned=(), step=256):
@@ -52,7 +54,7 @@ def sample(target, logits, draws, always_banned=(), step=256):
     for start in range(0, len(logits), step):
         drawing.draw(logits[start : start + step], slice(start, start + step))
     samples = Samples.empty(draws)
-    drawing.unpack(drawing.results, samples)
+    drawing.unpack(drawing.results.cpu().numpy(), samples)
     return samples
 
 
@@ -80,7 +82,7 @@ def random_case(size, rows, seed):
     draws = draws_of(
         rows,
         history=rng.integers(size, size=(rows, 50)),
-        history_row=rng.permutation(rows),
+        seen_row=rng.permutation(rows),
         prompt_length=rng.integers(1, 20, rows),
         position=rng.integers(30, size=rows),
         key=rng.integers(2**64, size=rows, dtype=np.uint64),
@@ -112,7 +114,7 @@ def test_counted_tokens_are_penalised_as_those_that_come_one_by_one():
     """The longest lists take more than one block of the kernel."""
     rng = np.random.default_rng(0)
     logits = torch.from_numpy(rng.normal(size=(1, 3000))).float().repeat(4, 1)
-    fields = {"history": rng.integers(3000, size=(1, 4000)).repeat(4, 0), "history_row": range(4)}
+    fields = {"history": rng.integers(3000, size=(1, 4000)).repeat(4, 0), "seen_row": range(4)}
     fields |= {"prompt_length": 900, "position": 3000, "key": 1, "repetition_penalty": 1.4}
     fields |= {"presence_penalty": 0.5, "frequency_penalty": -0.7}
     samples = assert_as_the_reference(logits, draws_of(4, counted_share=[0, 0.1, 0.6, 1], **fields))

@@ -6,16 +6,16 @@ import sys
 
 import pytest
 
+from rollout_engine.cache.layout import PAGE_SIZE
 from rollout_engine.errors import CHECK_VARIABLE, KernelError
-from rollout_engine.kernels.layout import PAGE_SIZE
-from rollout_engine.runner.tuning import first_run as engines_first_run
-from rollout_engine.runner.tuning import tuner
-from rollout_engine.runner.tuning.suite import probes_for
 from rollout_engine.selftest import first_run, probes, targets, worker, workload
 from rollout_engine.selftest.attention_speed import decode_layout
 from rollout_engine.selftest.models import shape_spec
 from rollout_engine.selftest.plan import plan
 from rollout_engine.selftest.subject import Subject
+from rollout_engine.worker.tuning import first_run as engines_first_run
+from rollout_engine.worker.tuning import tuner
+from rollout_engine.worker.tuning.suite import probes_for
 
 SUBJECT = Subject("cuda", "cpu")
 PLAN = plan(SUBJECT)

@@ -19,23 +19,23 @@ from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.fp8 import FP8, GROUPS, SIDE, quantise
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.sum_tree import PartialSums
-from rollout_engine.models.blueprint import Blueprint
+from rollout_engine.layers.rotary import Rope
+from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.decoder import Decoder
-from rollout_engine.models.rope import Rope
 from rollout_engine.models.spec import Experts, ModelSpec
-from rollout_engine.runner.cuda_backend import cuda_kernels
-from rollout_engine.runner.tuning import row_probes, suite, tuner
-from rollout_engine.runner.tuning.probe import Probe, Sizes, batch_of
-from rollout_engine.runner.tuning.probe_target import ProbeTarget
-from rollout_engine.runner.tuning.product_probes import ProductProbe
-from rollout_engine.runner.tuning.random_matrix import RandomMatrix
-from rollout_engine.runner.tuning.tolerances import Expected
+from rollout_engine.worker.cuda_backend import cuda_kernels
+from rollout_engine.worker.tuning import row_probes, suite, tuner
+from rollout_engine.worker.tuning.probe import Probe, Sizes, batch_of
+from rollout_engine.worker.tuning.probe_target import ProbeTarget
+from rollout_engine.worker.tuning.product_probes import ProductProbe
+from rollout_engine.worker.tuning.random_matrix import RandomMatrix
+from rollout_engine.worker.tuning.tolerances import Expected
 
 BF16 = torch.bfloat16
 ROPE = Rope(1 / 1000 ** (torch.arange(8) / 8), 1.0, 0)
 SIZES = (40, 32, 64, CacheShape(2, 4, 1, 16), (None, None), 64, ROPE, 1e-6)
 DENSE = ModelSpec(*SIZES, head_norm=True, qkv_bias=True, output_bias=True, mlp_bias=False)
-MIXED = replace(DENSE, experts=Experts((1,), 4, 2, 16, True))
+MIXED = replace(DENSE, model_type="qwen3_moe", experts=Experts((1,), 4, 2, 16, True))
 
 
 @pytest.fixture(autouse=True)
@@ -92,14 +92,16 @@ def test_the_probes_of_fp8_pass(run_probes):
 
 
 def test_the_probes_of_a_later_rank_pass(run_probes):
-    spec = Shard(Blueprint(MIXED, BF16, False), 1, 2).blueprint.spec
+    spec = Shard(ModelConfig(MIXED, BF16, False), 1, 2).model_config.spec
     errors = run_probes(["output product", "head", "mixture"], spec).errors
     assert len(errors) == 3 and max(errors.values()) <= 0.5
 
 
 @pytest.mark.parametrize("rank", [None, 1])
 def test_the_probes_have_the_matrices_of_the_model(monkeypatch, rank):
-    spec = MIXED if rank is None else Shard(Blueprint(MIXED, BF16, False), rank, 2).blueprint.spec
+    spec = (
+        MIXED if rank is None else Shard(ModelConfig(MIXED, BF16, False), rank, 2).model_config.spec
+    )
     made, new_matrix = set(), CudaKernels.new_matrix
 
     def recorded(*arguments, **keywords):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from tiny import EOS, interrupted, random_ids
+from tiny import EOS, core_of, interrupted, random_ids
 
 from rollout_engine import EngineStateError, PromptError, RolloutEngine
 
@@ -153,6 +153,7 @@ def test_a_callback_that_raises_or_reenters_leaks_nothing(engine):
         assert engine.generate_group(PROMPT, n=3, **SHORT) == expected
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_leaks_nothing(model):
     engine = RolloutEngine.from_model(model, kv_cache_tokens=64, max_step_tokens=17)
 
@@ -174,7 +175,7 @@ def test_ctrl_c_at_any_line_leaks_nothing(model):
 def test_closing_frees_the_model_at_once(model):
     with RolloutEngine.from_model(model) as engine:
         engine.generate_group(PROMPT, **SHORT)
-        cache = weakref.ref(engine._state.holder.runner._cache._native)
+        cache = weakref.ref(core_of(engine).model.executor.runner._cache._native)
     assert cache() is None
     engine.close()
     with pytest.raises(EngineStateError, match="closed"):

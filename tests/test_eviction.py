@@ -5,12 +5,13 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
-from tiny import make_model, random_ids
+from tiny import core_of, make_model, random_ids
 
 from rollout_engine import RolloutEngine
+from rollout_engine.cache.kinds import FullAttention
+from rollout_engine.cache.layout import PAGE_SIZE
 from rollout_engine.cache.page_pool import PagePool
 from rollout_engine.cache.prefix_index import PrefixIndex
-from rollout_engine.kernels.layout import PAGE_SIZE
 
 
 class Cache:
@@ -23,10 +24,10 @@ class Cache:
     def start(self, tokens):
         """Returns the sequence's pages, and how many of them were cached."""
         tokens = np.array(tokens, np.int32)
-        shared, chain = self.index.match(tokens)
+        shared, prefix = self.index.match(tokens, FullAttention())
         self.pool.retain(shared)
-        pages = shared + [self.pool.allocate() for _ in tokens[len(shared) :]]
-        self.index.publish(chain, tokens, np.array(pages))
+        pages = shared + self.pool.allocate(len(tokens) - len(shared))
+        self.index.publish(prefix, tokens, np.array(pages))
         return pages, len(shared)
 
     def hits(self, sequences):
@@ -53,7 +54,7 @@ def test_conversations_that_take_turns_reuse_the_share_that_fits():
         before = engine.stats().cached_tokens
         groups = engine.generate_groups(prompts, **options)
         reused.append(engine.stats().cached_tokens - before)
-        engine._state.loop.scheduler.audit()
+        core_of(engine).scheduler.audit()
         last = uncached.generate_group(prompts[-1], **options)[0]
         assert (last.token_ids, last.logprobs) == (groups[-1][0].token_ids, groups[-1][0].logprobs)
         prompts = [g.prompt_ids + g[0].token_ids + random_ids(PAGE_SIZE, turn) for g in groups]
@@ -118,7 +119,11 @@ def test_prefixes_are_evicted_from_their_tails(seed):
             cache.pool.release(running.pop(draw.randrange(len(running))))
         cache.pool.audit(page for pages in running for page in pages)
         if draw.random() < 0.1:  # every cached page can still be reached from its prefix's start
-            found = {p for old in seen for p in cache.index.match(np.array(old, np.int32))[0]}
+            found = {
+                p
+                for old in seen
+                for p in cache.index.match(np.array(old, np.int32), FullAttention())[0]
+            }
             assert found == {page for page in range(60) if page in cache.index}
 
 

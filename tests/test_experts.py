@@ -61,15 +61,17 @@ def packed(tensors):
     result = {name: t for name, t in tensors.items() if ".experts." not in name}
     for name in tensors:
         if match := re.fullmatch(r"(.*experts)\.0\.down_proj\.weight(.*)", name):
-            stem, suffix = match.groups()
+            prefix, suffix = match.groups()
             gate, up, down = (  # by way of fp32, as torch 2.4 cannot join FP8
                 torch.stack(
-                    [tensors[f"{stem}.{e}.{m}_proj.weight{suffix}"].float() for e in range(7)]
+                    [tensors[f"{prefix}.{e}.{m}_proj.weight{suffix}"].float() for e in range(7)]
                 )
                 for m in ("gate", "up", "down")
             )
-            result[f"{stem}.gate_up_proj{suffix}"] = torch.cat([gate, up], dim=1).to(tensors[name])
-            result[f"{stem}.down_proj{suffix}"] = down.to(tensors[name])
+            result[f"{prefix}.gate_up_proj{suffix}"] = torch.cat([gate, up], dim=1).to(
+                tensors[name]
+            )
+            result[f"{prefix}.down_proj{suffix}"] = down.to(tensors[name])
     return result
 
 

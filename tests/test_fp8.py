@@ -7,7 +7,7 @@ import pytest
 import torch
 from fp8_oracle import oracle_model, round_blocks
 from safetensors.torch import load_file, save_file
-from tiny import make_model, oracle_logits, picked, random_ids, without_versions
+from tiny import core_of, make_model, oracle_logits, picked, random_ids, without_versions
 from transformers import AutoModelForCausalLM
 
 from rollout_engine import (
@@ -19,6 +19,7 @@ from rollout_engine import (
 )
 from rollout_engine.kernels import fp8
 from rollout_engine.kernels.cpu import CpuKernels
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.fp8 import BLOCKS, FP8, GROUPS, TOKEN_GROUPS, Quantised
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.selftest import attention_checks, fp8_checks
@@ -68,12 +69,15 @@ def test_every_code_widens_exactly(isa):
     quantised = Quantised(finite.view(2, 128), torch.ones(2, 1), GROUPS)
     assert HostArithmetic(1).dequantise(quantised).flatten().equal(finite.float())
     cpu = CpuKernels(1)
-    matrix = cpu.new_matrix([256], 1, FP8)
+    matrix = cpu.new_matrix(MatrixSpec.of([256], 1, FP8))
     matrix.write_rows(0, Quantised(finite.view(256, 1), torch.ones(2, 1), BLOCKS))
     for rows in (1, 5, 30):
         assert cpu.linear(torch.full((rows, 1), 448.0), matrix)[-1].equal(448 * finite.float())
 
-    activations, identity = fp8_checks.codes_and_ties(), cpu.new_matrix([128], 128, FP8)
+    activations, identity = (
+        fp8_checks.codes_and_ties(),
+        cpu.new_matrix(MatrixSpec.of([128], 128, FP8)),
+    )
     identity.write_rows(0, Quantised(torch.eye(128).to(FP8), torch.ones(1, 1), BLOCKS))
     assert cpu.linear(activations, identity).equal(activations.to(FP8).float())
 
@@ -135,7 +139,8 @@ def test_a_narrow_cache_holds_more_and_errs_by_its_precision(model):
 def test_quantised_layers_take_half_the_memory():
     cpu = CpuKernels(1)
     narrow, wide = (
-        cpu.new_matrix([1536, 1536], 576, dtype, gated=True) for dtype in (FP8, torch.bfloat16)
+        cpu.new_matrix(MatrixSpec.of([1536, 1536], 576, dtype, gated=True))
+        for dtype in (FP8, torch.bfloat16)
     )
     assert 2 * narrow.native.storage_bytes == wide.native.storage_bytes
     assert narrow.scales.table.shape == (24, 5)
@@ -197,7 +202,7 @@ def test_a_published_checkpoint_keeps_its_codes(blocky, tmp_path, config, suffix
     tensors = publish(blocky, tmp_path, config, suffix)
     engine = RolloutEngine.from_pretrained(tmp_path, backend="reference")
     assert engine.config.dtype == "fp8"
-    down = engine._state.holder.model.layers[0].mlp._down
+    down = core_of(engine).model.executor.model.layers[0].mlp._down
     name = "model.layers.0.mlp.down_proj.weight"
     assert down.weight.view(torch.uint8).equal(tensors[name].view(torch.uint8))
     assert down.scales.table.equal(tensors[name + suffix].float())
@@ -261,7 +266,7 @@ def test_a_published_nan_code_is_an_error(blocky, tmp_path):
 
 def test_the_extension_checks_scales():
     cpu = CpuKernels(1)
-    matrix = cpu.new_matrix([3], 200, FP8)
+    matrix = cpu.new_matrix(MatrixSpec.of([3], 200, FP8))
     table, rows = matrix.scales.table.numpy(), matrix.scales.rows.numpy()
     for arguments in ((table[:, :1].copy(), rows), (table, rows[:2]), (table, rows + 1)):
         with pytest.raises(ValueError, match="scales"):

@@ -8,8 +8,8 @@ from tiny import EOS, TOLERANCE, make_model, random_ids
 from rollout_engine import Episode, PromptError, RolloutEngine
 from rollout_engine.cli.hogwild import side_by_side
 from rollout_engine.cli.main import main
-from rollout_engine.hogwild.team import Design
 from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.methods.hogwild.script import EpisodeFormat
 from rollout_engine.selftest import attention_checks
 from rollout_engine.selftest.subject import Subject
 from rollout_engine.training import episode_logprobs
@@ -144,8 +144,10 @@ def test_the_caller_s_words(roomy, tokenizer):
     ],
 )
 def test_a_step_ends_at_a_blank_line_after_a_sentence(tokenizer, text, ends):
-    design = Design(True, True, (), (), None, (), 1, frozenset(), None, (), tokenizer.decode)
-    assert design.ends_step(tokenizer(text)["input_ids"]) == ends
+    episode_format = EpisodeFormat(
+        True, True, (), (), None, (), 1, frozenset(), None, (), tokenizer.decode
+    )
+    assert episode_format.ends_step(tokenizer(text)["input_ids"]) == ends
 
 
 def test_an_answer_in_a_finished_step_ends_the_episode(roomy):

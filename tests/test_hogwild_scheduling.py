@@ -9,7 +9,7 @@ from hogwild_oracle import oracle_logprobs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_hogwild import BARE, LAYOUTS, PROMPT, WORDED, of_tokens
-from tiny import TOLERANCE, drain, interrupted, make_model, random_ids
+from tiny import TOLERANCE, core_of, drain, interrupted, make_model, random_ids
 
 from rollout_engine import AsyncRolloutEngine, NumericalError, RolloutEngine
 from rollout_engine.training import episode_logprobs
@@ -73,7 +73,7 @@ def test_the_one_rule(calls, options, kv_dtype, sleep_at):
     tickets = [submit(engine, seed, *call) for seed, call in enumerate(calls)]
     while engine.busy:
         got |= {group.ticket: group for group in engine.step()}
-        engine._state.loop.scheduler.audit()
+        core_of(engine).scheduler.audit()
         if engine.stats().forward_steps == sleep_at:
             engine.sleep()
             engine.wake()
@@ -163,6 +163,7 @@ def test_an_aborted_episode_has_what_it_had(steps):
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_loses_nothing():
     keywords = KEYWORDS | {"max_new_tokens": 5, "step_end_ids": range(128), "top_logprobs": 1}
     engine = plain()

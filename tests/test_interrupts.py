@@ -5,7 +5,7 @@ import signal
 import threading
 
 import pytest
-from tiny import drain, interrupted, random_ids
+from tiny import core_of, drain, interrupted, random_ids
 
 from rollout_engine import RolloutEngine
 
@@ -35,7 +35,7 @@ class Run:
 
     def check(self):
         engine = self.engine
-        if engine._state.obstacle:
+        if core_of(engine).model.obstacle:
             engine.update_weights(self.model)
             engine.wake()
         self.out += engine.drain()

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from rollout_engine import ArgumentError, _native
+from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, AttentionMetadata
 from rollout_engine.kernels.cpu import CpuKernels
-from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Layout
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.models.rope import Rope
+from rollout_engine.layers.rotary import Rope
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -32,7 +33,7 @@ def ints(values):
 
 def filled_matrix(kernels, weight, bias=None, gated=False):
     rows, inputs = weight.shape
-    matrix = kernels.new_matrix([rows], inputs, weight.dtype, gated)
+    matrix = kernels.new_matrix(MatrixSpec.of([rows], inputs, weight.dtype, gated))
     for first in range(0, rows, 13):  # runs that straddle panels
         matrix.write_rows(first, weight[first : first + 13])
     if bias is not None:
@@ -47,7 +48,7 @@ def new_cache(kernels, heads=6, kv_heads=2, head_dim=10, pages=16):
 
 def attend(cache, qkv, positions, slots, pages, segments, shifts=(), window=None, norm=None):
     segments = np.array(segments, SEGMENT)
-    cache.plan(Layout(ints(positions), ints(slots), ints(pages), segments, ints(shifts)))
+    cache.plan(AttentionMetadata(ints(positions), ints(slots), ints(pages), segments, ints(shifts)))
     return cache.attention(0, qkv, window, norm)
 
 
@@ -219,7 +220,7 @@ def test_packing_casts_as_torch_does(cpu, source, target):
     high = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
     bits = high[:, None] | torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001], dtype=torch.int32)
     weight = bits.view(torch.float32).flatten()[: 8856 * 37].view(-1, 37).to(source)
-    matrix = cpu.new_matrix([len(weight)], weight.shape[1], target)
+    matrix = cpu.new_matrix(MatrixSpec.of([len(weight)], weight.shape[1], target))
     matrix.write_rows(0, weight)
     stored = cpu.embed(torch.arange(len(weight), dtype=torch.int32), matrix)
     torch.testing.assert_close(stored, weight.to(target).float(), rtol=0, atol=0, equal_nan=True)

@@ -11,7 +11,7 @@ from test_one_rule import audited, parts, sampling, scheduling
 from tiny import drain, make_model, random_ids
 
 from rollout_engine import RolloutEngine
-from rollout_engine.kernels.noise import philox, rollout_keys
+from rollout_engine.sampling.noise import philox, rollout_keys
 
 PROMPT = random_ids(21)
 CALL = {"n": 4, "max_new_tokens": 60, "ignore_eos": True}
@@ -35,6 +35,7 @@ def nudged(model, size=0.01):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("p", "q", "lenience", "keywords", "expected", "kept"),
     [
@@ -56,6 +57,7 @@ def test_one_position_has_the_biased_distribution(p, q, lenience, keywords, expe
     assert np.mean([r.reused_tokens for r in group]) == pytest.approx(kept, abs=four_errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("speculation", ["off", "always"])
 def test_the_documented_rule_and_then_the_plain_continuation(backend, speculation):
     """With so few tokens, a refused one is often drawn again."""
@@ -84,6 +86,7 @@ def test_the_documented_rule_and_then_the_plain_continuation(backend, speculatio
     assert len({rollout.reused_tokens for rollout in after}) > 5 and any(redrawn)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     keywords=sampling,

@@ -8,6 +8,8 @@ from tiny import drain, lines_run, make_model, random_ids
 
 from rollout_engine import RolloutEngine
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [random_ids(20 + 7 * i, seed=i) for i in range(4)]
 
 

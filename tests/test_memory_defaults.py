@@ -7,9 +7,9 @@ import torch
 
 from rollout_engine import ReplicaPool, RolloutEngine
 from rollout_engine.cli.main import main
-from rollout_engine.runner import backends
-from rollout_engine.runner.sizing import Room
-from rollout_engine.runner.worker import Worker
+from rollout_engine.worker import backends
+from rollout_engine.worker.memory import MemoryBudget
+from rollout_engine.worker.worker import Worker
 
 
 @pytest.mark.parametrize(
@@ -57,21 +57,21 @@ def test_a_command_takes_all_of_a_gpu(monkeypatch, command, flags, share):
     ],
 )
 def test_replicas_take_all_of_the_gpus_that_they_own(model, monkeypatch, device, options, share):
-    def without_ray(pool, config, blueprint):
-        worker = Worker(config, blueprint)
-        room = Room.of_host(10**7, worker.site.room.token_bytes)
-        worker.site = replace(worker.site, device=torch.device(device), room=room)
+    def without_ray(pool, config, model_config):
+        worker = Worker(config, model_config)
+        room = MemoryBudget.of_host(10**7, worker.device_info.memory.token_bytes)
+        worker.device_info = replace(worker.device_info, device=torch.device(device), memory=room)
         return worker
 
-    monkeypatch.setattr(ReplicaPool, "_open_holder", without_ray)
-    monkeypatch.setattr(ReplicaPool, "_new_loop", RolloutEngine._new_loop)
+    monkeypatch.setattr(ReplicaPool, "_open_executor", without_ray)
+    monkeypatch.setattr(ReplicaPool, "_new_scheduler", RolloutEngine._new_scheduler)
     tokens = ReplicaPool.from_model(model, **options).config.kv_cache_tokens
     assert tokens * 320 == pytest.approx(share * 10**7, rel=0.01)
 
 
 def test_ranks_are_bound_by_the_least_free_and_by_the_largest_shard():
-    room = Room.of_gpu(80, 1)
+    room = MemoryBudget.of_gpu(80, 1)
     beside_a_trainer = replace(room, free_bytes=10, taken_bytes=20)
     largest = replace(room, free_bytes=50, taken_bytes=30)
-    assert Room.tightest([beside_a_trainer, largest]) == replace(largest, free_bytes=10)
+    assert MemoryBudget.tightest([beside_a_trainer, largest]) == replace(largest, free_bytes=10)
     assert largest.shared_by(2).taken_bytes == 60

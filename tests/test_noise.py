@@ -9,7 +9,7 @@ import torch
 from tiny import make_model
 
 from rollout_engine import RolloutEngine
-from rollout_engine.kernels.noise import gumbel, philox, rollout_keys, token_noise
+from rollout_engine.sampling.noise import gumbel, philox, rollout_keys, token_noise
 
 ONES = 0xFFFFFFFF
 # Of seed 7 and the prompt [1, 2, 256]: the key of index 5, and the tokens of indices 4 and 5.

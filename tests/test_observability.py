@@ -43,7 +43,7 @@ def test_logging(model, caplog, capsys):
 
 
 def test_each_phase_has_a_range(model, monkeypatch):
-    ranges, names = [], ["load", "prompts", "schedule", "forward", "sample", "commit", "results"]
+    ranges, names = [], ["load", "prompts", "schedule", "forward", "sample", "update", "results"]
     names += ["sleep", "write weights", "wake"]
     name_of, enter = {phase(name): name for name in names}, nvtx.annotate.__enter__
     monkeypatch.setattr(

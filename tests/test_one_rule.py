@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import make_model, make_tokenizer, random_ids
+from tiny import core_of, make_model, make_tokenizer, random_ids
 
 from rollout_engine import RolloutEngine
 
@@ -46,7 +46,7 @@ def plain_run(kind, prompts, sizes, budgets, **keywords):
 
 
 def audited(engine, prompts, **keywords):
-    scheduler = engine._state.loop.scheduler
+    scheduler = core_of(engine).scheduler
     groups = engine.generate_groups(prompts, progress=lambda _: scheduler.audit(), **keywords)
     assert engine.stats().kv_tokens_in_use == 0
     return [group.rollouts for group in groups]
@@ -79,6 +79,7 @@ scheduling = st.fixed_dictionaries(
     {
         "threads": st.integers(1, 3),
         "speculation": st.sampled_from(["always", "auto", "off"]),
+        "async_scheduling": st.sampled_from([True, False]),
         "chunk_tokens": st.sampled_from([1, 5, 128]),
         "swap_tokens": st.sampled_from([1000, 64, 0]),
     },
@@ -91,6 +92,7 @@ scheduling = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     kind=st.sampled_from(sorted(MODELS)),

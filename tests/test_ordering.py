@@ -6,15 +6,16 @@ import torch
 from tiny import drain, make_model, random_ids
 
 from rollout_engine import EngineConfig, RolloutEngine
-from rollout_engine.kernels.sampling import DRAW, Samples
-from rollout_engine.models.blueprint import Blueprint
-from rollout_engine.models.spec import ModelSpec
-from rollout_engine.runner.sizing import Room, scheduler_limits
-from rollout_engine.scheduling.limits import Limits
-from rollout_engine.scheduling.ordering import Arrival, LongestFirst
-from rollout_engine.scheduling.scheduler import Scheduler
-from rollout_engine.scheduling.sequence import Rules, Sequence
+from rollout_engine.cache.limits import Limits
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.models.registry import model_spec
+from rollout_engine.sampling.metadata import DRAW, Samples
+from rollout_engine.sampling.rules import Rules
+from rollout_engine.scheduler.ordering import Arrival, LongestFirst
+from rollout_engine.scheduler.scheduler import Scheduler
+from rollout_engine.scheduler.sequence import Sequence
 from rollout_engine.selftest.models import shape_config
+from rollout_engine.worker.memory import MemoryBudget, scheduler_limits
 
 STOP = 0
 RULES = Rules(np.zeros((), DRAW), frozenset([STOP]))
@@ -40,11 +41,12 @@ class Script:
 
     def step(self):
         plan = self.scheduler.schedule()
-        samples, draws = Samples.empty(plan.draws), plan.draws.rows
+        metadata = self.scheduler.sampling_metadata(plan)
+        samples, draws = Samples.empty(metadata), metadata.rows
         ends = draws["position"] + 1 == np.take(self.lengths, draws["key"].astype(int))
         samples.tokens[:] = np.where(ends, STOP, draws["key"] + 1)
         self.batches.append([s.key for s in self.scheduler._batch.sequences])
-        self.scheduler.commit(plan, samples)
+        self.scheduler.update(plan, samples)
         self.scheduler.audit()
 
     def run(self):
@@ -149,10 +151,10 @@ def test_after_a_chunk_a_rollout_gives_way_if_it_can_be_swapped(swap_pages):
 
 def test_small_models_recompute_short_sequences_on_a_gpu():
     def swap_from(name):
-        spec = ModelSpec.from_config(shape_config(name))
-        room = Room.of_gpu(80 << 30, spec.cache_shape.elements_per_token * 2)
-        blueprint = Blueprint(spec, torch.bfloat16, tied=True)
-        return scheduler_limits(EngineConfig(), room, blueprint, 4096).swap_from
+        spec = model_spec(shape_config(name))
+        room = MemoryBudget.of_gpu(80 << 30, spec.cache_shape.elements_per_token * 2)
+        model_config = ModelConfig(spec, torch.bfloat16, tied=True)
+        return scheduler_limits(EngineConfig(), room, model_config, 4096).swap_from
 
     assert swap_from("qwen3-8b") == 0 < swap_from("qwen3-1.7b") < swap_from("qwen3-0.6b")
 

@@ -158,7 +158,7 @@ def test_a_folder_with_an_adapter_is_refused(tmp_path, monkeypatch, base, place,
 
     if on_the_hub:
         name = "someone/model"
-        monkeypatch.setattr("rollout_engine.models.pretrained.snapshot_download", download)
+        monkeypatch.setattr("rollout_engine.weights.pretrained.snapshot_download", download)
     with pytest.raises(
         CheckpointError, match=rf"PEFT adapter \({place}/?adapter_config.*from_model"
     ):

@@ -11,7 +11,7 @@ from test_one_rule import PER_TOKEN, audited, parts, sampling, scheduling
 from tiny import TOLERANCE, drain, make_model, random_ids
 
 from rollout_engine import Group, Pruner, Rollout, RolloutAllocator, RolloutEngine, weighted_vote
-from rollout_engine.pruning.survival import survival_probabilities, systematic_sample
+from rollout_engine.methods.pruning.survival import survival_probabilities, systematic_sample
 from rollout_engine.training import group_advantages, survival_weights
 
 PROMPT = random_ids(21)
@@ -68,6 +68,7 @@ def taught():
     return pruner
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(keywords=sampling, options=scheduling, pool=st.integers(60, 300))
 def test_no_schedule_changes_who_survives_and_survivors_are_bit_equal(

@@ -19,14 +19,16 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from tiny import make_model
+from tiny import core_of, make_model
 from torch import distributed
 
 from rollout_engine import ArgumentError, EngineStateError, RolloutEngine
 from rollout_engine.distributed import collectives, rank, rank_monitor
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.distributed.rank import Rank
-from rollout_engine.models.parameters import Parameters
+from rollout_engine.layers.parameters import Parameters
+
+pytestmark = pytest.mark.slow
 
 PATIENCE = 90  # seconds before a scenario counts as hung
 OUT_OF_MEMORY = "rank {}: OutOfMemoryError: CUDA out of memory"
@@ -355,7 +357,7 @@ def fail_on_nccl(fault, message):
     switch = inject(Collectives, "_call", fail_once_the_first_rank_waits, at_rank=1)
     switch.value = False
     _, engine = open_engine()
-    Nccl.graphs.add(engine._state.holder._first.runner)
+    Nccl.graphs.add(core_of(engine).model.executor._first.runner)
     Nccl.entered.value, switch.value = False, True
     with pytest.raises(EngineStateError, match=message.format(1)) as caught:
         sample(engine)
@@ -399,7 +401,7 @@ def close_on_nccl():
     }
     assert distributed.get_debug_level() == distributed.DebugLevel.DETAIL
 
-    first = engine._state.holder._first
+    first = core_of(engine).model.executor._first
     Nccl.graphs |= {first.runner, first.model.kernels.target}  # each holds graphs on a GPU
     engine.close()
     assert Nccl.events == ["abort begins", "abort ends"]

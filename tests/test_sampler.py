@@ -13,7 +13,7 @@ from transformers import generation
 from rollout_engine import NumericalError, RolloutEngine
 from rollout_engine.kernels.cpu import CpuKernels
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
+from rollout_engine.sampling.metadata import DRAW, INVALID_TOKEN, Samples, SamplingMetadata
 
 PROMPT = random_ids(19)
 SETTINGS = [
@@ -64,7 +64,9 @@ def draw(kernels, logits, history=(), counted_share=0, banned=(), **fields):
     neutral = {"top_p": 1, "inverse_temperature": 1, "repetition_penalty": 1}
     for name, value in (neutral | {"key": range(len(logits))} | fields).items():
         rows[name] = value
-    draws = Draws(rows, histories_of(rows, history, counted_share), np.array(banned, np.int32))
+    draws = SamplingMetadata(
+        rows, histories_of(rows, history, counted_share), np.array(banned, np.int32)
+    )
     samples = Samples.empty(draws)
     kernels.sample(logits, draws, np.zeros(0, np.int32), samples)
     return samples
@@ -85,6 +87,7 @@ def test_the_three_logprobs(model, backend, settings):
             assert got == pytest.approx(picked(expected, tokens), abs=TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_counts_fit_the_exact_distribution(model, settings):
     engine = RolloutEngine.from_model(model)
@@ -124,7 +127,7 @@ def test_native_draws_equal_the_reference(instruction_set, size):
     arguments = {
         "logits": torch.from_numpy(logits).float(),
         "history": rng.integers(size, size=(rows, 50), dtype=np.int32),
-        "history_row": rng.permutation(rows),
+        "seen_row": rng.permutation(rows),
         "prompt_length": rng.integers(1, 20, rows),
         "position": rng.integers(30, size=rows),
         "key": rng.integers(2**64, size=rows, dtype=np.uint64),
@@ -163,14 +166,14 @@ def test_one_bad_logit_anywhere_is_noticed(instruction_set, value):
         {"banned": [9], "banned_count": 1},
         {"banned_count": 1},
         {"presence_penalty": 1, "history": [[0]], "position": 2},
-        {"presence_penalty": 1, "history": [[0]], "position": 1, "history_row": 1},
+        {"presence_penalty": 1, "history": [[0]], "position": 1, "seen_row": 1},
         {"presence_penalty": 1, "history": [[9]], "position": 1},
         {"presence_penalty": 1, "history": [[9]], "position": 1, "counted_share": 1},
         {"top_p": math.nan},
     ],
 )
 def test_the_sampler_checks_its_indices(fields):
-    with pytest.raises(ValueError, match=r"outside|past|range|no history"):
+    with pytest.raises(ValueError, match=r"outside|past|range|lacks its seen tokens"):
         draw(CpuKernels(1), torch.zeros(1, 9), **fields)
 
 

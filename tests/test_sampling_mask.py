@@ -11,9 +11,10 @@ from tiny import EOS, TOLERANCE, make_model, oracle_logits, random_ids
 from transformers import generation
 
 from rollout_engine import RolloutEngine, _native
-from rollout_engine.distributed.leases import Gain, Mark
-from rollout_engine.kernels.sampling import DRAW
-from rollout_engine.scheduling.sequence import Rules, Sequence
+from rollout_engine.sampling.metadata import DRAW, LOGPROB_BYTES
+from rollout_engine.sampling.rules import Rules
+from rollout_engine.scheduler.output import Cursor, Delta
+from rollout_engine.scheduler.sequence import Sequence
 
 PROMPT = random_ids(19)
 MASKED = {"sampling_mask": True, "top_p": 0.7, "max_new_tokens": 24, "seed": 3}
@@ -186,6 +187,7 @@ def test_a_replica_reports_the_masks_that_its_copy_gained():
         Sequence(np.zeros(1, np.int32), Rules(np.zeros((), DRAW)), 0, 9, []) for _ in range(2)
     )
     masks = [np.array([token, token + 1], np.int32) for token in range(3)]
-    pools.sampling_mask, replicas.sampling_mask = masks[:1], masks
-    Gain.since(Mark.of(pools), replicas).add_to(pools)
-    np.testing.assert_array_equal(pools.sampling_mask, masks)
+    pools.details, replicas.details = {"sampling_mask": masks[:1]}, {"sampling_mask": masks}
+    pools.packed_logprobs += bytes(LOGPROB_BYTES)
+    Delta.since(Cursor.at_end(pools), replicas).apply_to(pools)
+    np.testing.assert_array_equal(pools.details["sampling_mask"], masks)

@@ -111,10 +111,10 @@ def test_other_refusals(engine, model, saved, tmp_path, tiny_folder):
     with pytest.raises(EngineStateError, match="5 groups are pending"):
         engine.load_state(saved)
     engine.drain()
-    storage.write(tmp_path / "newer", KIND, 3, {})
+    storage.write(tmp_path / "newer", KIND, 4, {})
     Pruner().save(tmp_path / "pruner")
     for path, cause in (
-        (tmp_path / "newer", "format version is 3"),
+        (tmp_path / "newer", "format version is 4"),
         (tmp_path / "pruner", "not a rollout_engine state"),
         (tiny_folder / "model.safetensors", "not a rollout_engine state"),
     ):
@@ -123,6 +123,15 @@ def test_other_refusals(engine, model, saved, tmp_path, tiny_folder):
     for call in (engine.load_state, engine.save_state):
         with pytest.raises(FileNotFoundError, match="nowhere/state"):
             call(tmp_path / "nowhere/state")
+
+
+def test_a_file_of_version_2(engine, model):
+    engine.load_state(STORED / "state-v2.safetensors")
+    groups, submitted = in_order(engine.drain()), drain(engine)
+    assert [(group.data, len(group.survivors())) for group in groups] == [("b", 2), ("c", 2)]
+    assert [type(group).__name__ for _, group in sorted(submitted.items())] == ["Group", "Episode"]
+    assert submitted[1][0].reused_tokens == 9 and submitted[1][0].versions[:2] == [0, 1]
+    assert max(largest_error(model, group) for group in [*groups, submitted[1]]) < TOLERANCE
 
 
 def test_files_of_version_1(engine, model):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import TOLERANCE, drain, make_model, oracle_logits, picked, random_ids
+from tiny import TOLERANCE, core_of, drain, make_model, oracle_logits, picked, random_ids
 
 from rollout_engine import NumericalError, PromptError, RolloutEngine
 
@@ -42,7 +42,7 @@ def test_bit_equal_to_sampling(instruction_set, model, lengths, temperature, opt
     for _ in range(2):
         scores = engine.score_batch(prompts, [r.token_ids for r in rollouts], temperature)
         assert scores == [rollout.tempered_logprobs for rollout in rollouts]
-        engine._state.loop.scheduler.audit()
+        core_of(engine).scheduler.audit()
         engine.clear_cache()
     assert drain(engine) == {ticket: groups[0]}
     assert engine.stats().kv_tokens_in_use == 0

@@ -60,6 +60,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
 def test_check(name):
     assert isinstance(CHECKS[name](CPU), dict)  # a check raises if it fails
@@ -122,6 +123,7 @@ def test_a_slow_build_leaves_the_first_stage_some_time(supervise):
     assert [o["name"] for o in outcomes if o["status"] == "passed"] == ["first", "later"]
 
 
+@pytest.mark.slow
 def test_checks_share_the_device_and_measurements_have_it_alone(supervise):
     entries = [Entry(f"slow{index}", Stage.BITS, None) for index in range(4)]
     entries += [Entry(name, Stage.BITS, None, alone=True) for name in ("last", "fresh")]

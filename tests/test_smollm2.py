@@ -6,6 +6,8 @@ from transformers import AutoModelForCausalLM
 
 from rollout_engine import RolloutEngine
 
+pytestmark = pytest.mark.slow
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from itertools import groupby
 
 import pytest
-from tiny import make_model, random_ids, resident_mib
+from tiny import core_of, make_model, random_ids, resident_mib
 
 from rollout_engine import EngineStateError, RolloutEngine
 
@@ -26,7 +26,7 @@ class Soak:
         ]
         limits = {"kv_cache_tokens": 128, "max_running": 9, "max_step_tokens": 40}
         limits |= {"speculation": "always", "history_tokens": 2000}
-        limits |= {"chunk_tokens": 2, "swap_tokens": 96}
+        limits |= {"chunk_tokens": 2, "swap_tokens": 96, "async_scheduling": not keep_kv}
         self.engine = RolloutEngine.from_model(self.models[0], threads=1, **limits)
         self.rng, self.keep_kv = random.Random(0), keep_kv
         self.asleep, self.has_weights, self.last = False, True, None
@@ -38,7 +38,7 @@ class Soak:
                 getattr(self, name)()
             except EngineStateError:
                 assert self.asleep or not self.has_weights
-            self.engine._state.loop.scheduler.audit()
+            core_of(self.engine).scheduler.audit()
             assert (self.engine.busy, self.engine.asleep) == (bool(self.open), self.asleep)
         self.update(whole=True)
         self.wake()

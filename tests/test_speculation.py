@@ -10,12 +10,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_one_rule import parts, sampling
-from tiny import drain, make_model, random_ids, without_versions
+from tiny import core_of, drain, make_model, random_ids, without_versions
 
 from rollout_engine import NumericalError, RolloutEngine, SeedReuseWarning, _native
-from rollout_engine.scheduling.drafts import Draft
+from rollout_engine.scheduler.drafts import Draft
 from rollout_engine.speculation.budget import Acceptance, StepCost
-from rollout_engine.speculation.family import Family
+from rollout_engine.speculation.corpus import DraftCorpus
 
 PROMPT = random_ids(21)
 CALL = {"n": 3, "max_new_tokens": 100, "ignore_eos": True, "seed": 0}
@@ -37,7 +37,8 @@ def guessing(engine, guess):
             room -= len(drafts[-1].tokens)
         return drafts
 
-    engine._state.loop.scheduler.drafter.propose = propose
+    drafter = core_of(engine).scheduler.drafter
+    drafter.propose, drafter.wants_to_draft = propose, lambda batch: True
     return engine
 
 
@@ -61,13 +62,13 @@ def test_drafts_that_go_wrong_anywhere_or_run_past_the_end(keywords, pool, step_
     engine = RolloutEngine.from_model(
         *parts("qwen3"), kv_cache_tokens=pool, max_step_tokens=step_tokens
     )
-    scheduler, reports = engine._state.loop.scheduler, []
+    scheduler, reports = core_of(engine).scheduler, []
 
     def audit(report):
         scheduler.audit()
         reports.append(report)
         batch = scheduler._batch
-        assert all(len(batch.pages_of(s)) <= -(-s.length // 16) for s in batch.sequences)
+        assert all(len(batch.allocation_of(s).pages) <= -(-s.length // 16) for s in batch.sequences)
 
     assert guessing(engine, guess).generate_group(PROMPT, progress=audit, **call) == expected
     tokens = sum(len(rollout.token_ids) for rollout in expected)
@@ -93,7 +94,7 @@ def test_trajectories_wait_out_steps_that_prefills_fill(model):
 
 
 def test_an_index_stays_bounded_and_keeps_the_latest_tokens():
-    family, completion = Family(np.arange(5, dtype=np.int32), []), []
+    family, completion = DraftCorpus(np.arange(5, dtype=np.int32), []), []
     family.adopt(completion)
     for start in range(0, 200_000, 10_000):
         completion += range(start, start + 10_000)
@@ -176,7 +177,7 @@ def test_the_index_prefers_the_longer_match_and_grows_surer_with_repeats():
 
 def test_the_history_is_bounded_and_forgets_the_oldest_prompt(model):
     engine = RolloutEngine.from_model(model, history_tokens=1000)
-    history = engine._state.loop.history
+    history = core_of(engine).history
     for token in (0, 1, 0, 2, 3):
         engine.generate_group([token], max_new_tokens=200, ignore_eos=True)
     kept = [history.longest(np.array([token], np.int32)) for token in range(4)]

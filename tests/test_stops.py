@@ -6,9 +6,9 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from rollout_engine import RolloutEngine
-from rollout_engine.models.checkpoint import Checkpoint
-from rollout_engine.requests.stop_strings import StopStrings
-from rollout_engine.requests.vocabulary import Vocabulary
+from rollout_engine.tokenization.stop_strings import StopStrings
+from rollout_engine.tokenization.vocabulary import Vocabulary
+from rollout_engine.weights.checkpoint import Checkpoint
 
 PROMPT = random_ids(9)
 WORDS = ["▁the", "▁cat", "s", "▁", "at", "</", "answer", ">.", "<0xC3>", "<0xA9>", "<0x0A>"]

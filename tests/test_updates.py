@@ -169,7 +169,8 @@ def test_a_failed_update_changes_nothing(engine, trained, named):
     ("arguments", "keywords", "named"),
     [
         ((None,), {}, "source"),
-        (("a/folder",), {}, "source"),
+        ((b"a/folder",), {}, "source"),
+        (("a/folder",), {}, "not a folder"),
         (([torch.ones(2)],), {}, "pair"),
         (({UP: [1.0]},), {}, "up_proj.*a tensor"),
         (({3: torch.ones(2)},), {}, "name"),

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from tiny import make_model, random_ids, without_versions
+from tiny import core_of, make_model, random_ids, without_versions
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rollout_engine import EngineStateError, RolloutEngine
@@ -17,10 +17,11 @@ from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.distributed.rank_process import Channel
 from rollout_engine.distributed.weight_transfer import BucketReceiver, BucketSender, total_bytes
 from rollout_engine.kernels.fp8 import BLOCKS, FP8, quantise
-from rollout_engine.models import intake as intake_module
-from rollout_engine.models.intake import Intake
-from rollout_engine.models.names import EMBEDDING, HEAD
-from rollout_engine.models.tensors import same_values
+from rollout_engine.layers.parameters import Parameter
+from rollout_engine.weights import incoming as incoming_module
+from rollout_engine.weights.incoming import IncomingWeights
+from rollout_engine.weights.names import EMBEDDING, HEAD
+from rollout_engine.weights.tensors import same_values
 
 CPU = torch.device("cpu")
 PROMPT = random_ids(20)
@@ -74,8 +75,9 @@ def test_fp8_weights_are_widened_before_a_wider_model_is_cut():
     """Its cuts need not fall on the edges of FP8's blocks."""
     name, weight = "mlp.up_proj.weight", quantise(torch.randn(4, 4), BLOCKS)
     stored = weight_transfer.as_stored(name, weight)
-    assert BucketSender(1, CPU, FP8).read(name, stored) is weight
-    assert BucketSender(1, CPU, torch.bfloat16).read(name, stored).equal(weight.dequantise())
+    parameter = Parameter(stored.shape, quantisable=True)
+    assert parameter.read(stored, FP8) is weight
+    assert parameter.read(stored, torch.bfloat16).equal(weight.dequantise())
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +124,7 @@ def test_an_update_of_26_tensors_is_two_messages_and_one_collective(
     traffic.clear()
     engine.update_weights(iter(tensors), staged=staged)
     assert (len(tensors), traffic["messages"], traffic["collectives"]) == (26, 2, 1)
-    shapes = engine._state.holder._shards[1].blueprint.shapes.values()
+    shapes = core_of(engine).model.executor._shards[1].model_config.shapes.values()
     own = sum(4 * math.prod(shape) for shape in shapes)
     assert own <= traffic["bytes"] < own + 256 * len(shapes)
     assert sample(engine) == expected
@@ -165,17 +167,17 @@ def test_an_abandoned_update_leaves_nothing_behind(two_ranks, models, monkeypatc
 def test_an_update_in_place_keeps_norms_and_one_tied_embedding_on_the_gpu(models, monkeypatch):
     """With tensors that have a device but no values."""
     waits = []
-    monkeypatch.setattr(intake_module, "wait_for", waits.append)
-    monkeypatch.setattr(intake_module, "same_values", lambda a, b: True)
+    monkeypatch.setattr(incoming_module, "wait_for", waits.append)
+    monkeypatch.setattr(incoming_module, "same_values", lambda a, b: True)
     with RolloutEngine.from_model(models[0], dtype="bfloat16") as engine:
-        intake = Intake(engine._state.blueprint, None)
+        incoming = IncomingWeights(core_of(engine).model.config, None)
     shapes = {name: tensor.shape for name, tensor in models[1].state_dict().items()}
     gpu, written = torch.device("cuda:0"), []
     with FakeTensorMode():
         for name, shape in shapes.items():
             tensor = torch.empty(shape, device=gpu)
-            intake.write(name, tensor, lambda _, stored, __: written.append(stored.read()), gpu)
-        kept = {name: stored.read() for name, stored, _ in intake.remaining_writes(False)}
+            incoming.write(name, tensor, lambda _, stored, __: written.append(stored.read()), gpu)
+        kept = {name: stored.read() for name, stored, _ in incoming.remaining_writes(False)}
     assert len(kept) + len(written) == len(shapes) and waits == [gpu] * len(kept)
     assert {tensor.device for tensor in [*kept.values(), *written]} == {gpu}
     assert kept[EMBEDDING].dtype == torch.bfloat16
@@ -207,7 +209,7 @@ def test_a_server_stages_weights_only_while_requests_are_meant_to_go_on(models, 
         if situation == "paused":
             await server.pause()
         await server.add_weights([first], last=False)
-        in_place = engine._state.writer is not None
+        in_place = core_of(engine).model.writer is not None
         await server.resume()
         late = ask(2)
         await asyncio.wait([late], timeout=0.1 if in_place else None)

@@ -70,6 +70,11 @@ def random_ids(length, seed=0, vocab_size=256):
     return torch.randint(vocab_size, (length,), generator=generator).tolist()
 
 
+def core_of(engine):
+    """The one way in for tests that look inside an engine."""
+    return engine._core
+
+
 def drain(engine):
     """Steps until every submitted group is out, and returns them by ticket."""
     groups = {}

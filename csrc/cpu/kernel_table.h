@@ -80,7 +80,7 @@ struct AttentionLayer {
 };
 
 // A segment, narrowed to the rows of one tile.
-struct Visit {
+struct TileSegment {
   const int32_t* pages;
   const int32_t* shifts;  // one per row, or null
   int first_position;
@@ -91,8 +91,8 @@ struct Visit {
 
 // Consecutive rows that attend together, so that a page they share is read once.
 struct RowTile {
-  const Visit* visits;
-  int visit_count;
+  const TileSegment* segments;
+  int segment_count;
   int first_row;
   int rows;
 };

@@ -46,12 +46,11 @@ void KvCache::plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> p
     require(slot >= 0 && slot / kPageSize < page_count_, "a slot lies outside the cache");
   }
   slots_.assign(slots.begin(), slots.end());
-  pages_.assign(pages.begin(), pages.end());
   shifts_.assign(shifts.begin(), shifts.end());
-  for (const Segment& segment : segments) check_segment(segment, positions);
+  for (const Segment& segment : segments) check_segment(segment, positions, pages);
 
   cut_tiles(positions.size, segments);
-  list_visits(segments);
+  assign_segments(segments, pages);
   const AttentionLayer shape = layer(0);
   scratch_bytes_ = 0;
   for (const RowTile& tile : tiles_) {
@@ -60,20 +59,19 @@ void KvCache::plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> p
   positions_.assign(positions.begin(), positions.end());
 }
 
-void KvCache::check_segment(const Segment& segment, Span<int32_t> positions) const {
+void KvCache::check_segment(const Segment& segment, Span<int32_t> positions,
+                            Span<int32_t> pages) const {
   const auto within = [](int64_t first, int64_t count, int64_t size) {
     return first >= 0 && count >= 0 && first + count <= size;
   };
-  const int64_t pages = ceil_div(segment.length, kPageSize);
+  const int64_t count = ceil_div(segment.length, kPageSize);
   require(segment.rows > 0 && within(segment.first_row, segment.rows, positions.size),
           "a segment's rows lie outside the step");
   require(within(segment.first_position, segment.length, rotary_.rows),
           "a segment's keys lie outside the context");
-  require(within(segment.first_page, pages, pages_.size()),
-          "a segment runs past the list of pages");
-  for (int64_t i = 0; i < pages; ++i) {
-    require(within(pages_[segment.first_page + i], 1, page_count_),
-            "a page lies outside the cache");
+  require(within(segment.first_page, count, pages.size), "a segment runs past the list of pages");
+  for (int64_t i = 0; i < count; ++i) {
+    require(within(pages[segment.first_page + i], 1, page_count_), "a page lies outside the cache");
   }
   if (segment.first_shift < 0) return;
   require(within(segment.first_shift, segment.rows, shifts_.size()),
@@ -110,7 +108,16 @@ void KvCache::cut_tiles(int rows, Span<Segment> segments) {
   }
 }
 
-void KvCache::list_visits(Span<Segment> segments) {
+void KvCache::assign_segments(Span<Segment> segments, Span<int32_t> pages) {
+  // `pages` is the whole page table, of which a step may read little.
+  std::vector<size_t> first_pages;
+  pages_.clear();
+  for (const Segment& s : segments) {
+    first_pages.push_back(pages_.size());
+    const int32_t* first = pages.data + s.first_page;
+    pages_.insert(pages_.end(), first, first + ceil_div(s.length, kPageSize));
+  }
+
   std::vector<int> tile_of;
   for (size_t t = 0; t < tiles_.size(); ++t) tile_of.insert(tile_of.end(), tiles_[t].rows, t);
   const auto for_each_overlap = [&](auto function) {
@@ -122,21 +129,26 @@ void KvCache::list_visits(Span<Segment> segments) {
   };
 
   size_t total = 0;
-  for_each_overlap([&](const Segment&, RowTile& tile) { ++tile.visit_count, ++total; });
-  visits_.resize(total);
-  const Visit* next = visits_.data();
+  for_each_overlap([&](const Segment&, RowTile& tile) { ++tile.segment_count, ++total; });
+  tile_segments_.resize(total);
+  const TileSegment* next = tile_segments_.data();
   for (RowTile& tile : tiles_) {
-    tile.visits = next;
-    next += tile.visit_count;
-    tile.visit_count = 0;
+    tile.segments = next;
+    next += tile.segment_count;
+    tile.segment_count = 0;
   }
   for_each_overlap([&](const Segment& s, RowTile& tile) {
     const int begin = std::max(s.first_row, tile.first_row);
     const int end = std::min(s.first_row + s.rows, tile.first_row + tile.rows);
     const int32_t* shifts =
         s.first_shift < 0 ? nullptr : &shifts_[s.first_shift + begin - s.first_row];
-    visits_[tile.visits - visits_.data() + tile.visit_count++] = {
-        pages_.data() + s.first_page, shifts, s.first_position, s.length, begin, end - begin};
+    tile_segments_[tile.segments - tile_segments_.data() + tile.segment_count++] = {
+        pages_.data() + first_pages[&s - segments.data],
+        shifts,
+        s.first_position,
+        s.length,
+        begin,
+        end - begin};
   });
 }
 

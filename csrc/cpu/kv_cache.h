@@ -5,13 +5,9 @@
 
 #include "cpu/buffer.h"
 #include "cpu/device.h"
+#include "segment.h"
 
 namespace rollout {
-
-// Mirrors SEGMENT in rollout_engine/kernels/layout.py, which documents the fields.
-struct Segment {
-  int32_t first_page, first_position, length, first_row, rows, first_shift;
-};
 
 class KvCache {
  public:
@@ -41,9 +37,9 @@ class KvCache {
   void attend(Worker& worker, const AttentionLayer& layer, Grid<float> qkv, float* y) const;
 
  private:
-  void check_segment(const Segment& segment, Span<int32_t> positions) const;
+  void check_segment(const Segment& segment, Span<int32_t> positions, Span<int32_t> pages) const;
   void cut_tiles(int rows, Span<Segment> segments);
-  void list_visits(Span<Segment> segments);
+  void assign_segments(Span<Segment> segments, Span<int32_t> pages);
 
   Device& device_;
   Grid<uint8_t> storage_;
@@ -54,7 +50,7 @@ class KvCache {
 
   std::vector<int32_t> positions_, slots_, pages_, shifts_;
   std::vector<RowTile> tiles_;
-  std::vector<Visit> visits_;
+  std::vector<TileSegment> tile_segments_;
   size_t scratch_bytes_ = 0;
 };
 

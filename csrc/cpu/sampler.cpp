@@ -33,9 +33,9 @@ bool is_penalised(const Draw& draw) {
   return draw.repetition_penalty != 1 || draw.presence_penalty != 0 || draw.frequency_penalty != 0;
 }
 
-// How many tokens of the history's `rest` come before the draw.
-int64_t uncounted(const Draw& draw, const TokenHistory& history) {
-  return int64_t(draw.prompt_length) + draw.position - history.counted;
+// How many tokens of `seen.rest` come before the draw.
+int64_t uncounted(const Draw& draw, const SeenTokens& seen) {
+  return int64_t(draw.prompt_length) + draw.position - seen.counted;
 }
 
 class RowSampler {
@@ -98,15 +98,14 @@ class RowSampler {
   }
 
   void penalise(const float* logits) const {
-    const TokenHistory& history = batch_.histories[row_];
-    const Span<int32_t> rest{history.rest.data, uncounted(draw_, history)};
+    const SeenTokens& seen = batch_.seen_tokens[row_];
+    const Span<int32_t> rest{seen.rest.data, uncounted(draw_, seen)};
     for (int32_t token : rest) counts_[token] = 0;
-    for (int64_t i = 0; i < history.tokens.size; ++i)
-      counts_[history.tokens[i]] = history.counts[i];
-    const int64_t rest_of_prompt = std::max(draw_.prompt_length - history.counted, 0);
+    for (int64_t i = 0; i < seen.tokens.size; ++i) counts_[seen.tokens[i]] = seen.counts[i];
+    const int64_t rest_of_prompt = std::max(draw_.prompt_length - seen.counted, 0);
     for (int64_t i = rest_of_prompt; i < rest.size; ++i) ++counts_[rest[i]];
-    for (const Span<int32_t>& seen : {history.tokens, rest}) {
-      for (int32_t token : seen) edited_[token] = penalised(logits[token], counts_[token]);
+    for (const Span<int32_t>& tokens : {seen.tokens, rest}) {
+      for (int32_t token : tokens) edited_[token] = penalised(logits[token], counts_[token]);
     }
   }
 
@@ -129,20 +128,22 @@ class RowSampler {
     }
   }
 
-  bool takes_offer(float logprob) const { return draw_.offered && logprob >= draw_.bar; }
+  bool accepts_reuse(float logprob) const {
+    return draw_.try_reuse && logprob >= draw_.accept_threshold;
+  }
 
   Choice choose_greedily(const Softmax& p) const {
     const int best = std::find(p.logits.begin(), p.logits.end(), p.peak) - p.logits.data;
     add_to_mask(best);
-    if (best != draw_.offered_token && takes_offer(kMasked)) return {draw_.offered_token, kMasked};
+    if (best != draw_.reuse_token && accepts_reuse(kMasked)) return {draw_.reuse_token, kMasked};
     return {best, 0};
   }
 
   Choice choose(const Softmax& p) const {
     if (has_top_k() || draw_.top_p < 1 || draw_.min_p > 0) return choose_truncated(p);
     if (draw_.sampling_mask) add_unbanned_to_mask(p.logits);
-    const int token = takes_offer(p.logprob(draw_.offered_token))
-                          ? draw_.offered_token
+    const int token = accepts_reuse(p.logprob(draw_.reuse_token))
+                          ? draw_.reuse_token
                           : kernels_.noisy_argmax(p.logits.data, size_, p.peak, p.scale, draw_.key,
                                                   draw_.position);
     return {token, p.logprob(token)};
@@ -152,18 +153,18 @@ class RowSampler {
     Softmax kept{p.logits, p.peak, p.scale, 0};
     double best = kMasked;
     int winner = 0;
-    bool keeps_offer = false;
+    bool keeps_reused = false;
     for (const Candidate& c : truncate(p)) {
       if (c.mass < draw_.min_p) continue;  // the peak's mass is 1
       kept.total += c.mass;
       add_to_mask(c.token);
-      keeps_offer |= c.token == draw_.offered_token;
+      keeps_reused |= c.token == draw_.reuse_token;
       const double score = p.z(c.logit) + token_noise(draw_.key, draw_.position, c.token);
       if (score > best || (score == best && c.token < winner)) best = score, winner = c.token;
     }
-    const Choice offer{draw_.offered_token,
-                       keeps_offer ? kept.logprob(draw_.offered_token) : kMasked};
-    return takes_offer(offer.logprob) ? offer : Choice{winner, kept.logprob(winner)};
+    const Choice reused{draw_.reuse_token,
+                        keeps_reused ? kept.logprob(draw_.reuse_token) : kMasked};
+    return accepts_reuse(reused.logprob) ? reused : Choice{winner, kept.logprob(winner)};
   }
 
   bool has_top_k() const { return draw_.top_k > 0 && draw_.top_k < size_; }
@@ -228,20 +229,20 @@ void check(const SampleBatch& batch) {
                 int64_t(draw.first_banned) + draw.banned_count <= batch.banned.size,
             "a draw runs past the list of banned tokens");
     check_tokens({batch.banned.data + draw.first_banned, draw.banned_count});
-    require(draw.offered_token >= 0 && draw.offered_token < size,
-            "an offered token lies outside the vocabulary");
+    require(draw.reuse_token >= 0 && draw.reuse_token < size,
+            "a token to reuse lies outside the vocabulary");
     require(!draw.sampling_mask ||
                 (batch.mask_bits.rows == rows && batch.mask_bits.columns * 32 >= size),
             "a sampling mask runs past its array");
     if (!is_penalised(draw)) continue;
-    require(int64_t(batch.histories.size()) == rows, "a penalised draw has no history");
-    const TokenHistory& history = batch.histories[row];
-    const int64_t rest = uncounted(draw, history);
-    require(draw.prompt_length >= 0 && draw.position >= 0 && history.counted >= 0 && rest >= 0 &&
-                rest <= history.rest.size && history.tokens.size == history.counts.size,
-            "a draw runs past its history");
-    check_tokens(history.tokens);
-    check_tokens({history.rest.data, rest});
+    require(int64_t(batch.seen_tokens.size()) == rows, "a penalised draw lacks its seen tokens");
+    const SeenTokens& seen = batch.seen_tokens[row];
+    const int64_t rest = uncounted(draw, seen);
+    require(draw.prompt_length >= 0 && draw.position >= 0 && seen.counted >= 0 && rest >= 0 &&
+                rest <= seen.rest.size && seen.tokens.size == seen.counts.size,
+            "a draw runs past its seen tokens");
+    check_tokens(seen.tokens);
+    check_tokens({seen.rest.data, rest});
   }
 }
 

@@ -8,19 +8,19 @@
 
 namespace rollout {
 
-// Mirrors DRAW in rollout_engine/kernels/sampling.py, which documents the fields.
+// Mirrors DRAW in rollout_engine/sampling/metadata.py, which documents the fields.
 struct Draw {
   uint64_t key;
   double top_p, min_p;
   float inverse_temperature, repetition_penalty, presence_penalty, frequency_penalty;
-  int32_t top_k, top_logprobs, position, prompt_length, history_row, first_banned, banned_count;
-  int32_t offered, offered_token;
-  float bar;
+  int32_t top_k, top_logprobs, position, prompt_length, seen_row, first_banned, banned_count;
+  int32_t try_reuse, reuse_token;
+  float accept_threshold;
   int32_t sampling_mask, counted, distinct;
 };
 
-// Mirrors TokenHistory in rollout_engine/kernels/sampling.py.
-struct TokenHistory {
+// Mirrors SeenTokens in rollout_engine/sampling/metadata.py.
+struct SeenTokens {
   int32_t counted = 0;
   Span<int32_t> tokens, counts, rest;
 };
@@ -28,7 +28,7 @@ struct TokenHistory {
 struct SampleBatch {
   Grid<float> logits;
   Span<Draw> draws;
-  const std::vector<TokenHistory>& histories;  // one for each draw, if any is penalised
+  const std::vector<SeenTokens>& seen_tokens;  // one for each draw, if any is penalised
   Span<int32_t> banned;
   Span<int32_t> always_banned;
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from rollout_engine.kernels.layout import ceil_div
+from rollout_engine.arrays import ceil_div
 
 Weights = Iterable[tuple[str, Tensor]] | AsyncIterable[tuple[str, Tensor]]
 

@@ -25,36 +25,36 @@ class Noise(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Visit:
+class _PromptEpoch:
     version: int  # of the weights at its start
     epoch: int
     samples: int = 0
 
 
 class NoiseLedger:
-    """A prompt's samples count from 0 at each visit, so they meet the last visit's in the history.
+    """A prompt's samples count from 0 in each epoch, so they meet the last epoch's in the history.
 
     Engines have different `rank`s, and so different noise, even for the same prompt.
     """
 
     def __init__(self, settings: Settings, rank: int) -> None:
         self._settings, self._stream = settings, [settings.config.seed or 0, rank]
-        self._visits: OrderedDict[int, _Visit] = OrderedDict()
+        self._epochs: OrderedDict[int, _PromptEpoch] = OrderedDict()
 
     def take(self, key: int, n: int, version: int, group_size: int) -> Noise:
         """For `n` samples of the prompt whose `digest` is `key`."""
         # The first epoch is the version, so that a resumed run does not start its noise over.
-        visit = self._visits.pop(key, None) or _Visit(version, epoch=version)
-        may_have_siblings = visit.samples % group_size and version == visit.version + 1
-        if visit.version != version and not may_have_siblings:
-            visit = _Visit(version, visit.epoch + 1)
-        self._visits[key] = visit
-        if len(self._visits) > _MOST_PROMPTS:
-            self._visits.popitem(last=False)
-        visit.samples += n
+        current = self._epochs.pop(key, None) or _PromptEpoch(version, epoch=version)
+        may_have_siblings = current.samples % group_size and version == current.version + 1
+        if current.version != version and not may_have_siblings:
+            current = _PromptEpoch(version, current.epoch + 1)
+        self._epochs[key] = current
+        if len(self._epochs) > _MOST_PROMPTS:
+            self._epochs.popitem(last=False)
+        current.samples += n
         keeps_its_seed = self._settings.refresh is not None
-        seed = digest(self._stream if keeps_its_seed else [*self._stream, visit.version])
-        return Noise(seed, visit.epoch, visit.samples - n)
+        seed = digest(self._stream if keeps_its_seed else [*self._stream, current.version])
+        return Noise(seed, current.epoch, current.samples - n)
 
     def keywords(self, noise: Noise) -> dict[str, Any]:
         settings = self._settings

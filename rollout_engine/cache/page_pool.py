@@ -1,7 +1,8 @@
-"""Reference-counted pages."""
+"""Hands out pages: reference-counted ones in the pool, and plain ones in the swap space."""
 
 from collections import Counter
 from collections.abc import Iterable
+from heapq import heappop, heappush
 
 from rollout_engine.cache.eviction import EvictionOrder
 from rollout_engine.cache.prefix_index import PrefixIndex
@@ -38,17 +39,18 @@ class PagePool:
     def count_idle(self, pages: Iterable[int]) -> int:
         return sum(page in self._idle for page in pages)
 
-    def allocate(self) -> int:
-        self._most_held = max(self._most_held, self.held + 1)
-        if self._free:
-            page = self._free.pop()
-        elif self.touched >= min(self.capacity, self._most_held + self._idle_limit):
-            page = self._evict()
-        else:
-            page = self.touched
-            self._references.append(0)
-        self._references[page] = 1
-        return page
+    def allocate(self, count: int) -> list[int]:
+        """Takes free pages first, then untouched ones within the bound, and then idle ones."""
+        self._most_held = max(self._most_held, self.held + count)
+        pages = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        bound = min(self.capacity, self._most_held + self._idle_limit)
+        untouched = range(self.touched, min(bound, self.touched + count - len(pages)))
+        self._references += [0] * len(untouched)
+        pages += untouched
+        pages += [self._evict() for _ in range(count - len(pages))]
+        for page in pages:
+            self._references[page] = 1
+        return pages
 
     def retain(self, pages: Iterable[int]) -> None:
         for page in pages:
@@ -86,3 +88,32 @@ class PagePool:
         page = next(iter(self._idle))
         self._idle.evict(page, self._index.forget(page), self.touched)
         return page
+
+
+class SwapSpace:
+    """Pages in host memory, for preempted sequences.
+
+    It hands out the lowest first: those tend to be consecutive, and so are copied at once.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._touched = 0
+        self._free: list[int] = []  # a heap
+
+    @property
+    def available(self) -> int:
+        return self._capacity - self._touched + len(self._free)
+
+    def allocate(self, count: int) -> list[int]:
+        pages = [heappop(self._free) for _ in range(min(count, len(self._free)))]
+        first, self._touched = self._touched, self._touched + count - len(pages)
+        return pages + list(range(first, self._touched))
+
+    def release(self, pages: list[int]) -> None:
+        for page in pages:
+            heappush(self._free, page)
+
+    def audit(self, held: list[int]) -> None:
+        assert sorted(held + self._free) == list(range(self._touched))
+        assert self._touched <= self._capacity

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import rollout_engine
 
 if TYPE_CHECKING:
-    from rollout_engine.engine import RolloutEngine
+    from rollout_engine.engine.sync_engine import RolloutEngine
 
 
 def open_engine(
@@ -13,8 +13,8 @@ def open_engine(
 ) -> "RolloutEngine":
     """No trainer runs beside a command, so its cache may fill a GPU."""
     # These import torch, which --help and a mistyped flag should not wait for.
-    from rollout_engine.runner.backends import choose_backend
-    from rollout_engine.runner.sizing import memory_fraction
+    from rollout_engine.worker.backends import choose_backend
+    from rollout_engine.worker.memory import memory_fraction
 
     config = rollout_engine.EngineConfig(**options)
     share = memory_fraction(config, owns_gpu=choose_backend(config)[1] != "cpu")

@@ -18,17 +18,17 @@ from rollout_engine.cli.errors import InputError
 from rollout_engine.cli.records import flag_entry
 from rollout_engine.cli.render import harmless
 from rollout_engine.errors import PromptError
-from rollout_engine.hogwild.options import HogwildOptions
+from rollout_engine.methods.hogwild.options import HogwildOptions
 
 _GUTTER, _NARROWEST = " | ", 16
 _REDRAW_SECONDS = 0.05
 
 
 def hogwild(args: argparse.Namespace) -> None:
-    options, team, sampling = (given(args, f) for f in (ENGINE, HOGWILD, EPISODE_SAMPLING))
+    options, hogwild, sampling = (given(args, f) for f in (ENGINE, HOGWILD, EPISODE_SAMPLING))
     rollout_engine.EngineConfig(**options)  # each validates on construction
     rollout_engine.SamplingParams(**sampling)
-    HogwildOptions(**team)
+    HogwildOptions(**hogwild)
     flags = ChatFlags(args.chat, args.system, args.chat_template_kwargs)
     prompt = flags.apply(flag_entry(args.prompt))
     screen = _Screen()
@@ -39,7 +39,7 @@ def hogwild(args: argparse.Namespace) -> None:
         started = time.perf_counter()
         try:
             watch = screen.draw if sys.stderr.isatty() else None
-            episode = engine.generate_hogwild(prompt, watch=watch, **team, **sampling)
+            episode = engine.generate_hogwild(prompt, watch=watch, **hogwild, **sampling)
         except PromptError as error:
             raise InputError(f"--prompt: {error.reason}") from error
         finally:

@@ -70,7 +70,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def _without_padding(prompt: Any) -> Any:
-    from rollout_engine.requests.tables import restored_messages  # imports numpy
+    from rollout_engine.tokenization.tables import restored_messages  # imports numpy
 
     return restored_messages(prompt)[0] if isinstance(prompt[0], dict) else prompt
 

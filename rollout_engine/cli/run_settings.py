@@ -16,7 +16,7 @@ from rollout_engine.cli.render import to_json
 from rollout_engine.config import SamplingParams
 
 if TYPE_CHECKING:
-    from rollout_engine.engine import RolloutEngine
+    from rollout_engine.engine.sync_engine import RolloutEngine
 
 Settings = dict[str, str]
 

@@ -12,7 +12,7 @@ from rollout_engine.errors import NumericalError, PromptError
 from rollout_engine.outputs import Group, Progress
 
 if TYPE_CHECKING:
-    from rollout_engine.engine import RolloutEngine
+    from rollout_engine.engine.sync_engine import RolloutEngine
 
 # The scheduler sorts this many batches at a time by expected length, so as many are kept waiting.
 _WAITING_BATCHES = 8
@@ -69,7 +69,7 @@ class SamplingRun:
 
     def _checked_ids(self, position: int) -> list[int]:
         """A group that is aborted before its first step has been checked, and costs no pass."""
-        keywords = self._keywords | {"n": 1, "seed": None}
+        keywords: dict[str, Any] = self._keywords | {"n": 1, "seed": None}
         try:
             self.engine.abort(self.engine.submit(self._prompts[position], **keywords))
         except PromptError as error:

@@ -20,11 +20,11 @@ def selftest(args: argparse.Namespace) -> int:
     start = time.monotonic() - built
     config = EngineConfig(device=args.device, backend=args.backend)
     # These import torch, which takes seconds that a mistyped flag should not.
-    from rollout_engine.runner.backends import choose_backend
     from rollout_engine.selftest.plan import plan, processes_for
     from rollout_engine.selftest.report import Report, line
     from rollout_engine.selftest.subject import Subject
     from rollout_engine.selftest.supervisor import Supervisor
+    from rollout_engine.worker.backends import choose_backend
 
     subject = Subject(*choose_backend(config))
     known = plan(subject)

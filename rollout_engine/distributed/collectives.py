@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed
 
 from rollout_engine.errors import EngineStateError
-from rollout_engine.models.tensors import wait_for
+from rollout_engine.weights.tensors import wait_for
 
 _TIMEOUT = timedelta(hours=1)  # longer than `RankMonitor` waits, so that it reports first
 _CALL_SECONDS = 1.0  # a call that takes longer to queue a collective is blocked

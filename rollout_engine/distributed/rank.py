@@ -6,9 +6,11 @@ import signal
 import sys
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.arrays import NO_INTS
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.distributed.rank_process import Channel, RankFailure
@@ -16,33 +18,41 @@ from rollout_engine.distributed.sharding import Shard
 from rollout_engine.distributed.weight_transfer import BucketReceiver, TensorMeta, total_bytes
 from rollout_engine.errors import EngineStateError
 from rollout_engine.kernels.protocol import Memory
-from rollout_engine.models.tensors import wait_for
-from rollout_engine.runner.worker import Worker
+from rollout_engine.sampling.metadata import DRAW, Samples, SamplingMetadata
+from rollout_engine.scheduler.forward_batch import ForwardBatch
+from rollout_engine.weights.tensors import wait_for
+from rollout_engine.worker.worker import Worker
 
 _PR_SET_PDEATHSIG = 1
+_NO_DRAWS = SamplingMetadata(np.zeros(0, DRAW), {}, NO_INTS)
 
 
 class Rank(Worker):
     def __init__(self, config: EngineConfig, shard: Shard, peers: Collectives) -> None:
         self._peers = peers
         self._receiver = BucketReceiver()
-        super().__init__(config, shard.blueprint, peers)
+        super().__init__(config, shard.model_config, peers)
+
+    def run(self, batch: ForwardBatch, metadata: SamplingMetadata = _NO_DRAWS) -> Samples:
+        """Every rank computes its part of the logits, and only the first has draws."""
+        self.runner.forward(batch)
+        return self.runner.sample(metadata)()
 
     def meet(self, rendezvous: str) -> None:
-        self._peers.connect(rendezvous, self.site.device)
+        self._peers.connect(rendezvous, self.device_info.device)
 
     def send_bucket(self, metas: list[list[TensorMeta]], bucket: Tensor) -> None:
         self._peers.scatter(bucket, [total_bytes(own) for own in metas])
-        wait_for(self.site.device)
+        wait_for(self.device_info.device)
 
     def receive_bucket(self, metas: list[TensorMeta]) -> None:
-        bucket = torch.empty(total_bytes(metas), dtype=torch.uint8, device=self.site.device)
+        bucket = torch.empty(total_bytes(metas), dtype=torch.uint8, device=self.device_info.device)
         self._peers.receive(bucket)
         self._receiver.unpack(metas, bucket, self.write)
 
     def become(self, shard: Shard, keep_matrices: bool) -> None:
         """`change_dtype` for a shard, whose sizes can depend on the type."""
-        self._rebuild(shard.blueprint, keep_matrices)
+        self._rebuild(shard.model_config, keep_matrices)
 
     def try_to_reserve(self, memory: Memory) -> str | None:
         """Returns why it could not. That needs no collective, so the ranks stay in step."""
@@ -73,7 +83,7 @@ def _serve(commands: Channel) -> None:
         torch.cuda.set_device(config.device)
     torch.set_num_threads(config.threads)
     rank = Rank(config, shard, Collectives(shard.rank, shard.ranks))
-    answer: Any = rank.site
+    answer: Any = rank.device_info
     while True:
         commands.send(answer)
         method, arguments = commands.recv()

@@ -8,21 +8,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.errors import ArgumentError
-from rollout_engine.kernels.fp8 import FP8, SIDE, Operand, Quantised
-from rollout_engine.kernels.layout import ceil_div
-from rollout_engine.models.blueprint import Blueprint
-from rollout_engine.models.names import EMBEDDING, HEAD
+from rollout_engine.kernels.fp8 import FP8, SIDE, Operand, Quantised, plain
+from rollout_engine.layers.parameters import Parameter
+from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.spec import PartOf
 from rollout_engine.models.sum_trees import FEW_RANKS, WIDE_LEAF, SumTrees, tensor_parallel_sizes
+from rollout_engine.weights.names import EMBEDDING, HEAD
 
 
 @dataclass(frozen=True)
 class Shard:
-    whole: Blueprint
+    whole: ModelConfig
     rank: int
     ranks: int
 
@@ -35,27 +35,22 @@ class Shard:
             )
 
     @cached_property
-    def blueprint(self) -> Blueprint:
-        spec = self.whole.spec
-        size = spec.cache_shape.head_dim
-        heads = {"heads": len(self._queries) // size, "kv_heads": len(self._keys) // size}
+    def model_config(self) -> ModelConfig:
+        whole, shape = self.whole.spec, self.whole.spec.cache_shape
+        trees, kv_heads = SumTrees.of(whole, self.whole.dtype), max(shape.kv_heads // self.ranks, 1)
         spec = replace(
-            spec,
-            cache_shape=replace(spec.cache_shape, **heads),
-            intermediate_size=len(self._features),
-            part_of=PartOf(spec, self.rank, self.ranks),
+            whole,
+            cache_shape=replace(shape, heads=shape.heads // self.ranks, kv_heads=kv_heads),
+            intermediate_size=len(trees.down.shard(self.rank, self.ranks).terms),
+            part_of=PartOf(whole, self.rank, self.ranks),
         )
         return replace(self.whole, spec=spec, tied=False)
 
     def parts(self, name: str, whole: Operand) -> dict[str, Operand]:
-        """What this rank stores of a whole tensor, by the names in its own blueprint."""
-        if name == HEAD:
-            return {HEAD: self._of_head(whole)}
-        if name == EMBEDDING and self.whole.tied:
-            return {EMBEDDING: whole, HEAD: self._of_head(whole)}
-        if ".experts." in name:
-            return {name: whole} if name in self.blueprint.shapes else {}
-        return {name: self._cut(name, whole)}
+        """What this rank stores of a whole tensor, by the names in its own config."""
+        declared = self.model_config.parameters
+        names = [name, HEAD] if name == EMBEDDING and self.whole.tied else [name]
+        return {own: self._cut(declared[own], whole) for own in names if own in declared}
 
     def _obstacle(self, ranks: int) -> str | None:
         spec, dtype = self.whole.spec, self.whole.dtype
@@ -77,48 +72,18 @@ class Shard:
             return f"is more than the model's {spec.experts.count} experts"
         return None
 
-    def _cut(self, name: str, whole: Operand) -> Operand:
-        module, kind = name.split(".")[-2:]
-        rows = {"q_proj": self._queries, "k_proj": self._keys, "v_proj": self._keys}
-        rows |= {"gate_proj": self._features, "up_proj": self._features}
-        columns = {"o_proj": self._queries, "down_proj": self._features}
-        if module in rows:
-            return _narrowed(whole, 0, rows[module])
-        if module in columns and kind == "weight":
-            return _narrowed(whole, 1, columns[module])
-        if module in columns and self.rank and isinstance(whole, Tensor):
-            return torch.zeros_like(whole)  # a bias goes into the sum once
-        return whole
-
-    def _of_head(self, whole: Operand) -> Tensor:
-        """Ranks exchange logits in equal parts, so the last part ends in rows of zeros."""
-        rows = self.blueprint.spec.head_rows
-        table = whole if isinstance(whole, Tensor) else whole.dequantise()
-        own = table[self.rank * rows : (self.rank + 1) * rows]
-        return own if len(own) == rows else functional.pad(own, (0, 0, 0, rows - len(own)))
-
-    @cached_property
-    def _trees(self) -> SumTrees:
-        return SumTrees.of(self.whole.spec, self.whole.dtype)
-
-    @cached_property
-    def _queries(self) -> range:
-        return self._trees.output.shard(self.rank, self.ranks).terms
-
-    @cached_property
-    def _features(self) -> range:
-        return self._trees.down.shard(self.rank, self.ranks).terms
-
-    @cached_property
-    def _keys(self) -> range:
-        """Ranks that outnumber the key-value heads each hold a copy of one."""
-        shape = self.whole.spec.cache_shape
-        first, count = shape.kv_heads * self.rank // self.ranks, shape.kv_heads // self.ranks
-        return range(first * shape.head_dim, (first + max(count, 1)) * shape.head_dim)
-
-
-def _narrowed(whole: Operand, axis: int, run: range) -> Operand:
-    if isinstance(whole, Quantised):
-        scales = whole.scales.narrow(axis, run.start // SIDE, ceil_div(len(run), SIDE))
-        return replace(whole, codes=whole.codes.narrow(axis, run.start, len(run)), scales=scales)
-    return whole.narrow(axis, run.start, len(run))
+    def _cut(self, parameter: Parameter, whole: Operand) -> Operand:
+        if parameter.first_rank_only and self.rank:
+            return torch.zeros_like(plain(whole))
+        if parameter.split is None:
+            return whole
+        axis, run = parameter.split
+        if isinstance(whole, Quantised):
+            scales = whole.scales.narrow(axis, run.start // SIDE, ceil_div(len(run), SIDE))
+            return replace(
+                whole, codes=whole.codes.narrow(axis, run.start, len(run)), scales=scales
+            )
+        part = whole[run.start : run.stop] if axis == 0 else whole[:, run.start : run.stop]
+        # Ranks exchange logits in equal parts, so the last part of the head ends in rows of zeros.
+        missing = parameter.shape[0] - len(part)
+        return functional.pad(part, (0, 0, 0, missing)) if missing else part

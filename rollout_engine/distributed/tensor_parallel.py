@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from rollout_engine.arrays import Ints
+from rollout_engine.cache.limits import Limits
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.distributed.rank import Rank
@@ -26,33 +28,35 @@ from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta,
 from rollout_engine.errors import ArgumentError, EngineStateError
 from rollout_engine.host import usable_cores
 from rollout_engine.interrupts import uninterrupted
-from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.protocol import Memory
-from rollout_engine.kernels.sampling import Samples
-from rollout_engine.models.blueprint import Blueprint
-from rollout_engine.models.tensors import StoredTensor
-from rollout_engine.runner.backends import choose_backend
-from rollout_engine.runner.growth import Growth
-from rollout_engine.runner.protocol import Site
-from rollout_engine.runner.worker import Worker
-from rollout_engine.scheduling.limits import Limits
-from rollout_engine.scheduling.plan import StepPlan
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.sampling.metadata import SamplingMetadata
+from rollout_engine.scheduler.forward_batch import ForwardBatch
+from rollout_engine.weights.tensors import StoredTensor
+from rollout_engine.worker.backends import choose_backend
+from rollout_engine.worker.executor import DeviceInfo, ModelRunner, PendingSamples
+from rollout_engine.worker.memory import WeightGrowth
+from rollout_engine.worker.worker import Worker
 
 _T = TypeVar("_T")
 _MEETING_POLL_SECONDS = 0.05
 
 
-def open_worker(config: EngineConfig, blueprint: Blueprint) -> "Worker | TensorParallel":
-    return (TensorParallel if config.tensor_parallel_size > 1 else Worker)(config, blueprint)
+def open_worker(
+    config: EngineConfig, model_config: ModelConfig
+) -> "Worker | TensorParallelExecutor":
+    return (TensorParallelExecutor if config.tensor_parallel_size > 1 else Worker)(
+        config, model_config
+    )
 
 
-class TensorParallel:
+class TensorParallelExecutor:
     """The other ranks do as the first does: it schedules and samples for all."""
 
-    def __init__(self, config: EngineConfig, blueprint: Blueprint) -> None:
+    def __init__(self, config: EngineConfig, model_config: ModelConfig) -> None:
         ranks = config.tensor_parallel_size
         self._config = config
-        self._shards = [Shard(blueprint, rank, ranks) for rank in range(ranks)]
+        self._shards = [Shard(model_config, rank, ranks) for rank in range(ranks)]
         threads = max(1, (config.threads or usable_cores()) // ranks)
         configs = [replace(config, device=device, threads=threads) for device in _devices(config)]
         self._failure: RankFailure | None = None
@@ -65,18 +69,24 @@ class TensorParallel:
         )
         try:
             self._monitor.start()
-            sites = self._open(configs, peers, os.path.join(folder, "rendezvous"))
+            device_infos = self._open(configs, peers, os.path.join(folder, "rendezvous"))
         except BaseException:
             self._close()
             raise
-        site = Site.tightest(sites)
-        self.site = replace(site, room=site.room.shared_by(ranks) if _on_host(site) else site.room)
-        self._sender = BucketSender(ranks - 1, site.device, blueprint.dtype)
+        device_info = DeviceInfo.tightest(device_infos)
+        self.device_info = replace(
+            device_info,
+            memory=device_info.memory.shared_by(ranks)
+            if _on_host(device_info)
+            else device_info.memory,
+        )
+        self._sender = BucketSender(ranks - 1, device_info.device, model_config.dtype)
 
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
         """Each rank gets only its own parts. The others' wait in a bucket; see `flush`."""
         self._check()
-        whole = self._sender.read(name, stored)
+        model = self._shards[0].whole
+        whole = model.parameters[name].read(stored, model.dtype)
         first, *others = (shard.parts(name, whole) for shard in self._shards)
         for own_name, part in first.items():
             self._first.write(own_name, as_stored(own_name, part), round_vectors)
@@ -87,30 +97,45 @@ class TensorParallel:
     def flush(self) -> None:
         self._sender.flush(self._send_bucket)
 
-    def growth(self, dtype: torch.dtype) -> list[Growth]:
+    def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
         before, after = (
-            sum(shard.blueprint.nbytes for shard in shards)
+            sum(shard.model_config.nbytes for shard in shards)
             for shards in (
                 self._shards if self._first.holds_weights else [],
                 self._shards_in(dtype),
             )
         )
-        return [Growth.here(before, after, self._config, self.site.room)]
+        return [WeightGrowth.here(before, after, self._config, self.device_info.memory)]
 
     def change_dtype(self, dtype: torch.dtype, keep_matrices: bool) -> None:
         self.flush()
         first, *others = shards = self._shards_in(dtype)
         commands = [("become", (shard, keep_matrices)) for shard in others]
         self._together(commands, partial(self._first.become, first, keep_matrices))
-        self._shards, self._sender = shards, BucketSender(len(others), self.site.device, dtype)
+        self._shards, self._sender = (
+            shards,
+            BucketSender(len(others), self.device_info.device, dtype),
+        )
 
     def start(self, limits: Limits, context: int, banned: Ints) -> None:
         self.flush()
         self._on_all("start", limits, context, banned)
 
-    def run(self, plan: StepPlan) -> Samples:
-        commands = [("run", (plan.forward_only(),))] * len(self._monitor.processes)
-        return self._together(commands, partial(self._first.run, plan))[0]
+    @property
+    def runner(self) -> ModelRunner:
+        return self
+
+    def forward(self, batch: ForwardBatch) -> None:
+        """The ranks get it together with the sampling, so that a step is one exchange."""
+        self._batch = batch
+
+    def sample(self, metadata: SamplingMetadata) -> PendingSamples:
+        commands = [("run", (self._batch,))] * len(self._monitor.processes)
+        samples, _ = self._together(commands, partial(self._first.run, self._batch, metadata))
+        return lambda: samples
+
+    def synchronize(self) -> None:
+        """Each step has finished when `sample` returns."""
 
     def release(self, memory: Memory) -> None:
         if memory == "weights":  # an update in place outlasts a sleep that keeps them
@@ -137,17 +162,21 @@ class TensorParallel:
         whole = replace(self._shards[0].whole, dtype=dtype)
         return [replace(shard, whole=whole) for shard in self._shards]
 
-    def _open(self, configs: list[EngineConfig], peers: Collectives, rendezvous: str) -> list[Site]:
+    def _open(
+        self, configs: list[EngineConfig], peers: Collectives, rendezvous: str
+    ) -> list[DeviceInfo]:
         processes = self._monitor.processes
         for process in processes:
             with suppress(OSError):  # it has died, which the next command reports
                 process.commands.send((configs[process.rank], self._shards[process.rank]))
         self._first = Rank(configs[0], self._shards[0], peers)
         self._workers.append(self._first)
-        site, sites = self._together([], lambda: self._first.site, opening=True)
-        meet = partial(self._meet, partial(peers.connect, rendezvous, site.device))
+        device_info, device_infos = self._together(
+            [], lambda: self._first.device_info, opening=True
+        )
+        meet = partial(self._meet, partial(peers.connect, rendezvous, device_info.device))
         self._together([("meet", (rendezvous,))] * len(processes), meet, opening=True)
-        return [site, *sites]
+        return [device_info, *device_infos]
 
     def _meet(self, connect: Callable[[], None]) -> None:
         """Nothing can interrupt `connect`, so it gets a thread that is left behind on a failure."""
@@ -213,8 +242,8 @@ def _close(monitor: RankMonitor, workers: list[Worker], folder: str, owner: int)
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _on_host(site: Site) -> bool:
-    return site.device.type == "cpu"
+def _on_host(device_info: DeviceInfo) -> bool:
+    return device_info.device.type == "cpu"
 
 
 def _devices(config: EngineConfig) -> list[str]:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rollout_engine.interrupts import uninterrupted
 from rollout_engine.kernels.fp8 import BLOCKS, FP8, Operand, Quantised, unquantised_dtype
-from rollout_engine.models.names import is_projection
-from rollout_engine.models.tensors import Shape, StoredTensor, Write, wait_for
+from rollout_engine.layers.parameters import Shape
+from rollout_engine.weights.tensors import StoredTensor, Write, wait_for
 
 BUCKET_BYTES = 64 << 20  # for all receivers together. The sender holds up to twice this
 _ALIGNMENT = 256
@@ -50,12 +50,6 @@ class BucketSender:
     def __init__(self, receivers: int, device: torch.device, dtype: torch.dtype) -> None:
         self._receivers, self._device, self._dtype = receivers, device, dtype
         self.discard()
-
-    def read(self, name: str, stored: StoredTensor) -> Operand:
-        """FP8 codes stay codes only where the model stores them so."""
-        if stored.read_quantised and self._dtype == FP8 and is_projection(name):
-            return stored.read_quantised()
-        return stored.read()
 
     def add(
         self, receiver: int, name: str, weight: Operand, round_vectors: bool, send: Send

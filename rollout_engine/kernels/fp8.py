@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollout_engine.kernels.layout import ceil_div
+from rollout_engine.arrays import ceil_div
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout_engine import _native
-from rollout_engine.kernels.layout import Ints
-from rollout_engine.kernels.sampling import Masks
+from rollout_engine.arrays import Ints
+from rollout_engine.sampling.metadata import Masks
 
 
 def fill_masks(masks: Masks, asks: Ints, bits: NDArray[np.uint32]) -> None:

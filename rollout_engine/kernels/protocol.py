@@ -10,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout_engine.arrays import Ints
+from rollout_engine.cache.layout import AttentionMetadata
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.fp8 import FP8, Operand
-from rollout_engine.kernels.layout import Ints, Layout
 from rollout_engine.kernels.peers import Peers, add_in_order_of_ranks
-from rollout_engine.kernels.sampling import Draws, Samples
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
+from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 
 RowFunction = Callable[[Tensor], Tensor]
 ArrayFunction = Callable[[NDArray[Any]], NDArray[np.float32]]
@@ -52,7 +54,6 @@ class HeadNorm:
 class Matrix(Protocol):
     """A linear layer's weights in a back end's own layout, filled in a run of rows at a time.
 
-    A gated matrix has twice as many rows as outputs: the gate's, then the up projection's.
     An FP8 matrix takes one of its parts at a time, which may be quantised already.
     """
 
@@ -69,7 +70,7 @@ class Attention(Protocol):
 
 
 class KVCache(Attention, Protocol):
-    def plan(self, layout: Layout) -> None:
+    def plan(self, layout: AttentionMetadata) -> None:
         """Sets what the next calls of `attention` write and read: once a step, for all layers."""
 
     def copy_pages(self, copies: Ints) -> None:
@@ -88,24 +89,12 @@ class Operations(Protocol):
 
     device: torch.device
 
-    def new_matrix(
-        self,
-        parts: Sequence[int],
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        tree: SumTree | None = None,
-    ) -> Matrix:
-        """`parts` are the rows of each module that it stacks.
+    def new_matrix(self, spec: MatrixSpec) -> Matrix:
+        """Allocates a matrix, which holds nothing until its rows are written."""
 
-        The Triton kernels sum the inputs in the order of `tree`, and the others from left to right.
-        """
-
-    def new_experts(
-        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
-    ) -> Sequence[Matrix]:
+    def new_experts(self, count: int, spec: MatrixSpec) -> Sequence[Matrix]:
         """Matrices of one shape, for `mix`."""
-        return [self.new_matrix(parts, inputs, dtype, gated) for _ in range(count)]
+        return [self.new_matrix(spec) for _ in range(count)]
 
     def wait(self) -> None:
         """Until the device has done what this thread gave it."""
@@ -120,7 +109,7 @@ class Operations(Protocol):
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
 
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
-        """x @ W.T + b; for a gated matrix, silu(gate) * up. For an FP8 matrix, x is quantised."""
+        """x @ W.T + b, and then the matrix's epilogue. For an FP8 matrix, x is quantised."""
 
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand: ...
 
@@ -170,7 +159,9 @@ class Kernels(Operations, Protocol):
     def reserve(self, memory: Memory) -> None:
         """Makes it usable after `release`. Does nothing if it is."""
 
-    def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
+    def sample(
+        self, logits: Tensor, draws: SamplingMetadata, always_banned: Ints, out: Samples
+    ) -> None:
         """Draws a token from each row of `logits`."""
 
     def add_expert_results(
@@ -187,7 +178,11 @@ class HostKernels(Kernels, Protocol):
         """The weights, without the bias, into a matrix of the same shape. Neither is in FP8."""
 
     def sample(
-        self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
+        self,
+        logits: Tensor | NDArray[np.float32],
+        draws: SamplingMetadata,
+        always_banned: Ints,
+        out: Samples,
     ) -> None: ...
 
     def capture(self, function: RowFunction, example: Tensor) -> ArrayFunction:

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from rollout_engine.arrays import Ints
+from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, AttentionMetadata, pages_for
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.fp8 import (
-    FP8,
     GROUPS,
     Operand,
     Quantised,
@@ -18,8 +20,6 @@ from rollout_engine.kernels.fp8 import (
     plain,
     quantise,
 )
-from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, pages_for
-from rollout_engine.kernels.noise import token_noise
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
@@ -32,18 +32,20 @@ from rollout_engine.kernels.protocol import (
     TorchFunction,
 )
 from rollout_engine.kernels.rounding import rounded
-from rollout_engine.kernels.sampling import Draws, Samples, TokenHistory, is_penalised
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
+from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens, is_penalised
+from rollout_engine.sampling.noise import token_noise
 
 
 class ReferenceMatrix:
-    def __init__(self, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool) -> None:
-        self.gated = gated
+    def __init__(self, spec: MatrixSpec) -> None:
+        parts, inputs, dtype = spec.parts, spec.inputs, spec.weight_format.dtype
+        self.gated = spec.gated
         row_bytes = inputs * dtype.itemsize  # torch 2.4 cannot fill FP8
         self.weight = torch.zeros(sum(parts), row_bytes, dtype=torch.uint8).view(dtype)
         self.bias = torch.zeros(len(self.weight), dtype=torch.float32)
         self.scales = None
-        if dtype == FP8:
+        if spec.weight_format.quantised:
             self.scales = WeightScales(parts, inputs, self.weight.device, quantise)
 
     def write_rows(self, first_row: int, rows: Operand) -> None:
@@ -62,7 +64,7 @@ class ReferenceCache:
         size = (shape.layers, pages, PAGE_SIZE, 2, shape.kv_heads, shape.head_dim)
         self.pages = torch.empty(size, dtype=torch.float32)
 
-    def plan(self, layout: Layout) -> None:
+    def plan(self, layout: AttentionMetadata) -> None:
         self._layout = layout
 
     def copy_pages(self, copies: Ints) -> None:
@@ -88,15 +90,17 @@ class ReferenceCache:
         scores: list[list[Tensor]] = [[] for _ in qkv]
         values: list[list[Tensor]] = [[] for _ in qkv]
         for first_page, start, length, first_row, rows, first_shift in layout.segments.tolist():
-            ids = layout.pages[first_page : first_page + pages_for(length)].tolist()
-            kv = pages[ids].flatten(0, 1)[:length]
-            k, v = kv.repeat_interleave(shape.heads // shape.kv_heads, dim=2).unbind(1)
             at = positions[first_row : first_row + rows]
             if first_shift != NO_SHIFT:
                 at = at - torch.from_numpy(layout.shifts[first_shift : first_shift + rows])
+            # Pages behind the window may have been freed, so they must not be read.
+            behind = min(max(int(at.min()) - window + 1 - start, 0), length) if window else 0
+            ids = layout.pages[first_page : first_page + pages_for(length)].tolist()
+            kv = pages[ids].flatten(0, 1)[behind:length]
+            k, v = kv.repeat_interleave(shape.heads // shape.kv_heads, dim=2).unbind(1)
             rotated = rotate(q[first_row : first_row + rows], self._rotary[at.clamp(min=0)])
             score = torch.einsum("rhd,khd->rhk", rotated, k) * shape.head_dim**-0.5
-            distance = at[:, None, None] - torch.arange(start, start + length)
+            distance = at[:, None, None] - torch.arange(start + behind, start + length)
             hidden = (distance < 0) | (distance >= (window or len(self._rotary)))
             for row, row_score in enumerate(score.masked_fill(hidden, -torch.inf), first_row):
                 scores[row].append(row_score)
@@ -116,15 +120,8 @@ class ReferenceKernels(HostKernels):
         self.kv_dtype = kv_dtype
         self._tensors: dict[Memory, list[Tensor]] = {"weights": [], "cache": []}
 
-    def new_matrix(
-        self,
-        parts: Sequence[int],
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        tree: SumTree | None = None,
-    ) -> ReferenceMatrix:
-        matrix = ReferenceMatrix(parts, inputs, dtype, gated)
+    def new_matrix(self, spec: MatrixSpec) -> ReferenceMatrix:
+        matrix = ReferenceMatrix(spec)
         self._tensors["weights"].append(matrix.weight)
         return matrix
 
@@ -208,14 +205,18 @@ class ReferenceKernels(HostKernels):
         return in_fp32
 
     def sample(
-        self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
+        self,
+        logits: Tensor | NDArray[np.float32],
+        draws: SamplingMetadata,
+        always_banned: Ints,
+        out: Samples,
     ) -> None:
         logits, penalised = torch.as_tensor(logits, device="cpu"), is_penalised(draws.rows)
         for row, draw in enumerate(draws.rows):
             scale = float(draw["inverse_temperature"])
             raw = logits[row].double().log_softmax(0)
             if penalised[row]:
-                edited = _penalise(logits[row], draw, draws.histories[int(draw["history_row"])])
+                edited = _penalise(logits[row], draw, draws.seen_tokens[int(draw["seen_row"])])
             else:
                 edited = logits[row].clone()
             edited[draws.banned[draw["first_banned"] :][: draw["banned_count"]]] = -torch.inf
@@ -224,8 +225,8 @@ class ReferenceKernels(HostKernels):
                 continue
             tempered = (raw * scale).log_softmax(0) if scale else raw
             z = _truncate(edited, draw)
-            sampled, token = z.log_softmax(0).float(), int(draw["offered_token"])
-            if not (draw["offered"] and sampled[token] >= float(draw["bar"])):
+            sampled, token = z.log_softmax(0).float(), int(draw["reuse_token"])
+            if not (draw["try_reuse"] and sampled[token] >= float(draw["accept_threshold"])):
                 noise = token_noise(int(draw["key"]), int(draw["position"]), len(z))
                 token = int((z + torch.from_numpy(noise)).argmax())
             out.tokens[row] = token
@@ -279,15 +280,15 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
-def _penalise(logits: Tensor, draw: np.void, history: TokenHistory) -> Tensor:
+def _penalise(logits: Tensor, draw: np.void, seen: SeenTokens) -> Tensor:
     prompt_length = int(draw["prompt_length"])
-    rest = torch.from_numpy(history.rest[: prompt_length + draw["position"] - history.counted])
-    seen = torch.cat([torch.from_numpy(history.tokens), rest])
+    rest = torch.from_numpy(seen.rest[: prompt_length + draw["position"] - seen.counted])
+    ids = torch.cat([torch.from_numpy(seen.tokens), rest])
     penalty = float(draw["repetition_penalty"])
     edited = logits.clone()
-    edited[seen] = torch.where(logits > 0, logits / penalty, logits * penalty)[seen]
-    counts = rest[max(prompt_length - history.counted, 0) :].bincount(minlength=len(logits)).float()
-    counts[history.tokens] += torch.from_numpy(history.counts)
+    edited[ids] = torch.where(logits > 0, logits / penalty, logits * penalty)[ids]
+    counts = rest[max(prompt_length - seen.counted, 0) :].bincount(minlength=len(logits)).float()
+    counts[seen.tokens] += torch.from_numpy(seen.counts)
     presence, frequency = float(draw["presence_penalty"]), float(draw["frequency_penalty"])
     return edited - (frequency * counts + presence * counts.sign())
 

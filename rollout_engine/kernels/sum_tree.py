@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from rollout_engine.kernels.layout import ceil_div
+from rollout_engine.arrays import ceil_div
 
 
 @dataclass(frozen=True)

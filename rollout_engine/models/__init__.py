@@ -1,1 +1,1 @@
-"""Architectures, written once over the Kernels protocol, and the loading of their weights."""
+"""The model families, and the registry that finds the family of a config."""

@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.errors import CheckpointError
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.protocol import CacheShape
-from rollout_engine.models.block_fp8 import check_quantization
-from rollout_engine.models.rope import Rope
-
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
-MAX_EXPERTS = 4096
+from rollout_engine.layers.rotary import Rope
 
 
 @dataclass(frozen=True)
@@ -20,21 +16,6 @@ class Experts:
     per_token: int
     intermediate_size: int
     normalise: bool  # a token's weights add up to 1
-
-    @classmethod
-    def from_config(cls, config: Any) -> "Experts | None":
-        if config.model_type != "qwen3_moe" or not (count := config.num_experts):
-            return None
-        per_token, step = config.num_experts_per_tok, config.decoder_sparse_step
-        if not (1 <= per_token <= count <= MAX_EXPERTS and step >= 1):
-            raise CheckpointError(
-                f"num_experts_per_tok ({per_token}) must be from 1 to num_experts ({count}), which "
-                f"may be up to {MAX_EXPERTS}, and decoder_sparse_step ({step}) at least 1"
-            )
-        sparse = range(step - 1, config.num_hidden_layers, step)
-        layers = tuple(layer for layer in sparse if layer not in config.mlp_only_layers)
-        inner, normalise = config.moe_intermediate_size, bool(config.norm_topk_prob)
-        return cls(layers, count, per_token, inner, normalise) if layers else None
 
 
 class PartOf(NamedTuple):
@@ -53,19 +34,28 @@ class ModelSpec:
     context: int
     rope: Rope
     norm_eps: float
-    head_norm: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
+    head_norm: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    model_type: str = "llama"  # the key of its family in the registry
     experts: Experts | None = None
     part_of: PartOf | None = None  # for a tensor-parallel rank, whose own sizes these are
 
     @property
-    def head_rows(self) -> int:
-        """Ranks have equal parts of the head, in multiples of 16 so that their logits align."""
+    def head_rows(self) -> range:
+        """This rank's. Ranks have equal parts, in multiples of 16 so that their logits align."""
         if not self.part_of:
-            return self.vocab_size
-        return ceil_div(self.vocab_size, 16 * self.part_of.ranks) * 16
+            return range(self.vocab_size)
+        rows = ceil_div(self.vocab_size, 16 * self.part_of.ranks) * 16
+        return range(self.part_of.rank * rows, (self.part_of.rank + 1) * rows)
+
+    @property
+    def key_features(self) -> range:
+        """This rank's. Ranks that outnumber the key-value heads each hold a copy of one."""
+        whole, rank, ranks = self.part_of or (self, 0, 1)
+        first, shape = whole.cache_shape.kv_heads * rank // ranks, self.cache_shape
+        return range(first * shape.head_dim, (first + shape.kv_heads) * shape.head_dim)
 
     @property
     def route_shape(self) -> tuple[int, int]:
@@ -85,10 +75,8 @@ class ModelSpec:
         return max(self.context, self.rope.scaled_context)
 
     @classmethod
-    def from_config(cls, config: Any) -> "ModelSpec":
-        kind = config.model_type
-        check_model_type(kind)
-        check_quantization(config)
+    def from_common_fields(cls, config: Any) -> "ModelSpec":
+        """What all families' configs spell alike. Each family's `read_spec` adds the rest."""
         if config.hidden_act not in ("silu", "swish"):
             raise CheckpointError(f"hidden_act={config.hidden_act!r} is not supported; silu is")
         if getattr(config, "is_causal", True) is False:
@@ -100,44 +88,14 @@ class ModelSpec:
                 f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads}), "
                 f"and head_dim ({head_dim}) must be even"
             )
-        attention_bias = kind in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
         return cls(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             intermediate_size=config.intermediate_size,
             cache_shape=CacheShape(config.num_hidden_layers, heads, kv_heads, head_dim),
-            windows=_windows(config),
+            windows=(None,) * config.num_hidden_layers,
             context=config.max_position_embeddings,
             rope=Rope.from_config(config, head_dim),
             norm_eps=config.rms_norm_eps,
-            head_norm=kind in ("qwen3", "qwen3_moe"),
-            qkv_bias=attention_bias or kind == "qwen2",
-            output_bias=attention_bias,
-            mlp_bias=kind == "llama" and config.mlp_bias,
-            experts=Experts.from_config(config),
+            model_type=config.model_type,
         )
-
-
-def check_model_type(kind: object) -> None:
-    if kind not in MODEL_TYPES:
-        raise CheckpointError(
-            f"the architecture {kind!r} is not supported; supported: {', '.join(MODEL_TYPES)}"
-        )
-
-
-def _windows(config: Any) -> tuple[int | None, ...]:
-    layers = range(config.num_hidden_layers)
-    if config.model_type == "llama":
-        return tuple(None for _ in layers)
-    kinds = getattr(config, "layer_types", None) or ()
-    if config.model_type == "mistral":
-        if config.sliding_window and set(kinds) - {"sliding_attention"}:
-            raise CheckpointError("mistral with mixed layer_types (Ministral) is not supported")
-        return tuple(config.sliding_window for _ in layers)
-    window = config.sliding_window if config.use_sliding_window else None
-    if config.model_type == "qwen3_moe":
-        return tuple(window for _ in layers)
-    window_of = {"full_attention": None, "sliding_attention": window}
-    if unknown := set(kinds) - set(window_of):
-        raise CheckpointError(f"layer_types {sorted(unknown)} are not supported")
-    return tuple(window_of[kind] for kind in kinds)

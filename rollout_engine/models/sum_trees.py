@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.fp8 import FP8, SIDE
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.models.spec import ModelSpec
 

@@ -1,1 +1,1 @@
-"""The way in and out of a call: prompts and keywords to sequences, and sequences to groups."""
+"""A call in flight: its sequences, and how they become its result."""

@@ -1,17 +1,30 @@
-"""A call's prompts as a list, and its keywords as parameters for each of them."""
+"""A call's prompts as a list, its keywords as parameters for each, and the sizes that must hold."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from inspect import iscoroutinefunction
 from itertools import islice
 from typing import Any
 
+from rollout_engine.cache.limits import Limits
 from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
-from rollout_engine.requests.encodings import is_batch, is_encoding, rows
-from rollout_engine.requests.prompts import CHAT_KEYWORDS
-from rollout_engine.validation import is_list, items, one_for_each, wrong_type
+from rollout_engine.tokenization.encodings import is_batch, is_encoding, rows
+from rollout_engine.tokenization.prompts import CHAT_KEYWORDS
+from rollout_engine.validation import is_list, one_for_each, wrong_type
 
-_PER_PROMPT = ("n", "seed", "max_new_tokens")
+_LIST_KEYWORDS = ("stop", "stop_token_ids", "prefix")  # one prompt's value is a list already
+OTHER_KEYWORDS = (*CHAT_KEYWORDS, "pruner", "sampling_params")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What an engine can hold."""
+
+    context: int
+    limits: Limits
+    hidden_size: int
+    route_shape: tuple[int, int] | None = None  # of a token's experts, if they are recorded
 
 
 def as_list(values: Any, name: str, singular_call: str) -> list[Any]:
@@ -26,25 +39,51 @@ def as_list(values: Any, name: str, singular_call: str) -> list[Any]:
     return listed
 
 
-def split_params(
-    keywords: dict[str, Any], prompts: int
-) -> tuple[SamplingParams, list[SamplingParams]]:
-    """What all prompts have in common, and each prompt's own parameters."""
+def params_for_each(keywords: Mapping[str, Any], prompts: int) -> list[SamplingParams]:
+    """Any keyword may have a value for each prompt. Keywords override `sampling_params`."""
+    keywords = dict(keywords)
+    given = keywords.pop("sampling_params", None)
+    SamplingParams.check_names(keywords, OTHER_KEYWORDS)
     lists = {
-        name: items(name, keywords[name], MAX_ROLLOUTS_PER_CALL)
-        for name in _PER_PROMPT
-        if is_list(keywords.get(name))
+        name: one_for_each(name, value, prompts, "prompts")
+        for name, value in keywords.items()
+        if _is_per_prompt(name, value)
     }
-    for name, values in lists.items():
-        one_for_each(name, values, prompts, "prompts")
     single = {name: value for name, value in keywords.items() if name not in lists}
-    common = SamplingParams.from_keywords(single, [*CHAT_KEYWORDS, "pruner"])
-    per_prompt = [common] * prompts
-    for index, row in enumerate(zip(*lists.values(), strict=True)):
+    bases = one_for_each("sampling_params", given, prompts, "prompts") if is_list(given) else None
+    # This also reports a bad keyword as the call's, and not as its first prompt's.
+    shared = SamplingParams.from_keywords(overriding(None if is_list(given) else given, single))
+    per_prompt = [shared] * prompts
+    for index in range(prompts if lists or bases else 0):
+        own = single | {name: values[index] for name, values in lists.items()}
         with about_prompt(index):
-            per_prompt[index] = replace(common, **dict(zip(lists, row, strict=True)))
+            per_prompt[index] = SamplingParams.from_keywords(
+                overriding(bases[index] if bases else given, own)
+            )
     _check_total(sum(params.n for params in per_prompt))
-    return common, per_prompt
+    return per_prompt
+
+
+def overriding(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords, with the values of `params` for those that are missing or None."""
+    if params is None:
+        return dict(keywords)
+    if not isinstance(params, SamplingParams):
+        raise wrong_type("sampling_params", "a rollout_engine.SamplingParams", params)
+    return vars(params) | {name: value for name, value in keywords.items() if value is not None}
+
+
+def check_callback(name: str, callback: Any) -> None:
+    if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
+        raise wrong_type(name, "callable, and not with async def", callback)
+
+
+def _is_per_prompt(name: str, value: Any) -> bool:
+    if not is_list(value) or name not in _LIST_KEYWORDS:
+        return is_list(value)
+    if getattr(value, "ndim", 1) > 1:
+        return True
+    return len(value) > 0 and is_list(next(iter(value)))
 
 
 def _check_total(rollouts: int) -> None:

@@ -7,20 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.arrays import Ints, ceil_div
+from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, AttentionMetadata, pages_for
 from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
-from rollout_engine.kernels.layout import (
-    NO_SHIFT,
-    PAGE_SIZE,
-    SEGMENT,
-    Ints,
-    Layout,
-    ceil_div,
-    pages_for,
-)
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.kernels.sum_tree import PartialSums
-from rollout_engine.models.rope import Rope
+from rollout_engine.layers.rotary import Rope
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 
 Segment = tuple[int, int, int, int, int, int]
@@ -33,20 +26,22 @@ def ints(values: Iterable[int]) -> Ints:
     return np.array(list(values), np.int32)
 
 
-def sequence_layout(pages: Sequence[int], start: int, end: int, cut: int = 0) -> Layout:
+def sequence_layout(pages: Sequence[int], start: int, end: int, cut: int = 0) -> AttentionMetadata:
     """Rows [start, end) of one sequence, whose first `cut` pages are a segment of their own."""
     slots = (pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in range(start, end))
     rows, keys = end - start, cut * PAGE_SIZE
     segments = [(0, 0, keys, 0, rows, NO_SHIFT), (cut, keys, end - keys, 0, rows, NO_SHIFT)]
-    return Layout(ints(range(start, end)), ints(slots), ints(pages), np.array(segments, SEGMENT))
+    return AttentionMetadata(
+        ints(range(start, end)), ints(slots), ints(pages), np.array(segments, SEGMENT)
+    )
 
 
-def _repeated(layout: Layout, copies: int) -> Layout:
+def _repeated(layout: AttentionMetadata, copies: int) -> AttentionMetadata:
     """A step in which that many sequences do the same, on the same pages."""
     segments = np.tile(layout.segments, copies)
     segments["first_row"] += np.arange(copies).repeat(len(layout.segments)) * len(layout.positions)
     positions, slots = np.tile(layout.positions, copies), np.tile(layout.slots, copies)
-    return Layout(positions, slots, layout.pages, segments)
+    return AttentionMetadata(positions, slots, layout.pages, segments)
 
 
 def rotary_table(head_dim: int) -> Tensor:
@@ -63,10 +58,10 @@ class OneLayer:
         query, key = (weight.to(self._device) for weight in weights)
         self._norm = HeadNorm(query, key, 1e-6) if window is None else None
 
-    def attend(self, qkv: Tensor, layout: Layout) -> Tensor:
+    def attend(self, qkv: Tensor, layout: AttentionMetadata) -> Tensor:
         return plain(self.operand(qkv, layout)).cpu()
 
-    def operand(self, qkv: Tensor, layout: Layout) -> Operand:
+    def operand(self, qkv: Tensor, layout: AttentionMetadata) -> Operand:
         self.cache.plan(layout)
         return self.cache.attention(0, qkv.to(self._device, copy=True), self._window, self._norm)
 
@@ -88,7 +83,7 @@ def however_cut(
     window: int | None,
     kv_dtype: torch.dtype | None = None,
 ) -> Figures:
-    """One prefill, then the same rows in full steps, as chunks, as decode and on a shared stem."""
+    """One prefill, then its rows in full steps, as chunks, as decode and on a shared prefix."""
     ours = OneLayer(subject.kernels(dtype, kv_dtype), shape, window)
     qkv = random_qkv(length, shape)
     *pages, spare = np.random.default_rng(0).permutation(128)[: pages_for(length) + 1].tolist()
@@ -118,16 +113,18 @@ def however_cut(
             part = ours.attend(qkv[start:end], sequence_layout(pages, start, end, cut))
             require(part.equal(whole[start:end]), f"rows {start}-{end} after {cut} pages are equal")
 
-    # Two rollouts whose stem ends in the last page: one has it, and the other a copy.
-    stem, last = len(pages) - 1, length - 1
+    # Two rollouts whose prefix ends in the last page: one has it, and the other a copy.
+    prefix, last = len(pages) - 1, length - 1
     ours.cache.copy_pages(ints([pages[-1], spare]).reshape(1, 2))
-    keys = stem * PAGE_SIZE
+    keys = prefix * PAGE_SIZE
     segments: list[Segment] = [(0, 0, keys, 0, 2, NO_SHIFT)]
-    segments += [(stem + row, keys, length - keys, row, 1, NO_SHIFT) for row in (0, 1)]
+    segments += [(prefix + row, keys, length - keys, row, 1, NO_SHIFT) for row in (0, 1)]
     slots = ints(page * PAGE_SIZE + last % PAGE_SIZE for page in (pages[-1], spare))
-    layout = Layout(ints([last, last]), slots, ints([*pages, spare]), np.array(segments, SEGMENT))
+    layout = AttentionMetadata(
+        ints([last, last]), slots, ints([*pages, spare]), np.array(segments, SEGMENT)
+    )
     shared = ours.attend(torch.cat([random_qkv(1, shape, seed=1), qkv[last:]]), layout)
-    require(shared[1].equal(whole[last]), "a row on a shared stem has the bits it has alone")
+    require(shared[1].equal(whole[last]), "a row on a shared prefix has the bits it has alone")
     return {"error": error}
 
 
@@ -200,7 +197,7 @@ def shifted_segments(subject: Subject, dtype: torch.dtype, shape: CacheShape) ->
         (6, 56, 1, 1, 1, NO_SHIFT),
     ]
     shifts = ints([0, 35, 21, 0])
-    layout = Layout(
+    layout = AttentionMetadata(
         ints([56, 56]), ints([80, 96]), ints(range(7)), np.array(segments, SEGMENT), shifts
     )
     results = []

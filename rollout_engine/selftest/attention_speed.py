@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Layout, pages_for
+from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, AttentionMetadata, pages_for
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.selftest.attention_checks import ints, sequence_layout
@@ -52,7 +52,7 @@ def attention(subject: Subject, shape: str) -> Iterator[Figures]:
         yield {"prefill_over_torch": ratios, "prefill_microseconds": times}
 
 
-def decode_layout(groups: int, n: int, prompt: int, shared: bool) -> Layout:
+def decode_layout(groups: int, n: int, prompt: int, shared: bool) -> AttentionMetadata:
     """Groups of `n` rollouts, each a thirty-second of its prompt's length into its completion."""
     rows, own = groups * n, prompt // 32 + 1
     prompt_pages, own_pages, readers = prompt // PAGE_SIZE, pages_for(own), n if shared else 1
@@ -65,10 +65,10 @@ def decode_layout(groups: int, n: int, prompt: int, shared: bool) -> Layout:
         slots.append(page * PAGE_SIZE + own - 1)
         page += own_pages
     positions = ints([prompt + own - 1] * rows)
-    return Layout(positions, ints(slots), ints(range(page)), np.array(segments, SEGMENT))
+    return AttentionMetadata(positions, ints(slots), ints(range(page)), np.array(segments, SEGMENT))
 
 
-def _ours(timer: KernelTimer, spec: ModelSpec, layout: Layout) -> Figures:
+def _ours(timer: KernelTimer, spec: ModelSpec, layout: AttentionMetadata) -> Figures:
     shape, rows, pages = (
         replace(spec.cache_shape, layers=1),
         len(layout.positions),

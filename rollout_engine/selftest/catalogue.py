@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rollout_engine.kernels.dtypes import dtype_name
+from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.selftest import attention_checks as attention

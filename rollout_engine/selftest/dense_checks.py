@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.protocol import Kernels, Matrix
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
@@ -13,7 +14,7 @@ _BATCHES = (1, 16, 17, 32, 33, 64, 65, 128, 129, 257)
 
 def filled_matrix(kernels: Kernels, weight: Tensor, bias: Tensor | None, gated: bool) -> Matrix:
     rows, inputs = weight.shape
-    matrix = kernels.new_matrix([rows], inputs, weight.dtype, gated)
+    matrix = kernels.new_matrix(MatrixSpec.of([rows], inputs, weight.dtype, gated))
     matrix.write_rows(0, weight[:5])
     matrix.write_rows(5, weight[5:])
     if bias is not None:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout_engine.engine import RolloutEngine
+from rollout_engine.engine.sync_engine import RolloutEngine
+from rollout_engine.methods.pruning.pruner import Pruner
 from rollout_engine.outputs import Group
-from rollout_engine.pruning.pruner import Pruner
 from rollout_engine.selftest.models import random_model
 from rollout_engine.selftest.subject import Figures, Subject, error_within, require
 from rollout_engine.training import episode_logprobs

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.kernels.protocol import Kernels, Matrix
 from rollout_engine.kernels.reference import ReferenceKernels, expert_result, results_in_turn
@@ -58,11 +59,11 @@ def _filled(
     kernels: Kernels, weights: list[list[Tensor]], dtype: torch.dtype, fused: bool
 ) -> Sequence[Matrix]:
     rows, inputs = weights[0][0].shape
-    shape = [rows] * len(weights[0]), inputs, dtype, len(weights[0]) == 2
+    spec = MatrixSpec.of([rows] * len(weights[0]), inputs, dtype, len(weights[0]) == 2)
     matrices = (
-        kernels.new_experts(len(weights), *shape)
+        kernels.new_experts(len(weights), spec)
         if fused
-        else [kernels.new_matrix(*shape) for _ in weights]
+        else [kernels.new_matrix(spec) for _ in weights]
     )
     for matrix, parts in zip(matrices, weights, strict=True):
         for index, part in enumerate(parts):

@@ -72,7 +72,7 @@ def cold_and_warm(subject: Subject, shape: str) -> Iterator[Figures]:
 
 def candidates(subject: Subject, shape: str) -> Iterator[Figures]:
     """Each one's time and a hash of its bits, as the probe finds them."""
-    from rollout_engine.runner.tuning.tuner import tune
+    from rollout_engine.worker.tuning.tuner import tune
 
     target = subject.cuda_kernels(torch.bfloat16).target
     yield asdict(tune(target, EngineConfig(), shape_spec(shape), torch.bfloat16))
@@ -84,7 +84,7 @@ def _seconds(subject: Subject, shape: str) -> float:
 
 
 def _check_and_tune(target: "Target", spec: ModelSpec, dtype: torch.dtype) -> None:
-    from rollout_engine.runner.tuning.first_run import check_and_tune  # needs Triton
+    from rollout_engine.worker.tuning.first_run import check_and_tune  # needs Triton
 
     with probing(True):
         check_and_tune(target, EngineConfig(), spec, dtype)

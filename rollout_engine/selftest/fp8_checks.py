@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels import fp8
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.fp8 import BLOCKS, FP8, GROUPS, TOKEN_GROUPS, Operand, Quantised
 from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix
 from rollout_engine.kernels.reference import ReferenceKernels
@@ -11,8 +12,8 @@ from rollout_engine.selftest.attention_checks import OneLayer, random_qkv, seque
 from rollout_engine.selftest.engine_checks import Case
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 from rollout_engine.training import exact_logprobs
-from rollout_engine.training.flows import Fp8Flow
 from rollout_engine.training.fp8_arithmetic import Arithmetic
+from rollout_engine.training.linear_products import Fp8Products
 
 Gradients = dict[str, Tensor]
 
@@ -109,19 +110,19 @@ def training_products(subject: Subject) -> Figures:
     tokens, outputs, inputs = (135, 130, 144) if subject.interpreted else (1001, 1536, 576)
     tensors = randn(tokens, inputs), randn(outputs, inputs, seed=1), randn(tokens, outputs, seed=2)
 
-    def products(flow: Fp8Flow, x: Tensor, weight: Tensor, dy: Tensor) -> list[Tensor]:
-        saved = flow.save(x)
+    def all_three(products: Fp8Products, x: Tensor, weight: Tensor, dy: Tensor) -> list[Tensor]:
+        saved = products.save(x)
         return [
-            flow.result(saved, weight) / inputs**0.5,
-            flow.input_gradient(dy, weight) / outputs**0.5,
-            flow.weight_gradient(dy, saved) / tokens**0.5,
+            products.result(saved, weight) / inputs**0.5,
+            products.input_gradient(dy, weight) / outputs**0.5,
+            products.weight_gradient(dy, saved) / tokens**0.5,
         ]
 
-    flow = Fp8Flow(subject.fp8_arithmetic())
-    ours = products(flow, *map(subject.put, tensors))
-    nothing = flow.result(flow.save(subject.put(tensors[0][:0])), subject.put(tensors[1]))
+    products = Fp8Products(subject.fp8_arithmetic())
+    ours = all_three(products, *map(subject.put, tensors))
+    nothing = products.result(products.save(subject.put(tensors[0][:0])), subject.put(tensors[1]))
     require(nothing.shape == (0, outputs), "no tokens give no results")
-    pairs = zip(ours, products(Fp8Flow(Arithmetic()), *tensors), strict=True)
+    pairs = zip(ours, all_three(Fp8Products(Arithmetic()), *tensors), strict=True)
     return {"error": max(error_within(*pair, _tolerance(subject)) for pair in pairs)}
 
 
@@ -182,7 +183,7 @@ def _filled(kernels: Kernels, parts: tuple[int, ...], inputs: int, gated: bool) 
     rows = sum(parts)
     sizes = torch.linspace(0.3, 1.5, rows)[:, None] * torch.linspace(1.5, 0.3, inputs)
     weight = randn(rows, inputs) * sizes / inputs**0.5
-    matrix = kernels.new_matrix(parts, inputs, FP8, gated)
+    matrix = kernels.new_matrix(MatrixSpec.of(parts, inputs, FP8, gated))
     for index, part in enumerate(weight.split(list(parts))):
         matrix.write_rows(sum(parts[:index]), part)
     matrix.write_bias(0, randn(rows, seed=1))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.config import EngineConfig
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.selftest import probes
 from rollout_engine.selftest.sizes import sizes_for
 from rollout_engine.selftest.subject import Subject
@@ -32,7 +32,7 @@ class KernelTimer:
     """Each method takes several calls that do the same work on other bytes, and times one."""
 
     def __init__(self, subject: Subject) -> None:
-        from rollout_engine.runner.cuda_backend import cuda_kernels, open_target  # needs Triton
+        from rollout_engine.worker.cuda_backend import cuda_kernels, open_target  # needs Triton
 
         self._device, self._sizes = subject.device, sizes_for(subject)
         self.target = open_target(torch.device(subject.device))
@@ -73,7 +73,7 @@ class KernelTimer:
 
     def compile(self, calls: Iterable[Call]) -> None:
         """Every configuration of each, on all cores."""
-        from rollout_engine.runner.tuning.compilation import compile_in_parallel  # needs Triton
+        from rollout_engine.worker.tuning.compilation import compile_in_parallel  # needs Triton
 
         def ask_for_kernels() -> None:
             for call in calls:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollout_engine.engine import RolloutEngine
+from rollout_engine.engine.sync_engine import RolloutEngine
 from rollout_engine.errors import ArgumentError
 from rollout_engine.outputs import Group
 from rollout_engine.selftest.engine_checks import error_against_transformers

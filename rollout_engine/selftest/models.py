@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rollout_engine.models.registry import model_spec
 from rollout_engine.models.spec import ModelSpec
 
 _FIELDS = (
@@ -59,7 +60,7 @@ def shape_config(shape: str, layers: int | None = None) -> Any:
 
 
 def shape_spec(shape: str, layers: int | None = None) -> ModelSpec:
-    return ModelSpec.from_config(shape_config(shape, layers))
+    return model_spec(shape_config(shape, layers))
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.protocol import Matrix
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.models.spec import ModelSpec
@@ -34,7 +35,7 @@ def products(subject: Subject, shape: str) -> Iterator[Figures]:
 
     cuBLAS only multiplies, and stores bf16. Ours also apply the gate, or store fp32.
     """
-    from rollout_engine.runner.graph_runner import LOGIT_ROWS  # needs Triton
+    from rollout_engine.worker.cuda_runner import LOGIT_ROWS  # needs Triton
 
     spec, timer = shape_spec(shape), KernelTimer(subject)
     with tuned(subject, spec, target=timer.target) as fault:
@@ -124,7 +125,7 @@ class _Product:
     def _matrix(self, weight: Tensor, tree: SumTree | None) -> Matrix:
         shape = self._shape
         matrix = self._kernels.new_matrix(
-            shape.parts, shape.inputs, weight.dtype, shape.gated, tree=tree
+            MatrixSpec.of(shape.parts, shape.inputs, weight.dtype, shape.gated, tree=tree)
         )
         matrix.write_rows(0, weight)
         return matrix

@@ -6,10 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.layout import Ints
+from rollout_engine.arrays import Ints
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples, TokenHistory
+from rollout_engine.sampling.metadata import (
+    DRAW,
+    INVALID_TOKEN,
+    Samples,
+    SamplingMetadata,
+    SeenTokens,
+)
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 
 _PROMPT = 550
@@ -28,39 +34,47 @@ _SETTINGS: tuple[dict[str, float], ...] = (
     {"min_p": 0.2, "top_logprobs": 2},
     {"repetition_penalty": 1.5, "presence_penalty": 0.4, "frequency_penalty": -0.1},
     {"first_banned": 1, "banned_count": 600},
-    {"offered": 1, "offered_token": 9, "bar": -np.inf, "inverse_temperature": 0.7},
-    {"offered": 1, "offered_token": 9, "bar": -1e-3},
-    {"offered": 1, "offered_token": 9, "bar": -60, "top_k": 4000, "presence_penalty": 1},
-    {"offered": 1, "offered_token": 4400, "bar": -60, "top_k": 2},
-    {"offered": 1, "offered_token": 4400, "bar": -60, "min_p": 0.5},
-    {"offered": 1, "offered_token": 9, "bar": -60, "inverse_temperature": 0},
-    {"offered": 1, "offered_token": 11, "bar": -60},
+    {"try_reuse": 1, "reuse_token": 9, "accept_threshold": -np.inf, "inverse_temperature": 0.7},
+    {"try_reuse": 1, "reuse_token": 9, "accept_threshold": -1e-3},
+    {
+        "try_reuse": 1,
+        "reuse_token": 9,
+        "accept_threshold": -60,
+        "top_k": 4000,
+        "presence_penalty": 1,
+    },
+    {"try_reuse": 1, "reuse_token": 4400, "accept_threshold": -60, "top_k": 2},
+    {"try_reuse": 1, "reuse_token": 4400, "accept_threshold": -60, "min_p": 0.5},
+    {"try_reuse": 1, "reuse_token": 9, "accept_threshold": -60, "inverse_temperature": 0},
+    {"try_reuse": 1, "reuse_token": 11, "accept_threshold": -60},
 )
 _ALONE = (0, 8, 10, 11)  # rows that each take other launches when they are alone
 _SCATTERED_BANS = np.array([3, 11], np.int32)
 
 
-def _draws(vocabulary: int) -> Draws:
+def _draws(vocabulary: int) -> SamplingMetadata:
     rng, count = np.random.default_rng(0), len(_SETTINGS)
     rows = np.zeros(count, DRAW)
     for index, settings in enumerate(_SETTINGS):
         for name, value in (_PLAIN | settings).items():
             rows[name][index] = value
     rows["key"] = rng.integers(2**64, size=count, dtype=np.uint64)
-    rows["position"], rows["history_row"] = rng.integers(600, size=count), rng.permutation(count)
+    rows["position"], rows["seen_row"] = rng.integers(600, size=count), rng.permutation(count)
     rows["sampling_mask"] = 1
     tokens, lengths = (
         rng.integers(400, size=(count, 1200), dtype=np.int32),
         _PROMPT + rows["position"],
     )
     histories = {
-        row: TokenHistory.of(tokens[row], _PROMPT, counted)
-        for row, counted in zip(rows["history_row"].tolist(), lengths * 3 // 4, strict=True)
+        row: SeenTokens.of(tokens[row], _PROMPT, counted)
+        for row, counted in zip(rows["seen_row"].tolist(), lengths * 3 // 4, strict=True)
     }
-    return Draws(rows, histories, rng.integers(vocabulary, size=601, dtype=np.int32))
+    return SamplingMetadata(rows, histories, rng.integers(vocabulary, size=601, dtype=np.int32))
 
 
-def _sample(kernels: Kernels, logits: Tensor, draws: Draws, always_banned: Ints) -> Samples:
+def _sample(
+    kernels: Kernels, logits: Tensor, draws: SamplingMetadata, always_banned: Ints
+) -> Samples:
     samples, given = Samples.empty(draws), logits.to(kernels.device, copy=True)
     kernels.sample(given, draws, always_banned, samples)
     intact = torch.equal(given.cpu().view(torch.int32), logits.view(torch.int32))

@@ -60,7 +60,7 @@ def compile_engine(subject: Subject, dtype: str) -> Iterator[Figures]:
     """The engine's checks would each compile these kernels, one after another."""
     # These need Triton.
     from rollout_engine.kernels.cuda.target import Target
-    from rollout_engine.runner.tuning.compilation import compile_in_parallel
+    from rollout_engine.worker.tuning.compilation import compile_in_parallel
 
     model, start = Case(subject).model, time.monotonic()
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from rollout_engine.engine import RolloutEngine
+from rollout_engine.engine.sync_engine import RolloutEngine
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.cpu import CpuKernels
 from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
@@ -61,7 +61,7 @@ class Subject:
     ) -> "CudaKernels":
         from rollout_engine.kernels.cuda.cache import CacheOptions
         from rollout_engine.kernels.cuda.kernels import CudaKernels
-        from rollout_engine.runner.cuda_backend import open_target
+        from rollout_engine.worker.cuda_backend import open_target
 
         target = open_target(torch.device(self.device))
         options = CacheOptions(kv_dtype or unquantised_dtype(dtype), 4096, batch_invariant)

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.fp8 import FP8, GROUPS, SIDE, Operand
 from rollout_engine.kernels.protocol import Kernels, Matrix
 from rollout_engine.kernels.reference import ReferenceKernels
@@ -65,8 +66,10 @@ def experts(subject: Subject) -> Figures:
     first, second = randn(count, 2 * inner, hidden) / hidden**0.5, randn(count, hidden, inner)
 
     def mix(tree: SumTree) -> Tensor | PartialSums:
-        gate_up = kernels.new_experts(len(tree.terms), [inner, inner], hidden, dtype, True)
-        down = kernels.new_experts(len(tree.terms), [hidden], inner, dtype, False)
+        gate_up = kernels.new_experts(
+            len(tree.terms), MatrixSpec.of([inner, inner], hidden, dtype, True)
+        )
+        down = kernels.new_experts(len(tree.terms), MatrixSpec.of([hidden], inner, dtype, False))
         for index, expert in enumerate(tree.terms):
             gate_up[index].write_rows(0, first[expert])
             down[index].write_rows(0, second[expert])
@@ -85,7 +88,7 @@ def _filled(
     kernels: Kernels, tree: SumTree, weight: Tensor, bias: Tensor, dtype: torch.dtype
 ) -> Matrix:
     terms = tree.terms
-    matrix = kernels.new_matrix([len(weight)], len(terms), dtype, tree=tree)
+    matrix = kernels.new_matrix(MatrixSpec.of([len(weight)], len(terms), dtype, tree=tree))
     matrix.write_rows(0, weight[:, terms.start : terms.stop])
     matrix.write_bias(0, bias * (tree.rank == 0))
     return matrix

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout_engine.kernels.layout import Ints
-from rollout_engine.scheduling.sequence import Distribution, Sequence
+from rollout_engine.arrays import Ints
+from rollout_engine.sampling.rules import Distribution
+from rollout_engine.scheduler.sequence import Sequence
 
 _OVERHEAD_TOKENS = 64  # what a trajectory's objects take beside its 8 bytes a token
 _MOST_CLAIMS = 1 << 18
@@ -38,6 +39,9 @@ class HeldLanes:
     def __init__(self) -> None:
         self._lanes: dict[tuple[bytes, int], list[int]] = {}  # each list is sorted
 
+    def clear(self) -> None:
+        self._lanes.clear()
+
     def hold(self, prompt: Ints, first_index: int, lane: int) -> None:
         insort(self._lanes.setdefault((digest_of(prompt), first_index), []), lane)
 
@@ -57,7 +61,7 @@ class History:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.updates = 0  # of the weights so far
-        self.held_lanes: HeldLanes | None = None
+        self.held_lanes = HeldLanes()
         self.clear()
 
     def clear(self) -> None:
@@ -70,12 +74,12 @@ class History:
     def free_lanes(self) -> None:
         self._claims: Counter[tuple[bytes, int]] = Counter()
 
-    def claim_lane(self, prompt: Ints, first_index: int) -> int:
+    def claim_lane(self, prompt: Ints, first_index: int, lenient: bool) -> int:
         """Groups that differ only by seed must not share their past, or lenience merges them."""
         if len(self._claims) >= _MOST_CLAIMS:
             self.free_lanes()
         key = digest_of(prompt), first_index
-        lane = max(self._claims[key], self.held_lanes.first_free(key) if self.held_lanes else 0)
+        lane = max(self._claims[key], self.held_lanes.first_free(key) if lenient else 0)
         self._claims[key] = lane + 1
         return lane
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollout_engine.scheduling.sequence import Sequence
+from rollout_engine.scheduler.sequence import Sequence
 from rollout_engine.speculation.history import History, Trajectory
 
 _FIRST_CHUNK = 16  # of a trajectory that may differ by now. Later chunks double
@@ -18,8 +18,8 @@ class Replay:
 
     @classmethod
     def of(cls, sequence: Sequence, earlier: Trajectory | None) -> "Replay | None":
-        """Only the same noise or an offer makes a rollout follow its trajectory."""
-        follows = earlier and (earlier.key == sequence.key or sequence.offer)
+        """Only the same noise or a reuse candidate makes a rollout follow its trajectory."""
+        follows = earlier and (earlier.key == sequence.key or sequence.reuse)
         return cls(earlier) if earlier and follows else None
 
 
@@ -47,14 +47,14 @@ class Replayer:
         self, sequence: Sequence, replay: Replay, floor: float, room: int
     ) -> list[float] | None:
         """That each next token is right, with all before it. None once the replay is over."""
-        earlier, completion, offer = replay.earlier, sequence.completion, sequence.offer
+        earlier, completion, reuse = replay.earlier, sequence.completion, sequence.reuse
         start, matched, length = len(completion), replay.matched, len(earlier.tokens)
         replay.matched = start
-        lenient = offer is not None and offer.end >= matched
+        lenient = reuse is not None and reuse.end >= matched
         departed = completion[matched:] != earlier.tokens[matched:start].tolist()
-        if offer and offer.end < start and earlier.key != sequence.key:
+        if reuse and reuse.end < start and earlier.key != sequence.key:
             departed = True
-        certain = not offer and (earlier.updates, earlier.distribution) == (
+        certain = not reuse and (earlier.updates, earlier.distribution) == (
             self._history.updates,
             sequence.rules.distribution,
         )

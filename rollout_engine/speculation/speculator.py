@@ -1,4 +1,4 @@
-"""Drafts from a rollout's own earlier trajectory while that holds, and then from its family."""
+"""Drafts from a rollout's own earlier trajectory while that holds, and then from its siblings."""
 
 import time
 from dataclasses import dataclass
@@ -7,22 +7,23 @@ from operator import itemgetter, mul
 from typing import NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
-from rollout_engine.scheduling.drafts import Draft
-from rollout_engine.scheduling.sequence import Sequence
+from rollout_engine.scheduler.batch import Batch
+from rollout_engine.scheduler.drafts import Draft
+from rollout_engine.scheduler.sequence import Sequence
 from rollout_engine.speculation.budget import Acceptance, StepCost
-from rollout_engine.speculation.family import Family
+from rollout_engine.speculation.corpus import DraftCorpus
 from rollout_engine.speculation.history import History, digest_of
 from rollout_engine.speculation.replay import Replay, Replayer
 
 _DEPTH = 16  # of a draft from the index
 _ALWAYS_FLOOR = 0.1  # in place of the chance at which a row breaks even
 _MOST_USEFUL_CHANCE = 0.85  # where a guess must be likelier, the index has too few to search it
-_FAMILY_SIZE = 256
+_CORPUS_SIZE = 256
 
 
 @dataclass(eq=False, slots=True)
 class _Source:
-    family: Family
+    corpus: DraftCorpus
     replay: Replay | None
 
 
@@ -35,43 +36,58 @@ class _Guess(NamedTuple):
 
 
 class _Step(NamedTuple):
-    start: float
+    """A step for which drafts were looked for."""
+
     overhead: float
     rows: int
-    only_decode: bool
     guesses: list[_Guess]
     drafts: list[Draft]
 
 
 class Speculator:
-    """In mode "off" it drafts only offers, which a caller asks for to save steps."""
+    """In mode "off" it drafts only reuse candidates, which a caller asks for to save steps."""
 
-    def __init__(self, mode: str, history: History, fixed_rows: float) -> None:
+    def __init__(
+        self, mode: str, history: History, fixed_rows: float, overlapped: bool = False
+    ) -> None:
+        self._overlapped = overlapped
+        self._replaying: tuple[int, bool] | None = None  # in the batch of that version
         self._off, self._always = mode == "off", mode == "always"
         self._history, self._replayer = history, Replayer(history)
         self._cost, self._acceptance = StepCost(fixed_rows), Acceptance()
-        self._families: WeakValueDictionary[bytes, Family] = WeakValueDictionary()
-        self._indexed: WeakSet[Family] = WeakSet()
+        self._corpora: WeakValueDictionary[bytes, DraftCorpus] = WeakValueDictionary()
+        self._indexed: WeakSet[DraftCorpus] = WeakSet()
         self._step: _Step | None = None
 
     def admit(self, siblings: list[Sequence]) -> None:
-        if self._off and not (siblings := [s for s in siblings if s.offer]):
+        if self._off and not (siblings := [s for s in siblings if s.reuse]):
             return
-        prompt = siblings[0].prompt
+        prompt, self._replaying = siblings[0].prompt, None
         digest, earlier = digest_of(prompt), self._history.of(prompt)
-        family, shared = self._families.get(digest), None
+        corpus, shared = self._corpora.get(digest), None
         for sequence in siblings:
-            if family is None or len(family) >= _FAMILY_SIZE:
-                family = self._families[digest] = Family(prompt, self._history.newest(prompt))
-            if shared is None or shared.family is not family:
-                shared = _Source(family, None)
+            if corpus is None or len(corpus) >= _CORPUS_SIZE:
+                corpus = self._corpora[digest] = DraftCorpus(prompt, self._history.newest(prompt))
+            if shared is None or shared.corpus is not corpus:
+                shared = _Source(corpus, None)
             replay = Replay.of(sequence, earlier.get((sequence.lane, sequence.index)))
-            sequence.drafting = _Source(family, replay) if replay else shared
-            family.adopt(sequence.completion)
+            sequence.drafting = _Source(corpus, replay) if replay else shared
+            corpus.adopt(sequence.completion)
+
+    def wants_to_draft(self, batch: Batch) -> bool:
+        if self._always or (not self._off and self._search_pays(len(batch))):
+            return True
+        if self._overlapped and not (self._off or self._cost.affordable):
+            return False  # even a replay would make the device wait
+        if not self._replaying or self._replaying[0] != batch.version:
+            self._replaying = (
+                batch.version,
+                any(s.drafting and s.drafting.replay for s in batch.sequences),
+            )
+        return self._replaying[1]
 
     def propose(self, sequences: list[Sequence], rows: int, room: int) -> list[Draft]:
         if not sequences:
-            self._step = None
             return []
         begun = time.perf_counter()
         floor = _ALWAYS_FLOOR if self._always else self._cost.break_even(rows, rows)
@@ -80,48 +96,62 @@ class Speculator:
             if left and sequence.drafting.replay and (guess := self._replay(sequence, floor, left)):
                 guesses.append(guess)
                 left -= len(guess.tokens)
-        pays = not self._off and floor < _MOST_USEFUL_CHANCE and self._cost.affordable
-        if left and (pays or self._always):
+        if left and (self._always or (not self._off and self._search_pays(rows))):
             guesses += self._search([s for s in sequences if not s.drafting.replay], floor)
         drafts = self._choose(guesses, rows, room)
-        now = time.perf_counter()
-        self._step = _Step(now, now - begun, rows, rows == len(sequences), guesses, drafts)
+        self._step = _Step(time.perf_counter() - begun, rows, guesses, drafts)
         return drafts
 
-    def committed(self) -> None:
+    def observe_step(
+        self, decode_rows: int, only_decode: bool, seconds: float, stalled: float
+    ) -> None:
         step, self._step = self._step, None
-        if step and not self._off:  # which keeps its steps off the clock
-            self._learn(step)
+        if self._off or not decode_rows:  # "off" keeps its steps independent of the clock
+            return
+        overhead, rows, guesses, drafts = step or (0.0, decode_rows, [], [])
+        if step:  # without drafting, the host's work would have overlapped the device's
+            overhead = max(overhead, stalled)
+        seconds = max(seconds - overhead, 1e-9)
+        drafted = sum(len(draft.tokens) for draft in drafts)
+        if only_decode:
+            self._cost.observe(rows + drafted, seconds)
+        self._cost.settle(seconds, rows, drafted, sum(draft.accepted for draft in drafts), overhead)
+        for guess in guesses:  # one that got no row still meets the token that was sampled
+            sampled = guess.sequence.completion[guess.start :]
+            for token, confidence, truth in zip(
+                guess.tokens, guess.confidences, sampled, strict=False
+            ):
+                self._acceptance.observe(confidence, token == truth)
 
     def begin_collection(self) -> None:
         if self._off:  # the lengths of drafts decide which groups finish first
             self._replayer = Replayer(self._history)
 
     def forget(self) -> None:
-        self._families.clear()
+        self._corpora.clear()
 
     def _replay(self, sequence: Sequence, floor: float, room: int) -> _Guess | None:
         source, start = sequence.drafting, len(sequence.completion)
         chances = self._replayer.chances(sequence, source.replay, floor, room)
         if chances is None:
-            source.replay = None
+            source.replay = self._replaying = None
             return None
         tokens = source.replay.earlier.tokens[start : start + len(chances)]
         return _Guess(sequence, start, tokens.tolist(), chances, [])
 
     def _search(self, sequences: list[Sequence], floor: float) -> list[_Guess]:
-        families = {sequence.drafting.family for sequence in sequences}
-        for family in self._indexed - families:  # or waiting sequences would keep theirs alive
-            family.drop_index()
-        self._indexed = WeakSet(families)
-        for family in families:
-            family.catch_up()
+        corpora = {sequence.drafting.corpus for sequence in sequences}
+        for corpus in self._indexed - corpora:  # or waiting sequences would keep theirs alive
+            corpus.drop_index()
+        self._indexed = WeakSet(corpora)
+        for corpus in corpora:
+            corpus.catch_up()
         guesses = []
         for sequence in sequences:
             start = len(sequence.completion)
             limit = min(_DEPTH, sequence.max_new_tokens - start - 1)
             # Below the floor too, as a confidence may turn out to be worth more than it says.
-            tokens, confidences = sequence.drafting.family.draft(
+            tokens, confidences = sequence.drafting.corpus.draft(
                 sequence.completion, limit, floor / 3
             )
             if tokens:
@@ -142,17 +172,5 @@ class Speculator:
         chosen = zip(guesses, lengths, strict=True)
         return [Draft(guess.sequence, guess.tokens[:length]) for guess, length in chosen if length]
 
-    def _learn(self, step: _Step) -> None:
-        seconds = time.perf_counter() - step.start
-        drafted = sum(len(draft.tokens) for draft in step.drafts)
-        accepted = sum(draft.accepted for draft in step.drafts)
-        if step.only_decode:
-            self._cost.observe(step.rows + drafted, seconds)
-        self._cost.settle(seconds, step.rows, drafted, accepted, step.overhead)
-        # A guess that got no row still meets the token that was sampled.
-        for guess in step.guesses:
-            sampled = guess.sequence.completion[guess.start :]
-            for token, confidence, truth in zip(
-                guess.tokens, guess.confidences, sampled, strict=False
-            ):
-                self._acceptance.observe(confidence, token == truth)
+    def _search_pays(self, rows: int) -> bool:
+        return self._cost.affordable and self._cost.break_even(rows, rows) < _MOST_USEFUL_CHANCE

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rollout_engine.errors import ArgumentError
+from rollout_engine.methods.pruning.rewards import rewards_of
 from rollout_engine.outputs import Group
-from rollout_engine.pruning.rewards import rewards_of
 
 
 def survival_weights(group: Group) -> Tensor:

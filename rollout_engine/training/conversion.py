@@ -14,11 +14,11 @@ from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
 from rollout_engine.kernels.reference import results_in_turn
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import weighted_sum
-from rollout_engine.models.modules import transformers_model
-from rollout_engine.models.names import unwrapped
-from rollout_engine.training.flows import Fp8Flow, Saved
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
+from rollout_engine.training.linear_products import Fp8Products, Saved
 from rollout_engine.validation import wrong_type
+from rollout_engine.weights.modules import transformers_model
+from rollout_engine.weights.names import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _UNQUANTISED = unquantised_dtype(FP8)
@@ -66,9 +66,9 @@ class Fp8Linear(nn.Linear):
 
     @_uncompiled
     def forward(self, input: Tensor) -> Tensor:
-        flow, device = Fp8Flow(arithmetic_on(input.device)), input.device.type
+        products, device = Fp8Products(arithmetic_on(input.device)), input.device.type
         rows = input.reshape(-1, self.in_features)
-        y = _Product.apply(rows, self.weight, flow, _quantised_once(input, rows, flow))
+        y = _Product.apply(rows, self.weight, products, _quantised_once(input, rows, products))
         if self.bias is not None:
             y = y + rounded(self.bias, _UNQUANTISED)
         autocast = torch.is_autocast_enabled(device)
@@ -79,14 +79,16 @@ class Fp8Linear(nn.Linear):
 @_uncompiled
 def _mix_in_fp8(packed: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """For transformers 5's experts. A gate and its up projection are quantised apart."""
-    flow, rows = Fp8Flow(arithmetic_on(hidden.device)), packed.down_proj.shape[2]
+    products, rows = Fp8Products(arithmetic_on(hidden.device)), packed.down_proj.shape[2]
     gate_up, down = packed.gate_up_proj.flatten(0, 1).split(rows), packed.down_proj.unbind()
 
     def expert(index: int, x: Tensor) -> Tensor:
-        saved = flow.save(x.detach())
-        gate, up = (_Product.apply(x, w, flow, saved) for w in gate_up[2 * index : 2 * index + 2])
+        saved = products.save(x.detach())
+        gate, up = (
+            _Product.apply(x, w, products, saved) for w in gate_up[2 * index : 2 * index + 2]
+        )
         inner = (packed.act_fn(gate) * up).to(x.dtype)
-        result: Tensor = _Product.apply(inner, down[index], flow, flow.save(inner.detach()))
+        result: Tensor = _Product.apply(inner, down[index], products, products.save(inner.detach()))
         return result
 
     return weighted_sum(results_in_turn(expert, hidden, top_k_index), top_k_weights).to(
@@ -96,33 +98,35 @@ def _mix_in_fp8(packed: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, flow: Fp8Flow, saved: Saved) -> Tensor:
-        context.flow = flow
+    def forward(
+        context: Any, x: Tensor, weight: Tensor, products: Fp8Products, saved: Saved
+    ) -> Tensor:
+        context.products = products
         context.save_for_backward(weight, *(saved if context.needs_input_grad[1] else ()))
-        return flow.result(saved, weight)
+        return products.result(saved, weight)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, *saved), flow, needs = (
+        (weight, *saved), products, needs = (
             context.saved_tensors,
-            context.flow,
+            context.products,
             context.needs_input_grad,
         )
-        dx = flow.input_gradient(dy, weight) if needs[0] else None
-        return dx, flow.weight_gradient(dy, saved) if needs[1] else None, None, None
+        dx = products.input_gradient(dy, weight) if needs[0] else None
+        return dx, products.weight_gradient(dy, saved) if needs[1] else None, None, None
 
 
 # Queries, keys and values have one input, and three copies of it would outweigh one in bf16.
 _quantised_inputs = WeakTensorKeyDictionary()
 
 
-def _quantised_once(x: Tensor, rows: Tensor, flow: Fp8Flow) -> Saved:
+def _quantised_once(x: Tensor, rows: Tensor, products: Fp8Products) -> Saved:
     if x.grad_fn is None:  # only an activation is sure to be short-lived, and to count its edits
-        return flow.save(rows.detach())
+        return products.save(rows.detach())
     version, saved = _quantised_inputs.get(x, (None, ()))
     if version != x._version:
-        saved = flow.save(rows.detach())
+        saved = products.save(rows.detach())
         _quantised_inputs[x] = x._version, saved
     return tuple(saved)
 

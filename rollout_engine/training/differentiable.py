@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
-from rollout_engine.kernels.layout import Layout
+from rollout_engine.cache.layout import AttentionMetadata
+from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.fp8 import Operand, Quantised, plain
 from rollout_engine.kernels.protocol import (
     CacheShape,
     HeadNorm,
@@ -31,9 +32,9 @@ from rollout_engine.kernels.reference import (
 )
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import Sums, SumTree, weighted_sum
-from rollout_engine.training.flows import Flow, Fp8Flow, PlainFlow
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
-from rollout_engine.training.operations import AddNorm, Defined, Linear, Stack
+from rollout_engine.training.linear_products import Fp8Products, LinearProducts, PlainProducts
+from rollout_engine.training.operations import AddNorm, KernelWithReferenceGrad, Linear, Stack
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class _Tracked(Quantised):
 class LiveMatrix:
     """Holds on to the trainer's tensors, by their first rows. They are packed as they are used."""
 
-    shape: tuple[tuple[int, ...], int, torch.dtype, bool, SumTree | None]  # of `new_matrix`
+    spec: MatrixSpec
     weights: dict[int, Tensor] = field(default_factory=dict)
     biases: dict[int, Tensor] = field(default_factory=dict)
 
@@ -72,15 +73,8 @@ class Differentiable(Operations):
         self.backward_dtype = torch.bfloat16 if narrow else torch.float32
         self._packed: dict[object, tuple[Matrix, LiveMatrix]] = {}
 
-    def new_matrix(
-        self,
-        parts: Sequence[int],
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        tree: SumTree | None = None,
-    ) -> LiveMatrix:
-        return LiveMatrix((tuple(parts), inputs, dtype, gated, tree))
+    def new_matrix(self, spec: MatrixSpec) -> LiveMatrix:
+        return LiveMatrix(spec)
 
     def wait(self) -> None:
         """Nothing has been copied."""
@@ -95,7 +89,7 @@ class Differentiable(Operations):
         """A lookup has no arithmetic, so torch's has the engine's bits."""
         assert isinstance(table, LiveMatrix)
         rows = functional.embedding(tokens, table.weights[0], self._padding_id)
-        return rounded(rows, table.shape[2]).float()
+        return rounded(rows, table.spec.weight_format.dtype).float()
 
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         return plain(self._multiply(self.kernels.linear, x, matrix))
@@ -105,7 +99,9 @@ class Differentiable(Operations):
 
     def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
         kernel = partial(self.kernels.route, normalise=normalise, chosen=chosen)
-        weights: Tensor = Defined.apply(kernel, partial(expert_weights, chosen, normalise), scores)
+        weights: Tensor = KernelWithReferenceGrad.apply(
+            kernel, partial(expert_weights, chosen, normalise), scores
+        )
         return weights
 
     def mix(
@@ -120,7 +116,7 @@ class Differentiable(Operations):
         tree = tree or SumTree(len(down))
         results = results_in_turn(partial(expert_result, self, gate_up, down), x, chosen)
         add_up = partial(self.kernels.add_expert_results, chosen=chosen, tree=tree)
-        y: Tensor = Defined.apply(add_up, weighted_sum, results, weights)
+        y: Tensor = KernelWithReferenceGrad.apply(add_up, weighted_sum, results, weights)
         # An exact zero puts idle experts in the graph: every rank must reduce the same gradients.
         idle = set(range(len(down))) - set(chosen.unique().tolist())
         matrices = (cast(LiveMatrix, half[e]) for e in sorted(idle) for half in (gate_up, down))
@@ -147,23 +143,27 @@ class Differentiable(Operations):
 
     def _multiply(self, kernel: Callable[..., Operand], x: Operand, matrix: Matrix) -> Operand:
         assert isinstance(matrix, LiveMatrix)
-        parts, _, dtype, gated, _ = matrix.shape
-        flow: Flow = PlainFlow(dtype, self.backward_dtype)
-        if dtype == FP8:
-            flow = Fp8Flow(arithmetic_on(self.device))
+        parts, weight_format, gated = (
+            matrix.spec.parts,
+            matrix.spec.weight_format,
+            matrix.spec.gated,
+        )
+        products: LinearProducts = PlainProducts(weight_format.dtype, self.backward_dtype)
+        if weight_format.quantised:
+            products = Fp8Products(arithmetic_on(self.device))
         node = x.stand_in if isinstance(x, _Tracked) else plain(x)
         values = x if isinstance(x, _Tracked) else node.detach().to(self.kernels.operand_dtype)
         call = _Call(lambda: kernel(values, self._pack(matrix)))
-        stack = Stack(flow, parts, gated)
+        stack = Stack(products, parts, gated)
         learns = any(weight.requires_grad for weight in matrix.weights.values())
-        saved = flow.save(values) if torch.is_grad_enabled() and (learns or gated) else ()
+        saved = products.save(values) if torch.is_grad_enabled() and (learns or gated) else ()
         return call.tracked(Linear.apply(call, stack, saved, node, *matrix.parameters))
 
     def _pack(self, live: LiveMatrix) -> Matrix:
         """Matrices of one shape take turns in one buffer, so the model is never copied whole."""
-        key = (live.shape, bool(live.biases))
-        matrix, holder = self._packed.get(key) or (self.kernels.new_matrix(*live.shape), None)
-        if holder is not live:
+        key = (live.spec, bool(live.biases))
+        matrix, packed_for = self._packed.get(key) or (self.kernels.new_matrix(live.spec), None)
+        if packed_for is not live:
             for first_row, weight in live.weights.items():
                 matrix.write_rows(first_row, weight.detach())
             for first_row, bias in live.biases.items():
@@ -176,7 +176,7 @@ class DifferentiableCache:
     """For one pass over whole sequences, laid end to end. All layers share one layer's pages."""
 
     def __init__(
-        self, kernels: Differentiable, shape: CacheShape, rotary: Tensor, layout: Layout
+        self, kernels: Differentiable, shape: CacheShape, rotary: Tensor, layout: AttentionMetadata
     ) -> None:
         self._cache = kernels.kernels.new_cache(replace(shape, layers=1), len(layout.pages), rotary)
         self._cache.plan(layout)
@@ -194,7 +194,7 @@ class DifferentiableCache:
         call = _Call(lambda *_: self._cache.attention(0, qkv, window, norm))
         definition = partial(self._definition, window, norm.eps if norm else 0.0)
         weights = (norm.query, norm.key) if norm else ()
-        return call.tracked(Defined.apply(call, definition, qkv, *weights))
+        return call.tracked(KernelWithReferenceGrad.apply(call, definition, qkv, *weights))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rollout_engine.kernels import fp8
 from rollout_engine.kernels.cpu import fp8 as native
 from rollout_engine.kernels.cpu.kernels import native_device
 from rollout_engine.kernels.fp8 import Quantised, Tiling
-from rollout_engine.runner.backends import has_gpu, needing_the_cuda_extra
+from rollout_engine.worker.backends import has_gpu, needing_the_cuda_extra
 
 if TYPE_CHECKING:
     from rollout_engine.kernels.cuda.target import Target
@@ -63,7 +63,7 @@ def arithmetic_on(device: torch.device) -> Arithmetic:
         return HostArithmetic(torch.get_num_threads())
     if device.type == "cuda" and has_gpu() and torch.cuda.get_device_capability(device) >= (8, 9):
         with needing_the_cuda_extra():
-            from rollout_engine.runner.cuda_backend import open_target
+            from rollout_engine.worker.cuda_backend import open_target
 
             return TritonArithmetic(open_target(device))
     return Arithmetic()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rollout_engine.training.log_ratios import log_ratios
+from rollout_engine.training.importance import log_ratios
 
 
 @dataclass(frozen=True)

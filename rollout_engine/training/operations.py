@@ -12,7 +12,7 @@ from torch.autograd.functional import vjp
 from torch.nn import functional
 
 from rollout_engine.kernels.reference import rms_norm
-from rollout_engine.training.flows import Flow, Saved
+from rollout_engine.training.linear_products import LinearProducts, Saved
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -27,7 +27,7 @@ def _in_full_precision(backward: Callable[..., Gradients]) -> Any:
     return once_differentiable(without_autocast)
 
 
-class Defined(torch.autograd.Function):
+class KernelWithReferenceGrad(torch.autograd.Function):
     """`kernel(*inputs)`, whose derivative is that of `definition` at the same inputs."""
 
     @staticmethod
@@ -77,7 +77,7 @@ class AddNorm(torch.autograd.Function):
 class Stack:
     """Linear modules with one input, which a kernel multiplies at once."""
 
-    flow: Flow
+    products: LinearProducts
     parts: Sequence[int]
     gated: bool
 
@@ -102,18 +102,22 @@ class Linear(torch.autograd.Function):
     @_in_full_precision
     def backward(context: Any, dy: Tensor) -> Gradients:
         stack, tensors, count = context.stack, context.saved_tensors, len(context.stack.parts)
-        flow, weights, biases = stack.flow, tensors[:count], tensors[count : context.parameters]
+        products, weights, biases = (
+            stack.products,
+            tensors[:count],
+            tensors[count : context.parameters],
+        )
         x, (needs_dx, *needs_dw) = tensors[context.parameters :], context.needs_input_grad[3:]
         if stack.gated:  # the kernel keeps its two halves in registers
-            halves = [flow.result(x, weight) for weight in weights]
+            halves = [products.result(x, weight) for weight in weights]
             for half, bias in zip(halves, biases, strict=False):
                 half += bias
             dys = vjp(lambda gate, up: functional.silu(gate) * up, tuple(halves), dy)[1]
         else:
             dys = dy.split(stack.parts, dim=1)
-        dx = reduce(torch.add, map(flow.input_gradient, dys, weights)) if needs_dx else None
+        dx = reduce(torch.add, map(products.input_gradient, dys, weights)) if needs_dx else None
         dws = (
-            flow.weight_gradient(d, x) if needed else None
+            products.weight_gradient(d, x) if needed else None
             for d, needed in zip(dys, needs_dw, strict=False)
         )
         return None, None, None, dx, *dws, *(d.sum(0) for d in dys[: len(biases)])

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, AttentionMetadata, pages_for
 from rollout_engine.errors import ArgumentError
-from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, Layout, pages_for
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.validation import wrong_type
 
@@ -39,7 +39,7 @@ class Packed:
         rows = scored[follows].nonzero()[:, 0]
         return cls(ids[fed], lengths, rows, ids[scored], scored[:, first:])
 
-    def layout(self) -> Layout:
+    def layout(self) -> AttentionMetadata:
         lengths = np.array(self.lengths)
         pages = np.array([pages_for(length) for length in self.lengths])
         segments = np.zeros(len(lengths), SEGMENT)
@@ -48,7 +48,7 @@ class Packed:
         segments["first_row"] = lengths.cumsum() - lengths
         positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
         slots = positions + np.repeat(segments["first_page"], lengths) * PAGE_SIZE
-        return Layout(positions, slots, np.arange(pages.sum(), dtype=np.int32), segments)
+        return AttentionMetadata(positions, slots, np.arange(pages.sum(), dtype=np.int32), segments)
 
     def unpack(self, values: Tensor) -> Tensor:
         scored = self.scored.to(values.device)

@@ -12,17 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 from rollout_engine.config import EngineConfig, SamplingParams
 from rollout_engine.errors import ArgumentError, NumericalError
-from rollout_engine.kernels.dtypes import dtype_name
+from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.kernels.protocol import Attention, Kernels
-from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples
-from rollout_engine.models.checkpoint import Checkpoint, Weights
 from rollout_engine.models.decoder import Decoder
-from rollout_engine.models.spec import ModelSpec
 from rollout_engine.outputs import GroupTensors
-from rollout_engine.requests.rules import inverse_temperature
-from rollout_engine.runner.backends import choose_backend, open_kernels
+from rollout_engine.requests.sampling_setup import inverse_temperature
+from rollout_engine.sampling.metadata import DRAW, INVALID_TOKEN, Samples, SamplingMetadata
 from rollout_engine.training.differentiable import Differentiable
 from rollout_engine.training.operations import Logprobs
+from rollout_engine.weights.checkpoint import Checkpoint, Weights
+from rollout_engine.worker.backends import choose_backend, open_kernels
 
 _LOGITS_AT_ONCE = 2**26
 
@@ -39,7 +38,7 @@ class Scorer:
     ) -> None:
         self._model = model
         source = Checkpoint.from_model(model, None, live=True)
-        self.spec = ModelSpec.from_config(source.config)
+        self.spec = source.spec
         options |= {"device": str(_device_of(model)), "threads": torch.get_num_threads()}
         self._config = EngineConfig.from_keywords(options)
         if self._config.backend == "reference":
@@ -86,7 +85,7 @@ class Scorer:
         kernels = open_kernels(self._config, self.spec, weights.dtype, len(tokens))
         recorder = Differentiable(kernels, weights.dtype, _padding_id(self._model))
         with torch.autocast(kernels.device.type, enabled=False):
-            decoder = Decoder(self.spec, recorder, weights.dtype, weights.blueprint(self.spec).tied)
+            decoder = Decoder(self.spec, recorder, weights.dtype, weights.model_config.tied)
             weights.load(decoder.parameters.write)
             routes = decoder.new_routes(len(tokens))
             hidden = decoder.forward(tokens.to(kernels.device), attention(recorder), routes)[rows]
@@ -108,7 +107,8 @@ def _temperature(given: float | None, sampled: GroupTensors | None) -> float:
     if given is None and sampled is not None:
         if sampled.temperature is None:
             raise ArgumentError(
-                "no engine made this batch, so it lacks its temperature and types. Pass them, or "
+                "this batch lacks its temperature and types: its groups differ in temperature, or "
+                "no engine made this batch. Score each temperature on its own, pass them, or "
                 "keep those of the engine's batch with dataclasses.replace(batch, **tensors)"
             )
         given = sampled.temperature
@@ -124,11 +124,15 @@ def _head(
 
 
 def _score(kernels: Kernels, targets: Tensor, scale: float, logits: Tensor) -> Tensor:
-    """As the engine scores: each target is an offer that the sampler cannot refuse."""
+    """As the engine scores: the sampler is forced to take each target."""
     rows, nothing = np.zeros(len(targets), DRAW), np.zeros(0, np.int32)
     rows["inverse_temperature"], rows["top_p"], rows["repetition_penalty"] = scale, 1, 1
-    rows["offered"], rows["offered_token"], rows["bar"] = 1, targets.cpu().numpy(), -np.inf
-    draws = Draws(rows, {}, nothing)
+    rows["try_reuse"], rows["reuse_token"], rows["accept_threshold"] = (
+        1,
+        targets.cpu().numpy(),
+        -np.inf,
+    )
+    draws = SamplingMetadata(rows, {}, nothing)
     samples = Samples.empty(draws)
     kernels.sample(logits.detach(), draws, nothing, samples)
     if (samples.tokens == INVALID_TOKEN).any():

@@ -10,7 +10,7 @@ import pytest
 import torch
 from isolation import require_isolation, start_ray
 from manual import run_samples
-from tiny import TOLERANCE, drain, largest_error, make_model, random_ids, without_versions
+from tiny import TOLERANCE, core_of, drain, largest_error, make_model, random_ids, without_versions
 
 from rollout_engine import (
     ArgumentError,
@@ -52,7 +52,7 @@ def pool(shared_pool, model, monkeypatch):
 
 
 def steps_of_each(pool):
-    return [a.stats.forward_steps for a in pool._state.loop.scheduler._accounts.values()]
+    return [a.stats.forward_steps for a in core_of(pool).scheduler._loads.values()]
 
 
 @pytest.mark.parametrize(
@@ -82,10 +82,10 @@ def test_replicas_widen_together_or_not_at_all(ray, staged, monkeypatch):
         return list(map(without_versions, engine.generate_groups(PROMPTS, **SAMPLING)))
 
     with ReplicaPool.from_model(old, replicas=2, **OPTIONS) as pool:
-        growth, enough_for_one = pool._state.holder.growth, 3 * old.num_parameters()
+        growth, enough_for_one = core_of(pool).model.executor.growth, 3 * old.num_parameters()
         with monkeypatch.context() as patch, pytest.raises(EngineStateError, match="more memory"):
             patch.setattr(
-                pool._state.holder,
+                core_of(pool).model.executor,
                 "growth",
                 lambda dtype: [replace(g, available_bytes=enough_for_one) for g in growth(dtype)],
             )
@@ -152,8 +152,8 @@ def test_replicas_draft_from_the_pools_history(pool):
 
 @pytest.mark.parametrize("staged", [True, False])
 def test_an_update_travels_in_buckets(pool, engine, trained, monkeypatch, staged):
-    calls, call_all = [], pool._fleet.all
-    monkeypatch.setattr(pool._fleet, "all", lambda *a: calls.append(a[0]) or call_all(*a))
+    calls, call_all = [], pool._executor.all
+    monkeypatch.setattr(pool._executor, "all", lambda *a: calls.append(a[0]) or call_all(*a))
     pool.update_weights(trained.named_parameters(), staged=staged)
     assert calls == ["tell_worker", "receive_bucket"]  # for 21 tensors
 
@@ -239,13 +239,13 @@ def test_a_killed_replicas_work_goes_on_elsewhere(ray, pool, tiny_folder, engine
             kill(victims.pop())
 
     with ReplicaPool.from_pretrained(tiny_folder, replicas=2, **OPTIONS) as mortal:
-        victims = mortal._fleet.members[:1]
+        victims = mortal._executor.members[:1]
         with pytest.warns(RuntimeWarning, match="1 of 2 go on"):
             groups = mortal.generate_groups(PROMPTS, progress=kill_one_in_mid_run, **SAMPLING)
         assert groups == engine.generate_groups(PROMPTS, **SAMPLING) and mortal.replicas == 1
         assert mortal.update_weights(trained) == engine.update_weights(trained)
         assert mortal.generate_group("a", n=2, seed=8) == engine.generate_group("a", n=2, seed=8)
-        kill(mortal._fleet.members[1])
+        kill(mortal._executor.members[1])
         with pytest.warns(RuntimeWarning), pytest.raises(EngineStateError, match="every replica"):
             mortal.generate_group("a")
 
@@ -264,7 +264,7 @@ def test_the_samples_in_the_docs_run(ray):
 
 
 def test_replicas_share_the_cpus_that_others_leave(ray, shared_pool, model, monkeypatch):
-    monkeypatch.setattr("rollout_engine.distributed.fleet._PLACEMENT_SECONDS", 60)
+    monkeypatch.setattr("rollout_engine.distributed.ray_executor._PLACEMENT_SECONDS", 60)
     for replicas in (2, 1):  # the second takes what the first has just given back
         with ReplicaPool.from_model(model, replicas=replicas):
             assert "CPU" not in ray.available_resources()
@@ -284,11 +284,11 @@ def test_without_a_cluster_it_starts_one(ray, model, engine):
 
 def test_replicas_on_different_kinds_of_processor_are_refused(ray, model, monkeypatch, tmp_path):
     from rollout_engine import _native
-    from rollout_engine.distributed import fleet
+    from rollout_engine.distributed import ray_executor
 
     first, *_, last = _native.instruction_sets()
 
-    class OnMixedNodes(fleet.Replica):
+    class OnMixedNodes(ray_executor.Replica):
         def open(self, *arguments):
             try:
                 (tmp_path / "taken").mkdir()
@@ -297,6 +297,6 @@ def test_replicas_on_different_kinds_of_processor_are_refused(ray, model, monkey
                 os.environ["ROLLOUT_ENGINE_ISA"] = last
             return super().open(*arguments)
 
-    monkeypatch.setattr(fleet, "Replica", OnMixedNodes)
+    monkeypatch.setattr(ray_executor, "Replica", OnMixedNodes)
     with pytest.raises(ArgumentError, match=f"kinds of processor .*{last}.*ROLLOUT_ENGINE_ISA"):
         ReplicaPool.from_model(model, replicas=2, **OPTIONS).close()

@@ -17,11 +17,11 @@ constexpr int kBlockPages = 4;  // pages whose values and weights stay in L1 tog
 
 // A row of 16 from each of `Runs` runs: of keys in several pages, or of values' dimensions.
 template <ElementType Type, int Runs>
-using PageRows = Abreast<PlainRow<Type, kPageVectors>, Runs>;
+using PageRows = MultiPanelReader<PlainRow<Type, kPageVectors>, Runs>;
 
 // Keeps up with a reader of several runs.
 template <int Runs>
-struct Hastened {
+struct RepeatedLookahead {
   Lookahead lookahead;
 
   ROLLOUT_INLINE void advance() {
@@ -39,14 +39,14 @@ struct KeyRange {
 struct PageRead {
   const char* keys;
   float* scores;  // [query][kPageSize]
-  int visit;
+  int segment;
   int first_key;
   int key_count;  // later slots may hold anything, so their values are never read
 };
 
 template <int Rows, ElementType Type, int Pages>
 __attribute__((noinline)) void score_tile(const float* queries, int dim, const PageRead* reads,
-                                          int score_offset, LookaheadAbreast<Pages>& lookahead) {
+                                          int score_offset, MultiPanelLookahead<Pages>& lookahead) {
   Tile<Rows, PageRows<Type, Pages>> tile;
   tile.clear();
   tile.accumulate(queries, dim, reads[0].keys, dim, lookahead,
@@ -66,7 +66,7 @@ __attribute__((noinline)) void weigh_tile(const PageRead* reads, int count, int 
   Tile<Rows, Reader> tile;
   tile.for_each([&](Floats& sum, int r, int v) { sum = load(outputs + r * stride + v * kLanes); });
   for (int i = 0; i < count; ++i) {
-    Hastened<Runs> ahead{lookaheads[i]};
+    RepeatedLookahead<Runs> ahead{lookaheads[i]};
     tile.accumulate(reads[i].scores + score_offset, kPageSize, reads[i].keys + value_offset,
                     reads[i].key_count, ahead, {{}, kPageSize * Reader::kBytes});
     lookaheads[i] = ahead.lookahead;
@@ -85,10 +85,10 @@ class TileAttention {
         padded_dim_(round_up(dim_, kPageSize)),
         scratch_(scratch) {
     int64_t pages = 0, scores = 0;
-    for (int v = 0; v < tile.visit_count; ++v) {
-      const int64_t count = ceil_div(tile.visits[v].length, kPageSize);
+    for (int v = 0; v < tile.segment_count; ++v) {
+      const int64_t count = ceil_div(tile.segments[v].length, kPageSize);
       pages += count;
-      scores += count * kPageSize * tile.visits[v].rows * group_;
+      scores += count * kPageSize * tile.segments[v].rows * group_;
     }
     const int queries = tile.rows * group_;
     queries_ = take<float>(queries * dim_);
@@ -109,12 +109,13 @@ class TileAttention {
 
     for (int q = 0; q < queries; ++q) peaks_[q] = splat(-kInfinity);
     for (int i = 0, count; i < read_count_; i += count) {
-      const Visit& visit = tile_.visits[reads_[i].visit];
-      if (i == 0 || reads_[i].visit != reads_[i - 1].visit) prepare_queries(visit, kv_head, qkv);
-      count = pages_of_visit(i, kMostRuns);
-      with_constant<kMostRuns>(count,
-                               [&](auto pages) { score_pages<decltype(pages)::value>(visit, i); });
-      for (int page = i; page < i + count; ++page) mask_and_find_peaks(visit, reads_[page]);
+      const TileSegment& segment = tile_.segments[reads_[i].segment];
+      if (i == 0 || reads_[i].segment != reads_[i - 1].segment)
+        prepare_queries(segment, kv_head, qkv);
+      count = pages_of_segment(i, kMostRuns);
+      with_constant<kMostRuns>(
+          count, [&](auto pages) { score_pages<decltype(pages)::value>(segment, i); });
+      for (int page = i; page < i + count; ++page) mask_and_find_peaks(segment, reads_[page]);
     }
 
     for (int q = 0; q < queries; ++q) {
@@ -123,8 +124,8 @@ class TileAttention {
     }
     memset(outputs_, 0, sizeof(float) * queries * padded_dim_);
     for (int i = 0, count; i < read_count_; i += count) {
-      count = pages_of_visit(i, kBlockPages);
-      weigh_block(tile_.visits[reads_[i].visit], i, count);
+      count = pages_of_segment(i, kBlockPages);
+      weigh_block(tile_.segments[reads_[i].segment], i, count);
     }
 
     for (int q = 0; q < queries; ++q) {
@@ -143,41 +144,43 @@ class TileAttention {
     return taken;
   }
 
-  int query_position(const Visit& visit, int row) const {
-    return positions_[visit.first_row + row] - (visit.shifts ? visit.shifts[row] : 0);
+  int query_position(const TileSegment& segment, int row) const {
+    return positions_[segment.first_row + row] - (segment.shifts ? segment.shifts[row] : 0);
   }
 
-  KeyRange visible_keys(const Visit& visit, int row) const {
-    const int end = query_position(visit, row) - visit.first_position + 1;
-    return {layer_.window ? max(0, end - layer_.window) : 0, min(end, visit.length)};
+  KeyRange visible_keys(const TileSegment& segment, int row) const {
+    const int end = query_position(segment, row) - segment.first_position + 1;
+    return {layer_.window ? max(0, end - layer_.window) : 0, min(end, segment.length)};
   }
 
-  int first_query(const Visit& visit) const { return (visit.first_row - tile_.first_row) * group_; }
+  int first_query(const TileSegment& segment) const {
+    return (segment.first_row - tile_.first_row) * group_;
+  }
 
   // Lists the pages in which some row sees a key, in the order of the segments.
   void list_pages(int kv_head) {
     float* scores = scores_;
-    for (int v = 0; v < tile_.visit_count; ++v) {
-      const Visit& visit = tile_.visits[v];
-      KeyRange any{visit.length, 0};
-      for (int row = 0; row < visit.rows; ++row) {
-        const KeyRange keys = visible_keys(visit, row);
+    for (int v = 0; v < tile_.segment_count; ++v) {
+      const TileSegment& segment = tile_.segments[v];
+      KeyRange any{segment.length, 0};
+      for (int row = 0; row < segment.rows; ++row) {
+        const KeyRange keys = visible_keys(segment, row);
         any = {min(any.begin, keys.begin), max(any.end, keys.end)};
       }
       if (any.begin >= any.end) continue;
       for (int key = any.begin / kPageSize * kPageSize; key < any.end; key += kPageSize) {
-        reads_[read_count_++] = {keys_of(layer_, visit.pages[key / kPageSize], kv_head), scores, v,
-                                 key, min(kPageSize, any.end - key)};
-        scores += visit.rows * group_ * kPageSize;
+        reads_[read_count_++] = {keys_of(layer_, segment.pages[key / kPageSize], kv_head), scores,
+                                 v, key, min(kPageSize, any.end - key)};
+        scores += segment.rows * group_ * kPageSize;
       }
     }
   }
 
   // From `first` on, and up to `most`.
-  int pages_of_visit(int first, int most) const {
+  int pages_of_segment(int first, int most) const {
     int count = 1;
     while (count < min(most, read_count_ - first) &&
-           reads_[first + count].visit == reads_[first].visit)
+           reads_[first + count].segment == reads_[first].segment)
       ++count;
     return count;
   }
@@ -188,15 +191,15 @@ class TileAttention {
     return reads_[min(index - read_count_, read_count_ - 1)].keys + values_offset(layer_);
   }
 
-  void prepare_queries(const Visit& visit, int kv_head, const float* qkv) {
+  void prepare_queries(const TileSegment& segment, int kv_head, const float* qkv) {
     const int64_t stride = (layer_.heads + 2 * layer_.kv_heads) * dim_;
     const float scale = 1 / sqrtf(dim_);
-    for (int row = 0; row < visit.rows; ++row) {
-      visible_[row] = visible_keys(visit, row);
-      const float* heads = qkv + (visit.first_row + row) * stride + kv_head * group_ * dim_;
+    for (int row = 0; row < segment.rows; ++row) {
+      visible_[row] = visible_keys(segment, row);
+      const float* heads = qkv + (segment.first_row + row) * stride + kv_head * group_ * dim_;
       for (int h = 0; h < group_; ++h) {
         prepare_head(layer_, heads + h * dim_, layer_.query_norm,
-                     max(0, query_position(visit, row)), scale,
+                     max(0, query_position(segment, row)), scale,
                      queries_ + (row * group_ + h) * dim_);
       }
     }
@@ -215,10 +218,10 @@ class TileAttention {
   }
 
   template <int Pages>
-  void score_pages(const Visit& visit, int index) {
-    const int queries = visit.rows * group_, passes = ceil_div(queries, kQueryRows);
+  void score_pages(const TileSegment& segment, int index) {
+    const int queries = segment.rows * group_, passes = ceil_div(queries, kQueryRows);
     const char* next = upcoming(index + Pages);
-    LookaheadAbreast<Pages> lookahead{{next, passes}, upcoming(index + Pages + 1) - next};
+    MultiPanelLookahead<Pages> lookahead{{next, passes}, upcoming(index + Pages + 1) - next};
     with_type(layer_.type, [&](auto type) {
       for_each_tile<kQueryRows>(queries, [&](auto height, int first) {
         score_tile<decltype(height)::value, decltype(type)::value>(
@@ -227,11 +230,11 @@ class TileAttention {
     });
   }
 
-  void mask_and_find_peaks(const Visit& visit, const PageRead& read) {
-    apply_scales(read, visit.rows * group_, false);
+  void mask_and_find_peaks(const TileSegment& segment, const PageRead& read) {
+    apply_scales(read, segment.rows * group_, false);
     float* scores = read.scores;
-    Floats* peak = peaks_ + first_query(visit);
-    for (int row = 0, group = group_; row < visit.rows; ++row) {
+    Floats* peak = peaks_ + first_query(segment);
+    for (int row = 0, group = group_; row < segment.rows; ++row) {
       const int begin = visible_[row].begin - read.first_key;
       const int end = visible_[row].end - read.first_key;
       const bool masked = begin > 0 || end < kPageSize;
@@ -251,9 +254,9 @@ class TileAttention {
     }
   }
 
-  void weigh_block(const Visit& visit, int index, int count) {
+  void weigh_block(const TileSegment& segment, int index, int count) {
     const PageRead* reads = reads_ + index;
-    const int queries = visit.rows * group_, first = first_query(visit);
+    const int queries = segment.rows * group_, first = first_query(segment);
     for (int q = 0; q < queries; ++q) {
       const Floats peak = peaks_[first + q];
       Floats total = totals_[first + q];
@@ -297,8 +300,8 @@ class TileAttention {
 
   char* scratch_;
   size_t used_ = 0;
-  float* queries_;     // [query of the current visit][dim]
-  KeyRange* visible_;  // [row of the current visit]
+  float* queries_;     // [query of the current segment][dim]
+  KeyRange* visible_;  // [row of the current segment]
   float* outputs_;     // [query][padded dim]
   Floats* peaks_;      // [query]
   Floats* totals_;     // [query]

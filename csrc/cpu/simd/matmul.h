@@ -39,8 +39,8 @@ void multiply_panels(const Panels& weights, int panel, const float* x, int rows,
   constexpr int kLatencyBytes = 3072;  // all the lead that a single pass needs
   const int passes = ceil_div(rows, kMatmulRows / Runs), inputs = weights.inputs;
   const int64_t lead = passes == 1 ? kLatencyBytes : Runs * weights.panel_bytes;
-  LookaheadAbreast<Runs> lookahead{{data + lead, passes}, weights.panel_bytes};
-  const Abreast<Reader, Runs> reader{{}, weights.panel_bytes};
+  MultiPanelLookahead<Runs> lookahead{{data + lead, passes}, weights.panel_bytes};
+  const MultiPanelReader<Reader, Runs> reader{{}, weights.panel_bytes};
   for_each_tile<kMatmulRows / Runs>(rows, [&](auto height, int64_t first) {
     constexpr int kRows = decltype(height)::value;
     Floats sums[Runs * 2 * kRows];

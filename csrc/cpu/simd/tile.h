@@ -48,7 +48,7 @@ struct PanelRow<ElementType::kBFloat16> : Fused {
 
 // A row from each of `Runs` operands, side by side, so that a broadcast serves more products.
 template <class Row, int Runs>
-struct Abreast : Fused {
+struct MultiPanelReader : Fused {
   static constexpr int kVectors = Runs * Row::kVectors, kBytes = Row::kBytes;
   ptrdiff_t apart;
 
@@ -76,9 +76,9 @@ struct Lookahead {
   }
 };
 
-// The same for `Abreast`.
+// The same for `MultiPanelReader`.
 template <int Runs>
-struct LookaheadAbreast {
+struct MultiPanelLookahead {
   Lookahead first;
   ptrdiff_t apart;
 

@@ -1,12 +1,19 @@
-"""The few names that OpenRLHF imports from vLLM. They take the place of an installed one's too."""
+"""The few names that OpenRLHF imports from vLLM.
 
+If vLLM is installed, only OpenRLHF's own imports get them, so a reward function can still use it.
+"""
+
+import builtins
 import sys
 import uuid
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType
 from typing import Any
 
 _PATIENCE = timedelta(minutes=30)
@@ -58,7 +65,31 @@ class PyNcclCommunicator:
 
 
 def install() -> None:
-    modules: dict[str, dict[str, Any]] = {
+    """Twice is harmless."""
+    if getattr(sys.modules.get("vllm"), "SamplingParams", None) is SamplingParams:
+        return
+    if "vllm" not in sys.modules and find_spec("vllm") is None:
+        sys.modules.update(_modules())
+    elif getattr(builtins.__import__, "func", None) is not _import:
+        builtins.__import__ = partial(_import, builtins.__import__, _modules())
+
+
+def _import(
+    original: Callable[..., ModuleType],
+    ours: dict[str, ModuleType],
+    name: str,
+    globals: Mapping[str, Any] | None = None,
+    locals: Mapping[str, Any] | None = None,
+    fromlist: Iterable[str] | None = (),
+    level: int = 0,
+) -> ModuleType:
+    if name in ours and not level and (globals or {}).get("__name__", "").startswith("openrlhf."):
+        return ours[name if fromlist else "vllm"]
+    return original(name, globals, locals, fromlist, level)
+
+
+def _modules() -> dict[str, ModuleType]:
+    members: dict[str, dict[str, Any]] = {
         # Below 0.16, OpenRLHF changes a setting of NCCL for vLLM's sake.
         "vllm": {"__version__": "0.16.0", "SamplingParams": SamplingParams},
         "vllm.inputs": {"TokensPrompt": dict},
@@ -68,6 +99,7 @@ def install() -> None:
         "vllm.distributed.device_communicators": {},
         "vllm.distributed.device_communicators.pynccl": {"PyNcclCommunicator": PyNcclCommunicator},
     }
-    for name, members in modules.items():
-        sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
-        vars(sys.modules[name]).update(members)
+    modules = {name: module_from_spec(ModuleSpec(name, None, is_package=True)) for name in members}
+    for name, module in modules.items():
+        vars(module).update(members[name])
+    return modules

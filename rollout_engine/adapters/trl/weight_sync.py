@@ -16,8 +16,8 @@ from trl.extras.profiling import profiling_context
 from rollout_engine import EngineConfig, EngineStateError, RolloutEngine
 from rollout_engine.adapters.settings import refuse
 from rollout_engine.adapters.trl.fingerprint import fingerprint
-from rollout_engine.models.checkpoint import Checkpoint
-from rollout_engine.models.pretrained import open_pretrained
+from rollout_engine.weights.checkpoint import Checkpoint
+from rollout_engine.weights.pretrained import open_pretrained
 
 
 class WeightSync(TrainerCallback):

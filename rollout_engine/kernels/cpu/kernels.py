@@ -13,13 +13,14 @@ from torch import Tensor
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine import _native
+from rollout_engine.arrays import Ints, ceil_div
+from rollout_engine.cache.layout import AttentionMetadata
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.arena import Arena
 from rollout_engine.kernels.cpu.fp8 import quantise
 from rollout_engine.kernels.cpu.launcher import Launcher
-from rollout_engine.kernels.dtypes import dtype_name
-from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
-from rollout_engine.kernels.layout import Ints, Layout, ceil_div
+from rollout_engine.kernels.formats import MatrixSpec, dtype_name
+from rollout_engine.kernels.fp8 import Operand, WeightScales, plain
 from rollout_engine.kernels.masks import fill_masks
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
@@ -31,12 +32,12 @@ from rollout_engine.kernels.protocol import (
     RowFunction,
     TorchFunction,
 )
-from rollout_engine.kernels.sampling import Draws, Samples, TokenHistory
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed
+from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens
 
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
 _COPIED_ROWS = 1024
-_NO_HISTORY = TokenHistory.of(np.zeros(0, np.int32))
+_NO_HISTORY = SeenTokens.of(np.zeros(0, np.int32))
 _NO_MASK_BITS = np.zeros((0, 0), np.uint32)
 
 
@@ -91,7 +92,7 @@ class CpuCache:
         self._width = shape.heads * shape.head_dim
         self._launcher = launcher
 
-    def plan(self, layout: Layout) -> None:
+    def plan(self, layout: AttentionMetadata) -> None:
         self._native.plan(
             layout.positions, layout.slots, layout.pages, layout.segments, layout.shifts
         )
@@ -119,20 +120,14 @@ class CpuKernels(HostKernels):
         self._arenas: dict[Memory, Arena] = {"weights": Arena(), "cache": Arena()}
         self._launcher = Launcher(self._device, self._arenas["cache"])
 
-    def new_matrix(
-        self,
-        parts: Sequence[int],
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        tree: SumTree | None = None,
-    ) -> CpuMatrix:
+    def new_matrix(self, spec: MatrixSpec) -> CpuMatrix:
+        parts, inputs, dtype, gated = spec.parts, spec.inputs, spec.weight_format.dtype, spec.gated
         outputs = sum(parts) // (2 if gated else 1)
         native = _native.Matrix(self._device, outputs, inputs, _native_type(dtype), gated)
         storage = self._arenas["weights"].zeros((native.storage_bytes,), np.uint8)
         native.bind(storage)
         scales = None
-        if dtype == FP8:
+        if spec.weight_format.quantised:
             scales = WeightScales(parts, inputs, self.device, partial(quantise, self._device))
             native.bind_scales(scales.table.numpy(), scales.rows.numpy())
         return CpuMatrix(native, outputs, inputs, dtype, scales, storage)
@@ -206,17 +201,21 @@ class CpuKernels(HostKernels):
         return self._launcher.capture(function, example)
 
     def sample(
-        self, logits: Tensor | NDArray[np.float32], draws: Draws, always_banned: Ints, out: Samples
+        self,
+        logits: Tensor | NDArray[np.float32],
+        draws: SamplingMetadata,
+        always_banned: Ints,
+        out: Samples,
     ) -> None:
         bits = _NO_MASK_BITS
         if out.masks is not None:
             bits = np.zeros((len(logits), ceil_div(logits.shape[1], 32)), np.uint32)
-        history_rows = draws.rows["history_row"].tolist() if draws.histories else []
+        seen_rows = draws.rows["seen_row"].tolist() if draws.seen_tokens else []
         _native.sample(
             self._device,
             np.asarray(logits),
             draws.rows,
-            [draws.histories.get(row, _NO_HISTORY) for row in history_rows],
+            [draws.seen_tokens.get(row, _NO_HISTORY) for row in seen_rows],
             draws.banned,
             always_banned,
             out.tokens,

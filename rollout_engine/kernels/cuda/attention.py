@@ -17,7 +17,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout_engine.kernels import fp8, layout
+from rollout_engine.arrays import ceil_div
+from rollout_engine.cache import layout
+from rollout_engine.kernels import fp8
 from rollout_engine.kernels.cuda import attention_plan
 from rollout_engine.kernels.cuda.attention_plan import ROW, TILE, TileCounts, TileSizes
 from rollout_engine.kernels.cuda.fp8 import pointers, quantise_results, store_quantised
@@ -36,12 +38,12 @@ from rollout_engine.kernels.cuda.language import (
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.rope import Queries, scales_in
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.protocol import CacheShape
 
 NARROW_QUERIES, WIDE_QUERIES = 64, 128  # a tile's rows, times the query heads that share a key head
 MAX_GROUP = NARROW_QUERIES  # query heads for each key head
 
+MOST_KEYS_IN_A_BLOCK = 64  # a block is loaded whole, even if a window hides its first keys
 _QUERIES_OF_A_WARP = 16
 _MOST_COLUMNS = 128  # of the values in one program, whose registers hold two sets of them
 _NARROW_PROGRAMS = 2  # that fit on a multiprocessor
@@ -58,7 +60,7 @@ COUNT_WORDS, TILE_WORDS = tl.constexpr(len(TileCounts._fields)), words(TILE)
 FIRST_ROW, ROWS, ORIGIN = word(TILE, "first_row"), word(TILE, "rows"), word(TILE, "origin")
 FIRST_KEY, END_KEY = word(TILE, "first_key"), word(TILE, "end_key")
 EARLIEST, LATEST, WHOLE = word(TILE, "earliest"), word(TILE, "latest"), word(TILE, "whole")
-STEM_PAGES, OWN_PAGES = word(TILE, "stem_pages"), word(TILE, "own_pages")
+PREFIX_PAGES, OWN_PAGES = word(TILE, "prefix_pages"), word(TILE, "own_pages")
 OWN_START, SHIFTS, PARTIALS = word(TILE, "own_start"), word(TILE, "shifts"), word(TILE, "partials")
 
 
@@ -72,6 +74,7 @@ class Partials:
 class DevicePlan:
     rows: Tensor
     work: Tensor
+    page_table: Tensor
     tiles: TileCounts | None  # None in a graph, whose replays find the counts in `work`
 
 
@@ -93,7 +96,7 @@ def _keys_in_a_block(target: Target, dtype: torch.dtype, width: int) -> int:
     """The bits depend on it, so it follows only from the GPU, the cache's type and the head."""
     if dtype == torch.float32:
         return 16
-    keys = 64 if _has_wgmma(target, dtype) else 32
+    keys = MOST_KEYS_IN_A_BLOCK if _has_wgmma(target, dtype) else 32
     return keys if width <= _MOST_COLUMNS else keys // 2
 
 
@@ -154,7 +157,7 @@ def attend(
         target.launch(
             _attend,
             (programs,),
-            *(*queries, scratch, plan.rows, plan.work, rotary, pages),
+            *(*queries, scratch, plan.rows, plan.work, plan.page_table, rotary, pages),
             *(partials.values, partials.scales),
             *pointers(y),
             min(window or _NO_WINDOW, _NO_WINDOW),
@@ -235,16 +238,16 @@ def _pages_from(
     start: Scalar,
     end_key: Scalar,
     own_start: Scalar,
-    stem_pages: Scalar,
+    prefix_pages: Scalar,
     own_pages: Scalar,
-    work: Pointer,
+    page_table: Pointer,
     COUNT: tl.constexpr,
 ) -> tuple[Scalar, ...]:
     pages = ()  # type: tuple[Scalar, ...]
     for index in tl.static_range(COUNT):
         first = start + index * PAGE_SIZE
-        listed = tl.where(first < own_start, stem_pages, own_pages) + first // PAGE_SIZE
-        pages += (tl.load(work + listed, first < end_key),)
+        listed = tl.where(first < own_start, prefix_pages, own_pages) + first // PAGE_SIZE
+        pages += (tl.load(page_table + listed, first < end_key),)
     return pages
 
 
@@ -254,7 +257,7 @@ def _attend_keys(
     position: Block,
     window: Scalar,
     tile: Pointer,
-    work: Pointer,
+    page_table: Pointer,
     keys: Pointer,
     first_column: Scalar,
     SCALE: tl.constexpr,
@@ -271,7 +274,7 @@ def _attend_keys(
     key_column = tl.arange(0, q.shape[1])[None, :]
     value_column = first_column + tl.arange(0, COLUMNS)[None, :]
     own_start = tl.load(tile + OWN_START)
-    stem_pages = tl.load(tile + STEM_PAGES)
+    prefix_pages = tl.load(tile + PREFIX_PAGES)
     own_pages = tl.load(tile + OWN_PAGES) - own_start // PAGE_SIZE
 
     # Blocks that no row sees are skipped. For a row, one that it does not see changes no bit.
@@ -286,7 +289,7 @@ def _attend_keys(
     folded_peak, folded_total, folded_values = no_peak, no_total, no_values
     peak, total, values = no_peak, no_total, no_values
     # Page numbers are read a block ahead by hand. Triton would wait for all loads to get them.
-    lists = (end_key, own_start, stem_pages, own_pages, work)
+    lists = (end_key, own_start, prefix_pages, own_pages, page_table)
     pages = _pages_from(first_key, *lists, KEYS // PAGE_SIZE)
     for start in range(bound(first_key), bound(end_key), KEYS):
         page = tl.full((KEYS,), 0, tl.int32)
@@ -339,6 +342,7 @@ def _attend(
     scratch: Pointer,
     rows: Pointer,
     work: Pointer,
+    page_table: Pointer,
     rotary: Pointer,
     pages: Pointer,
     partial_values: Pointer,
@@ -401,7 +405,7 @@ def _attend(
             position,
             window,
             tile,
-            work,
+            page_table,
             keys,
             first_column,
             SCALE,

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.arrays import Ints, ceil_div
+from rollout_engine.cache.layout import PAGE_SIZE, AttentionMetadata
 from rollout_engine.errors import CheckpointError
 from rollout_engine.kernels.cuda.attention import (
     MAX_GROUP,
@@ -28,7 +30,6 @@ from rollout_engine.kernels.cuda.pages import check_pairs, copy_pages
 from rollout_engine.kernels.cuda.rope import move_keys, store_keys_and_values
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import FP8, Operand, plain, unquantised_dtype
-from rollout_engine.kernels.layout import PAGE_SIZE, Ints, Layout, ceil_div
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 from rollout_engine.kernels.sum_tree import PartialSums
 
@@ -95,11 +96,15 @@ class CudaCache:
             workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=target.device)
             self._library = FlashInferAttention(shape, options.dtype, workspace)
 
-    def prepare(self, layout: Layout, rows: int) -> AttentionPlan:
+    def prepare(self, layout: AttentionMetadata, rows: int) -> AttentionPlan:
         """For a step that is padded to `rows`. Send it to the device, then `bind` it."""
         return plan_attention(layout, rows, self.tile_sizes, len(self._partials.values))
 
-    def library_levels(self, layout: Layout) -> Levels | None:
+    @property
+    def has_library(self) -> bool:
+        return self._library is not None
+
+    def library_levels(self, layout: AttentionMetadata) -> Levels | None:
         """If FlashInfer can serve the step."""
         return Levels.of(layout) if self._library else None
 
@@ -108,10 +113,10 @@ class CudaCache:
         if self._library:
             self._library.start_step()
 
-    def plan(self, layout: Layout) -> None:
+    def plan(self, layout: AttentionMetadata) -> None:
         plan = self.prepare(layout, len(layout.positions))
-        on_device = DevicePlan(self._send(plan.rows), self._send(plan.work), plan.tiles)
-        self.bind(on_device, self.library_levels(layout))
+        rows, work, page_table = map(self._send, (*plan, layout.pages))
+        self.bind(DevicePlan(rows, work, page_table, plan.tiles), self.library_levels(layout))
 
     def attention(
         self, layer: int, qkv: Tensor | PartialSums, window: int | None, norm: HeadNorm | None

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda.language import Pointer, Scalar, narrow, widen
 from rollout_engine.kernels.cuda.matmul_tile import RUN, silu_and_mul
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.layout import ceil_div
 
 _BLOCK = 1024
 

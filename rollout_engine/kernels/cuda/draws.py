@@ -6,18 +6,27 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from rollout_engine.arrays import Ints, Records
 from rollout_engine.kernels.cuda.language import Pointer, Scalar
 from rollout_engine.kernels.cuda.records import word, words
-from rollout_engine.kernels.layout import Ints, Records
-from rollout_engine.kernels.sampling import DRAW, INVALID_TOKEN, Draws, Samples, is_penalised
+from rollout_engine.sampling.metadata import (
+    DRAW,
+    INVALID_TOKEN,
+    Samples,
+    SamplingMetadata,
+    is_penalised,
+)
 
 DRAW_WORDS, KEY, POSITION = words(DRAW), word(DRAW, "key"), word(DRAW, "position")
-INVERSE_TEMPERATURE, BAR = word(DRAW, "inverse_temperature"), word(DRAW, "bar")
-OFFERED, OFFERED_TOKEN = word(DRAW, "offered"), word(DRAW, "offered_token")
+INVERSE_TEMPERATURE, ACCEPT_THRESHOLD = (
+    word(DRAW, "inverse_temperature"),
+    word(DRAW, "accept_threshold"),
+)
+TRY_REUSE, REUSE_TOKEN = word(DRAW, "try_reuse"), word(DRAW, "reuse_token")
 TOP_K, TOP_P, MIN_P = word(DRAW, "top_k"), word(DRAW, "top_p"), word(DRAW, "min_p")
 REPETITION = word(DRAW, "repetition_penalty")
 PRESENCE, FREQUENCY = word(DRAW, "presence_penalty"), word(DRAW, "frequency_penalty")
-PROMPT_LENGTH, HISTORY = word(DRAW, "prompt_length"), word(DRAW, "history_row")
+PROMPT_LENGTH, SEEN = word(DRAW, "prompt_length"), word(DRAW, "seen_row")
 FIRST_BANNED, BANNED_COUNT = word(DRAW, "first_banned"), word(DRAW, "banned_count")
 COUNTED, DISTINCT = word(DRAW, "counted"), word(DRAW, "distinct")
 SAMPLING_MASK = word(DRAW, "sampling_mask")
@@ -33,30 +42,30 @@ BANNED_FROM, BANNED_UNTIL, OTHERS_BANNED, FIRST_OTHER = map(tl.constexpr, range(
 
 @dataclass(frozen=True)
 class PackedDraws:
-    """`history_row` and `first_banned` are indices into `lists`.
+    """`seen_row` and `first_banned` are indices into `lists`.
 
-    A history lies there as its `distinct` tokens, their counts, and then its rest.
+    Seen tokens lie there as the `distinct` tokens, their counts, and then the rest.
     """
 
     rows: Records
-    lists: Ints  # the ids that are always banned, the other bans, and the histories that are read
+    lists: Ints  # the ids that are always banned, the other bans, and the seen tokens
 
     @classmethod
-    def of(cls, draws: Draws, always_banned: Ints) -> "PackedDraws":
+    def of(cls, draws: SamplingMetadata, always_banned: Ints) -> "PackedDraws":
         rows, lists = draws.rows.copy(), [_range_and_others(always_banned), draws.banned]
         rows["first_banned"] += len(lists[0])
         if (reads := is_penalised(rows)).any():
-            needed, index = np.unique(rows["history_row"][reads], return_inverse=True)
+            needed, index = np.unique(rows["seen_row"][reads], return_inverse=True)
             lengths = np.zeros(len(needed), np.int32)
             np.maximum.at(lengths, index, (rows["prompt_length"] + rows["position"])[reads])
             start, fields = sum(map(len, lists)), []
             for row, length in zip(needed.tolist(), lengths.tolist(), strict=True):
-                counted, tokens, counts, rest = draws.histories[row]
+                counted, tokens, counts, rest = draws.seen_tokens[row]
                 lists += tokens, counts, rest[: length - counted]
                 fields.append((start, counted, len(tokens)))
                 start += 2 * len(tokens) + length - counted
             starts, counted_tokens, distinct = np.array(fields)[index].T
-            rows["history_row"][reads] = starts
+            rows["seen_row"][reads] = starts
             rows["counted"][reads], rows["distinct"][reads] = counted_tokens, distinct
         return cls(rows, np.concatenate(lists, dtype=np.int32))
 

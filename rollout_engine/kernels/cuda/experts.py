@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda.fp8 import new_operand, pointers
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
@@ -41,7 +42,6 @@ from rollout_engine.kernels.cuda.partial_sums import (
 )
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import Operand, plain, unquantised_dtype
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.protocol import Matrix
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, top_depth
 

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout_engine.kernels.cuda.attention_plan import Spans, runs
-from rollout_engine.kernels.layout import NO_SHIFT, PAGE_SIZE, Ints, Layout, pages_for
+from rollout_engine import _native
+from rollout_engine.arrays import Ints
+from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, AttentionMetadata, pages_for
 from rollout_engine.kernels.protocol import CacheShape
 
 WORKSPACE_BYTES = 256 << 20
@@ -32,39 +34,40 @@ class Level(NamedTuple):
 @dataclass(frozen=True)
 class Levels:
     whole: Level
-    cascade: tuple[Level, Level] | None  # the stems, then each sequence's own pages
+    cascade: tuple[Level, Level] | None  # the prefixes, then each sequence's own pages
 
     @classmethod
-    def of(cls, layout: Layout) -> "Levels | None":
+    def of(cls, layout: AttentionMetadata) -> "Levels | None":
         """None unless each row is among the last tokens of one plain sequence."""
-        spans = Spans.of(layout)
-        own, stems = spans.own, spans.stems
+        own, prefixes, prefix_of = _native.join_prefixes(layout.segments, len(layout.positions))
         row_starts = _starts(own["rows"])
         if not (
             (own["shifts"] == NO_SHIFT).all()
             and not own["first_key"].any()
             and np.array_equal(row_starts[:-1], own["first_row"])
-            and np.array_equal(runs(own["end_key"] - own["rows"], own["rows"]), layout.positions)
+            and np.array_equal(_runs(own["end_key"] - own["rows"], own["rows"]), layout.positions)
         ):
             return None
-        in_stem = own["own_start"] // PAGE_SIZE
-        in_own = pages_for(own["end_key"]) - in_stem
+        in_prefix = own["own_start"] // PAGE_SIZE
+        in_own = pages_for(own["end_key"]) - in_prefix
         last = (own["end_key"] - 1) % PAGE_SIZE + 1
-        firsts = np.stack([own["stem_pages"], own["own_pages"]], 1).ravel()
-        both = layout.pages[runs(firsts, np.stack([in_stem, in_own], 1).ravel())]
-        whole = Level(row_starts, _starts(in_stem + in_own), both, last)
+        firsts = np.stack([own["prefix_pages"], own["own_pages"]], 1).ravel()
+        both = layout.pages[_runs(firsts, np.stack([in_prefix, in_own], 1).ravel())]
+        whole = Level(row_starts, _starts(in_prefix + in_own), both, last)
 
-        # Every level must cover every row, and a second one pays only if stems are shared.
-        stem_starts = _starts(stems["rows"])
-        covered = (spans.stem_of >= 0).all() and np.array_equal(
-            stem_starts[:-1], stems["first_row"]
+        # Every level must cover every row, and a second one pays only if prefixes are shared.
+        prefix_starts = _starts(prefixes["rows"])
+        covered = (prefix_of >= 0).all() and np.array_equal(
+            prefix_starts[:-1], prefixes["first_row"]
         )
-        if not covered or len(stems) == len(own):
+        if not covered or len(prefixes) == len(own):
             return cls(whole, None)
-        counts = stems["end_key"] // PAGE_SIZE
-        stem_pages = layout.pages[runs(stems["own_pages"], counts)]
-        shared = Level(stem_starts, _starts(counts), stem_pages, np.full_like(counts, PAGE_SIZE))
-        own_pages = layout.pages[runs(own["own_pages"], in_own)]
+        counts = prefixes["end_key"] // PAGE_SIZE
+        prefix_pages = layout.pages[_runs(prefixes["own_pages"], counts)]
+        shared = Level(
+            prefix_starts, _starts(counts), prefix_pages, np.full_like(counts, PAGE_SIZE)
+        )
+        own_pages = layout.pages[_runs(own["own_pages"], in_own)]
         return cls(whole, (shared, Level(row_starts, _starts(in_own), own_pages, last)))
 
 
@@ -93,7 +96,7 @@ class FlashInferAttention:
         return y
 
     def _plan(self, levels: Levels, window: int | None) -> Any:
-        # The stems' level is not causal, so a window would be measured from the wrong place.
+        # The prefixes' level is not causal, so a window would be measured from the wrong place.
         cascade = levels.cascade if window is None else None
         key = (cascade is not None, window)
         if key not in self._wrappers:
@@ -119,3 +122,9 @@ class FlashInferAttention:
 
 def _starts(counts: Ints) -> Ints:
     return np.concatenate([[0], np.cumsum(counts)], dtype=np.int32)
+
+
+def _runs(starts: Ints, counts: Ints) -> NDArray[np.intp]:
+    """Each start and the integers after it, end to end."""
+    indices: NDArray[np.intp] = (starts + counts - counts.cumsum()).repeat(counts)
+    return indices + np.arange(len(indices))

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels import fp8
 from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow, widen
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import FP8, GROUPS, Operand, Quantised, Tiling, scales_shape
-from rollout_engine.kernels.layout import ceil_div
 
 SIDE, LARGEST = tl.constexpr(fp8.SIDE), tl.constexpr(fp8.LARGEST)
 LEAST_PEAK_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", fp8.LEAST_PEAK))[0])

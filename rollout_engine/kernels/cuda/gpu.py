@@ -14,7 +14,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from rollout_engine.errors import ArgumentError, EngineStateError
-from rollout_engine.kernels.cuda.target import Step, Target
+from rollout_engine.kernels.cuda.target import Marker, Step, Target
 from rollout_engine.kernels.cuda.virtual_memory import Region
 from rollout_engine.kernels.protocol import Memory
 
@@ -64,6 +64,13 @@ class Gpu(Target):
 
     def wait(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
+
+    def mark(self) -> Marker:
+        marker: Marker = torch.cuda.current_stream(self.device).record_event()
+        return marker
+
+    def follow(self, marker: Marker) -> None:
+        marker.wait(torch.cuda.current_stream(self.device))
 
     def capture(self, step: Step) -> Step:
         graph = torch.cuda.CUDAGraph()

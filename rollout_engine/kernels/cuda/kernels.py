@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rollout_engine.arrays import Ints
 from rollout_engine.kernels.cuda import cublas, experts, matmul
 from rollout_engine.kernels.cuda.all_reduce import all_reduce
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
@@ -21,12 +22,12 @@ from rollout_engine.kernels.cuda.residual import add_rms_norm, embed
 from rollout_engine.kernels.cuda.sampler import Sampler
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.fp8 import FP8, GROUPS, Operand, plain, unquantised_dtype
-from rollout_engine.kernels.layout import Ints
 from rollout_engine.kernels.peers import Peers
 from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix, Memory, TorchFunction
-from rollout_engine.kernels.sampling import Draws, Samples
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree
+from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 
 
 class CudaKernels(Kernels):
@@ -38,21 +39,12 @@ class CudaKernels(Kernels):
         self.operand_dtype = unquantised_dtype(dtype)
         self.kv_dtype = cache.dtype
 
-    def new_matrix(
-        self,
-        parts: Sequence[int],
-        inputs: int,
-        dtype: torch.dtype,
-        gated: bool = False,
-        tree: SumTree | None = None,
-    ) -> CudaMatrix:
-        return CudaMatrix.allocate(self.target, parts, tree or SumTree(inputs), dtype, gated)
+    def new_matrix(self, spec: MatrixSpec) -> CudaMatrix:
+        return CudaMatrix.allocate(self.target, spec)
 
-    def new_experts(
-        self, count: int, parts: Sequence[int], inputs: int, dtype: torch.dtype, gated: bool
-    ) -> Sequence[Matrix]:
-        stack = CudaMatrix.allocate(self.target, parts, SumTree(inputs), dtype, gated, count)
-        return [experts.CudaExpert(stack, index * sum(parts)) for index in range(count)]
+    def new_experts(self, count: int, spec: MatrixSpec) -> Sequence[Matrix]:
+        stack = CudaMatrix.allocate(self.target, spec, count)
+        return [experts.CudaExpert(stack, index * sum(spec.parts)) for index in range(count)]
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CudaCache:
         return CudaCache(self.target, shape, pages, rotary, self.cache_options, self._dtype)
@@ -125,11 +117,13 @@ class CudaKernels(Kernels):
     def norm_operand(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Operand:
         return add_rms_norm(self.target, x, residual, weight, eps, self._dtype)
 
-    def sample(self, logits: Tensor, draws: Draws, always_banned: Ints, out: Samples) -> None:
+    def sample(
+        self, logits: Tensor, draws: SamplingMetadata, always_banned: Ints, out: Samples
+    ) -> None:
         packed = PackedDraws.of(draws, always_banned)
         sampler = Sampler(self.target, packed, *Upload(self.target).send(packed.arrays))
         sampler.draw(logits, slice(None))
-        sampler.unpack(sampler.results.cpu(), out)
+        sampler.unpack(sampler.results.cpu().numpy(), out)
 
     def _gated(self, x: Operand, matrix: CudaMatrix, dtype: torch.dtype) -> Operand:
         if self._takes_cublas(matrix):

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda.draws import (
     DRAW_WORDS,
     INVERSE_TEMPERATURE,
@@ -15,7 +16,6 @@ from rollout_engine.kernels.cuda.language import INFINITY, Pointer, Scalar
 from rollout_engine.kernels.cuda.penalties import EditedLogits, load_logits
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.truncation import truncate
-from rollout_engine.kernels.layout import ceil_div
 
 
 def mask_bits(

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda.fp8 import new_operand, pointers
 from rollout_engine.kernels.cuda.language import MAX_REGISTERS, Pointer, Scalar, bound
 from rollout_engine.kernels.cuda.matmul_configs import Product, row_class, step_of
@@ -27,7 +28,6 @@ from rollout_engine.kernels.cuda.matmul_tile import (
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree, top_depth
 
 _ENOUGH_PROGRAMS = 96  # to draw a large GPU's whole bandwidth

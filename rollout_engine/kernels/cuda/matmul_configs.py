@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels import fp8
 from rollout_engine.kernels.cuda.language import padded
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.layout import ceil_div
 
 _ROW_BYTES = 128
 _LARGEST_ROW_CLASS = 4096

@@ -1,16 +1,16 @@
 """A linear layer's weights on the device."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda.fp8 import quantise
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.sum_tree import SumTree
 
 GATE_RUN = 8
@@ -33,20 +33,13 @@ class CudaMatrix:
     bias: Tensor | None = None  # in the order of the stored rows
 
     @classmethod
-    def allocate(
-        cls,
-        target: Target,
-        parts: Sequence[int],
-        tree: SumTree,
-        dtype: torch.dtype,
-        gated: bool,
-        experts: int = 1,
-    ) -> "CudaMatrix":
+    def allocate(cls, target: Target, spec: MatrixSpec, experts: int = 1) -> "CudaMatrix":
+        parts, tree, dtype, gated = spec.parts, spec.tree, spec.weight_format.dtype, spec.gated
         inputs, outputs = len(tree.terms), sum(parts) // (2 if gated else 1)
         height = 2 * (outputs + -outputs % GATE_RUN) if gated else outputs
         weight = target.allocate("weights", (experts * height, inputs), dtype)
         matrix = cls(weight, tree, outputs, gated)
-        if dtype == FP8:
+        if spec.weight_format.quantised:
             quantiser = partial(quantise, target)
             scales = WeightScales([*parts] * experts, inputs, target.device, quantiser)
             matrix.scales, matrix.scale_rows = scales, scales.rows.new_zeros(len(weight))

@@ -5,8 +5,8 @@ import math
 import triton
 import triton.language as tl
 
-from rollout_engine.kernels import noise
 from rollout_engine.kernels.cuda.language import Block, Scalar
+from rollout_engine.sampling import noise
 
 TOKEN_STREAM = tl.constexpr(noise.TOKEN_STREAM)
 LOWEST_NOISE = tl.constexpr(-3.14)

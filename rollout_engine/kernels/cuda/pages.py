@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout_engine.arrays import Ints, ceil_div
 from rollout_engine.kernels.cuda.language import Pointer, Scalar
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.layout import Ints, ceil_div
 
 _BLOCK_WORDS = 4096
 

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, widen
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.sum_tree import PartialSums, Sums
 
 _BLOCK = 1024

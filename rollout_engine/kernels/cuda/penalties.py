@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout_engine.arrays import Ints, Records, ceil_div
 from rollout_engine.kernels.cuda.draws import (
     BANNED_COUNT,
     BANNED_FROM,
@@ -19,18 +20,17 @@ from rollout_engine.kernels.cuda.draws import (
     FIRST_BANNED,
     FIRST_OTHER,
     FREQUENCY,
-    HISTORY,
     OTHERS_BANNED,
     POSITION,
     PRESENCE,
     PROMPT_LENGTH,
     REPETITION,
+    SEEN,
     field,
 )
 from rollout_engine.kernels.cuda.language import INFINITY, Block, Pointer, Scalar, bound
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.layout import Ints, Records, ceil_div
-from rollout_engine.kernels.sampling import is_penalised
+from rollout_engine.sampling.metadata import is_penalised
 
 # The first arguments of a kernel that reads edited logits: logits, draws, lists, marks and values.
 EditedLogits = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -119,8 +119,8 @@ def _penalise(
 ) -> None:
     """A token's place in `values` first counts its occurrences in the completion."""
     counts, lane = values.to(tl.pointer_type(tl.int32)), tl.arange(0, BLOCK)
-    history, distinct = lists + tl.load(draw + HISTORY), tl.load(draw + DISTINCT)
-    rest, prompt = history + 2 * distinct, tl.load(draw + PROMPT_LENGTH) - tl.load(draw + COUNTED)
+    seen, distinct = lists + tl.load(draw + SEEN), tl.load(draw + DISTINCT)
+    rest, prompt = seen + 2 * distinct, tl.load(draw + PROMPT_LENGTH) - tl.load(draw + COUNTED)
     length = prompt + tl.load(draw + POSITION)  # like `prompt`, from the start of the rest
     for start in range(0, bound(length), BLOCK):
         inside = start + lane < length
@@ -128,8 +128,8 @@ def _penalise(
     tl.debug_barrier()
     for start in range(0, bound(distinct), BLOCK):
         inside = start + lane < distinct
-        earlier = tl.load(history + distinct + start + lane, inside, 0)
-        tl.store(counts + tl.load(history + start + lane, inside, 0), earlier, inside)
+        earlier = tl.load(seen + distinct + start + lane, inside, 0)
+        tl.store(counts + tl.load(seen + start + lane, inside, 0), earlier, inside)
     tl.debug_barrier()
     for start in range(bound(tl.maximum(prompt, 0)), bound(length), BLOCK):
         inside = start + lane < length
@@ -139,7 +139,7 @@ def _penalise(
     presence, frequency = field(draw + PRESENCE, tl.float32), field(draw + FREQUENCY, tl.float32)
     for start in range(0, bound(distinct + length), BLOCK):
         index, inside = start + lane, start + lane < distinct + length
-        token = tl.load(history + tl.where(index < distinct, index, index + distinct), inside, 0)
+        token = tl.load(seen + tl.where(index < distinct, index, index + distinct), inside, 0)
         first = _mark(marks, token, inside)  # so no count is read once replaced
         count = tl.load(counts + token, first, 0, cache_modifier=".cg")  # atomics bypass L1
         logit = tl.load(logits + token)

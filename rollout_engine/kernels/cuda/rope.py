@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout_engine.kernels import layout
+from rollout_engine.arrays import ceil_div
+from rollout_engine.cache import layout
 from rollout_engine.kernels.cuda.attention_plan import ROW
 from rollout_engine.kernels.cuda.fp8 import encode, peak_bits, scale_of
 from rollout_engine.kernels.cuda.language import (
@@ -23,7 +24,6 @@ from rollout_engine.kernels.cuda.partial_sums import as_partial_sums, load_sum
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.fp8 import unquantised_dtype
-from rollout_engine.kernels.layout import ceil_div
 from rollout_engine.kernels.protocol import HeadNorm
 from rollout_engine.kernels.sum_tree import PartialSums
 

@@ -14,16 +14,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout_engine.kernels import sampling
+from rollout_engine.arrays import Ints, ceil_div
 from rollout_engine.kernels.cuda.draws import (
-    BAR,
+    ACCEPT_THRESHOLD,
     DRAW_WORDS,
     INVERSE_TEMPERATURE,
     KEY,
-    OFFERED,
-    OFFERED_TOKEN,
     POSITION,
     RESULT_WORDS,
+    REUSE_TOKEN,
+    TRY_REUSE,
     PackedDraws,
     field,
     unpack_results,
@@ -42,8 +42,8 @@ from rollout_engine.kernels.cuda.penalties import any_edits, load_logits, with_e
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.truncation import find_cutoffs, top_tokens, truncate
 from rollout_engine.kernels.cuda.upload import Upload
-from rollout_engine.kernels.layout import Ints, ceil_div
 from rollout_engine.kernels.masks import fill_masks
+from rollout_engine.sampling import metadata as sampling
 
 # Besides fp32 logits: 4 for edits and 8 for candidates, or later 12 for the top tokens; 2 if the
 # logits came in 16 bits; and 1 for all that is small, given a vocabulary of 20,000 or more.
@@ -74,10 +74,10 @@ class Sampler:
         if self._packed.rows["top_logprobs"][part].any():
             self._add_top_tokens(logits, self.results[part, RESULT_WORDS:])
 
-    def unpack(self, results: Tensor, out: sampling.Samples) -> None:
+    def unpack(self, results: Ints, out: sampling.Samples) -> None:
         """Once the target has finished. `results` is the host's copy of `self.results`."""
         rows = self._packed.rows
-        unpack_results(results.numpy(), rows, out)
+        unpack_results(results, rows, out)
         for part, bits in self._mask_bits:
             assert out.masks is not None
             fill_masks(out.masks[part], rows["sampling_mask"][part], bits.numpy().view(np.uint32))
@@ -117,8 +117,8 @@ def warm_up(target: Target, vocabulary: int, always_banned: Ints) -> None:
     rows = np.zeros(1, sampling.DRAW)
     rows["inverse_temperature"], rows["repetition_penalty"], rows["prompt_length"] = 1, 2, 1
     rows["top_k"], rows["top_p"], rows["top_logprobs"], rows["sampling_mask"] = 2, 0.5, 2, 1
-    history = sampling.TokenHistory.of(np.zeros(1, np.int32))
-    draws = sampling.Draws(rows, {0: history}, np.zeros(0, np.int32))
+    seen = sampling.SeenTokens.of(np.zeros(1, np.int32))
+    draws = sampling.SamplingMetadata(rows, {0: seen}, np.zeros(0, np.int32))
     packed, upload = PackedDraws.of(draws, always_banned), Upload(target)
     logits = -torch.arange(vocabulary, dtype=torch.float32, device=target.device)[None]
     Sampler(target, packed, *upload.send(packed.arrays)).draw(logits, slice(None))
@@ -239,13 +239,13 @@ def _choose(
     raw, logit = load_logits(logits, draws, lists, marks, values, token, VOCABULARY)
     sampled = tl.where(greedy, 0.0, (logit - peak) * scale - log_kept)
 
-    if tl.load(draw + OFFERED) != 0:
-        offer = tl.load(draw + OFFERED_TOKEN)
-        raw_offer, logit = load_logits(logits, draws, lists, marks, values, offer, VOCABULARY)
-        of_offer = (truncate(logit, offer, draw, cutoff, VOCABULARY) - peak) * scale - log_kept
-        of_offer = tl.where(greedy, tl.where(offer == token, 0.0, -INFINITY), of_offer)
-        if of_offer >= field(draw + BAR, tl.float32):
-            token, sampled, raw = offer, of_offer, raw_offer
+    if tl.load(draw + TRY_REUSE) != 0:
+        reused = tl.load(draw + REUSE_TOKEN)
+        raw_reused, logit = load_logits(logits, draws, lists, marks, values, reused, VOCABULARY)
+        of_reused = (truncate(logit, reused, draw, cutoff, VOCABULARY) - peak) * scale - log_kept
+        of_reused = tl.where(greedy, tl.where(reused == token, 0.0, -INFINITY), of_reused)
+        if of_reused >= field(draw + ACCEPT_THRESHOLD, tl.float32):
+            token, sampled, raw = reused, of_reused, raw_reused
 
     results += row * result_words
     floats = results.to(tl.pointer_type(tl.float32))

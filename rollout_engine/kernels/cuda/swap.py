@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.arrays import Ints
 from rollout_engine.kernels.cuda.pages import check_pairs, copy_pages
 from rollout_engine.kernels.cuda.side_stream import side_stream
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
-from rollout_engine.kernels.layout import Ints
 
 
 class Swapper:
@@ -42,7 +42,7 @@ class Swapper:
     def swap(self, outs: Ints, ins: Ints) -> None:
         """Copies [count, (page, host page)], and then [count, (host page, page)].
 
-        The target must finish before the next call.
+        The call before the last must have finished on the target.
         """
         target, pool, host = self._target, self._pool, self._host
         check_pairs(outs, pool.shape[1], len(host))

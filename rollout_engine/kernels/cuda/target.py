@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,22 @@ _OPTIONS = {"enable_fp_fusion": False}
 
 # Repeated, these bytes are a NaN of any floating type, and an integer that is far below zero.
 FLOAT_POISON, _INTEGER_POISON = 0xFF, 0xA5
+
+
+class Marker(Protocol):
+    """A point in a stream, as `torch.cuda.Event` is."""
+
+    def synchronize(self) -> None:
+        """Makes the host wait for it."""
+
+    def wait(self, stream: Any = None) -> None:
+        """Makes a stream wait for it."""
+
+
+class _Reached:
+    def synchronize(self) -> None: ...
+
+    def wait(self, stream: Any = None) -> None: ...
 
 
 class Target(ABC):
@@ -68,6 +84,14 @@ class Target(ABC):
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self.device.type == "cuda")
+
+    def mark(self) -> Marker:
+        """The end of the work that this thread has queued. Without a GPU, that work is done."""
+        return _Reached()
+
+    def follow(self, marker: Marker) -> None:
+        """Queues this thread's later work behind the marker, which may be in another stream."""
+        marker.wait()
 
     @abstractmethod
     def submit(self, work: Callable[[], object]) -> None:

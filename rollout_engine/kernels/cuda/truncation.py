@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout_engine.arrays import Records, ceil_div
 from rollout_engine.kernels.cuda.draws import (
     DRAW_WORDS,
     INVERSE_TEMPERATURE,
@@ -30,7 +31,6 @@ from rollout_engine.kernels.cuda.language import (
 )
 from rollout_engine.kernels.cuda.penalties import EditedLogits, load_logits
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.layout import Records, ceil_div
 
 ID_BITS = tl.constexpr(20)
 MAX_VOCABULARY = 1 << ID_BITS.value

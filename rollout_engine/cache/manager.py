@@ -1,0 +1,187 @@
+"""Where each sequence's keys and values are: in the pool, pinned for it, swapped out, or gone."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from rollout_engine.arrays import Ints
+from rollout_engine.cache.kinds import CacheKind
+from rollout_engine.cache.layout import PAGE_SIZE, pages_for
+from rollout_engine.cache.limits import Limits
+from rollout_engine.cache.page_pool import PagePool, SwapSpace
+from rollout_engine.cache.prefix_index import PrefixHash, PrefixIndex
+from rollout_engine.outputs import Stats
+
+Owner = TypeVar("Owner", bound=Hashable)
+
+
+class Allocation(NamedTuple):
+    """A sequence's pages. Those before `first_page` lie behind its window, and are gone."""
+
+    first_page: int
+    pages: list[int]
+    computed: int
+
+
+class PageMoves(NamedTuple):
+    """Pairs of a source page and a target page, which the next step copies in this order."""
+
+    swap_outs: list[tuple[int, int]]
+    swap_ins: list[tuple[int, int]]
+    copies: list[tuple[int, int]]
+
+
+@dataclass(eq=False)
+class _Pinned(Generic[Owner]):
+    """A prefill's pages, held for the siblings that have yet to fork from it."""
+
+    allocation: Allocation
+    prefix: PrefixHash
+    pending_forks: dict[Owner, None]
+
+
+class _Swapped(NamedTuple):
+    allocation: Allocation  # in the swap space
+    prefix: PrefixHash
+
+
+class KVCacheManager(Generic[Owner]):
+    """Matches, forks, swaps and frees pages. Within a step, all frees precede all allocations."""
+
+    def __init__(self, limits: Limits, totals: Stats) -> None:
+        self._limits, self._totals = limits, totals
+        self._index = PrefixIndex(PAGE_SIZE)
+        self.pool = PagePool(limits.pages, limits.idle_pages, self._index)
+        self._swap = SwapSpace(limits.swap_pages)
+        self._published: dict[Owner, PrefixHash] = {}  # of the running sequences
+        self._swapped: dict[Owner, _Swapped] = {}
+        self._pins: dict[_Pinned[Owner], None] = {}
+        self._pin_of: dict[Owner, _Pinned[Owner]] = {}
+        self._moves = PageMoves([], [], [])
+
+    def is_pending_fork(self, owner: Owner) -> bool:
+        return owner in self._pin_of
+
+    def allocate(
+        self, owner: Owner, cacheable: Ints, length: int, reach: int, room: int, kind: CacheKind
+    ) -> Allocation | None:
+        """Pages for a sequence of `length`, with whatever is cached of its first tokens.
+
+        Returns None, and does nothing, if growing to `reach` would take more than `room` pages.
+        """
+        swapped, step_tokens = self._swapped.get(owner), self._limits.max_step_tokens
+        shared, prefix = self._index.match(cacheable, kind, swapped.prefix.era if swapped else None)
+        cached = computed = prefix.pages * PAGE_SIZE
+        incoming: list[int] = []
+        if swapped and swapped.allocation.computed > cached:
+            first_swapped, pages, computed = swapped.allocation
+            incoming = pages[max(prefix.pages - first_swapped, 0) :]
+            shared = shared[len(shared) - max(prefix.pages - first_swapped, 0) :]
+            if prefix.pages < first_swapped:
+                cached, prefix = 0, swapped.prefix
+        first = kind.first_needed_page(computed)
+        most = min(pages_for(reach) - first, pages_for(kind.most_held_tokens(reach, step_tokens)))
+        if most - len(shared) + self.pool.count_idle(shared) > room:
+            return None
+        self.pool.retain(shared)
+        end = pages_for(min(length, computed + kind.most_uncomputed_tokens(step_tokens)))
+        own = self.pool.allocate(end - first - len(shared))
+        self._moves.swap_ins.extend(zip(incoming, own, strict=False))
+        self._totals.cached_tokens += cached
+        self._totals.swapped_tokens += computed - cached
+        self.forget_waiting(owner)
+        self._published[owner] = prefix
+        return Allocation(first, shared + own, computed)
+
+    def fork(self, owner: Owner, reach: int, room: int) -> Allocation | None:
+        """Shares the pinned full pages. The next token goes into a copy of the partial one."""
+        pinned = self._pin_of[owner]
+        first, pages, computed = pinned.allocation
+        full = computed // PAGE_SIZE - first
+        if min(pages_for(reach) - first, pages_for(self._limits.held_tokens(reach))) - full > room:
+            return None
+        [own] = self.pool.allocate(1)
+        self.pool.retain(pages)
+        self._moves.copies.extend((partial, own) for partial in pages[full:])
+        self._published[owner] = pinned.prefix
+        self.forget_waiting(owner)
+        return Allocation(first, [*pages[:full], own], computed)
+
+    def publish(self, owner: Owner, tokens: Ints, page_table_row: Ints) -> None:
+        """Lets other sequences find the full pages of these tokens."""
+        self._published[owner] = self._index.publish(self._published[owner], tokens, page_table_row)
+
+    def free(self, owner: Owner, pages: list[int]) -> None:
+        """Published pages stay in the index, for the sequence's resumption or a next turn."""
+        del self._published[owner]
+        self.pool.release(pages)
+
+    def can_swap(self, allocation: Allocation) -> bool:
+        """Whether there is room for it, and swapping is cheaper than computing it again."""
+        fits = len(self._still_read(allocation).pages) <= self._swap.available
+        return fits and allocation.computed >= self._limits.swap_from
+
+    def swap_out(self, owner: Owner, allocation: Allocation) -> None:
+        """To be called after `publish`, and before `free`."""
+        first, pages, computed = self._still_read(allocation)
+        copy = self._swap.allocate(len(pages))
+        self._moves.swap_outs.extend(zip(pages, copy, strict=True))
+        self._swapped[owner] = _Swapped(Allocation(first, copy, computed), self._published[owner])
+
+    def pin_prefix(self, parent: Owner, allocation: Allocation, children: list[Owner]) -> None:
+        """Holds the prefill that has just ended until each child has forked from it."""
+        pinned = _Pinned(
+            self._still_read(allocation), self._published[parent], dict.fromkeys(children)
+        )
+        self.pool.retain(pinned.allocation.pages)
+        self._pins[pinned] = None
+        self._pin_of.update(dict.fromkeys(children, pinned))
+
+    def last_pending_fork(self, precedence: Callable[[Owner], Any]) -> Owner | None:
+        """A child of the pinned prefix that will be needed last."""
+        return max(
+            (next(iter(pin.pending_forks)) for pin in self._pins), key=precedence, default=None
+        )
+
+    def unpin_prefix(self, child: Owner) -> None:
+        """For its siblings too, or no page would come free."""
+        for sibling in list(self._pin_of[child].pending_forks):
+            self.forget_waiting(sibling)
+
+    def forget_waiting(self, owner: Owner) -> None:
+        """Frees whatever is held for a sequence while it waits."""
+        if swapped := self._swapped.pop(owner, None):
+            self._swap.release(swapped.allocation.pages)
+        if pinned := self._pin_of.pop(owner, None):
+            del pinned.pending_forks[owner]
+            if not pinned.pending_forks:
+                del self._pins[pinned]
+                self.pool.release(pinned.allocation.pages)
+
+    def forget_prefixes(self) -> None:
+        self._index.start_era()
+        self.pool.evict_idle()
+
+    def take_moves(self) -> PageMoves | None:
+        if not any(self._moves):
+            return None
+        moves, self._moves = self._moves, PageMoves([], [], [])
+        # A fork's source is released only now, so that no page is both a source and a target.
+        for source, _ in moves.copies:
+            self.pool.release([source])
+        return moves
+
+    def audit(self, running: list[int]) -> None:
+        """Asserts that the counts of pages are those that sequences really hold."""
+        self.pool.audit(running + [page for pin in self._pins for page in pin.allocation.pages])
+        self._swap.audit(
+            [page for each in self._swapped.values() for page in each.allocation.pages]
+        )
+
+    def _still_read(self, allocation: Allocation) -> Allocation:
+        """Only the pages that hold computed tokens which a later token reads."""
+        held_from, pages, computed = allocation
+        first = self._limits.cache_kind.first_needed_page(computed)
+        return Allocation(
+            first, pages[first - held_from : pages_for(computed) - held_from], computed
+        )

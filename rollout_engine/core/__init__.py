@@ -1,1 +1,0 @@
-"""The engine's state between calls: the work in flight, and whether the weights can serve it."""

@@ -1,0 +1,222 @@
+"""A pool's replicas as Ray actors. Only this and ray_cluster.py know of Ray."""
+
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+import torch
+from ray._private.state import available_resources_per_node  # Ray's DeveloperAPI
+from ray.exceptions import (
+    NodeDiedError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayTaskError,
+)
+
+from rollout_engine.arrays import Ints
+from rollout_engine.cache.limits import Limits
+from rollout_engine.config import EngineConfig
+from rollout_engine.distributed.leases import Orders, Report
+from rollout_engine.distributed.ray_cluster import start_ray
+from rollout_engine.distributed.replica import Replica
+from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta
+from rollout_engine.errors import ArgumentError, EngineStateError, warn
+from rollout_engine.kernels.protocol import Memory
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.weights.tensors import StoredTensor
+from rollout_engine.worker.executor import DeviceInfo
+from rollout_engine.worker.memory import WeightGrowth
+
+_PLACEMENT_SECONDS = 600  # an autoscaler may have to start a node
+_REPORT_SECONDS = 0.5  # nodes report what they have free every 0.1 s
+
+
+@dataclass(eq=False)
+class ReplicaHandle:
+    actor: Any
+    turns: deque[Any] = field(default_factory=deque)  # asked for, and not yet reported
+    alive: bool = True
+
+
+class RayExecutor:
+    """The `Executor` of a pool. Each actor takes its calls in order."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        model_config: ModelConfig,
+        count: int,
+        actor_options: dict[str, Any],
+    ) -> None:
+        if not ray.is_initialized():
+            start_ray()
+        config, resources = _share_of_the_cluster(config, count, actor_options)
+        self._model_config = model_config
+        self._sender = BucketSender(1, torch.device("cpu"), model_config.dtype)
+        actors = ray.remote(Replica).options(**resources)
+        self.replicas = [ReplicaHandle(actors.remote()) for _ in range(count)]
+        try:
+            placed = [replica.actor.__ray_ready__.remote() for replica in self.replicas]
+            if ray.wait(placed, num_returns=count, timeout=_PLACEMENT_SECONDS)[1]:
+                raise EngineStateError(
+                    f"Ray found no room for {count} replicas of {resources} in "
+                    f"{_PLACEMENT_SECONDS} s; it has {ray.available_resources()} free"
+                )
+            self.device_info = DeviceInfo.tightest(self.all("open", config, model_config))
+            self._refuse_mixed_processors(config)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def living(self) -> list[ReplicaHandle]:
+        return [replica for replica in self.replicas if replica.alive]
+
+    def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
+        weight = self._model_config.parameters[name].read(stored, self._model_config.dtype)
+        self._sender.add(0, name, weight, round_vectors, self._send_bucket)
+
+    def flush(self) -> None:
+        self._sender.flush(self._send_bucket)
+
+    def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
+        return [growth for own in self.all("tell_worker", "growth", dtype) for growth in own]
+
+    def change_dtype(self, dtype: torch.dtype, keep_matrices: bool) -> None:
+        self.flush()
+        self.all("tell_worker", "change_dtype", dtype, keep_matrices)
+        self._model_config = replace(self._model_config, dtype=dtype)
+        self._sender = BucketSender(1, torch.device("cpu"), dtype)
+
+    def start(self, limits: Limits, context: int, banned: Ints) -> None:
+        self.flush()
+        self.all("start", limits, context, banned.tolist())  # Ray's arrays are read-only
+
+    def release(self, memory: Memory) -> None:
+        if memory == "weights":  # an update in place outlasts a sleep that keeps them
+            self._sender.discard()
+        self.all("tell_worker", "release", memory)
+
+    def reserve(self, memory: Memory) -> None:
+        if memory == "weights":  # an update begins, and the last may have been abandoned
+            self._sender.discard()
+        self.all("tell_worker", "reserve", memory)
+
+    def expect_close(self) -> None:
+        """Each replica watches its own ranks."""
+
+    def close(self) -> None:
+        for replica in self.living:
+            replica.alive = False
+            if ray.is_initialized():
+                with suppress(ValueError):  # Ray was shut down, and started again
+                    ray.kill(replica.actor)
+
+    def all(self, method: str, *arguments: Any) -> list[Any]:
+        calls = {m: getattr(m.actor, method).remote(*arguments) for m in self.living}
+        results = {replica: self._result(replica, call) for replica, call in calls.items()}
+        self.check_alive()
+        return [result for replica, result in results.items() if replica.alive]
+
+    def ask_for_turn(self, replica: ReplicaHandle, orders: Orders, seconds: float) -> None:
+        replica.turns.append(replica.actor.turn.remote(orders, seconds))
+
+    def wait_for_turn(self) -> ReplicaHandle:
+        oldest = {replica.turns[0]: replica for replica in self.living if replica.turns}
+        [ready], _ = ray.wait(list(oldest))
+        return oldest[ready]
+
+    def take_report(self, replica: ReplicaHandle) -> Report | None:
+        """None if it has died."""
+        report: Report | None = self._result(replica, replica.turns.popleft())
+        return report
+
+    def check_alive(self) -> None:
+        if not self.living:
+            raise EngineStateError("every replica of the pool has died; see Ray's logs")
+
+    def _refuse_mixed_processors(self, config: EngineConfig) -> None:
+        """Timing decides which replica draws a token, so all must compute the same bits."""
+        on_gpus = self.device_info.device.type == "cuda"
+        if self.device_info.backend == "reference" or (on_gpus and not config.batch_invariant):
+            return  # neither promises equal bits
+        if not on_gpus and self.device_info.backend != "cpu":
+            return  # Triton's interpreter
+        kinds = sorted(set(self.all("__ray_call__", _kind_of_processor, on_gpus)))
+        if len(kinds) > 1:
+            remedy = (
+                "name one with actor_options={'accelerator_type': ...}, "
+                "or accept that with batch_invariant=False"
+                if on_gpus
+                else "set ROLLOUT_ENGINE_ISA on every node to one that all of them have"
+            )
+            raise ArgumentError(
+                f"the replicas landed on different kinds of processor ({', '.join(kinds)}), "
+                f"so the same seed would not give the same rollouts; {remedy}"
+            )
+
+    def _send_bucket(self, metas: list[list[TensorMeta]], bucket: torch.Tensor) -> None:
+        """One object in Ray's store serves every replica."""
+        self.all("receive_bucket", metas[0], ray.put(bucket.numpy()))
+
+    def _result(self, replica: ReplicaHandle, call: Any) -> Any:
+        try:
+            return ray.get(call)
+        except RayTaskError as error:
+            if not isinstance(error.cause, EngineStateError) or len(self.living) == 1:
+                raise error.cause from error
+            death: Exception = error.cause  # it lost a rank, or its memory
+        except (RayActorError, OutOfMemoryError, NodeDiedError, ObjectLostError) as error:
+            death = error
+        replica.alive = False
+        ray.kill(replica.actor)
+        warn(
+            f"a replica has died, and {len(self.living)} of {len(self.replicas)} go on: {death}",
+            RuntimeWarning,
+        )
+        return None
+
+
+def _kind_of_processor(_: Replica, on_gpu: bool) -> str:
+    """Runs in a replica's process."""
+    if on_gpu:
+        return "compute capability {}.{}".format(*torch.cuda.get_device_capability())
+    from rollout_engine.kernels.cpu.kernels import instruction_set
+
+    return instruction_set()
+
+
+def _share_of_the_cluster(
+    config: EngineConfig, count: int, actor_options: dict[str, Any]
+) -> tuple[EngineConfig, dict[str, Any]]:
+    """A replica's options, and the resources that it takes."""
+    cluster = ray.cluster_resources()
+    if config.device.startswith("cuda:"):
+        raise ArgumentError(f"device is {config.device!r}, but Ray picks the GPUs; use 'cuda'")
+    may_use_gpus = config.device == "auto" and config.backend in ("auto", "cuda")
+    if config.device == "cuda" or (may_use_gpus and cluster.get("GPU")):
+        resources = {"num_cpus": 1, "num_gpus": config.tensor_parallel_size} | actor_options
+        config = replace(config, device="cuda")
+    else:
+        threads = config.threads or _share_of_the_free_cpus(count)
+        resources = {"num_cpus": threads} | actor_options
+        config = replace(config, device="cpu", threads=threads)
+    for option, name in (("num_cpus", "CPU"), ("num_gpus", "GPU")):
+        if not actor_options and count * resources.get(option, 0) > cluster.get(name, 0):
+            raise ArgumentError(
+                f"replicas={count} need {count * resources[option]} {name}s, but the Ray cluster "
+                f"has {cluster.get(name, 0):g}; use fewer, or say what each takes in actor_options"
+            )
+    return config, resources
+
+
+def _share_of_the_free_cpus(count: int) -> int:
+    """The most that each of `count` replicas can have on one node, beside Ray's other work."""
+    time.sleep(_REPORT_SECONDS)  # or a pool that was just closed would still count
+    nodes = [free.get("CPU", 0) for free in available_resources_per_node().values()]
+    shares = range(int(max(nodes, default=0)), 0, -1)
+    return next((share for share in shares if sum(n // share for n in nodes) >= count), 1)

@@ -1,0 +1,206 @@
+"""Checks a call whole before any of it runs, and makes its request. The caller holds the lock."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rollout_engine.arrays import Ints
+from rollout_engine.config import SamplingParams
+from rollout_engine.engine.core import EngineCore
+from rollout_engine.errors import ArgumentError, PromptError, about_prompt, warn
+from rollout_engine.interrupts import interruptible
+from rollout_engine.methods.hogwild.inputs import EpisodeInputs
+from rollout_engine.methods.hogwild.request import EpisodeRequest, WorkerTexts
+from rollout_engine.methods.lenience import attach_reuse_candidates
+from rollout_engine.methods.pruning.gate import attach_gates, snapshot_of
+from rollout_engine.profiling import phase
+from rollout_engine.requests.arguments import (
+    Capacity,
+    as_list,
+    check_callback,
+    overriding,
+    params_for_each,
+)
+from rollout_engine.requests.generation import GenerationRequest, GroupState
+from rollout_engine.requests.request import ProgressCallback
+from rollout_engine.requests.sampling_setup import SamplingSetup, setup_key
+from rollout_engine.requests.scoring import ScoreRequest
+from rollout_engine.requests.seeds import SeedSource, SeedWatch
+from rollout_engine.tokenization.prompts import Prompt, PromptEncoder, TokenIds, split_chat_keywords
+from rollout_engine.tokenization.vocabulary import Vocabulary
+from rollout_engine.validation import is_list
+
+
+class InputProcessor:
+    def __init__(
+        self, core: EngineCore, vocabulary: Vocabulary, capacity: Capacity, seed: int | None
+    ) -> None:
+        self._core, self.vocabulary, self.capacity = core, vocabulary, capacity
+        self.seeds = SeedSource(seed)
+        self._seed_watch = SeedWatch()
+        self._warned_of_overflow = False
+
+    def generation(
+        self,
+        prompts: Iterable[Prompt],
+        keywords: Mapping[str, Any],
+        progress: ProgressCallback | None = None,
+    ) -> GenerationRequest:
+        check_callback("progress", progress)
+        request = GenerationRequest(self.groups(prompts, keywords))
+        request.progress = progress
+        return request
+
+    def groups(self, prompts: Iterable[Prompt], keywords: Mapping[str, Any]) -> list[GroupState]:
+        with self._processing():
+            chat, keywords = split_chat_keywords(keywords)
+            encoder = PromptEncoder(self.vocabulary, self.capacity.context, chat)
+            pruner = keywords.pop("pruner", None)
+            snapshot = None if pruner is None else snapshot_of(pruner, self.capacity.hidden_size)
+            listed = as_list(prompts, "prompts", "generate_group")
+            per_prompt = params_for_each(keywords, len(listed))
+            setups = self._setups(per_prompt)
+            checked = [
+                self.check_prompt(i, prompt, params.max_new_tokens, len(params.prefix), encoder)
+                for i, (prompt, params) in enumerate(zip(listed, per_prompt, strict=True))
+            ]
+            exact_indices = is_list(keywords.get("first_index"))
+            states = self._new_groups(checked, per_prompt, setups, exact_indices)
+            if snapshot:
+                attach_gates(snapshot, states)
+            return states
+
+    def episodes(
+        self,
+        prompts: Iterable[Prompt],
+        keywords: Mapping[str, Any],
+        progress: ProgressCallback | None = None,
+    ) -> EpisodeRequest:
+        check_callback("progress", progress)
+        with self._processing():
+            inputs = EpisodeInputs(self.vocabulary, self.capacity, keywords)
+            request = EpisodeRequest(inputs.new_episodes(prompts, self.seeds))
+        request.progress = progress
+        return request
+
+    def one_episode(
+        self,
+        prompt: Prompt,
+        workers: int | None,
+        keywords: dict[str, Any],
+        watch: Callable[[list[str]], object] | None = None,
+    ) -> EpisodeRequest:
+        check_callback("watch", watch)
+        if overriding(keywords.get("sampling_params"), keywords).get("n") not in (None, 1):
+            raise ArgumentError("n must be 1 for one episode; generate_episodes makes several")
+        request = self.episodes([prompt], keywords | {"workers": workers})
+        if watch:
+            texts = WorkerTexts(request.states[0].workers)
+            request.progress = lambda _: watch(texts())
+        return request
+
+    def scores(
+        self,
+        prompts: Iterable[Prompt],
+        completions: Iterable[TokenIds],
+        temperature: float,
+        chat: dict[str, Any],
+    ) -> ScoreRequest:
+        with self._processing():
+            return ScoreRequest(
+                prompts, completions, temperature, chat, self.vocabulary, self.capacity
+            )
+
+    def check_prompt(
+        self,
+        index: int,
+        prompt: Any,
+        limit: int | None,
+        prefix: int,
+        encoder: PromptEncoder | None = None,
+    ) -> tuple[Ints, int]:
+        """The prompt's ids, and the most tokens that its completions may have."""
+        context, limits = self.capacity.context, self.capacity.limits
+        with about_prompt(index):
+            ids = (encoder or PromptEncoder(self.vocabulary, context, {})).encode(prompt)
+        budget = min(limit or context, context - len(ids))
+        if prefix > budget:
+            raise PromptError(
+                index,
+                f"its {len(ids)} tokens and the {prefix} of prefix exceed the context of {context}",
+            )
+        if limits.held_tokens(len(ids) + budget) > limits.pool_tokens:
+            raise PromptError(
+                index,
+                f"one sequence needs {len(ids) + budget} tokens ({len(ids)} of prompt and "
+                f"{budget} new), but the KV cache pool holds {limits.pool_tokens}; lower "
+                "max_new_tokens, or raise kv_cache_tokens, memory_fraction or device_fraction",
+            )
+        return ids, budget
+
+    @contextmanager
+    def _processing(self) -> Iterator[None]:
+        self._core.check_ready()
+        with phase("prompts"), interruptible():
+            yield
+
+    def _setups(self, per_prompt: list[SamplingParams]) -> list[SamplingSetup]:
+        """Prompts that sample alike share one."""
+        known: dict[object, SamplingSetup] = {}
+        setups = []
+        for params in per_prompt:
+            if (key := setup_key(params)) not in known:
+                if params.lenience is not None:
+                    self._check_history()
+                known[key] = SamplingSetup(params, self.vocabulary, self.capacity.route_shape)
+            setups.append(known[key])
+        return setups
+
+    def _new_groups(
+        self,
+        checked: list[tuple[Ints, int]],
+        per_prompt: list[SamplingParams],
+        setups: list[SamplingSetup],
+        exact_indices: bool,
+    ) -> list[GroupState]:
+        history = self._core.history
+        if self._core.idle:
+            history.free_lanes()
+        unseeded = any(params.seed is None for params in per_prompt)
+        fresh_seed = self.seeds.draw() if unseeded else 0
+        taken: Counter[tuple[bytes, int, int]] = Counter()
+        states = []
+        for (prompt, budget), params, setup in zip(checked, per_prompt, setups, strict=True):
+            seed, first = fresh_seed if params.seed is None else params.seed, params.first_index
+            if (
+                not exact_indices
+            ):  # a repeated prompt goes on counting, or its rollouts would repeat
+                key = prompt.tobytes(), seed, first
+                first += taken[key]
+                taken[key] += params.n
+            lane = history.claim_lane(prompt, first, lenient=params.lenience is not None)
+            states.append(
+                GroupState(setup, prompt, seed, range(first, first + params.n), budget, lane)
+            )
+            attach_reuse_candidates(states[-1], history)
+        if not unseeded:
+            self._seed_watch.note(list(filter(_expects_new_noise, states)), history.updates)
+        return states
+
+    def _check_history(self) -> None:
+        history = self._core.history
+        if not history.capacity:
+            raise ArgumentError("lenience reuses earlier rollouts, but history_tokens is 0")
+        if history.overflowed and not self._warned_of_overflow:
+            self._warned_of_overflow = True
+            warn(
+                f"the history has outgrown history_tokens={history.capacity}, so lenience "
+                "finds few earlier rollouts or none; raise it to hold an epoch",
+                RuntimeWarning,
+            )
+
+
+def _expects_new_noise(state: GroupState) -> bool:
+    params = state.setup.params
+    return params.refresh is None and not params.prefix and params.temperature > 0

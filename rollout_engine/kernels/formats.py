@@ -1,0 +1,76 @@
+"""How a matrix is stored, and what its product does with the sums."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+
+import torch
+
+from rollout_engine.kernels.fp8 import BLOCKS, FP8
+from rollout_engine.kernels.sum_tree import SumTree
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return "fp8" if dtype == FP8 else str(dtype).removeprefix("torch.")
+
+
+def named_dtype(name: str) -> torch.dtype:
+    return FP8 if name == "fp8" else getattr(torch, name)
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """The type of a matrix's elements, and the blocks that share a scale if it is quantised."""
+
+    dtype: torch.dtype
+    block: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "WeightFormat":
+        return cls(dtype, BLOCKS if dtype == FP8 else None)
+
+    @property
+    def quantised(self) -> bool:
+        return self.block is not None
+
+
+class Epilogue(Enum):
+    """What a product computes from its sums before it stores them."""
+
+    NONE = auto()
+    SWIGLU = auto()
+    """silu(gate) * up. The matrix has the gate's rows, and then as many of the up projection."""
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """All that a back end needs to allocate a matrix and to choose its product."""
+
+    parts: tuple[int, ...]
+    """The rows of each linear module that it stacks."""
+    tree: SumTree
+    """The Triton kernels sum the inputs in this order, and the others from left to right."""
+    weight_format: WeightFormat
+    epilogue: Epilogue = Epilogue.NONE
+
+    @classmethod
+    def of(
+        cls,
+        parts: Iterable[int],
+        inputs: int,
+        dtype: torch.dtype,
+        gated: bool = False,
+        tree: SumTree | None = None,
+    ) -> "MatrixSpec":
+        epilogue = Epilogue.SWIGLU if gated else Epilogue.NONE
+        return cls(tuple(parts), tree or SumTree(inputs), WeightFormat.of(dtype), epilogue)
+
+    @property
+    def inputs(self) -> int:
+        return len(self.tree.terms)
+
+    @property
+    def gated(self) -> bool:
+        return self.epilogue is Epilogue.SWIGLU

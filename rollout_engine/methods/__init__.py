@@ -1,0 +1,1 @@
+"""The rollout methods, each in a module or package of its own."""

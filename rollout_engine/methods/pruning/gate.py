@@ -1,0 +1,89 @@
+"""Where pruning plugs into a group: its rollouts wait at `detect_at`, and some end there."""
+
+from itertools import compress
+from typing import Any, NamedTuple
+
+from rollout_engine.errors import ArgumentError, warn
+from rollout_engine.methods.pruning.pruner import Pruner
+from rollout_engine.methods.pruning.snapshot import PrunerSnapshot
+from rollout_engine.outputs import Rollout
+from rollout_engine.requests.generation import GroupState
+from rollout_engine.scheduler.sequence import NEVER, Sequence
+from rollout_engine.validation import wrong_type
+
+
+class Survival(NamedTuple):
+    probability: float = 1.0
+    pruned: bool = False
+
+
+class PruningGate:
+    def __init__(self, pruner: PrunerSnapshot, sequences: list[Sequence]) -> None:
+        self.pruner, self._sequences = pruner, sequences
+        self.survivals: list[Survival] | None = None  # once it has decided
+        for sequence in sequences:
+            if sequence.prefix_length < pruner.settings.detect_at:
+                sequence.watch_at = pruner.settings.detect_at
+
+    @property
+    def halt_at(self) -> int:
+        undecided = self.pruner.prunes and self.survivals is None
+        return self._sequences[0].watch_at if undecided else NEVER
+
+    def decide(self) -> bool:
+        sequences, detect_at = self._sequences, self.halt_at
+        arrived = [i for i, sequence in enumerate(sequences) if not sequence.finish_reason]
+        if detect_at == NEVER or any(len(sequences[i].completion) < detect_at for i in arrived):
+            return False
+        survivals = [Survival()] * len(sequences)
+        if states := [s for i in arrived if (s := sequences[i].hidden_state) is not None]:
+            decision = self.pruner.decide(states, len(sequences) - len(arrived), sequences[0].key)
+            for i, probability, survives in zip(arrived, *decision, strict=True):
+                survivals[i] = Survival(float(probability), not survives)
+        self.survivals = survivals
+        return True
+
+    def pruned(self) -> list[Sequence]:
+        return list(compress(self._sequences, (each.pruned for each in self.survivals or ())))
+
+    def annotate(self, rollout: Rollout, place: int) -> None:
+        if self.survivals:
+            rollout.survival_probability = self.survivals[place].probability
+        sequence = self._sequences[place]
+        # The state of a shorter one would be that of a rejected draft.
+        if (state := sequence.hidden_state) is not None and len(
+            sequence.completion
+        ) >= sequence.watch_at:
+            rollout.hidden_state, rollout.quality = state, self.pruner.chance(state)
+
+    def start_over(self) -> None:
+        self.survivals = None
+
+
+def snapshot_of(pruner: Any, hidden_size: int) -> PrunerSnapshot:
+    """Checks the `pruner` keyword of a call."""
+    if not isinstance(pruner, Pruner):
+        raise wrong_type("pruner", "a Pruner", pruner)
+    snapshot = pruner.snapshot()
+    if snapshot.head and len(snapshot.head.mean) != hidden_size:
+        raise ArgumentError(
+            f"pruner was trained on hidden states of {len(snapshot.head.mean)}, but the model's "
+            f"have {hidden_size}"
+        )
+    return snapshot
+
+
+def attach_gates(pruner: PrunerSnapshot, states: list[GroupState]) -> None:
+    """Warns if it could prune none of these groups."""
+    causes = set()
+    for state in states:
+        state.gate = PruningGate(pruner, state.sequences)
+        causes.add(
+            pruner.why_idle(len(state.sequences), len(state.setup.params.prefix), state.budget)
+        )
+    if causes and all(causes):
+        warn(
+            f"the pruner can prune nothing in this call: {'; '.join(sorted(causes))}. "
+            "If it is meant only to score, pass pruner.scoring_only()",
+            UserWarning,
+        )

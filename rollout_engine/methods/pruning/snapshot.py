@@ -1,0 +1,77 @@
+"""A pruner as it was when a call was made. Nothing changes it afterwards."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout_engine.methods.pruning import calibration
+from rollout_engine.methods.pruning.head import Features, Head
+from rollout_engine.methods.pruning.settings import PrunerSettings
+from rollout_engine.methods.pruning.survival import (
+    Floats,
+    survival_probabilities,
+    systematic_sample,
+)
+from rollout_engine.sampling.noise import PRUNING_STREAM, position_uniforms
+
+_LEAST_SURVIVORS = 2  # or a group has no advantages
+
+
+@dataclass(frozen=True, eq=False)
+class PrunerSnapshot:
+    settings: PrunerSettings
+    steps: int = 0
+    head: Head | None = None
+    calibration: Floats | None = None
+
+    @property
+    def prunes(self) -> bool:
+        return self.steps >= self.settings.warmup_steps and self.settings.keep < 1
+
+    def why_idle(self, n: int, prefix: int, max_new_tokens: int) -> str:
+        """Why it could never prune such a group, though it is meant to prune; otherwise empty."""
+        detect_at = self.settings.detect_at
+        if self.settings.keep == 1:
+            return ""
+        if n <= _LEAST_SURVIVORS:
+            return (
+                f"{_LEAST_SURVIVORS} rollouts of a group always survive, and n is {n} "
+                "(a repeated prompt is a group of its own)"
+            )
+        if max_new_tokens <= detect_at:
+            return f"max_new_tokens or the context ends every rollout by detect_at={detect_at}"
+        return f"the prefix reaches detect_at={detect_at}" if prefix >= detect_at else ""
+
+    def chance(self, features: Features) -> float:
+        """That the rollout will succeed."""
+        if self.head is None or self.calibration is None:
+            return 0.5
+        return calibration.chance(self.calibration, self.head.score(features))
+
+    def decide(
+        self, features: list[Features], finished: int, key: int
+    ) -> tuple[Floats, NDArray[np.bool_]]:
+        """Survival probabilities and survivors, beside `finished` siblings that ended sooner."""
+        settings = self.settings
+        keep = max(settings.keep, (_LEAST_SURVIVORS - finished) / len(features))
+        chances = np.array([self.chance(row) for row in features])
+        probabilities = survival_probabilities(
+            chances, keep, settings.balance, settings.steering, min(settings.min_survival, keep)
+        )
+        [uniform] = position_uniforms(key, PRUNING_STREAM, 1)
+        return probabilities, systematic_sample(probabilities, uniform)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "settings": vars(self.settings),
+            "steps": self.steps,
+            "head": self.head and vars(self.head),
+            "calibration": self.calibration,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "PrunerSnapshot":
+        head = Head(**state["head"]) if state["head"] else None
+        return cls(PrunerSettings(**state["settings"]), state["steps"], head, state["calibration"])

@@ -1,0 +1,91 @@
+"""A model's tensors by name and shape: enough to size it, and to check weights for it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from rollout_engine.cache.kinds import CacheKind
+from rollout_engine.errors import WeightError
+from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.fp8 import Operand, unquantised_dtype
+from rollout_engine.kernels.protocol import Operations
+from rollout_engine.layers.parameters import Parameter, Shape
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    spec: ModelSpec
+    dtype: torch.dtype
+    tied: bool  # the head is the embedding, and has no name of its own
+
+    @cached_property
+    def _declarations(self) -> tuple[dict[str, Parameter], list[CacheKind]]:
+        model = Decoder(self.spec, cast(Operations, _NoKernels()), self.dtype, self.tied)
+        return model.parameters.declared, [layer.cache_kind for layer in model.layers]
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return self._declarations[0]
+
+    @property
+    def cache_kinds(self) -> list[CacheKind]:
+        return self._declarations[1]
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: parameter.shape for name, parameter in self.parameters.items()}
+
+    def is_quantisable(self, name: str) -> bool:
+        return name in self.parameters and self.parameters[name].quantisable
+
+    @property
+    def unquantised_dtype(self) -> torch.dtype:
+        return unquantised_dtype(self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            math.prod(p.shape) * (self.dtype if p.quantisable else self.unquantised_dtype).itemsize
+            for p in self.parameters.values()
+        )
+
+    def check(self, shapes: Mapping[str, Shape]) -> None:
+        """Refuses anything but exactly the model's tensors."""
+        for problem, names in (
+            ("unknown", shapes.keys() - self.shapes),
+            ("missing", self.shapes.keys() - shapes),
+        ):
+            if names:
+                listed = ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
+                raise WeightError(f"{problem} tensors ({len(names)}): {listed}")
+        for name, shape in shapes.items():
+            self.check_one(name, shape)
+
+    def check_one(self, name: str, shape: Shape) -> None:
+        if name not in self.shapes:
+            raise WeightError(f"unknown tensor {name}: the model's config describes none such")
+        if shape != (expected := self.shapes[name]):
+            raise WeightError(f"{name} has shape {shape}, but the config says {expected}")
+
+
+class _NoKernels:
+    """As much of a back end as building a model takes, and its own matrix. It stores nothing."""
+
+    device = torch.device("meta")
+
+    def new_matrix(self, spec: MatrixSpec) -> "_NoKernels":
+        return self
+
+    def new_experts(self, count: int, spec: MatrixSpec) -> "list[_NoKernels]":
+        return [self] * count
+
+    def write_rows(self, first_row: int, rows: Operand) -> None: ...
+
+    def write_bias(self, first_row: int, bias: Tensor) -> None: ...

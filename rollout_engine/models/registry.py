@@ -1,0 +1,66 @@
+"""Finds the family of a transformers config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollout_engine.errors import CheckpointError
+from rollout_engine.kernels.fp8 import BLOCKS
+from rollout_engine.models import llama, mistral, qwen2, qwen3, qwen3_moe
+from rollout_engine.models.family import ModelFamily
+from rollout_engine.models.spec import ModelSpec
+
+FAMILIES = {
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+}
+_SUPPORTED_QUANTIZATION: dict[str, tuple[Any, ...]] = {
+    "weight_block_size": (BLOCKS, list(BLOCKS)),
+    "activation_scheme": ("dynamic",),
+    "block_structure": (BLOCKS, list(BLOCKS), "128x128"),
+    "dynamic": (True,),
+    "kv_cache_scheme": (None,),
+}
+
+
+def family_of(model_type: object) -> ModelFamily:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise CheckpointError(
+            f"the architecture {model_type!r} is not supported; supported: {', '.join(FAMILIES)}"
+        )
+    return FAMILIES[model_type]
+
+
+def model_spec(config: Any) -> ModelSpec:
+    family = family_of(config.model_type)
+    _check_quantization(config)
+    return family.read_spec(config)
+
+
+def _check_quantization(config: Any) -> None:
+    """Refuses any `quantization_config` but the engine's own format."""
+    if not (given := getattr(config, "quantization_config", None)):
+        return
+    settings = given if isinstance(given, Mapping) else given.to_dict()
+    method = settings.get("quant_method")
+    method = getattr(method, "value", method)
+    found = {"quant_method": method}
+    if method == "fp8":
+        found = {
+            "weight_block_size": settings.get("weight_block_size"),
+            "activation_scheme": settings.get("activation_scheme", "dynamic"),
+        }
+    elif method == "compressed-tensors":
+        found = {"kv_cache_scheme": settings.get("kv_cache_scheme")}
+        for name, group in (settings.get("config_groups") or {}).items():
+            weights, inputs = group.get("weights") or {}, group.get("input_activations") or {}
+            found[f"{name}.weights.block_structure"] = weights.get("block_structure")
+            found[f"{name}.input_activations.dynamic"] = inputs.get("dynamic")
+    for name, value in found.items():
+        if value not in _SUPPORTED_QUANTIZATION.get(name.rpartition(".")[2], ()):
+            raise CheckpointError(
+                f"quantization_config has {name}={value!r}; the only quantised checkpoints that "
+                "are supported have FP8 weights in blocks of 128x128, and dynamic activations"
+            )

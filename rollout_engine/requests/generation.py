@@ -1,0 +1,172 @@
+"""Groups of rollouts on their way: their sequences, where they halt, and their results."""
+
+from typing import Protocol
+
+from rollout_engine.arrays import Ints
+from rollout_engine.outputs import Group, Rollout
+from rollout_engine.requests.request import Policy, Request, Review
+from rollout_engine.requests.sampling_setup import SamplingSetup
+from rollout_engine.sampling.mask import SamplingMask
+from rollout_engine.sampling.noise import refresh_share, renewals, rollout_keys
+from rollout_engine.scheduler.sequence import NEVER, Sequence
+
+
+class Gate(Protocol):
+    """Makes a group's sequences wait for each other at some length, and then ends some of them."""
+
+    @property
+    def halt_at(self) -> int:
+        """NEVER once it has decided."""
+
+    def decide(self) -> bool:
+        """Decides if all have arrived. True if that was now."""
+
+    def pruned(self) -> list[Sequence]: ...
+
+    def annotate(self, rollout: Rollout, place: int) -> None:
+        """Adds what it knows to the rollout of the group's sequence at `place`."""
+
+    def start_over(self) -> None: ...
+
+
+class GroupState:
+    """The rollouts of one prompt. `budget` is the most tokens that each completion may have."""
+
+    def __init__(
+        self,
+        setup: SamplingSetup,
+        prompt: Ints,
+        seed: int,
+        indices: range,
+        budget: int,
+        lane: int = 0,
+    ) -> None:
+        self.setup, self.prompt, self.seed = setup, prompt, seed
+        self.indices, self.budget, self.lane = indices, budget, lane
+        keys = rollout_keys(seed, prompt, indices, setup.params.epoch, setup.params.refresh)
+        self.sequences = [self._new_sequence(*pair) for pair in zip(indices, keys, strict=True)]
+        self.gate: Gate | None = None
+        self._allowed_lengths: list[int] | None = None
+
+    def start_over(self) -> None:
+        for sequence in self.sequences:
+            sequence.start_over()
+        self._allowed_lengths = None
+        if self.gate:
+            self.gate.start_over()
+
+    def allow(self, tokens: int | None) -> None:
+        """Each sequence halts after so many more."""
+        self._allowed_lengths = [len(s.completion) + (tokens or NEVER) for s in self.sequences]
+
+    def abort(self) -> None:
+        """For a group that no scheduler has."""
+        for sequence in self.unfinished():
+            sequence.finish_reason = "aborted"
+
+    def unfinished(self) -> list[Sequence]:
+        """Works out afresh which sequences have ended, and where the others halt."""
+        for sequence in self.sequences:
+            if not sequence.finish_reason:
+                sequence.check_finished()  # a prefix may already have ended it
+        if self.gate:
+            self.gate.decide()
+            for sequence in self.gate.pruned():
+                sequence.finish_reason = "pruned"
+        if self.gate or self._allowed_lengths:
+            self.set_halts()
+        return [sequence for sequence in self.sequences if not sequence.finish_reason]
+
+    def set_halts(self) -> None:
+        at_gate = self.gate.halt_at if self.gate else NEVER
+        allowed = self._allowed_lengths or [NEVER] * len(self.sequences)
+        for sequence, length in zip(self.sequences, allowed, strict=True):
+            sequence.halt_at = min(at_gate, length)
+
+    def build_group(self, policy: Policy) -> Group:
+        return Group(
+            prompt_ids=self.prompt.tolist(),
+            seed=self.seed,
+            rollouts=[self.build_rollout(sequence, policy.version) for sequence in self.sequences],
+            prefix_ids=list(self.setup.params.prefix),
+            pad_token_id=self.setup.vocabulary.pad_id,
+            temperature=self.setup.params.temperature,
+            dtype=policy.dtype,
+            kv_dtype=policy.kv_dtype,
+            auto_dtype=policy.auto_dtype,
+        )
+
+    def build_rollout(self, sequence: Sequence, version: int) -> Rollout:
+        assert sequence.finish_reason
+        sampled, raw, tempered = sequence.logprobs().tolist()
+        rollout = Rollout(
+            token_ids=sequence.completion[sequence.prefix_length :],
+            logprobs=sampled,
+            raw_logprobs=raw,
+            tempered_logprobs=tempered,
+            versions=list(sequence.versions(version)),
+            text=self.setup.text(sequence),
+            finish_reason=sequence.finish_reason,
+            index=sequence.index,
+            top_logprobs=sequence.details.get("top_logprobs"),
+            reused_tokens=sequence.reused,
+        )
+        if (masks := sequence.details.get("sampling_mask")) is not None:
+            rollout.sampling_mask = SamplingMask(masks)
+        if self.setup.route_shape:
+            rollout.routed_experts = sequence.routed_experts(self.setup.route_shape)
+        if self.gate:
+            self.gate.annotate(rollout, sequence.index - self.indices.start)
+        return rollout
+
+    def _new_sequence(self, index: int, key: int) -> Sequence:
+        params = self.setup.params
+        sequence = Sequence(
+            self.prompt,
+            self.setup.rules,
+            key,
+            self.budget,
+            list(params.prefix),
+            len(params.prefix),
+            index=index,
+            lane=self.lane,
+        )
+        if self.setup.route_shape:
+            sequence.routes = []
+        if params.refresh:
+            sequence.renewals = renewals(index, params.epoch, refresh_share(params.refresh))
+        return sequence
+
+
+class GenerationRequest(Request[list[Group]]):
+    def __init__(self, states: list[GroupState]) -> None:
+        super().__init__([state.sequences for state in states])
+        self.states = states
+        self._gated = {s: state for state in states if state.gate for s in state.sequences}
+
+    def unfinished_siblings(self) -> list[list[Sequence]]:
+        """Gathered by prompt, so that a repeated one is prefilled once."""
+        siblings: dict[tuple[bytes, SamplingSetup], list[Sequence]] = {}
+        for state in self.states:
+            if unfinished := state.unfinished():
+                siblings.setdefault((state.prompt.tobytes(), state.setup), []).extend(unfinished)
+        return list(siblings.values())
+
+    def build_result(self, policy: Policy) -> list[Group]:
+        return [state.build_group(policy) for state in self.states]
+
+    def review(self, arrived: list[Sequence]) -> Review:
+        review = Review([], [])
+        for state in dict.fromkeys(self._gated[s] for s in arrived if s in self._gated):
+            if state.gate and state.gate.decide():
+                state.set_halts()
+                review.pruned.extend(state.gate.pruned())
+                review.moved.extend(state.sequences)
+        return review
+
+    def start_over(self) -> None:
+        for state in self.states:
+            state.start_over()
+
+    def rollout_groups(self) -> list[list[Sequence]]:
+        return self.groups

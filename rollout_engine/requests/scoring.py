@@ -1,0 +1,75 @@
+"""One call of `score_batch`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rollout_engine.config import SamplingParams
+from rollout_engine.errors import ArgumentError, about_prompt
+from rollout_engine.requests.arguments import Capacity, as_list
+from rollout_engine.requests.request import Policy, Request
+from rollout_engine.requests.sampling_setup import SamplingSetup
+from rollout_engine.scheduler.sequence import Sequence
+from rollout_engine.tokenization.encodings import unpadded
+from rollout_engine.tokenization.prompts import PromptEncoder, checked_ids
+from rollout_engine.tokenization.vocabulary import Vocabulary
+from rollout_engine.validation import is_list, wrong_type
+
+
+class ScoreRequest(Request[list[list[float]]]):
+    spans_updates = False
+
+    def __init__(
+        self,
+        prompts: Iterable[Any],
+        completions: Any,
+        temperature: float,
+        chat: dict[str, Any],
+        vocabulary: Vocabulary,
+        capacity: Capacity,
+    ) -> None:
+        self._vocabulary, self._capacity = vocabulary, capacity
+        self._encoder = PromptEncoder(vocabulary, capacity.context, chat)
+        params = SamplingParams.from_keywords({"temperature": temperature})
+        self._rules = SamplingSetup(params, vocabulary).rules
+        listed = as_list(prompts, "prompts", "score")
+        completions = as_list(completions, "completions", "score")
+        if len(completions) != len(listed):
+            raise ArgumentError(f"got {len(completions)} completions for {len(listed)} prompts")
+        super().__init__([])
+        for index, pair in enumerate(zip(listed, completions, strict=True)):
+            with about_prompt(index):
+                self.groups.append([self._new_sequence(*pair)])
+
+    def unfinished_siblings(self) -> list[list[Sequence]]:
+        """Gathered by prompt, so that each finds its pages in the cache."""
+        siblings: dict[bytes, list[Sequence]] = {}
+        for sequence in self.sequences():
+            sequence.finish_reason = None if sequence.unscored else "length"
+            if sequence.unscored:
+                siblings.setdefault(sequence.prompt.tobytes(), []).append(sequence)
+        return list(siblings.values())
+
+    def build_result(self, policy: Policy) -> list[list[float]]:
+        return [sequence.logprobs()[-1].tolist() for sequence in self.sequences()]
+
+    def drop_partial_tokens(self) -> None:
+        """Scores are recorded in one assignment, so none is ever partial."""
+
+    def _new_sequence(self, prompt: Any, completion: Any) -> Sequence:
+        context, limits = self._capacity.context, self._capacity.limits
+        ids = self._encoder.encode(prompt)
+        completion = unpadded(completion)
+        if not is_list(completion):
+            raise wrong_type("the completion", "a list of token ids", completion)
+        length = len(ids) + len(completion)
+        if length > limits.longest_sequence(context):
+            limit = (
+                f"the context of {context}"
+                if length > context
+                else f"the KV cache pool of {limits.pool_tokens}"
+            )
+            raise ArgumentError(
+                f"its {len(ids)} tokens and the {len(completion)} of the completion exceed {limit}"
+            )
+        given = checked_ids("the completion", completion, self._vocabulary).tolist()
+        return Sequence(ids, self._rules, 0, len(given), given)

@@ -1,0 +1,1 @@
+"""What the samplers of all back ends share: their inputs, outputs and noise."""

@@ -1,0 +1,147 @@
+"""What a sampler takes and returns. Plain arrays, the same for every back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollout_engine.arrays import Ints, Records
+
+INVALID_TOKEN = -1  # drawn from logits that hold NaN or infinity
+LOGPROB_BYTES = 12  # of a row of Samples.logprobs
+_PACKED = np.dtype(f"V{LOGPROB_BYTES}")
+
+# For each draw, its sampling mask as masks.py describes it, or None if it does not ask for one.
+Masks = NDArray[np.object_]
+
+# One token to draw. Its size is a multiple of 16 bytes, or Triton would compile more variants.
+DRAW = np.dtype(
+    [
+        ("key", np.uint64),  # of the rollout's noise
+        ("top_p", np.float64),
+        ("min_p", np.float64),
+        ("inverse_temperature", np.float32),  # 0 is greedy
+        ("repetition_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("top_k", np.int32),  # 0 is off
+        ("top_logprobs", np.int32),
+        ("position", np.int32),  # in the completion
+        ("prompt_length", np.int32),
+        ("seen_row", np.int32),  # key into SamplingMetadata.seen_tokens
+        ("first_banned", np.int32),  # index into SamplingMetadata.banned
+        ("banned_count", np.int32),
+        (
+            "try_reuse",
+            np.int32,
+        ),  # 1 takes `reuse_token` in place of a draw, if it reaches `accept_threshold`
+        ("reuse_token", np.int32),
+        (
+            "accept_threshold",
+            np.float32,
+        ),  # a log-probability under the distribution that would be sampled
+        ("sampling_mask", np.int32),  # 1 asks for the ids that it was drawn from
+        ("counted", np.int32),  # this and the next are filled in by the CUDA sampler's PackedDraws
+        ("distinct", np.int32),
+    ],
+    align=True,
+)
+
+
+class SeenTokens(NamedTuple):
+    """A prompt and the completion so far, for penalties. Its first `counted` tokens come as counts.
+
+    A draw therefore reads little more than the distinct ids, however long its sequence is.
+    """
+
+    counted: int
+    tokens: Ints  # the distinct ids among those
+    counts: Ints  # how often each of them occurs there after the prompt
+    rest: Ints  # the later tokens, one by one. It may go on beyond the draw's position
+
+    @classmethod
+    def of(cls, tokens: Ints, prompt_length: int = 0, counted: int = 0) -> "SeenTokens":
+        distinct, places = np.unique(tokens[:counted], return_inverse=True)
+        counts = np.bincount(places[prompt_length:], minlength=len(distinct)).astype(np.int32)
+        return cls(counted, distinct, counts, tokens[counted:])
+
+
+@dataclass(frozen=True)
+class SamplingMetadata:
+    rows: Records
+    seen_tokens: Mapping[int, SeenTokens]  # by `seen_row`; only penalised draws need one
+    banned: Ints
+    watched: Sequence[int] = ()  # the draws whose hidden states come back too
+
+    @property
+    def most_top_logprobs(self) -> int:
+        asked = self.rows["top_logprobs"]
+        return int(asked.max()) if np.count_nonzero(asked) else 0
+
+
+@dataclass(frozen=True)
+class Samples:
+    tokens: Ints  # [rows]
+    logprobs: NDArray[np.float32]  # [rows, 3]: sampled, raw, tempered
+    top_tokens: Ints  # [rows, largest top_logprobs], padded with INVALID_TOKEN
+    top_logprobs: NDArray[np.float32]
+    masks: Masks | None = None  # [rows], if any draw asks for its sampling mask
+    hidden_states: NDArray[np.float32] | None = None  # a runner's, for the watched draws
+    routes: Ints | None = None  # a runner's, for all rows, as `Decoder.new_routes` has them
+
+    @classmethod
+    def empty(
+        cls,
+        draws: SamplingMetadata,
+        hidden_states: NDArray[np.float32] | None = None,
+        routes: Ints | None = None,
+    ) -> "Samples":
+        rows, top = len(draws.rows), draws.most_top_logprobs
+        return cls(
+            np.full(rows, INVALID_TOKEN, np.int32),
+            np.zeros((rows, 3), np.float32),
+            np.full((rows, top), INVALID_TOKEN, np.int32),
+            np.zeros((rows, top), np.float32),
+            np.full(rows, None) if np.count_nonzero(draws.rows["sampling_mask"]) else None,
+            hidden_states,
+            routes,
+        )
+
+    def packed_logprobs(self) -> list[bytes]:
+        rows: list[bytes] = self.logprobs.view(_PACKED).ravel().tolist()
+        return rows
+
+    def top_of(self, row: int) -> dict[int, float]:
+        top = dict(zip(self.top_tokens[row].tolist(), self.top_logprobs[row].tolist(), strict=True))
+        top.pop(INVALID_TOKEN, None)
+        return top
+
+    def mask_of(self, row: int) -> Ints:
+        assert self.masks is not None
+        mask: Ints = self.masks[row]
+        return mask
+
+    def __getitem__(self, rows: slice) -> "Samples":
+        return Samples(
+            self.tokens[rows],
+            self.logprobs[rows],
+            self.top_tokens[rows],
+            self.top_logprobs[rows],
+            None if self.masks is None else self.masks[rows],
+        )
+
+
+# What a sequence can record for each token beside its log-probabilities. Each name is a keyword of
+# `SamplingParams` and a field of `Rollout`, and its function reads one draw's value.
+TOKEN_DETAILS: dict[str, Callable[[Samples, int], Any]] = {
+    "top_logprobs": Samples.top_of,
+    "sampling_mask": Samples.mask_of,
+}
+
+
+def is_penalised(rows: Records) -> NDArray[np.bool_]:
+    penalised: NDArray[np.bool_] = rows["repetition_penalty"] != 1
+    penalised |= (rows["presence_penalty"] != 0) | (rows["frequency_penalty"] != 0)
+    return penalised

@@ -1,0 +1,1 @@
+"""Turns prompts into token ids, and sampled ids into text."""

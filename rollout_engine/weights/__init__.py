@@ -1,0 +1,1 @@
+"""Reads weights from checkpoints and trainers: names, LoRA, FP8 and precision."""

@@ -1,0 +1,118 @@
+"""A model before it is loaded, wherever it comes from, and the loading itself."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from rollout_engine.errors import CheckpointError
+from rollout_engine.kernels.formats import named_dtype
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.models.registry import model_spec
+from rollout_engine.models.spec import ModelSpec
+from rollout_engine.validation import wrong_type
+from rollout_engine.weights.block_fp8 import merge_scales
+from rollout_engine.weights.modules import (
+    adapters_break_tie,
+    is_converted_to_fp8,
+    module_tensors,
+    transformers_model,
+)
+from rollout_engine.weights.names import checkpoint_name
+from rollout_engine.weights.packed_experts import unpacked
+from rollout_engine.weights.precision import needs_float32
+from rollout_engine.weights.tensors import StoredTensor, Write, lossless_dtype, merge_tied
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A checkpoint's tensors as an engine will store them."""
+
+    tensors: dict[str, StoredTensor]
+    model_config: ModelConfig
+    auto_dtype: bool  # the type follows the tensors, so norms and biases are not rounded to it
+
+    def on(self, backend: str) -> "Weights":
+        """On a CPU, `"auto"` does not round an adapter's product to the type of its base."""
+        adapted = self.auto_dtype and any(stored.merged for stored in self.tensors.values())
+        if backend != "cuda" and adapted and needs_float32(self.tensors, self.model_config):
+            return replace(self, model_config=replace(self.model_config, dtype=torch.float32))
+        return self
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model_config.dtype
+
+    def load(self, write: Write) -> None:
+        for name, stored in self.tensors.items():
+            write(name, stored, not self.auto_dtype)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Any
+    generation_config: dict[str, Any]
+    tokenizer: Any
+    tensors: dict[str, StoredTensor]
+    untied: bool = False  # whatever the config says
+    converted_to_fp8: bool = False
+
+    @classmethod
+    def from_model(cls, model: Any, tokenizer: Any, live: bool = False) -> "Checkpoint":
+        """`live` tensors pass gradients on, so each keeps its own name even if it is tied."""
+        inner = transformers_model(model) if isinstance(model, torch.nn.Module) else None
+        if inner is None:
+            raise wrong_type("model", "a transformers model", model)
+        if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
+            raise wrong_type("tokenizer", "a transformers tokenizer", tokenizer)
+        generation: Any = getattr(inner, "generation_config", None)
+        settings = generation.to_dict() if generation else {}
+        untied = live or adapters_break_tie(model)
+        tensors = module_tensors(model, live)
+        return cls(inner.config, settings, tokenizer, tensors, untied, is_converted_to_fp8(model))
+
+    def special_ids(self, name: str) -> list[int]:
+        """`eos_token_id` or `pad_token_id`, from the most specific place that has it."""
+        for ids in (
+            self.generation_config.get(name),
+            getattr(self.config, name, None),
+            getattr(self.tokenizer, name, None),
+        ):
+            listed = ids if isinstance(ids, list | tuple) else [] if ids is None else [ids]
+            if not all(isinstance(token, int) for token in listed):
+                raise CheckpointError(f"{name} must be an id or a list of ids, got {ids!r}")
+            if listed:
+                return [token for token in listed if 0 <= token < self.config.vocab_size]
+        return []
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return model_spec(self.config)
+
+    def weights(self, dtype: str) -> Weights:
+        """Refuses tensors that are not the model's."""
+        if dtype == "auto" and self.converted_to_fp8:
+            dtype = "fp8"
+        used = (pair for pair in self.tensors.items() if checkpoint_name(pair[0]) is not None)
+        tensors = dict(piece for pair in used for piece in unpacked(*pair))
+        for name, stored in tensors.items():
+            stored.check_dtype(name)
+        merge_scales(tensors)
+        tied = self.config.tie_word_embeddings and not self.untied and merge_tied(tensors)
+
+        stored_dtype = lossless_dtype(tensors.values()) if dtype == "auto" else dtype
+        model = ModelConfig(self.spec, named_dtype(stored_dtype), tied)
+        if (dtype, stored_dtype) == ("auto", "fp8"):
+            _refuse_a_mixture(tensors, model)
+        model.check({name: stored.shape for name, stored in tensors.items()})
+        return Weights(tensors, model, auto_dtype=dtype == "auto")
+
+
+def _refuse_a_mixture(tensors: dict[str, StoredTensor], model: ModelConfig) -> None:
+    for name, stored in tensors.items():
+        if model.is_quantisable(name) and stored.dtype != "fp8":
+            raise CheckpointError(
+                f"{name} is {stored.dtype} while other weights are FP8; pass dtype='fp8' to "
+                "quantise it too, or dtype='bfloat16' to widen the others"
+            )

@@ -1,0 +1,208 @@
+"""Gathers the tensors of one weight update, and checks that they are exactly the model's."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from rollout_engine.errors import WeightError
+from rollout_engine.kernels.arena import Arena
+from rollout_engine.kernels.formats import dtype_name
+from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.validation import wrong_type
+from rollout_engine.weights.base_weights import BaseWeights
+from rollout_engine.weights.block_fp8 import is_scale, merge_scales
+from rollout_engine.weights.lora import (
+    is_factor,
+    is_taken_from_base,
+    lora_settings,
+    merge_products,
+    scales_from_settings,
+    take_products,
+)
+from rollout_engine.weights.modules import module_tensors
+from rollout_engine.weights.names import EMBEDDING, HEAD, checkpoint_name, is_adapted
+from rollout_engine.weights.packed_experts import unpacked
+from rollout_engine.weights.precision import needs_float32
+from rollout_engine.weights.tensors import (
+    StoredTensor,
+    Write,
+    lossless_dtype,
+    merge_tied,
+    same_values,
+    wait_for,
+)
+
+
+class IncomingWeights:
+    """`may_widen` says that the engine's type could change, so nothing is rounded to it early."""
+
+    def __init__(
+        self, model_config: ModelConfig, peft_config: Any, may_widen: bool = False
+    ) -> None:
+        self._may_widen = may_widen
+        self._model_config = model_config
+        self._lora = {} if peft_config is None else lora_settings(peft_config)
+        self._scales = scales_from_settings(self._lora) if self._lora else None
+        self.rounded_by_merge = False
+        """Whether PEFT has merged LoRA into weights of a type that loses its small steps."""
+        self._tensors: dict[str, StoredTensor] = {}
+        self._written: set[str] = set()
+        self._adapted_tie: str | None = None
+        self._staging = Arena()  # faulting in small pages would take longer than the copies
+
+    @property
+    def narrows(self) -> bool:
+        """Whether the matrices so far lose precision in the engine's type."""
+        dtype = dtype_name(self._model_config.dtype)
+        merged = any(stored.merged for stored in self._tensors.values())
+        return dtype != "float32" and (merged or lossless_dtype(self._tensors.values()) != dtype)
+
+    @property
+    def has_written(self) -> bool:
+        return bool(self._written)
+
+    def view(self, source: Module | Mapping[str, Any]) -> None:
+        """Takes a whole source without copying it."""
+        if isinstance(source, Module):
+            self._tensors = module_tensors(source)
+            return
+        for name, tensor in source.items():
+            self._accept(name, tensor)
+
+    def stage(self, name: str, tensor: Any) -> None:
+        """Copies a tensor, as its owner may reuse the buffer.
+
+        The copy is in host memory: a GPU that a trainer shares has no room for a second model.
+        """
+        for known in self._accept(name, tensor):
+            self._copy(known)
+
+    def write(self, name: str, tensor: Any, write: Write, device: torch.device) -> None:
+        """Writes a tensor into the model on `device` at once, or stages it if it needs others."""
+        for known in self._accept(name, tensor):
+            stored = self._tensors[known]
+            if self._is_tied(known) or len(stored.shape) == 1:
+                self._copy(known, stays_on_gpu=device.type == "cuda")
+            elif self._is_kept_exactly(known) or self._is_adapted(known, name):
+                self._copy(known)  # these can be most of the model, so they wait on the host
+            else:
+                write(known, stored, False)
+                self._tensors[known] = replace(stored, read=Tensor)  # lets go of the caller's
+                self._written.add(known)
+
+    def finish(self, base_weights: BaseWeights, lora_merged: bool | None) -> None:
+        """Refuses the update unless it is whole."""
+        merge_scales(self._tensors)
+        if self._scales:
+            adapted = {f"{n.split('.lora_')[0]}.weight" for n in self._tensors if is_factor(n)}
+            if early := adapted & self._written:
+                raise WeightError(
+                    f"{min(early)} was written before its adapter came; with staged=False, an "
+                    "adapted weight keeps PEFT's 'base_layer' in its name"
+                )
+            products = take_products(self._tensors, self._scales)
+            if lora_merged is None:
+                from_base = is_taken_from_base(self._lora)
+                merged = base_weights.already_merged(self._tensors, products, from_base)
+            else:
+                merged = set(products if lora_merged else ())
+            self.rounded_by_merge = any(self._tensors[name].dtype != "float32" for name in merged)
+            merge_products(self._tensors, products, merged)
+        if self._model_config.tied:
+            self._merge_tied()
+        self._model_config.check({name: stored.shape for name, stored in self._tensors.items()})
+
+    def needs_float32(self, model: ModelConfig) -> bool:
+        """Whether the model's type would change any tensor that is still to be written."""
+        return needs_float32(self._tensors, model, self._written)
+
+    def remaining_writes(self, auto_dtype: bool) -> Iterator[tuple[str, StoredTensor, bool]]:
+        """Each with whether to round it, decided as for a fresh engine of this type."""
+        chosen = lossless_dtype(self._tensors.values())
+        rounded = not auto_dtype or chosen != dtype_name(self._model_config.dtype)
+        for name, stored in self._tensors.items():
+            if name not in self._written:
+                yield name, stored, rounded
+
+    def _merge_tied(self) -> None:
+        if self._adapted_tie and not {EMBEDDING, HEAD} <= self._tensors.keys():
+            raise WeightError(
+                f"PEFT trains {self._adapted_tie}, so it no longer stands for both of the tied "
+                "pair; pass the module or its state_dict()"
+            )
+        if not merge_tied(self._tensors):
+            raise WeightError(
+                f"{HEAD} differs from {EMBEDDING}, but the engine ties them; to train them apart, "
+                "make it with from_model on the trainer's model"
+            )
+
+    def _accept(self, name: str, tensor: Any) -> list[str]:
+        """Checks what can be checked of one tensor. Returns its names in a checkpoint."""
+        if not isinstance(name, str):
+            raise wrong_type("a tensor's name", "a string", name)
+        if (known := checkpoint_name(name)) is None:
+            return []
+        pieces = dict(unpacked(known, StoredTensor.of(name, tensor)))
+        for piece, stored in pieces.items():
+            self._check(piece, name, stored)
+        if known in (EMBEDDING, HEAD) and is_adapted(name):
+            self._adapted_tie = known
+        self._tensors |= pieces
+        return list(pieces)
+
+    def _check(self, known: str, name: str, stored: StoredTensor) -> None:
+        if is_factor(known) and re.search(r"\.(experts|gate)\.lora_", known):
+            raise WeightError(f"{name} adapts packed experts or a router; pass the module itself")
+        if known in self._tensors:
+            raise WeightError(f"{known} comes twice in the update, the second time as {name}")
+        if not (is_factor(known) or is_scale(known)):
+            tied = self._model_config.tied and known == HEAD
+            self._model_config.check_one(EMBEDDING if tied else known, stored.shape)
+        elif is_factor(known) and not self._scales:
+            raise WeightError(
+                f"{name} is a LoRA factor, and no tensor says its scale: "
+                "pass peft_config, or the module itself"
+            )
+
+    def _is_tied(self, known: str) -> bool:
+        return self._model_config.tied and known in (EMBEDDING, HEAD)
+
+    def _is_adapted(self, known: str, name: str) -> bool:
+        return bool(self._scales) and (is_factor(known) or ".base_layer." in name)
+
+    def _is_kept_exactly(self, known: str) -> bool:
+        """FP8 codes and their scales need each other, and how norms and biases are rounded
+        depends on the types of all the matrices."""
+        stored = self._tensors[known]
+        model = self._model_config
+        if self._may_widen and model.dtype == FP8 and not model.is_quantisable(known):
+            return True  # the projections decide the type
+        return len(stored.shape) == 1 or stored.dtype == "fp8" or is_scale(known)
+
+    def _copy(self, known: str, stays_on_gpu: bool = False) -> None:
+        stored = self._tensors[known]
+        tensor = stored.read()
+        # In the engine's type, or bf16 under FP8, unless more is needed: that keeps the copy small.
+        exact = self._is_kept_exactly(known) or self._scales or self._may_widen
+        dtype = tensor.dtype if exact else self._model_config.unquantised_dtype
+        if stays_on_gpu and tensor.is_cuda:
+            copy = self._equal_twin(known, tensor, dtype)
+            copy = tensor.to(dtype, copy=True) if copy is None else copy
+            wait_for(tensor.device)
+        else:
+            copy = self._staging.tensor(stored.shape, dtype).copy_(tensor)
+        self._tensors[known] = replace(stored, read=copy.detach)
+
+    def _equal_twin(self, known: str, tensor: Tensor, dtype: torch.dtype) -> Tensor | None:
+        """The copy of the other of a tied pair, if it can serve for both."""
+        other = self._tensors.get(HEAD if known == EMBEDDING else EMBEDDING)
+        if not (other and self._is_tied(known)):
+            return None
+        twin = other.read()
+        return twin if twin.dtype == dtype and same_values(twin, tensor) else None

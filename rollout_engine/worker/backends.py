@@ -1,0 +1,100 @@
+"""Picks the back end that an engine's options ask for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from packaging.version import Version
+
+from rollout_engine.arrays import Ints
+from rollout_engine.cache.limits import Limits
+from rollout_engine.config import EngineConfig
+from rollout_engine.errors import ArgumentError, needing_extra
+from rollout_engine.host import usable_cores, usable_memory
+from rollout_engine.kernels.cpu import CpuKernels
+from rollout_engine.kernels.protocol import HostKernels, Kernels
+from rollout_engine.kernels.reference import ReferenceKernels
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.spec import ModelSpec
+from rollout_engine.worker.cpu_runner import CpuModelRunner
+from rollout_engine.worker.executor import Backend
+from rollout_engine.worker.memory import MemoryBudget, cache_dtype
+
+
+def has_gpu() -> bool:
+    return torch.version.cuda is not None and torch.cuda.is_available()  # ROCm also says "cuda"
+
+
+def choose_backend(config: EngineConfig) -> tuple[str, str]:
+    """The names of the back end and the device."""
+    backend, device = config.backend, config.device
+    if device == "auto":
+        device = "cuda" if backend in ("auto", "cuda") and has_gpu() else "cpu"
+    if device == "cpu":
+        return "cpu" if backend == "auto" else backend, device
+    if backend not in ("auto", "cuda"):
+        raise ArgumentError(f"backend={backend!r} runs on the CPU, but device is {device!r}")
+    if not has_gpu():
+        cause = "sees no GPU" if torch.version.cuda else f"{torch.__version__} has no CUDA"
+        raise ArgumentError(f"device is {device!r}, but torch {cause}; use device='cpu'")
+    index = int(device.partition(":")[2] or torch.cuda.current_device())
+    if index >= (count := torch.cuda.device_count()):
+        raise ArgumentError(f"device is {device!r}, but the last GPU is cuda:{count - 1}")
+    return "cuda", f"cuda:{index}"
+
+
+def open_backend(config: EngineConfig, model_config: ModelConfig) -> Backend:
+    name, device = choose_backend(config)
+    if name != "cuda":
+        return HostBackend(name, config, model_config.spec)
+    with needing_the_cuda_extra():
+        from rollout_engine.worker.cuda_backend import CudaBackend
+        from rollout_engine.worker.tuning.first_run import check_and_tune
+
+        backend = CudaBackend(torch.device(device), config, model_config)
+    check_and_tune(backend.kernels.target, config, model_config.spec, model_config.dtype)
+    return backend
+
+
+def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows: int) -> Kernels:
+    """Those that an engine would have, for steps of `rows` without a scheduler."""
+    name, device = choose_backend(config)
+    if name != "cuda":
+        return HostBackend(name, config, spec).kernels
+    with needing_the_cuda_extra():
+        from rollout_engine.worker.cuda_backend import cuda_kernels, open_target
+        from rollout_engine.worker.tuning.first_run import check_and_tune
+
+        target = open_target(torch.device(device), for_trainer=True)
+        kernels = cuda_kernels(target, config, dtype, rows)
+    check_and_tune(target, config, spec, dtype, exact_mode=True)
+    return kernels
+
+
+@contextmanager
+def needing_the_cuda_extra() -> Iterator[None]:
+    with needing_extra("cuda", "the CUDA back end", ", or use device='cpu'"):
+        import triton
+
+        if Version(triton.__version__).release < (3, 6):
+            raise ArgumentError(
+                f"the CUDA back end needs Triton 3.6 or later, not {triton.__version__}: install "
+                "rollout-engine[cuda] with a recent torch, or use device='cpu'"
+            )
+        yield
+
+
+class HostBackend:
+    def __init__(self, name: str, config: EngineConfig, spec: ModelSpec) -> None:
+        self.name, self._records_routes = name, config.routed_experts
+        kv_dtype, threads = cache_dtype(config, torch.float32), config.threads or usable_cores()
+        self.kernels: HostKernels = (
+            CpuKernels(threads, kv_dtype) if name == "cpu" else ReferenceKernels(kv_dtype)
+        )
+        self.memory = MemoryBudget.of_host(usable_memory(), spec.cache_shape.token_bytes(kv_dtype))
+
+    def new_runner(
+        self, model: Decoder, limits: Limits, context: int, banned: Ints
+    ) -> CpuModelRunner:
+        return CpuModelRunner(model, self.kernels, limits, context, banned, self._records_routes)

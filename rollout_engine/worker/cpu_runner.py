@@ -1,0 +1,92 @@
+"""Runs a step on the CPU. Each call has done its work when it returns."""
+
+from dataclasses import replace
+
+import torch
+
+from rollout_engine.arrays import NO_INTS, Ints
+from rollout_engine.cache.limits import Limits
+from rollout_engine.kernels.protocol import HostKernels
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.profiling import phase
+from rollout_engine.sampling.metadata import Samples, SamplingMetadata
+from rollout_engine.scheduler.forward_batch import ForwardBatch
+from rollout_engine.worker.executor import PendingSamples
+
+# Logits are the widest activations by far, so they are made and used a few rows at a time.
+_LOGIT_ROWS = 64
+
+
+class CpuModelRunner:
+    def __init__(
+        self,
+        model: Decoder,
+        kernels: HostKernels,
+        limits: Limits,
+        context: int,
+        always_banned: Ints,
+        records_routes: bool,
+    ) -> None:
+        spec = model.spec
+        self._kernels = kernels
+        self._always_banned = always_banned
+        rotary = spec.rope.table(limits.longest_sequence(context))
+        self._pool_pages = limits.pages  # the swap space lies behind them
+        pages = limits.pages + limits.swap_pages
+        self._cache = kernels.new_cache(spec.cache_shape, pages, rotary)
+        self._max_step_tokens = limits.max_step_tokens
+        self._page_table = self._last_tokens = NO_INTS
+        self._records_routes = records_routes
+        self.capture(model)
+
+    def capture(self, model: Decoder) -> None:
+        """Runs this model from now on, over the same cache."""
+        spec, kernels, cache = model.spec, self._kernels, self._cache
+        tokens = torch.zeros(self._max_step_tokens, dtype=torch.int32, device="cpu")
+        hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")
+        routes = model.new_routes(len(tokens))
+        self._routes = routes.numpy()
+        self._forward = kernels.capture(lambda tokens: model.forward(tokens, cache, routes), tokens)
+        self._logits = kernels.capture(model.logits, hidden)
+
+    def forward(self, batch: ForwardBatch) -> None:
+        with phase("forward"):
+            if batch.page_table_update:
+                self._page_table = batch.page_table_update.applied_to(self._page_table)
+            if batch.moves:
+                for copies in batch.moves.page_copies(self._pool_pages):
+                    self._cache.copy_pages(copies)
+                if len(batch.moves.keys):
+                    self._cache.move_keys(batch.moves.keys)
+            tokens = batch.tokens
+            if min(tokens.tolist()) < 0:
+                tokens = tokens.copy()
+                tokens[batch.tokens < 0] = self._last_tokens[-1 - tokens[tokens < 0]].clip(0)
+            self._cache.plan(batch.attention(self._page_table))
+            self._sample_rows, self._hidden = batch.sample_rows, self._forward(tokens)
+
+    def sample(self, metadata: SamplingMetadata) -> PendingSamples:
+        hidden, rows = self._hidden, self._sample_rows
+        # Both are copied, since the next forward pass may come before they are read.
+        watched = hidden[rows[metadata.watched]] if metadata.watched else None
+        routes = self._routes[:, : len(hidden)].copy() if self._records_routes else None
+        samples = Samples.empty(metadata, watched, routes)
+        with phase("sample"):
+            if 0 < len(rows) <= _LOGIT_ROWS:
+                self._draw(rows, metadata, samples)
+            else:
+                for start in range(0, len(rows), _LOGIT_ROWS):
+                    part = slice(start, start + _LOGIT_ROWS)
+                    self._draw(
+                        rows[part], replace(metadata, rows=metadata.rows[part]), samples[part]
+                    )
+        self._last_tokens = samples.tokens
+        return lambda: samples
+
+    def synchronize(self) -> None:
+        """There is nothing to wait for."""
+
+    def _draw(self, rows: Ints, metadata: SamplingMetadata, out: Samples) -> None:
+        logits = self._logits(self._hidden.take(rows, axis=0))
+        if len(metadata.rows):  # of tensor-parallel ranks, only the first draws
+            self._kernels.sample(logits, metadata, self._always_banned, out)

@@ -1,0 +1,137 @@
+"""Sets the CUDA back end up for a model: its target, its types, and the memory left for pages."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from rollout_engine.arrays import Ints
+from rollout_engine.cache.layout import MAX_SHIFTED_READS, PAGE_SIZE
+from rollout_engine.cache.limits import Limits
+from rollout_engine.config import EngineConfig
+from rollout_engine.errors import ArgumentError, CheckpointError
+from rollout_engine.kernels.cuda.attention import MOST_KEYS_IN_A_BLOCK
+from rollout_engine.kernels.cuda.cache import CacheOptions, check_shape, page_shape
+from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.cuda.language import INTERPRETED
+from rollout_engine.kernels.cuda.swap import Swapper
+from rollout_engine.kernels.cuda.target import Interpreter, Target
+from rollout_engine.kernels.cuda.truncation import MAX_VOCABULARY
+from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.worker.cuda_runner import CudaModelRunner
+from rollout_engine.worker.memory import MemoryBudget, cache_dtype
+from rollout_engine.worker.working_memory import working_bytes
+
+_SPARE_PARTIALS = MAX_SHIFTED_READS  # also enough to spread 256 rows of 16,384 keys
+_STAGING_SHARE = 1 / 128  # of the device, for swapping: 4,000 tokens of an 8B model on an H100
+
+
+def open_target(device: torch.device, for_trainer: bool = False) -> Target:
+    if device.type == "cpu":
+        if not INTERPRETED:
+            raise ArgumentError(
+                "backend='cuda' without a GPU runs in Triton's interpreter: set "
+                "TRITON_INTERPRET=1 before Triton is imported, or use backend='cpu'"
+            )
+        return Interpreter()
+    if INTERPRETED:
+        raise ArgumentError(f"device is '{device}', but TRITON_INTERPRET is set; unset it")
+    from rollout_engine.kernels.cuda import gpu  # needs cuda-bindings, as the above does not
+
+    return (gpu.TrainersGpu if for_trainer else gpu.Gpu)(device)
+
+
+def cuda_kernels(
+    target: Target, config: EngineConfig, dtype: torch.dtype, rows: int
+) -> CudaKernels:
+    """For weights of `dtype`, and steps of up to `rows`."""
+    kv_dtype = _kv_dtype(config, dtype)
+    for option, chosen in (("dtype", dtype), ("kv_dtype", kv_dtype)):
+        if chosen == FP8 and not target.has_fp8:
+            raise ArgumentError(
+                f"{option} is 'fp8', but {target.device} has no FP8 arithmetic, which needs "
+                f"compute capability 8.9 (Ada, Hopper or later); pass {option}='bfloat16'"
+            )
+    options = CacheOptions(kv_dtype, rows + _SPARE_PARTIALS, config.batch_invariant)
+    return CudaKernels(target, dtype, options)
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(
+        self, device: torch.device, config: EngineConfig, model_config: ModelConfig
+    ) -> None:
+        spec = model_config.spec
+        check_shape(spec.cache_shape)
+        if spec.vocab_size > MAX_VOCABULARY:
+            raise CheckpointError(
+                f"the CUDA back end takes up to {MAX_VOCABULARY} tokens; "
+                f"the model has {spec.vocab_size}"
+            )
+        target = self._target = open_target(device)
+        self._config = config
+        kv_dtype = _kv_dtype(config, model_config.dtype)
+
+        free, total = target.free_and_total_bytes()
+        _check_share_is_free(config, device, free, total)
+        shape = spec.cache_shape
+        token_bytes = (
+            shape.layers * math.prod(page_shape(shape, kv_dtype)) * kv_dtype.itemsize // PAGE_SIZE
+        )
+        memory = (MemoryBudget.of_gpu if device.type == "cuda" else MemoryBudget.of_host)(
+            total, token_bytes
+        )
+        step_tokens = memory.step_tokens_for(config)
+        self.kernels = cuda_kernels(target, config, model_config.dtype, step_tokens)
+        working = working_bytes(spec, model_config.unquantised_dtype, config, step_tokens)
+        working += self.kernels.cache_options.workspace_bytes(shape)
+        page_bytes = token_bytes * PAGE_SIZE
+        self._staging_pages = max(2, int(total * _STAGING_SHARE) // page_bytes)
+        if memory.swap_bytes if config.swap_tokens is None else config.swap_tokens:
+            working += self._staging_pages * page_bytes
+        taken = model_config.nbytes + working
+        self.memory = replace(
+            memory,
+            free_bytes=free - taken,
+            taken_bytes=taken,
+            overread=MOST_KEYS_IN_A_BLOCK - PAGE_SIZE,
+        )
+        if self.memory.free_bytes < page_bytes:
+            raise ArgumentError(
+                f"device {device} has {free / 2**30:.1f} GiB free, but the weights take "
+                f"{model_config.nbytes / 2**30:.1f} GiB, and steps of "
+                f"max_step_tokens={step_tokens} {working / 2**30:.1f} GiB"
+            )
+
+    def new_runner(
+        self, model: Decoder, limits: Limits, context: int, banned: Ints
+    ) -> CudaModelRunner:
+        rotary = model.spec.rope.table(limits.longest_sequence(context))
+        cache = self.kernels.new_cache(model.spec.cache_shape, limits.pages, rotary)
+        swapper = None
+        if limits.swap_pages:
+            swapper = Swapper(self._target, cache.pool, limits.swap_pages, self._staging_pages)
+        runner = CudaModelRunner(
+            model, self._target, cache, swapper, banned, self._config, limits, context
+        )
+        if not INTERPRETED:  # where it would take minutes
+            runner.warm_up()
+        return runner
+
+
+def _kv_dtype(config: EngineConfig, weights: torch.dtype) -> torch.dtype:
+    return cache_dtype(config, unquantised_dtype(weights))
+
+
+def _check_share_is_free(config: EngineConfig, device: torch.device, free: int, total: int) -> None:
+    """As vLLM does. `kv_cache_tokens` sets the size in place of either fraction."""
+    share = config.device_fraction
+    if share is not None and config.kv_cache_tokens is None and share * total > free:
+        raise ArgumentError(
+            f"device_fraction={share:g}, a trainer's gpu_memory_utilization, is "
+            f"{share * total / 2**30:.1f} GiB, but {device} has only {free / 2**30:.1f} of its "
+            f"{total / 2**30:.1f} GiB free; lower it, or free some memory"
+        )

@@ -1,0 +1,262 @@
+"""Runs a step on a GPU, with a graph for each size of step. Only reading the samples waits."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from rollout_engine.arrays import NO_INTS, Ints
+from rollout_engine.cache.layout import SEGMENT, AttentionMetadata, pages_for
+from rollout_engine.cache.limits import Limits
+from rollout_engine.config import EngineConfig
+from rollout_engine.kernels.cuda.attention import DevicePlan
+from rollout_engine.kernels.cuda.cache import CudaCache
+from rollout_engine.kernels.cuda.draws import PackedDraws
+from rollout_engine.kernels.cuda.flashinfer_attention import Levels
+from rollout_engine.kernels.cuda.pages import copy_pages
+from rollout_engine.kernels.cuda.sampler import Sampler, warm_up
+from rollout_engine.kernels.cuda.swap import Swapper
+from rollout_engine.kernels.cuda.target import Step, Target
+from rollout_engine.kernels.cuda.upload import Upload
+from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.profiling import phase
+from rollout_engine.sampling.metadata import Samples, SamplingMetadata
+from rollout_engine.scheduler.forward_batch import ForwardBatch
+from rollout_engine.worker.executor import PendingSamples
+
+LOGIT_ROWS = 256  # at a time. From here on the head is bound by arithmetic, so more gain nothing
+GRAPH_ROWS = 4096  # a larger step takes longer to run than to launch
+
+_LIBRARY_ROWS = 128  # smaller steps gain more from a graph than they could from FlashInfer
+_UPLOAD_WORDS = 1 << 22  # both are ample, since graphs are captured again if either grows
+_MOST_PAGE_TABLE_WORDS = 1 << 24
+_DRAW_WORDS = 1 << 20
+
+
+def bucket(rows: int) -> int:
+    """Powers of two up to 16, then steps of a quarter that are from 16 to 256 rows wide."""
+    power = 1 << (rows - 1).bit_length()
+    return power if rows <= 16 else rows + -rows % min(max(16, power // 8), 256)
+
+
+def buckets(most_rows: int) -> list[int]:
+    """Those of steps with up to `most_rows`, largest first."""
+    return sorted({bucket(rows) for rows in range(1, most_rows + 1)}, reverse=True)
+
+
+class CudaModelRunner:
+    def __init__(
+        self,
+        model: Decoder,
+        target: Target,
+        cache: CudaCache,
+        swapper: Swapper | None,
+        always_banned: Ints,
+        config: EngineConfig,
+        limits: Limits,
+        context: int,
+    ) -> None:
+        self._model = model
+        self._target = target
+        self._cache = cache
+        self._swapper = swapper
+        self._always_banned = always_banned
+        self._graph_rows = GRAPH_ROWS if config.cuda_graphs else 0
+        self._records_routes = config.routed_experts
+        self._most_rows = limits.max_step_tokens
+        self._routes = model.new_routes(bucket(limits.max_step_tokens))
+        self._upload = Upload(target, _UPLOAD_WORDS)
+        # Apart, since only the first tensor-parallel rank draws, and all must capture together.
+        self._draw_upload = Upload(target, _DRAW_WORDS)
+        # Every graph leaves its result here, or each would hold memory for its own.
+        shape = (bucket(min(self._most_rows, GRAPH_ROWS)), model.spec.hidden_size)
+        self._hidden = target.empty(shape, cast(Kernels, model.kernels).operand_dtype)
+        self._graphs: dict[int, Step] = {}
+        self._graph_inputs: tuple[Tensor, Tensor] | None = None  # the buffers that they all read
+
+        # The batch's table has up to twice its rows and one and a half times their width.
+        entries = 3 * max(limits.max_running, 8) * (pages_for(limits.longest_sequence(context)) + 2)
+        self._page_table = target.empty(
+            (min(entries, _MOST_PAGE_TABLE_WORDS),), torch.int32
+        ).zero_()
+        self._host_page_table = NO_INTS  # which only FlashInfer reads
+        # The last step's draws, from which a step that was planned ahead takes its tokens.
+        self._last_tokens = target.empty((self._most_rows,), torch.int32).zero_()
+        self._last_step = target.mark()
+
+    @torch.inference_mode(False)  # buffers that it makes are written again outside that mode
+    def forward(self, batch: ForwardBatch) -> None:
+        cache, real, update = self._cache, len(batch.tokens), batch.page_table_update
+        with phase("forward"):
+            self._target.follow(self._last_step)
+            if update and cache.has_library:
+                self._host_page_table = update.applied_to(self._host_page_table)
+            layout = batch.attention(self._host_page_table)
+            levels = cache.library_levels(layout) if real > _LIBRARY_ROWS else None
+            in_graph = real <= self._graph_rows and levels is None
+            size = bucket(real) if in_graph else real
+            inputs = self._send(batch, layout, size, in_graph, levels)
+            self._sample_rows, self._rows = batch.sample_rows, real
+            self._output = self._replay(size, inputs) if in_graph else self._forward(inputs())
+
+    @torch.inference_mode(False)
+    def sample(self, metadata: SamplingMetadata) -> PendingSamples:
+        hidden, rows = self._output, self._sample_rows
+        del self._output
+        with phase("sample"):
+            packed = PackedDraws.of(metadata, self._always_banned)
+            watched = [rows[metadata.watched]] if metadata.watched else []
+            sample_rows, draws, lists, *watched_rows = self._draw_upload.send(
+                [rows, *packed.arrays, *watched]
+            )
+            sampler = Sampler(self._target, packed, draws, lists)
+            for start in range(0, len(rows), LOGIT_ROWS):
+                part = slice(start, start + LOGIT_ROWS)
+                logits = self._model.logits(hidden.index_select(0, sample_rows[part]))
+                if len(packed.rows):  # of tensor-parallel ranks, only the first draws
+                    sampler.draw(logits, part)
+                del logits  # or two parts would be held at once
+            kept = min(len(packed.rows), self._most_rows)  # running sequences' draws come first
+            torch.clamp(sampler.results[:kept, 0], min=0, out=self._last_tokens[:kept])
+            results = _to_host(sampler.results)
+            states = _to_host(hidden.index_select(0, *watched_rows).float()) if watched else None
+            routes = _to_host(self._routes[:, : self._rows]) if self._records_routes else None
+            done = self._last_step = self._target.mark()
+
+        def wait() -> Samples:
+            with phase("wait"):
+                done.synchronize()
+            samples = Samples.empty(metadata, states, routes)
+            sampler.unpack(results, samples)
+            return samples
+
+        return wait
+
+    def synchronize(self) -> None:
+        self._last_step.synchronize()
+        self._target.wait()  # for a forward pass that an exception left without its sampling
+
+    @torch.inference_mode(False)
+    def warm_up(self) -> None:
+        """Compiles every kernel and captures every graph, before the cache holds anything.
+
+        Later, either would distort the timings that speculation goes by. A capture also waits for
+        the whole GPU, and disturbs other threads. Tensor-parallel ranks call this together.
+        """
+        sizes = buckets(min(self._most_rows, GRAPH_ROWS))
+        # Tiles change only at powers of two, so the ends of each range stand for all of it.
+        rows = GRAPH_ROWS
+        while rows < self._most_rows:
+            sizes[:0] = min(2 * rows, self._most_rows), rows + 1
+            rows *= 2
+        padding = ForwardBatch(NO_INTS, NO_INTS, NO_INTS, np.zeros(0, SEGMENT), NO_INTS, NO_INTS)
+        for size in sizes:  # largest first, so that the smaller fit in the same memory
+            # A plan for a graph launches attention's kernels even if no row has keys.
+            inputs = self._send(
+                padding, padding.attention(NO_INTS), size, in_graph=True, levels=None
+            )
+            if size <= self._graph_rows:
+                self._replay(size, inputs)
+            else:
+                self._forward(inputs())
+            self._target.wait()
+        self._warm_up_sampling()
+        self._warm_up_moves()
+
+    def _warm_up_sampling(self) -> None:
+        hidden = self._hidden.zero_()
+        for rows in buckets(min(self._most_rows, LOGIT_ROWS)):
+            first_row = torch.zeros(rows, dtype=torch.int32, device=hidden.device)
+            self._model.logits(hidden.index_select(0, first_row))
+        warm_up(self._target, self._model.spec.vocab_size, self._always_banned)
+
+    def _warm_up_moves(self) -> None:
+        first_page = np.zeros((1, 2), np.int32)
+        self._cache.copy_pages(first_page)
+        self._cache.move_keys(np.array([[0, 1, 0]], np.int32))
+        if self._swapper:
+            self._swapper.swap(first_page, first_page)
+        self._target.wait()
+
+    def _send(
+        self,
+        batch: ForwardBatch,
+        layout: AttentionMetadata,
+        size: int,
+        in_graph: bool,
+        levels: Levels | None,
+    ) -> Callable[[], Tensor]:
+        """Pads a step to `size` rows, uploads it, and updates the page table and the cache.
+
+        The result binds the attention plan and returns the ids. A graph's replay needs neither.
+        """
+        plan, moves, update = (
+            self._cache.prepare(layout, size),
+            batch.moves,
+            batch.page_table_update,
+        )
+        ids = np.zeros(size, np.int32)
+        ids[: len(batch.tokens)] = batch.tokens
+        # What a graph reads comes first, so that its addresses follow from the bucket alone.
+        arrays = [ids, *plan, *(update[1:] if update else ()), *(moves[2:] if moves else ())]
+        starts, buffer = self._upload.copy(arrays), self._upload.buffer
+
+        def sent(index: int) -> Tensor:
+            return buffer[starts[index] : starts[index] + arrays[index].size]
+
+        if update:
+            if (missing := update.size - self._page_table.numel()) > 0:
+                self._page_table = functional.pad(self._page_table, (0, missing + update.size))
+            self._page_table.index_put_((sent(3),), sent(4))
+        if moves:
+            if len(moves.swap_outs) or len(moves.swap_ins):
+                assert self._swapper
+                self._swapper.swap(moves.swap_outs, moves.swap_ins)
+            copy_pages(self._target, self._cache.pool, self._cache.pool, sent(-2))
+            self._cache.move_sent_keys(sent(-1))
+
+        def bind() -> Tensor:
+            tiles = None if in_graph else plan.tiles
+            self._cache.bind(DevicePlan(sent(1), sent(2), self._page_table, tiles), levels)
+            return sent(0)
+
+        return bind
+
+    def _forward(self, ids: Tensor) -> Tensor:
+        tokens = self._target.empty((len(ids),), torch.int32)
+        self._target.submit(partial(_fill_in_draws, ids, self._last_tokens, tokens))
+        return self._model.forward(tokens, self._cache, self._routes)
+
+    def _forward_in_graph(self, ids: Tensor) -> Tensor:
+        hidden = self._hidden[: len(ids)]
+        self._target.submit(partial(hidden.copy_, self._forward(ids)))
+        return hidden
+
+    def _replay(self, size: int, bind: Callable[[], Tensor]) -> Tensor:
+        buffers, captured = (self._upload.buffer, self._page_table), self._graph_inputs
+        if not captured or captured[0] is not buffers[0] or captured[1] is not buffers[1]:
+            self._target.wait()  # one of the graphs may still be running
+            self._graphs, self._graph_inputs = {}, buffers
+        if graph := self._graphs.get(size):
+            return graph()
+        forward = partial(self._forward_in_graph, bind())
+        hidden = forward()  # which also compiles the kernels, as a capture may not
+        with phase("capture"):
+            self._graphs[size] = self._target.capture(forward)
+        return hidden
+
+
+def _fill_in_draws(ids: Tensor, last_tokens: Tensor, out: Tensor) -> None:
+    """Replaces each placeholder `-1 - i` by the last step's draw `i`."""
+    torch.where(ids < 0, last_tokens.index_select(0, (-1 - ids).clamp_(min=0)), ids, out=out)
+
+
+def _to_host(tensor: Tensor) -> NDArray[Any]:
+    """A copy, whose values are there once the work that is queued so far has finished."""
+    return tensor.to("cpu", non_blocking=True, copy=True).numpy()

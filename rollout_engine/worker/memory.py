@@ -1,0 +1,238 @@
+"""Turns an engine's options and a device's memory into the sizes that it runs with."""
+
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from rollout_engine.cache.kinds import FullAttention, kind_of_pool
+from rollout_engine.cache.layout import PAGE_SIZE, pages_for
+from rollout_engine.cache.limits import Limits
+from rollout_engine.config import EngineConfig
+from rollout_engine.errors import ArgumentError
+from rollout_engine.host import available_memory, usable_memory
+from rollout_engine.kernels.formats import named_dtype
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.models.spec import ModelSpec
+
+_MAX_PAGES = 2**31 // PAGE_SIZE - 1  # slots are 32-bit
+_MOST_DEFAULT_SWAP_BYTES = 4 << 30  # all of it is pinned when the engine is made, which takes time
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """A device's memory for the cache, and the defaults that suit it."""
+
+    total_bytes: int
+    free_bytes: int  # for the cache
+    token_bytes: int
+    prefix_cache_bytes: int
+    max_running: int
+    max_step_tokens: int
+    fixed_rows: float  # a first guess at where arithmetic overtakes reading the weights
+    swap_bytes: int
+    flops_per_swapped_byte: float  # the arithmetic that takes as long as moving a byte
+    # The weights and the working memory on this device. The CPU back end counts only weights.
+    taken_bytes: int | None = None
+    overread: int = 0  # as `kind_of_pool` takes it
+
+    @classmethod
+    def of_host(cls, memory: int, token_bytes: int) -> "MemoryBudget":
+        return cls(
+            memory,
+            memory,
+            token_bytes,
+            96 << 20,
+            max_running=256,
+            max_step_tokens=1024,
+            fixed_rows=6,
+            swap_bytes=0,  # the same memory does more in the pool
+            flops_per_swapped_byte=200e9 / 10e9,
+        )
+
+    @classmethod
+    def of_gpu(cls, memory: int, token_bytes: int) -> "MemoryBudget":
+        """Its pool is taken whole, so cached prefixes may as well fill it."""
+        return cls(
+            memory,
+            memory,
+            token_bytes,
+            memory,
+            max_running=1024,
+            max_step_tokens=8192,
+            fixed_rows=200,
+            # Eight ranks may share a host, and torch pins memory in powers of two.
+            swap_bytes=min(1 << (usable_memory() // 16).bit_length() - 1, _MOST_DEFAULT_SWAP_BYTES),
+            flops_per_swapped_byte=400e12 / 25e9,
+        )
+
+    @staticmethod
+    def tightest(budgets: "list[MemoryBudget]") -> "MemoryBudget":
+        """One that fits in each. The device with least free need not be the one that holds most."""
+        return replace(
+            min(budgets, key=lambda memory: memory.free_bytes),
+            total_bytes=min(memory.total_bytes for memory in budgets),
+            taken_bytes=max(budgets, key=lambda memory: memory.taken_bytes or 0).taken_bytes,
+        )
+
+    def shared_by(self, ranks: int) -> "MemoryBudget":
+        """Where all ranks keep their parts in the same memory."""
+        taken = self.taken_bytes and self.taken_bytes * ranks
+        return replace(self, token_bytes=self.token_bytes * ranks, taken_bytes=taken)
+
+    def step_tokens_for(self, config: EngineConfig) -> int:
+        return config.max_step_tokens or max(self.max_step_tokens, config.max_running or 0)
+
+
+def cache_dtype(config: EngineConfig, default: torch.dtype) -> torch.dtype:
+    return (
+        named_dtype(config.kv_dtype) if config.kv_dtype and config.kv_dtype != "auto" else default
+    )
+
+
+def context_length(config: EngineConfig, spec: ModelSpec) -> int:
+    if config.max_model_len is None:
+        return spec.context
+    longest = spec.longest_context
+    if config.max_model_len > longest:
+        raise ArgumentError(
+            f"max_model_len is {config.max_model_len}, but the model's context is {longest}"
+        )
+    return config.max_model_len
+
+
+def memory_fraction(config: EngineConfig, owns_gpu: bool = False) -> float:
+    """By default, half of the memory is left for a trainer. 1 takes whatever is free."""
+    if config.memory_fraction is not None:
+        return config.memory_fraction
+    return 1.0 if owns_gpu or config.device_fraction is not None else 0.5
+
+
+def scheduler_limits(
+    config: EngineConfig, memory: MemoryBudget, model_config: ModelConfig, context: int
+) -> Limits:
+    max_running = config.max_running or memory.max_running
+    most_tokens = memory.free_bytes // memory.token_bytes
+    idle_tokens = config.prefix_cache_tokens
+    if idle_tokens is None:
+        idle_tokens = memory.prefix_cache_bytes // memory.token_bytes
+
+    if config.kv_cache_tokens is None:
+        allowed = min(_allowed_bytes(config, memory, model_config), memory.free_bytes)
+        tokens = min(
+            allowed // (memory.token_bytes * PAGE_SIZE) * PAGE_SIZE,
+            2 * max_running * (context + PAGE_SIZE) + idle_tokens,  # more would never be touched
+        )
+    elif config.kv_cache_tokens <= most_tokens:
+        tokens = config.kv_cache_tokens
+    else:
+        raise ArgumentError(
+            f"kv_cache_tokens is {config.kv_cache_tokens}, but the {memory.free_bytes / 2**30:.1f} "
+            f"GiB that the cache can have hold at most {most_tokens} tokens of this model"
+        )
+    pages = min(max(1, pages_for(tokens)), _MAX_PAGES)
+    return Limits(
+        pages=pages,
+        idle_pages=min(idle_tokens // PAGE_SIZE, pages),
+        max_running=max_running,
+        max_step_tokens=min(memory.step_tokens_for(config), pages * PAGE_SIZE),
+        chunk_tokens=config.chunk_tokens,
+        swap_pages=_swap_pages(config, memory, pages),
+        swap_from=_swap_from(memory, model_config.spec),
+        # A token's routes are kept with its page, and a rollout reads its prompt's from there.
+        cache_kind=FullAttention()
+        if config.routed_experts
+        else kind_of_pool(model_config.cache_kinds, memory.overread),
+    )
+
+
+def weight_budget(config: EngineConfig, memory: MemoryBudget) -> int | None:
+    """The most that `device_fraction` allows a CPU's weights, beside one page of the cache."""
+    if config.device_fraction is None or config.kv_cache_tokens is not None:
+        return None
+    return int(config.device_fraction * memory.total_bytes) - memory.token_bytes * PAGE_SIZE
+
+
+def _allowed_bytes(config: EngineConfig, memory: MemoryBudget, model_config: ModelConfig) -> int:
+    allowed = int(memory_fraction(config) * memory.total_bytes)
+    if config.device_fraction is None:
+        return allowed
+    budget = int(config.device_fraction * memory.total_bytes)
+    taken = memory.taken_bytes or model_config.nbytes
+    if budget < taken + memory.token_bytes * PAGE_SIZE:
+        what = (
+            "the weights and a step's working memory" if memory.taken_bytes else "the weights alone"
+        )
+        raise ArgumentError(
+            f"device_fraction={config.device_fraction:g}, a trainer's gpu_memory_utilization, is "
+            f"{budget / 2**30:.1f} GiB, but {what} take {taken / 2**30:.1f} GiB, which leaves "
+            "no room for the cache"
+        )
+    if config.dtype == "auto" and not memory.taken_bytes:  # on a CPU, an update may widen them
+        widened = replace(model_config, dtype=torch.float32).nbytes
+        taken = widened if widened <= (weight_budget(config, memory) or 0) else taken
+    return min(allowed, budget - taken)
+
+
+def _swap_pages(config: EngineConfig, memory: MemoryBudget, pool_pages: int) -> int:
+    if config.swap_tokens is None:
+        return min(memory.swap_bytes // (memory.token_bytes * PAGE_SIZE), pool_pages)
+    host = usable_memory()
+    if memory.swap_bytes:  # on a GPU each rank pins its own, and torch pins in powers of two
+        host = 1 << (host // config.tensor_parallel_size).bit_length() - 1
+    if config.swap_tokens > (most := host // memory.token_bytes):
+        raise ArgumentError(
+            f"swap_tokens is {config.swap_tokens}, but the host's memory holds at most {most} "
+            "tokens of this model"
+        )
+    return pages_for(config.swap_tokens)
+
+
+def _swap_from(memory: MemoryBudget, spec: ModelSpec) -> int:
+    """The length from which a prefill costs more than moving its pages out and in again."""
+    shape = spec.cache_shape
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.active_features)
+    # In FLOPs a token and layer: the products take 2 * weights, and attention 2 * queries * length.
+    moving = 2 * memory.token_bytes / shape.layers * memory.flops_per_swapped_byte
+    return max(0, int((moving - 2 * weights) / (2 * queries)))
+
+
+@dataclass(frozen=True)
+class WeightGrowth:
+    """Of one copy of a model on a CPU, with all its ranks."""
+
+    bytes_before: int
+    bytes_after: int
+    budget_bytes: int | None
+    host: str
+    available_bytes: int  # to all the copies on that host
+
+    @classmethod
+    def here(
+        cls, before: int, after: int, config: EngineConfig, memory: MemoryBudget
+    ) -> "WeightGrowth":
+        budget = weight_budget(config, memory)
+        return cls(before, after, budget, socket.gethostname(), available_memory())
+
+
+def shortage(growths: Sequence[WeightGrowth]) -> str | None:
+    """Why they do not fit, or None if they do."""
+    for growth in growths:
+        if growth.budget_bytes is not None and growth.bytes_after > growth.budget_bytes:
+            return (
+                f"they take {_size(growth.bytes_after)}, and device_fraction allows them "
+                f"{_size(growth.budget_bytes)} of memory"
+            )
+        needed = sum(g.bytes_after - g.bytes_before for g in growths if g.host == growth.host)
+        if needed > growth.available_bytes:
+            return (
+                f"they need {_size(needed)} more memory, and {growth.host} has "
+                f"{_size(growth.available_bytes)} available"
+            )
+    return None
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.1f} MiB"

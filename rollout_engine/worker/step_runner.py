@@ -1,0 +1,113 @@
+"""Takes steps: the scheduler plans them, and a model runner carries them out.
+
+With `async_scheduling`, the host plans step n+1 and submits its forward pass while the device still
+runs step n. The sampling of step n+1 is submitted when the tokens of step n are known, so penalties
+and masks see them, and the device is busy with the forward pass meanwhile.
+"""
+
+from time import perf_counter
+from typing import NamedTuple
+
+from rollout_engine.cache.limits import Limits
+from rollout_engine.config import EngineConfig
+from rollout_engine.interrupts import interruptible
+from rollout_engine.profiling import phase
+from rollout_engine.scheduler.ordering import Arrival, LongestFirst
+from rollout_engine.scheduler.output import StepOutput
+from rollout_engine.scheduler.plan import StepPlan
+from rollout_engine.scheduler.scheduler import Scheduler
+from rollout_engine.speculation.history import History
+from rollout_engine.speculation.speculator import Speculator
+from rollout_engine.worker.executor import DeviceInfo, ModelRunner, PendingSamples
+
+
+class _Submitted(NamedTuple):
+    plan: StepPlan
+    samples: PendingSamples
+
+
+class StepRunner:
+    def __init__(self, scheduler: Scheduler, runner: ModelRunner, overlap: bool = False) -> None:
+        self.scheduler = scheduler
+        self._runner, self._overlap = runner, overlap
+        self._in_flight: _Submitted | None = None
+
+    @classmethod
+    def create(
+        cls,
+        config: EngineConfig,
+        device: DeviceInfo,
+        limits: Limits,
+        history: History,
+        runner: ModelRunner,
+    ) -> "StepRunner":
+        """With a new scheduler."""
+        # Where bits depend on the batch, drafts that follow the clock would vary them by the run.
+        invariant = device.backend == "cpu" or (device.backend == "cuda" and config.batch_invariant)
+        mode = "off" if config.speculation == "auto" and not invariant else config.speculation
+        ordering = LongestFirst(history.longest) if config.order == "longest" else Arrival()
+        overlap = overlaps_steps(config, device)
+        speculator = Speculator(mode, history, device.memory.fixed_rows, overlap)
+        return cls(Scheduler(limits, speculator, ordering, config.routed_experts), runner, overlap)
+
+    def step(self) -> StepOutput:
+        """Finishes one step. After an exception, call `drain` and reset the scheduler."""
+        scheduler, started = self.scheduler, perf_counter()
+        current, self._in_flight = self._in_flight, None
+        if current is None:
+            with phase("schedule"):
+                plan = scheduler.schedule()
+            self._forward(plan)
+            current = self._sample(plan)
+        upcoming = None
+        if self._overlap:
+            with phase("schedule"):
+                upcoming = scheduler.schedule_ahead()
+            if upcoming:
+                self._forward(upcoming)
+        waiting_from = perf_counter()
+        with interruptible():
+            samples = current.samples()
+        waited = perf_counter() - waiting_from
+
+        plan = current.plan
+        with phase("update"):
+            output = scheduler.update(plan, samples)
+        if output.failed is not None:
+            return output
+        if upcoming:
+            self._in_flight = self._sample(upcoming)
+            if not scheduler.busy:
+                self.drain()
+        if drafter := scheduler.drafter:
+            seconds = perf_counter() - started
+            stalled = seconds - waited if self._overlap else 0.0
+            only_decode = not (plan.prefill_tokens or plan.extra)
+            drafter.observe_step(len(plan.running.sequences), only_decode, seconds, stalled)
+        return output
+
+    def drain(self) -> None:
+        """Waits for the device, and discards the step in flight.
+
+        So the sequences have just the tokens that `step` has reported, as they do without overlap.
+        """
+        in_flight, self._in_flight = self._in_flight, None
+        if in_flight:
+            self.scheduler.discard(in_flight.plan, in_flight.samples())
+        self._runner.synchronize()
+
+    def _forward(self, plan: StepPlan) -> None:
+        with interruptible():
+            self._runner.forward(plan.forward)
+
+    def _sample(self, plan: StepPlan) -> _Submitted:
+        metadata = self.scheduler.sampling_metadata(plan)
+        with interruptible():
+            return _Submitted(plan, self._runner.sample(metadata))
+
+
+def overlaps_steps(config: EngineConfig, device: DeviceInfo) -> bool:
+    """By default, only where there is a device to overlap with."""
+    if config.async_scheduling is None:
+        return device.device.type == "cuda" and config.tensor_parallel_size == 1
+    return config.async_scheduling

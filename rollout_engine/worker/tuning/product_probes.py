@@ -1,0 +1,160 @@
+"""Probes of what reads a matrix: a product, the embedding and a mixture of experts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.fp8 import FP8, SIDE, Operand
+from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.sum_tree import SumTree
+from rollout_engine.models.spec import Experts
+from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes, batch_of
+from rollout_engine.worker.tuning.random_matrix import RandomMatrix
+from rollout_engine.worker.tuning.sums import SumsShape, added_up
+from rollout_engine.worker.tuning.tolerances import Expected, storage_error, sum_error
+
+_TF32_UNIT = 2.0**-10
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    parts: tuple[int, ...]
+    tree: SumTree  # over its inputs
+    dtype: torch.dtype
+    gated: bool = False
+    bias: bool = False
+    most_rows: int | None = None  # that it is ever given at once
+
+    def goes_to_cublas(self, batch_invariant: bool) -> bool:
+        return not batch_invariant and self.dtype != FP8
+
+    def sums(self, batch_invariant: bool) -> SumsShape:
+        if self.goes_to_cublas(batch_invariant):
+            return SumsShape(sum(self.parts), (), self.dtype)
+        return SumsShape(sum(self.parts), self.tree.fanouts, torch.float32)
+
+
+class ProductProbe(Probe):
+    def __init__(
+        self, kernels: Kernels, sizes: Sizes, shape: MatrixShape, batch_invariant: bool
+    ) -> None:
+        super().__init__(kernels, sizes)
+        self._shape, self._by_cublas = shape, shape.goes_to_cublas(batch_invariant)
+        inputs = len(shape.tree.terms)
+        self._weights = RandomMatrix(shape.parts, inputs, shape.dtype, self.device)
+        self._matrix = kernels.new_matrix(
+            MatrixSpec.of(shape.parts, inputs, shape.dtype, shape.gated, shape.tree)
+        )
+        self._weights.write(self._matrix)
+        self._bias = None
+        if shape.bias:  # it goes into a sum once, so the ranks after the first hold zeros
+            self._bias = self.randn(sum(shape.parts)) * (shape.tree.rank == 0)
+            self._matrix.write_bias(0, self._bias)
+        self._x = _activations(self, inputs)
+
+    def batches(self) -> Iterator[Batch]:
+        for rows in self.selections(self._shape.most_rows):
+            yield batch_of(rows, partial(self._run, self._x[rows]))
+
+    def _run(self, x: Tensor) -> Operand:
+        if self._shape.gated:
+            return self.kernels.linear_operand(x, self._matrix)
+        return added_up(self.kernels.linear_parts(x, self._matrix), self._shape.tree.ranks)
+
+    def expected(self, rows: Tensor) -> Sequence[Expected]:
+        # cuBLAS may round its partial sums to the weights' type, or use TF32.
+        unit = max(torch.finfo(self._shape.dtype).eps, _TF32_UNIT) if self._by_cublas else 0
+        sums = self._weights.product(self._x[rows], self._bias, 4 * unit)
+        return [sums.gated() if self._shape.gated else sums]
+
+
+class EmbeddingProbe(Probe):
+    def __init__(self, kernels: Kernels, sizes: Sizes, vocabulary: int, hidden: int) -> None:
+        super().__init__(kernels, sizes)
+        self._weights = RandomMatrix([vocabulary], hidden, kernels.operand_dtype, self.device)
+        self._table = kernels.new_matrix(MatrixSpec.of([vocabulary], hidden, kernels.operand_dtype))
+        self._weights.write(self._table)
+        self._tokens = self.randint(vocabulary, sizes.distinct_rows)
+        self._tokens[0], self._tokens[-1] = 0, vocabulary - 1
+
+    def batches(self) -> Iterator[Batch]:
+        for rows in self.selections():
+            yield batch_of(rows, partial(self.kernels.embed, self._tokens[rows].int(), self._table))
+
+    def expected(self, rows: Tensor) -> Sequence[Expected]:
+        return [Expected(self._weights.rows(self._tokens[rows]).double())]
+
+
+class ExpertsProbe(Probe):
+    """Rows choose among all experts, and those in `tree.terms` are here."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        sizes: Sizes,
+        experts: Experts,
+        tree: SumTree,
+        hidden: int,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(kernels, sizes)
+        self._tree, self._dtype = tree, dtype
+        count, inner = len(tree.terms), experts.intermediate_size
+        self._gate_up = kernels.new_experts(
+            count, MatrixSpec.of([inner, inner], hidden, dtype, True)
+        )
+        self._down = kernels.new_experts(count, MatrixSpec.of([hidden], inner, dtype, False))
+        self._weights = {}
+        for index, gate_up, down in zip(tree.terms, self._gate_up, self._down, strict=True):
+            first = RandomMatrix([inner, inner], hidden, dtype, self.device, seed=1 + 2 * index)
+            second = RandomMatrix([hidden], inner, dtype, self.device, seed=2 + 2 * index)
+            first.write(gate_up)
+            second.write(down)
+            self._weights[index] = first, second
+        self._x = _activations(self, hidden)
+        best = self.randn(sizes.distinct_rows, experts.count).topk(experts.per_token)
+        self._chosen, self._shares = best.indices.int(), best.values.softmax(1)
+        self._all_expected: Expected | None = None
+
+    def batches(self) -> Iterator[Batch]:
+        for rows in self.selections():
+            routed = self._x[rows], self._chosen[rows], self._shares[rows]
+            yield batch_of(rows, partial(self._run, *routed))
+
+    def _run(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        sums = self.kernels.mix(x, chosen, shares, self._gate_up, self._down, self._tree)
+        return added_up(sums, self._tree.ranks)
+
+    def expected(self, rows: Tensor) -> Sequence[Expected]:
+        every = self._all_expected = self._all_expected or self._mixed()
+        assert every.tolerance is not None
+        return [Expected(every.values[rows], every.tolerance[rows])]
+
+    def _mixed(self) -> Expected:
+        values, variances = (torch.zeros_like(self._x, dtype=torch.float64) for _ in range(2))
+        for index, (first, second) in self._weights.items():
+            share = (self._shares * (self._chosen == index)).sum(1, keepdim=True)
+            inner = first.product(self._x).gated()
+            assert inner.tolerance is not None
+            result, spread = second.multiply(inner.values)
+            own = sum_error(second.inputs, self._dtype == FP8) * (spread + result.abs())
+            own += storage_error(result, self.kernels.operand_dtype)
+            # The errors of the inner values meet weights of random signs, so they add as squares.
+            # Twice the root is over seven standard deviations.
+            _, inherited = second.multiply(
+                inner.tolerance + storage_error(inner.values, self._dtype)
+            )
+            values += share * result
+            variances += (share * (own + 2 * inherited)).square()
+        return Expected(values, variances.sqrt())
+
+
+def _activations(probe: Probe, inputs: int) -> Tensor:
+    """Their sizes differ between rows and between FP8's groups, so that a wrong scale shows."""
+    rows = probe.sizes.distinct_rows
+    sizes = probe.randn(rows, inputs // SIDE + 1).mul(0.5).exp().repeat_interleave(SIDE, 1)
+    return (probe.randn(rows, inputs) * sizes[:, :inputs]).to(probe.kernels.operand_dtype)

@@ -1,0 +1,115 @@
+"""Probes of the small kernels: partial sums, the norm, the router and the FP8 quantiser."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rollout_engine.kernels import fp8
+from rollout_engine.kernels.cuda.fp8 import quantise
+from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.cuda.partial_sums import add_up
+from rollout_engine.kernels.fp8 import BLOCKS, GROUPS, Operand
+from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.reference import expert_weights, rms_norm
+from rollout_engine.kernels.sum_tree import Sums
+from rollout_engine.models.spec import Experts
+from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes, batch_of
+from rollout_engine.worker.tuning.sums import RandomSums, SumsShape
+from rollout_engine.worker.tuning.tolerances import APPROXIMATION, Expected
+
+
+class PartialSumsProbe(Probe):
+    """Exact mode and tensor-parallel ranks add them in a kernel of its own."""
+
+    def __init__(self, kernels: CudaKernels, sizes: Sizes, shape: SumsShape) -> None:
+        super().__init__(kernels, sizes)
+        self._target = kernels.target
+        self._sums = RandomSums(self, shape, sizes.distinct_rows)
+
+    def batches(self) -> Iterator[Batch]:
+        for rows, sums in self._sums.at_every_depth(self.selections()):
+            yield batch_of(rows, partial(add_up, self._target, sums))
+
+    def expected(self, rows: Tensor) -> Sequence[Expected]:
+        return [Expected(self._sums.totals[rows].double())]
+
+
+class NormProbe(Probe):
+    """A `change` goes into the residual first. An `operand` may come quantised."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        sizes: Sizes,
+        hidden: int,
+        eps: float,
+        change: SumsShape | None,
+        operand: bool,
+    ) -> None:
+        super().__init__(kernels, sizes)
+        self._norm = kernels.norm_operand if operand else kernels.add_rms_norm
+        self._eps, rows = eps, sizes.distinct_rows
+        # The first row is so small that `eps` matters.
+        scales = torch.logspace(-3, 2, rows, dtype=torch.float32, device=self.device)[:, None]
+        self._residual = self.randn(rows, hidden) * scales
+        self._change = RandomSums(self, change, rows, scales) if change else None
+        self._weight = self.randn(hidden)
+
+    def batches(self) -> Iterator[Batch]:
+        alone = ((rows, None) for rows in self.selections())
+        for rows, x in self._change.at_every_depth(self.selections()) if self._change else alone:
+            yield Batch(f"a batch of {len(rows)}", rows, partial(self._run, rows, x))
+
+    def _run(self, rows: Tensor, x: Sums | None) -> Sequence[Operand]:
+        residual = self._residual[rows]
+        return self._norm(x, residual, self._weight, self._eps), residual
+
+    def expected(self, rows: Tensor) -> Sequence[Expected]:
+        total = (self._residual + (self._change.totals if self._change else 0))[rows].double()
+        normed = rms_norm(total, self._weight, self._eps)
+        return Expected(normed, APPROXIMATION * normed.abs()), Expected(total)
+
+
+class RouterProbe(Probe):
+    def __init__(self, kernels: Kernels, sizes: Sizes, experts: Experts, scores: SumsShape) -> None:
+        super().__init__(kernels, sizes)
+        self._experts, rows = experts, sizes.distinct_rows
+        untied = torch.arange(rows, device=self.device)[:, None] > 0  # the first row is all ties
+        self._scores = RandomSums(self, scores, rows, untied.float())
+
+    def batches(self) -> Iterator[Batch]:
+        for rows, scores in self._scores.at_every_depth(self.selections()):
+            yield Batch(f"a batch of {len(rows)}", rows, partial(self._run, rows, scores))
+
+    def _run(self, rows: Tensor, scores: Sums) -> Sequence[Operand]:
+        chosen = rows.new_full((len(rows), self._experts.per_token), -1, dtype=torch.int32)
+        return chosen, self.kernels.route(scores, self._experts.normalise, chosen)
+
+    def expected(self, rows: Tensor) -> Sequence[Expected]:
+        scores = self._scores.totals[rows].double() + 0  # a GPU's sort may put -0 below 0
+        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : self._experts.per_token]
+        weights = expert_weights(chosen, self._experts.normalise, scores)
+        return Expected(chosen.double()), Expected(weights, APPROXIMATION * weights)
+
+
+class QuantiserProbe(Probe):
+    """FP8 has one definition, whose very bits the quantisers of weights and activations give."""
+
+    def __init__(self, kernels: CudaKernels, sizes: Sizes, inputs: int) -> None:
+        super().__init__(kernels, sizes)
+        self._quantiser = partial(quantise, kernels.target)
+        rows = sizes.distinct_rows
+        self._x = (self.randn(rows, inputs) * self.randn(rows, inputs).mul(3).exp()).bfloat16()
+
+    def batches(self) -> Iterator[Batch]:
+        rows = next(self.selections())
+        yield Batch("blocks and groups", rows, self._run)
+
+    def _run(self) -> Sequence[Operand]:
+        return [self._quantiser(self._x, tiling).dequantise() for tiling in (BLOCKS, GROUPS)]
+
+    def expected(self, rows: Tensor) -> Sequence[Expected]:
+        defined = (fp8.quantise(self._x, tiling).dequantise() for tiling in (BLOCKS, GROUPS))
+        return [Expected(values[rows].double()) for values in defined]

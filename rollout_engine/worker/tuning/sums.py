@@ -1,0 +1,64 @@
+"""Partial sums in plain torch. Its additions are a kernel's, so the two must give equal bits."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from rollout_engine.kernels.sum_tree import PartialSums, Sums, top_depth
+from rollout_engine.worker.tuning.probe import Probe
+
+_MOST_SPLIT_ROWS = 256  # a larger batch would need much memory for all the leaves
+
+
+def added_up(x: Sums, ranks: int) -> Tensor:
+    """What one of `ranks` ranks holds of a sum, with the same bits from whatever depth it comes."""
+    if isinstance(x, Tensor):
+        return x
+    return reduce(torch.add, _nodes_at(x, top_depth(x.fanouts, ranks)).unbind())
+
+
+@dataclass(frozen=True)
+class SumsShape:
+    """Of a product's result, as the next kernel gets it."""
+
+    features: int
+    fanouts: tuple[int, ...]
+    dtype: torch.dtype  # cuBLAS gives a narrower type than fp32, and no tree
+
+
+class RandomSums:
+    """The same totals, as the nodes at any depth of a tree."""
+
+    def __init__(
+        self, probe: Probe, shape: SumsShape, rows: int, scale: Tensor | float = 1
+    ) -> None:
+        count = math.prod(shape.fanouts)
+        leaves = probe.randn(count, rows, shape.features).mul_(scale / count**0.5)
+        self._leaves = PartialSums(leaves.to(shape.dtype), shape.fanouts)
+        self._depth = 0
+        self.totals = _nodes_at(self._leaves, 0)[0]
+
+    def take(self, rows: Tensor) -> Sums:
+        """Each small batch comes from another depth than the last."""
+        nodes, fanouts = self._leaves.nodes, self._leaves.fanouts
+        if len(rows) > _MOST_SPLIT_ROWS or not fanouts:
+            return self.totals[rows]
+        depth, self._depth = self._depth, (self._depth + 1) % (len(fanouts) + 1)
+        return PartialSums(_nodes_at(PartialSums(nodes[:, rows], fanouts), depth), fanouts[:depth])
+
+    def at_every_depth(self, selections: Iterable[Tensor]) -> Iterator[tuple[Tensor, Sums]]:
+        """The first selection comes once for each depth, and the others once."""
+        first, *others = selections
+        for rows in [first] * (len(self._leaves.fanouts) + 1) + others:
+            yield rows, self.take(rows)
+
+
+def _nodes_at(x: PartialSums, depth: int) -> Tensor:
+    nodes = x.nodes
+    for fanout in reversed(x.fanouts[depth:]):
+        nodes = reduce(torch.add, nodes.unflatten(0, (-1, fanout)).unbind(1))
+    return nodes.contiguous()

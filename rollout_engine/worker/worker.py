@@ -1,0 +1,85 @@
+"""A model on one device: its weights, its cache, and what runs a step on them."""
+
+from collections import deque
+from dataclasses import replace
+
+import torch
+
+from rollout_engine.arrays import Ints
+from rollout_engine.cache.limits import Limits
+from rollout_engine.config import EngineConfig
+from rollout_engine.kernels.peers import Peers
+from rollout_engine.kernels.protocol import Memory
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.models.decoder import Decoder
+from rollout_engine.weights.tensors import StoredTensor
+from rollout_engine.worker.backends import HostBackend, open_backend
+from rollout_engine.worker.cpu_runner import CpuModelRunner
+from rollout_engine.worker.executor import DeviceInfo
+from rollout_engine.worker.memory import WeightGrowth
+
+
+class Worker:
+    """`peers` is for a shard of a model; see `Decoder`."""
+
+    def __init__(
+        self, config: EngineConfig, model_config: ModelConfig, peers: Peers | None = None
+    ) -> None:
+        self._config, self._model_config, self._model_peers = config, model_config, peers
+        self.holds_weights = False  # whether they take memory now
+        backend = self._backend = open_backend(config, model_config)
+        kernels = backend.kernels
+        self.device_info = DeviceInfo(
+            backend.name, kernels.device, kernels.kv_dtype, backend.memory
+        )
+        self.model = Decoder(
+            model_config.spec, kernels, model_config.dtype, model_config.tied, peers
+        )
+
+    def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
+        self.holds_weights = True
+        self.model.parameters.write(name, stored, round_vectors)
+
+    def flush(self) -> None:
+        """Each tensor is in place as soon as it is written."""
+
+    def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
+        before = self._model_config.nbytes if self.holds_weights else 0
+        after = replace(self._model_config, dtype=dtype).nbytes
+        return [WeightGrowth.here(before, after, self._config, self.device_info.memory)]
+
+    def change_dtype(self, dtype: torch.dtype, keep_matrices: bool) -> None:
+        self._rebuild(replace(self._model_config, dtype=dtype), keep_matrices)
+
+    def start(self, limits: Limits, context: int, banned: Ints) -> None:
+        self.runner = self._backend.new_runner(self.model, limits, context, banned)
+
+    def release(self, memory: Memory) -> None:
+        self.holds_weights &= memory != "weights"
+        self._backend.kernels.release(memory)
+
+    def reserve(self, memory: Memory) -> None:
+        self._backend.kernels.reserve(memory)
+
+    def expect_close(self) -> None:
+        """It waits for no other process."""
+
+    def close(self) -> None:
+        """Lets go of the graphs, the cache and the weights."""
+        for name in ("runner", "model", "_backend"):
+            vars(self).pop(name, None)
+
+    @torch.inference_mode(False)  # or its tensors could not be written outside that mode
+    def _rebuild(self, model_config: ModelConfig, keep_matrices: bool) -> None:
+        """New matrices take memory only once they are written, and old ones are freed in turn."""
+        assert isinstance(self._backend, HostBackend)
+        kernels = self._backend.kernels
+        model = Decoder(
+            model_config.spec, kernels, model_config.dtype, model_config.tied, self._model_peers
+        )
+        if isinstance(runner := getattr(self, "runner", None), CpuModelRunner):
+            runner.capture(model)
+        pairs = deque(zip(self.model.parameters.matrices, model.parameters.matrices, strict=True))
+        self.model, self._model_config = model, model_config
+        while keep_matrices and pairs:
+            kernels.copy_matrix(*pairs.popleft())

@@ -1,0 +1,52 @@
+"""A bound on what the CUDA back end takes of a GPU beside the weights and the cache."""
+
+import torch
+
+from rollout_engine.config import EngineConfig
+from rollout_engine.kernels.cuda.sampler import SCRATCH_BYTES_PER_LOGIT
+from rollout_engine.models.spec import ModelSpec
+from rollout_engine.worker.cuda_runner import GRAPH_ROWS, LOGIT_ROWS, bucket
+from rollout_engine.worker.memory import context_length
+
+# A product that is split along K returns an fp32 result for each part.
+_SMALL_STEP_ROWS, _PARTS_IN_SMALL_STEPS, _PARTS_IN_LARGE_STEPS = 128, 12, 3
+
+# These are estimates of memory that torch's allocator does not see.
+_SLACK_BYTES = 1 << 30  # compiled kernels, graphs, cuBLAS, small buffers, and allocators' rounding
+_NCCL_BYTES, _NCCL_BYTES_PER_RANK = 512 << 20, 128 << 20
+
+
+def working_bytes(spec: ModelSpec, operand: torch.dtype, config: EngineConfig, rows: int) -> int:
+    """For one rank, whose part of the model is `spec`, and steps of up to `rows`."""
+    ranks = config.tensor_parallel_size
+    activations = step_bytes(spec, operand, ranks, rows)
+    if config.cuda_graphs:  # they keep their memory apart from that of other steps
+        activations += step_bytes(spec, operand, ranks, min(bucket(rows), GRAPH_ROWS))
+    # Ranks gather their parts of the logits, and then lay them out by row.
+    bytes_per_logit = (4 if ranks == 1 else 12) + SCRATCH_BYTES_PER_LOGIT
+    sampling = min(rows, LOGIT_ROWS) * spec.vocab_size * bytes_per_logit
+    rotary = 4 * context_length(config, spec) * spec.cache_shape.head_dim
+    nccl = _NCCL_BYTES + ranks * _NCCL_BYTES_PER_RANK if ranks > 1 else 0
+    return activations + sampling + rotary + nccl + _SLACK_BYTES
+
+
+def step_bytes(spec: ModelSpec, operand: torch.dtype, ranks: int, rows: int) -> int:
+    """For a forward pass of up to `rows`, as if it held each kind of activation at once."""
+    shape, hidden = spec.cache_shape, spec.hidden_size
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    experts, (expert_layers, chosen) = spec.experts.count if spec.experts else 0, spec.route_shape
+
+    def row_bytes(parts: int, gathered: int) -> int:
+        # The output projection's parts are still held while the MLP makes its own.
+        products = parts * (2 * hidden + queries + 2 * keys + experts)
+        exchanged = gathered * hidden if ranks > 1 else 0
+        routing = experts + (expert_layers + 1) * chosen
+        words = products + exchanged + routing + hidden + queries
+        # cuBLAS stores the gate and the up projection before they are multiplied.
+        operands = (2 + chosen) * hidden + 2 * queries + 3 * spec.active_features
+        return 4 * words + operand.itemsize * operands
+
+    small = min(rows, _SMALL_STEP_ROWS) * row_bytes(_PARTS_IN_SMALL_STEPS, gathered=ranks)
+    # In a large step, a rank holds a copy of its parts to send, and receives as much.
+    large = rows * row_bytes(_PARTS_IN_LARGE_STEPS, gathered=2 * _PARTS_IN_LARGE_STEPS)
+    return max(small, large)
