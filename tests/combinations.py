@@ -1,21 +1,21 @@
-"""Runs any set of the features in docs/combining.md beside its plain run."""
+"""Runs any set of the features in the table of docs/methods.md beside its plain run."""
 
 import re
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from manual import section
 from tiny import make_model, make_tokenizer, random_ids
 
 from rollout_engine import Pruner, RolloutEngine
 from rollout_engine.training import episode_logprobs, exact_logprobs
 
-PAGE = Path(__file__).parent.parent / "docs/combining.md"
+SECTION = section("methods.md", "Which features combine")
 HEADER, _, *ROWS = (
     [re.sub(r"\[(.*)\]\(.*\)", r"\1", cell.strip()) for cell in line.split("|")[1:-1]]
-    for line in re.search(r"(\|.*\n)+", PAGE.read_text(encoding="utf-8"))[0].splitlines()
+    for line in re.search(r"(\|.*\n)+", SECTION)[0].splitlines()
 )
 TABLE = {
     (row[0], column): cell

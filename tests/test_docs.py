@@ -1,14 +1,17 @@
-"""The samples in the README and the docs run, and their links lead somewhere."""
+"""The samples in the manual run, and the files and names that it mentions exist."""
 
 import re
 import shlex
+from dataclasses import fields
 
 import pytest
-from manual import PAGES, ROOT, run_samples, samples
+from manual import PAGES, ROOT, run_samples, samples, text
 
+import rollout_engine
+from rollout_engine import EngineConfig, SamplingParams, training
 from rollout_engine.cli.main import main
 
-ELSEWHERE = ("scaling.md", "trl.md")  # with the tests on Ray, and under TRL
+UNDER_TRL = "trainers.md"  # its sample runs in trainers/test_trl.py
 COMMANDS = [
     shlex.split(line, comments=True)[1:]
     for page in PAGES
@@ -18,9 +21,9 @@ COMMANDS = [
 ]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if samples(p) and p not in ELSEWHERE])
-def test_python_samples_run(page):
-    assert "ReplicaPool" not in "".join(samples(page)), "Ray may only start under isolated.sh"
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page != UNDER_TRL])
+def test_python_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     run_samples(page)
 
 
@@ -40,3 +43,19 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_source_files_exist(page):
+    for path in re.findall(r"`(\w+/[\w/]+\.(?:py|h|cpp|sh))`", text(page)):
+        assert (ROOT / path).exists() or (ROOT / "rollout_engine" / path).exists(), path
+
+
+def test_every_public_name_is_documented():
+    options = [field.name for field in fields(EngineConfig)]
+    keywords = [field.name for field in fields(SamplingParams)]
+    for page, names in (
+        ("api.md", [*rollout_engine.__all__, *training.__all__, *options]),
+        ("sampling.md", keywords),
+    ):
+        assert [name for name in names if not re.search(rf"\b{name}\b", text(page))] == []
