@@ -40,7 +40,7 @@ class Deadline:
 
 
 class SimulatedDevice:
-    """Replaces the methods of the interpreter's target. Each graph keeps it busy for a while."""
+    """Replaces the methods of the interpreter's target. Each forward pass keeps it busy."""
 
     def __init__(self, step_seconds: float) -> None:
         self._step_seconds = step_seconds
@@ -63,10 +63,11 @@ class SimulatedDevice:
 
     def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         result = step()
+        seconds = self._step_seconds * result.is_floating_point()  # sampling takes no time
 
         def replay() -> Tensor:
-            self.busy_until = max(self.busy_until, time.perf_counter()) + self._step_seconds
-            self.busy_seconds += self._step_seconds
+            self.busy_until = max(self.busy_until, time.perf_counter()) + seconds
+            self.busy_seconds += seconds
             return result
 
         return replay

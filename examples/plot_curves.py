@@ -1,6 +1,6 @@
 """Draws the reward and length curves of runs, a column for each model and method.
 
-python examples/plot_curves.py docs/grpo/*.jsonl --out docs/grpo.png
+python examples/plot_curves.py runs/*.jsonl --out curves.png
 """
 
 import argparse

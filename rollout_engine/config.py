@@ -78,9 +78,10 @@ class EngineConfig(Checked):
         self._check("batch_invariant", boolean)
         self._check("cuda_graphs", boolean)
         self._check_optional("async_scheduling", boolean)
-        if self.async_scheduling and self.tensor_parallel_size > 1:
+        if self.async_scheduling and not self.allows_async_scheduling:
             raise ArgumentError(
-                "async_scheduling is not supported with tensor_parallel_size above 1"
+                "async_scheduling is not supported with tensor_parallel_size above 1, or with "
+                "batch_invariant=False"
             )
         self._check_optional("max_running", integer, 1, MAX_GROUP_SIZE)
         self._check_optional("max_step_tokens", integer, 1, 2**20)
@@ -92,6 +93,11 @@ class EngineConfig(Checked):
         self._check("history_tokens", integer, 0, 2**48)
         self._check("routed_experts", boolean)
         self._check_optional("seed", integer, 0, MAX_SEED)
+
+    @property
+    def allows_async_scheduling(self) -> bool:
+        """Ranks take a step in one exchange, and FlashInfer has a single buffer for its plans."""
+        return self.tensor_parallel_size == 1 and self.batch_invariant
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ may take long, such as a forward pass or a user's callback, runs inside `interru
 handles signals in the main thread alone, so on other threads these do nothing.
 """
 
+import _signal  # `signal` wraps it to make enums, which would cost a tenth of a step's host work
 import os
 import signal
 import threading
@@ -24,6 +25,7 @@ class _Interceptor:
         self.handler: Callable[[int, FrameType | None], object] | None = None
         self.deferring = False
         self.pending = False
+        self.main_thread = threading.main_thread().ident
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self.pending = True
@@ -37,11 +39,11 @@ class _Interceptor:
             self.deferring = False
 
     def install(self) -> bool:
-        handler = signal.getsignal(signal.SIGINT)
+        handler = _signal.getsignal(_signal.SIGINT)
         if not callable(handler):  # the signal is ignored, or it ends the process
             return False
         self.pending, self.deferring = False, True
-        signal.signal(signal.SIGINT, self)
+        _signal.signal(_signal.SIGINT, self)
         self.handler = handler
         return True
 
@@ -49,8 +51,8 @@ class _Interceptor:
         handler, self.handler = self.handler, None
         if handler is None:
             return
-        if signal.getsignal(signal.SIGINT) is self:  # a callback may have set a new handler
-            signal.signal(signal.SIGINT, handler)
+        if _signal.getsignal(_signal.SIGINT) is self:  # a callback may have set a new handler
+            _signal.signal(_signal.SIGINT, handler)
         if self.pending:
             handler(signal.SIGINT, None)
 
@@ -62,7 +64,7 @@ class _Block:
         self._deferring_outside: bool | None = None
 
     def __enter__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
+        if threading.get_ident() != _interceptor.main_thread:
             return
         if _interceptor.handler is None:
             self._outermost = self._deferring and _interceptor.install()
@@ -132,7 +134,7 @@ class Delivery(Generic[_Item]):
 
 def _restore_in_child() -> None:
     """The thread that would have left the block may not exist in a forked child."""
-    _interceptor.pending = False
+    _interceptor.pending, _interceptor.main_thread = False, threading.get_ident()
     _interceptor.remove()
 
 

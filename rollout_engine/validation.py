@@ -3,7 +3,7 @@
 import operator
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -18,9 +18,13 @@ _Self = TypeVar("_Self", bound="Checked")
 class Checked:
     """Keywords that `__post_init__` replaces by their checked values."""
 
+    def __new__(cls: type[_Self], *arguments: Any, **keywords: Any) -> _Self:
+        cls.check_names(keywords, ())  # so that another library's keyword gets a hint
+        return super().__new__(cls)
+
     @classmethod
     def field_names(cls) -> list[str]:
-        return [field.name for field in fields(cls)]
+        return list(cls.__dataclass_fields__)
 
     @classmethod
     def from_keywords(

@@ -66,7 +66,16 @@ def test_groups_are_cancelled_or_ended_early_by_ticket_or_by_data(engine):
             call()
 
 
-@pytest.mark.parametrize("options", [{}, {"max_running": 4}, {"kv_cache_tokens": 128}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_running": 4},
+        {"kv_cache_tokens": 128},
+        {"max_step_tokens": 20},
+        {"max_running": 4, "async_scheduling": True},
+    ],
+)
 @in_event_loop
 async def test_a_short_request_never_waits_for_a_collect(model, options):
     engine = RolloutEngine.from_model(model, threads=1, **options)
@@ -178,3 +187,87 @@ async def test_saving_and_sleep_wait_for_a_collect(engine, tmp_path):
     await server.cancel(where=lambda _: True)
     await server.load_state(tmp_path / "s")
     assert server.pending == 4
+
+
+@in_event_loop
+async def test_abort_all_leaves_the_aborted_groups_to_the_next_call(engine):
+    server, hold = AsyncRolloutEngine(engine), Hold()
+    collecting = asyncio.ensure_future(server.collect(PROMPTS, 3, filter=hold, **TAGGED))
+    assert await asyncio.to_thread(hold.reached.wait, 60)
+    await server.abort_all()
+    hold.release.set()
+    assert tags(await collecting) == [1]
+    assert [group[0].finish_reason for group in await server.drain()] == ["aborted"] * 5
+
+
+def test_saving_is_not_starved_by_a_loop_of_collects(engine, tmp_path):
+    hold, saved, calls = Hold(), threading.Event(), []
+
+    def produce():
+        while not saved.is_set() and len(calls) < 200:
+            calls.append(engine.collect([[1]], filter=hold, **LONG))
+
+    producer = threading.Thread(target=produce)
+    producer.start()
+    assert hold.reached.wait(60)
+    threading.Timer(0.2, hold.release.set).start()
+    engine.save_state(tmp_path / "state")
+    waited_for = len(calls)
+    saved.set()
+    producer.join()
+    assert waited_for <= 2
+
+
+@in_event_loop
+async def test_nothing_overtakes_a_sleep_that_waits_for_a_collect(engine, trained):
+    server = AsyncRolloutEngine(engine)
+    later = server.sleep(2), server.update_weights(trained), server.wake()
+    await asyncio.gather(server.collect(PROMPTS, 2, **TAGGED), *later)
+    assert not server.asleep and len(await server.drain()) == 4
+
+
+def test_a_verdict_that_no_call_needs_yet_holds_none_up(engine):
+    asked, release = Counter(), threading.Event()
+
+    async def passes(group):
+        asked[group.data] += 1
+        return group.data != 1 or await asyncio.to_thread(release.wait, 60)
+
+    assert tags(engine.collect(PROMPTS, 1, filter=passes, **TAGGED)) == [3]
+    release.set()
+    assert len(engine.drain(filter=passes)) == 5 and asked == Counter(range(6))
+
+
+@pytest.mark.parametrize("error", [SystemExit, StopIteration])
+@in_event_loop
+async def test_errors_that_an_event_loop_cannot_carry(engine, error):
+    def plain(group):
+        raise error
+
+    async def coroutine(group):
+        plain(group)
+
+    server = AsyncRolloutEngine(engine)
+    with pytest.raises(RuntimeError, match=error.__name__):
+        await server.collect(PROMPTS, filter=coroutine if error is SystemExit else plain, **CALL)
+    assert len(await server.drain()) == 6
+
+
+def test_a_filter_may_put_another_engine_to_sleep(engine, model):
+    other = RolloutEngine.from_model(model)
+    assert engine.collect([[1]], filter=lambda _: other.sleep() or True, **LONG) and other.asleep
+
+
+def test_a_batch_of_scores_takes_all_the_places_that_it_needs(model):
+    engine, steps_taken = RolloutEngine.from_model(model, max_running=16, threads=1), []
+
+    def score(group):
+        before = engine.stats().forward_steps
+        engine.score_batch([[token] for token in range(32)], [[1]] * 32)
+        steps_taken.append(engine.stats().forward_steps - before)
+        core_of(engine).scheduler.audit()
+        return True
+
+    call = CALL | {"n": 4}
+    done = engine.collect(PROMPTS, filter=score, data=range(6), **call)
+    assert max(steps_taken) == 2 and in_order(done) == engine.generate_groups(PROMPTS, **call)

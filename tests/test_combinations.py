@@ -1,4 +1,4 @@
-"""Every cell of the table in docs/combining.md. Those of ranks and replicas are in on_ray/."""
+"""Every cell of the table in docs/methods.md. Those of ranks and replicas are in on_ray/."""
 
 import pytest
 from combinations import FEATURES, TABLE, check, combine

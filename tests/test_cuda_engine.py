@@ -28,9 +28,9 @@ from rollout_engine.models.registry import model_spec
 from rollout_engine.models.spec import Experts
 from rollout_engine.selftest.attention_checks import sequence_layout
 from rollout_engine.selftest.models import shape_config
-from rollout_engine.worker import backends, cuda_runner
+from rollout_engine.worker import backends, cuda_runner, cuda_sampling
 from rollout_engine.worker.cuda_backend import cuda_kernels
-from rollout_engine.worker.cuda_runner import GRAPH_ROWS, bucket
+from rollout_engine.worker.cuda_graphs import GRAPH_ROWS, bucket
 from rollout_engine.worker.working_memory import step_bytes
 
 pytestmark = pytest.mark.usefixtures("one_token_a_step")
@@ -113,13 +113,13 @@ def test_a_bucket_is_captured_once_and_a_step_waits_once(one_layer, calls):
     engine = interpreted(one_layer)
     calls.clear()
     engine.generate_group([1, 2, 3], n=4, max_new_tokens=3, repetition_penalty=1.1)
-    assert calls == {"capture": 1, "copy": 6, "synchronize": 3, "wait": 1}  # which is the capture's
+    assert calls == {"capture": 2, "copy": 6, "synchronize": 3}  # the forward pass, and sampling
     engine.update_weights(one_layer)
-    assert calls["wait"] - 1 == 1 + len(list(one_layer.parameters()))  # it drains first
+    assert calls["wait"] == 1 + len(list(one_layer.parameters()))  # it drains first
     engine.sleep()
     engine.wake()
     calls.clear()
-    engine.generate_group([1, 2, 3, 4], n=3, max_new_tokens=2)
+    engine.generate_group([1, 2, 3, 4], n=3, max_new_tokens=2, repetition_penalty=1.1)
     assert calls == {"copy": 4, "synchronize": 2}
 
 
@@ -142,29 +142,32 @@ def test_graphs_follow_a_buffer_that_grows_and_large_steps_do_without(
     assert not calls["capture"]
     monkeypatch.setattr(cuda_runner, "_UPLOAD_WORDS", 0)  # each longer prompt makes it grow
     monkeypatch.setattr(cuda_runner, "GRAPH_ROWS", 4)
-    monkeypatch.setattr(cuda_runner, "LOGIT_ROWS", 1)
+    monkeypatch.setattr(cuda_sampling, "LOGIT_ROWS", 1)
     assert run() == expected
-    assert calls["capture"] == 2
+    assert calls["capture"] == 2 + 1  # sampling has a buffer of its own
 
 
 def test_draws_never_move_what_a_graph_reads(one_layer, calls, monkeypatch):
     """Only the first tensor-parallel rank has draws, and it must not capture alone."""
     monkeypatch.setattr(cuda_runner, "_UPLOAD_WORDS", 200)
-    monkeypatch.setattr(cuda_runner, "_DRAW_WORDS", 0)
+    monkeypatch.setattr(cuda_sampling, "_DRAW_WORDS", 0)
     engine = interpreted(one_layer)
     for bans in ([], range(200)):
         engine.generate_group([1], max_new_tokens=1, min_new_tokens=1, stop_token_ids=[*bans])
-    assert calls["capture"] == 1
+    assert calls["capture"] == 1 + 2  # only the graph of sampling is captured again
 
 
 def test_graphs_captured_on_padding_serve_every_later_step(one_layer, calls):
     call = {"n": 2, "max_new_tokens": 3, "seed": 0}
     engine = interpreted(one_layer, max_step_tokens=3, swap_tokens=16)
     core_of(engine).model.executor.runner.warm_up()
-    assert calls["capture"] == 3
+    assert calls["capture"] == 3 + 3 * 3  # each size has three graphs for sampling
     eager = interpreted(one_layer, cuda_graphs=False)
     assert engine.generate_group([1, 2, 3, 4], **call) == eager.generate_group([1, 2, 3, 4], **call)
-    assert calls["capture"] == 3
+    for keywords in ({"min_p": 0.1, "n": 3}, {"presence_penalty": 2, "top_k": 9}):
+        own = call | keywords | {"max_new_tokens": 2}
+        assert engine.generate_group([1], **own) == eager.generate_group([1], **own)
+    assert calls["capture"] == 12
 
 
 def specialisation(argument):
@@ -217,7 +220,7 @@ def test_closing_frees_the_graphs_without_a_collection(one_layer):
     engine = interpreted(one_layer)
     engine.generate_group([1], max_new_tokens=1)
     worker = core_of(engine).model.executor
-    [graph] = (weakref.ref(replay) for replay in worker.runner._graphs.values())
+    [graph] = (weakref.ref(replay) for replay in worker.runner._graphs._graphs.values())
     gc.disable()
     try:
         engine.close()

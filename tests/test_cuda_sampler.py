@@ -10,7 +10,7 @@ from histories import histories_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollout_engine.kernels.cuda import sampler
-from rollout_engine.kernels.cuda.draws import PackedDraws
+from rollout_engine.kernels.cuda.draws import PackedDraws, pack_banned
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.reference import ReferenceKernels
@@ -49,7 +49,7 @@ def draws_of(count, history=((0,),), counted_share=0, banned=(), **fields):
 
 
 def sample(target, logits, draws, always_banned=(), step=256):
-    packed = PackedDraws.of(draws, np.array(always_banned, np.int32))
+    packed = PackedDraws.of(draws, pack_banned(np.array(always_banned, np.int32)))
     drawing = sampler.Sampler(target, packed, *Upload(target).send(packed.arrays))
     for start in range(0, len(logits), step):
         drawing.draw(logits[start : start + step], slice(start, start + step))
@@ -150,7 +150,7 @@ def test_temperature_alone_takes_two_launches_with_a_padded_vocabulary():
 @pytest.mark.parametrize("vocabulary", [32001, 151936])
 def test_the_warm_up_launches_every_variant(vocabulary):
     warm, later = Recorder(), Recorder()
-    sampler.warm_up(warm, vocabulary, np.zeros(0, np.int32))
+    sampler.warm_up(warm, vocabulary, pack_banned(np.zeros(0, np.int32)))
     for fields in ({}, {"min_p": 0.1}, {"banned": [1], "banned_count": 1}, EVERYTHING):
         for rows, dtype in ((1, torch.float32), (16, torch.bfloat16)):
             logits = torch.zeros(rows, vocabulary, dtype=dtype)

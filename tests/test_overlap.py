@@ -59,9 +59,10 @@ def test_updates_sleep_aborts_and_saving_see_the_same_tokens(model, trained, tmp
     assert run(overlap=True) == run(overlap=False)
 
 
-def test_it_is_refused_with_tensor_parallelism(model):
+@pytest.mark.parametrize("option", [{"tensor_parallel_size": 2}, {"batch_invariant": False}])
+def test_what_it_does_not_work_with_is_refused(model, option):
     with pytest.raises(ValueError, match="async_scheduling"):
-        RolloutEngine.from_model(model, async_scheduling=True, tensor_parallel_size=2)
+        RolloutEngine.from_model(model, async_scheduling=True, **option)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -75,3 +76,10 @@ def test_a_window_frees_the_pages_behind_it(overlap):
     )
     assert max(held) <= 2 * 48 and largest_error(model, group) < TOLERANCE
     assert group == RolloutEngine.from_model(model).generate_group(random_ids(100), **call)
+
+
+def test_scores_overlap_although_rollouts_may_be_drafted(model):
+    engine = RolloutEngine.from_model(model, async_scheduling=True, max_step_tokens=16)
+    calls = record_calls(engine)
+    engine.score([1], random_ids(40))
+    assert calls[:4] == ["forward", "sample", "forward", "wait"]

@@ -7,7 +7,7 @@ from tiny import TOLERANCE, make_model, oracle_logits, picked, random_ids
 
 from rollout_engine import RolloutEngine
 from rollout_engine.kernels.cpu import CpuKernels
-from rollout_engine.kernels.cuda.draws import PackedDraws
+from rollout_engine.kernels.cuda.draws import PackedDraws, pack_banned
 
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.2}
 CALL = {"seed": 0, "ignore_eos": True, **PENALTIES}
@@ -49,7 +49,7 @@ def test_ten_times_the_tokens_cost_about_ten_times_the_reads(monkeypatch, hogwil
     reads, sample, unique = [], CpuKernels.sample, np.unique
 
     def counting_sample(kernels, logits, draws, always_banned, out):
-        reads[-1] += len(PackedDraws.of(draws, always_banned).lists)
+        reads[-1] += len(PackedDraws.of(draws, pack_banned(always_banned)).lists)
         sample(kernels, logits, draws, always_banned, out)
 
     def counting_unique(numbers, **keywords):

@@ -198,7 +198,7 @@ def test_drafting_that_saves_nothing_pauses():
     for _ in range(1000):
         attempts += (drafting := cost.affordable)
         cost.settle(1.0, rows=2, drafted=0, accepted=0, overhead=0.2 * drafting)
-    assert attempts * 0.2 == pytest.approx(0.01 * 1000, rel=0.1)
+    assert attempts * 0.2 == pytest.approx(0.003 * 1000, rel=0.1)
 
 
 def test_confidence_is_corrected_by_what_was_accepted():

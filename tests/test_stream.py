@@ -78,9 +78,11 @@ def test_text_is_never_taken_back(clean_up, stop):
 
 def test_tokens_come_as_they_are_sampled(model):
     engine = RolloutEngine.from_model(model, speculation="off")
-    events = engine.stream([[1]], max_new_tokens=9, ignore_eos=True)
+    reports = []
+    events = engine.stream([[1]], max_new_tokens=9, ignore_eos=True, progress=reports.append)
     seen = [(engine.stats().generated_tokens, len(e.token_ids), e.text) for e in events]
     assert seen == [(count, 1, None) for count in range(1, 10)]
+    assert [(r.finished_rollouts, r.generated_tokens) for r in reports[-2:]] == [(0, 8), (1, 9)]
 
 
 def test_no_prompts_and_rollouts_that_need_no_step(engine):
@@ -163,6 +165,7 @@ def test_the_async_twin(engine):
         await server.resume()
         async for _ in server.stream(PROMPTS, **LONG | {"n": 64, "max_new_tokens": 200}):
             break
+        assert not (await server.stats()).running_sequences
         with pytest.raises(ValueError, match="n must"):
             await read(PROMPTS, n=0)
         return await asyncio.gather(read(PROMPTS, **LONG), read([[5]], **LONG))

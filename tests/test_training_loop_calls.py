@@ -26,7 +26,7 @@ FOR_EACH = {
     "ignore_eos": [True, False, True],
     "seed": torch.tensor([4, 5, 6]),
     "first_index": [0, 7, 2],
-    "prefix": [[1, 2], [], [3]],
+    "prefix": [None, [1, 2], [3]],
     "top_logprobs": [0, 2, 5],
     "sampling_mask": [False, True, True],
     "epoch": [0, 1, 2],
@@ -63,6 +63,8 @@ def test_one_call_resumes_rollouts_of_one_prompt(engine):
 
 def test_keywords_override_sampling_params(engine):
     params = SamplingParams(**CALL, temperature=0.5)
+    with pytest.raises(TypeError, match="did you mean 'max_new_tokens'"):
+        SamplingParams(max_tokens=3)
     expected = engine.generate_group([7], **CALL | {"n": 3}, temperature=0.5)
     assert engine.generate_group([7], params, n=3, temperature=None) == expected
     ticket = engine.submit([7], params, n=3)

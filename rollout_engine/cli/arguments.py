@@ -108,6 +108,10 @@ ENGINE: Flags = {
         "action": argparse.BooleanOptionalAction,
         "help": "keep results independent of batching (default: on)",
     },
+    "async_scheduling": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "plan a step while the last one runs (default: on for one GPU)",
+    },
     "cuda_graphs": {
         "action": argparse.BooleanOptionalAction,
         "help": "replay small steps as CUDA graphs (default: on)",

@@ -13,10 +13,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from rollout_engine.config import EngineConfig, SamplingParams
-from rollout_engine.engine.collect import CollectCall, GroupFilter, check_outside_filter
+from rollout_engine.engine.collect import (
+    CollectCall,
+    GroupFilter,
+    check_outside_filter,
+    in_filter_of,
+)
 from rollout_engine.engine.stream import AsyncStream
 from rollout_engine.engine.sync_engine import DataFilter, ParamsForEach, RolloutEngine
-from rollout_engine.engine.thread import EngineThread
+from rollout_engine.engine.thread import EngineThread, call_for_asyncio
 from rollout_engine.engine.tickets import Ticket
 from rollout_engine.engine.timeline import Timeline
 from rollout_engine.engine.weight_update import WeightSource, WeightUpdate, split_pair
@@ -25,6 +30,7 @@ from rollout_engine.interrupts import Delivery
 from rollout_engine.methods.hogwild.request import in_groups
 from rollout_engine.methods.partial.pending import Entry
 from rollout_engine.outputs import Collected, Episode, Group, Groups, Stats
+from rollout_engine.requests.arguments import as_list
 from rollout_engine.requests.request import ProgressCallback, Request
 from rollout_engine.tokenization.prompts import Prompt, TokenIds
 from rollout_engine.validation import integer, wrong_type
@@ -102,6 +108,7 @@ class AsyncRolloutEngine:
         self._queued_aborts: set[object] = set()  # of abort_all, which may be behind a sleep
         # Each is held until its groups are with the caller, so that no saved state misses one.
         self._stepping, self._collecting = asyncio.Lock(), asyncio.Lock()
+        self._falling_asleep = asyncio.Lock()  # so that no wake or update overtakes a sleep
         self._block_ended = threading.Event()  # a new one for each `async with`
 
     @property
@@ -155,12 +162,20 @@ class AsyncRolloutEngine:
         )
 
     def stream(
-        self, prompts: Iterable[Prompt], sampling_params: ParamsForEach = None, **sampling: Any
+        self,
+        prompts: Iterable[Prompt],
+        sampling_params: ParamsForEach = None,
+        *,
+        progress: ProgressCallback | None = None,
+        **sampling: Any,
     ) -> AsyncStream:
-        """For `async for`, which also raises any error in the arguments."""
+        """For `async for`, which also raises the errors of the prompts and the keywords."""
+        # Copies, as the engine's thread reads them later.
+        listed = as_list(prompts, "prompts", "generate_group")
         sampling["sampling_params"] = sampling_params
+        keywords = {k: v.copy() if isinstance(v, list) else v for k, v in sampling.items()}
         return AsyncStream(
-            self._core, self._thread, partial(self._inputs.groups, prompts, sampling)
+            self._core, self._thread, partial(self._inputs.groups, listed, keywords), progress
         )
 
     async def generate_hogwild(
@@ -249,7 +264,7 @@ class AsyncRolloutEngine:
         self, prompts: Iterable[Prompt] = (), groups: int | None = None, **keywords: Any
     ) -> Collected:
         """Other calls, updates too, go on beside it. Those that would stop it wait for it."""
-        check_outside_filter()
+        check_outside_filter(self.engine._collector)
         collector, cancelled, ended = self.engine._collector, threading.Event(), self._block_ended
         call = CollectCall(self._core, collector, self._inputs, asyncio.get_running_loop())
         call.cut_short = lambda: cancelled.is_set() or ended.is_set()
@@ -261,7 +276,7 @@ class AsyncRolloutEngine:
 
         async with self._collecting:
             begun = self._thread.call(partial(call.begin, prompts, groups, keywords))
-            future = self._collect_thread.submit(finish)
+            future = self._collect_thread.submit(call_for_asyncio, finish)
             return await self._receive(future, collector.pending.delivery, taken, cancelled, ended)
 
     async def drain(
@@ -270,12 +285,12 @@ class AsyncRolloutEngine:
         return await self.collect(filter=filter, max_staleness=max_staleness)
 
     async def save_state(self, path: str | os.PathLike[str]) -> None:
-        check_outside_filter()
+        check_outside_filter(self.engine._collector)
         async with self._collecting, self._stepping:
             await self._call(self.engine.save_state, path)
 
     async def load_state(self, path: str | os.PathLike[str]) -> None:
-        check_outside_filter()
+        check_outside_filter(self.engine._collector)
         async with self._collecting, self._stepping:
             await self._call(self.engine.load_state, path)
 
@@ -286,6 +301,7 @@ class AsyncRolloutEngine:
         **options: Any,
     ) -> int:
         """Also takes an asynchronous stream."""
+        await self._wait_for_earlier_sleep()
         if not isinstance(source, AsyncIterable):
             whole = partial(self.engine.update_weights, source, version, **options)
             if isinstance(source, Module | Mapping) or not options.get("staged", True):
@@ -297,6 +313,7 @@ class AsyncRolloutEngine:
             return await update.commit()
 
     async def begin_update(self, version: int | None = None, **options: Any) -> AsyncWeightUpdate:
+        await self._wait_for_earlier_sleep()
         return AsyncWeightUpdate(await self._call(self.engine.begin_update, version, **options))
 
     async def sleep(self, level: int = 1) -> None:
@@ -312,11 +329,12 @@ class AsyncRolloutEngine:
             if not cancelled.is_set():
                 self.engine.sleep(level)
 
-        check_outside_filter()
-        async with self._collecting:
+        check_outside_filter(self.engine._collector)
+        async with self._falling_asleep, self._collecting:
             await _until_stopped(self._thread.call(drain_and_sleep), cancelled)
 
     async def wake(self) -> None:
+        await self._wait_for_earlier_sleep()
         await self._call(self.engine.wake)
 
     async def pause(self) -> None:
@@ -327,6 +345,8 @@ class AsyncRolloutEngine:
         await self._call(self._thread.set_paused, False)
 
     async def stats(self) -> Stats:
+        if self._core.abandoned:  # so that a stream that was just left no longer counts
+            await self._call(self._thread.drop_abandoned)
         return self.engine.stats()
 
     def record_timeline(self) -> AbstractContextManager[Timeline]:
@@ -352,6 +372,11 @@ class AsyncRolloutEngine:
             self._block_ended = threading.Event()
             await self._call(self._thread.fail_awaited, EngineStateError(_BLOCK_ENDED))
             await asyncio.wrap_future(self._collect_thread.submit(lambda: None))
+
+    async def _wait_for_earlier_sleep(self) -> None:
+        if not in_filter_of(self.engine._collector):  # for which that sleep is waiting
+            async with self._falling_asleep:
+                pass
 
     async def _receive(
         self,

@@ -4,9 +4,9 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import cache, partial
 from inspect import isawaitable
@@ -18,9 +18,9 @@ from rollout_engine.engine.core import EngineCore
 from rollout_engine.engine.input_processor import InputProcessor
 from rollout_engine.errors import ArgumentError, EngineStateError
 from rollout_engine.interrupts import interruptible
-from rollout_engine.methods.partial.collection import Need
+from rollout_engine.methods.partial.collection import Collection, Need
 from rollout_engine.methods.partial.collector import Collector
-from rollout_engine.methods.partial.pending import Entry
+from rollout_engine.methods.partial.pending import Entry, known_verdict
 from rollout_engine.outputs import Collected, Group
 from rollout_engine.requests.arguments import OTHER_KEYWORDS, as_list
 from rollout_engine.tokenization.prompts import Prompt
@@ -31,29 +31,25 @@ Turn = Callable[[], Need | None]
 
 _OWN_KEYWORDS = (*CollectOptions.field_names(), "data", "filter", *OTHER_KEYWORDS)
 _POLL_SECONDS = 0.005
-_in_filter = ContextVar("in_filter", default=False)
+_judging_for: ContextVar[Collection | None] = ContextVar("judging_for", default=None)
 
 
-def check_outside_filter() -> None:
-    if _in_filter.get():
+def in_filter_of(collector: Collector) -> bool:
+    return collector.collection is not None and _judging_for.get() is collector.collection
+
+
+def check_outside_filter(collector: Collector) -> None:
+    if in_filter_of(collector):
         raise EngineStateError(
             "a filter cannot call collect, drain, sleep, save_state or load_state, which would "
             "wait for the collect that is calling it"
         )
 
 
-@contextmanager
-def between_collects(core: EngineCore, collector: Collector) -> Iterator[None]:
+def between_collects(core: EngineCore, collector: Collector) -> AbstractContextManager[None]:
     """Holds the engine's lock at a moment when no `collect` is running."""
-    check_outside_filter()
-    while True:
-        with core.lock.hold():
-            if not collector.collection:
-                yield
-                return
-        while collector.collection:
-            with interruptible():
-                time.sleep(_POLL_SECONDS)
+    check_outside_filter(collector)
+    return core.lock.hold_when(lambda: collector.collection is None)
 
 
 class CollectCall:
@@ -71,7 +67,8 @@ class CollectCall:
     ) -> None:
         self._core, self._collector, self._inputs = core, collector, inputs
         self._event_loop = event_loop
-        self._verdicts: dict[Future[bool], tuple[Entry, Group]] = {}
+        self._new_verdicts: list[tuple[Entry, Group, Future[bool]]] = []
+        self._awaited: list[Future[bool]] = []
         self._collected: Collected | None = None
         self.cut_short: Callable[[], bool] = lambda: False
 
@@ -91,6 +88,8 @@ class CollectCall:
         data = repeat(None) if data is None else one_for_each("data", data, len(listed), "prompts")
         with between_collects(self._core, self._collector):
             entries = list(map(Entry, self._inputs.groups(listed, keywords), data))
+            if self._filter is not None:
+                self._collector.judge_on(self._event_loop)
             self._collection = self._collector.begin(
                 self._core, entries, options, self._filter is not None
             )
@@ -109,9 +108,6 @@ class CollectCall:
         except BaseException:
             run(self._give_up)
             raise
-        finally:
-            for future in self._verdicts:
-                future.cancel()
         assert self._collected is not None
         return self._collected
 
@@ -123,13 +119,14 @@ class CollectCall:
             collection.stopped |= self.cut_short()
             if core.model.writer and not collection.stopped:
                 return None
-            if error := self._record_verdicts():
-                raise error
+            self._record_verdicts()
             if (need := collection.advance()) is Need.STEP:
                 core.step()
             elif need is Need.NOTHING:
                 self._end()
                 self._collected = self._collector.hand_out(collection, taken)
+            else:
+                self._awaited = [e.verdict for e in collection.awaiting_verdict if e.verdict]
             return need
 
     def _give_up(self) -> None:
@@ -145,7 +142,7 @@ class CollectCall:
     def _ask_filter(self) -> None:
         while self._collection.to_judge:
             entry, group = self._collection.to_judge.popleft()
-            outside = _in_filter.set(True)  # a coroutine's task inherits this
+            outside = _judging_for.set(self._collection)  # a coroutine's task inherits this
             try:
                 with interruptible():
                     answer = self._filter(group)
@@ -153,35 +150,30 @@ class CollectCall:
                     event_loop = self._event_loop or _background_loop(os.getpid())
                     verdict = asyncio.run_coroutine_threadsafe(_awaited(answer), event_loop)
                 else:
-                    verdict = Future()
-                    verdict.set_result(bool(answer))
+                    verdict = known_verdict(bool(answer))
             finally:
-                _in_filter.reset(outside)
-            self._verdicts[verdict] = entry, group
+                _judging_for.reset(outside)
+            self._new_verdicts.append((entry, group, verdict))
 
-    def _record_verdicts(self) -> BaseException | None:
-        """Returns the first error of a filter."""
-        errors: list[BaseException] = []
-        for future in [future for future in self._verdicts if future.done()]:
-            entry, group = self._verdicts.pop(future)
-            if future.cancelled():
-                errors.append(EngineStateError("the coroutine of a filter was cancelled"))
-            elif error := future.exception():
-                errors.append(error)
-            else:
-                self._collection.record_verdict(entry, group, future.result())
-        return errors[0] if errors else None
+    def _record_verdicts(self) -> None:
+        for entry, group, verdict in self._new_verdicts:
+            if entry.group is group:  # or it has started over meanwhile
+                entry.verdict = verdict
+        self._new_verdicts.clear()
 
     def _wait(self) -> None:
         with interruptible():
-            if self._verdicts and not self._core.model.writer:
-                wait(self._verdicts, _POLL_SECONDS, FIRST_COMPLETED)
+            if self._awaited and not self._core.model.writer:
+                wait(self._awaited, _POLL_SECONDS, FIRST_COMPLETED)
             else:
                 time.sleep(_POLL_SECONDS)
 
 
 async def _awaited(answer: Awaitable[object]) -> bool:
-    return bool(await answer)
+    try:
+        return bool(await answer)
+    except SystemExit as error:  # it would end the event loop, and no verdict would ever come
+        raise RuntimeError(f"a filter raised {error!r}") from error
 
 
 @cache

@@ -116,8 +116,11 @@ class EngineCore:
 
     def step(self) -> None:
         self.check_ready()
-        with self._recovering():
+        try:
             self._step()
+        except BaseException:
+            self._recover()
+            raise
 
     def run(self, request: Request[Result]) -> Result:
         """Adds a request and steps until it ends. Any exception drops it, and no other."""
@@ -345,13 +348,16 @@ class EngineCore:
         except BaseException:
             if dropping:
                 self._forget(dropping)
-            with suppress(Exception):  # the first error is the one to report
-                self.drain()
-            for request in self._requests.values():
-                if not request.finished:
-                    request.drop_partial_tokens()
-            self._requeue_all()
+            self._recover()
             raise
+
+    def _recover(self) -> None:
+        with suppress(Exception):  # the first error is the one to report
+            self.drain()
+        for request in self._requests.values():
+            if not request.finished:
+                request.drop_partial_tokens()
+        self._requeue_all()
 
 
 def _by_request(sequences: Iterable[Sequence]) -> dict[int, list[Sequence]]:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from rollout_engine.forks import leave_inherited_threads
 from rollout_engine.interrupts import interruptible, uninterrupted
 
 _POLL_SECONDS = 0.05  # between two looks for a Ctrl-C, while another thread holds the lock
+_CONDITION_SECONDS = 0.002
 
 
 class EngineLock:
@@ -36,10 +38,7 @@ class EngineLock:
 
         Ctrl-C also ends the wait for the lock, unless it is `patient`, as a clean-up must be.
         """
-        self.check_process()
-        me = threading.get_ident()
-        if self._owner == me:
-            raise EngineStateError("a callback cannot use the engine that is calling it")
+        self._check_caller()
         with uninterrupted():
             # The next in line holds the door, or a thread that steps in a loop would always win.
             _acquire(self._door, patient)
@@ -47,12 +46,30 @@ class EngineLock:
                 _acquire(self._lock, patient)
             finally:
                 self._door.release()
-            self._owner = me
+            self._owner = threading.get_ident()
             try:
                 yield
             finally:
                 self._owner = None
                 self._lock.release()
+
+    @contextmanager
+    def hold_when(self, condition: Callable[[], bool]) -> Iterator[None]:
+        """`hold`, at a moment when the condition is true. No later caller of this overtakes it."""
+        self._check_caller()
+        with uninterrupted():
+            _acquire(self._turnstile, patient=False)
+            try:
+                while True:
+                    with self.hold():
+                        if condition():
+                            yield
+                            return
+                    while not condition():
+                        with interruptible():
+                            time.sleep(_CONDITION_SECONDS)
+            finally:
+                self._turnstile.release()
 
     def run_if_free(self, action: Callable[[], object]) -> None:
         """For a finalizer, which may run on any thread at any time, and so must never wait."""
@@ -75,12 +92,17 @@ class EngineLock:
         leave_inherited_threads()
         self._make_locks()  # threads that the child lacks may have been waiting on the old ones
 
+    def _check_caller(self) -> None:
+        self.check_process()
+        if self._owner == threading.get_ident():
+            raise EngineStateError("a callback cannot use the engine that is calling it")
+
     def _make_locks(self) -> None:
-        self._lock, self._door = threading.Lock(), threading.Lock()
+        self._lock, self._door, self._turnstile = (threading.Lock() for _ in range(3))
         self._process = os.getpid()
 
 
 def _acquire(lock: threading.Lock, patient: bool) -> None:
-    while not lock.acquire(timeout=-1 if patient else _POLL_SECONDS):
+    while not lock.acquire(False) and not lock.acquire(timeout=-1 if patient else _POLL_SECONDS):
         with interruptible():
             pass

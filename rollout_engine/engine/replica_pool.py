@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class ReplicaPool(RolloutEngine):
-    """Has every call of `RolloutEngine`, and its results. See docs/scaling.md.
+    """Has every call of `RolloutEngine`, and its results. See docs/models.md.
 
     `actor_options` are Ray's, for each replica. The other options are `EngineConfig`'s.
     """

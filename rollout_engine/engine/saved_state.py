@@ -19,7 +19,7 @@ from rollout_engine.errors import ArgumentError, EngineStateError, StateFileErro
 from rollout_engine.methods.hogwild.request import EpisodeRequest
 from rollout_engine.methods.partial.collector import Collector
 from rollout_engine.methods.partial.deadlines import Pace
-from rollout_engine.methods.partial.pending import Entry
+from rollout_engine.methods.partial.pending import Entry, known_verdict
 from rollout_engine.requests.generation import GenerationRequest
 from rollout_engine.requests.request import Policy
 from rollout_engine.speculation.history import Trajectory
@@ -43,7 +43,7 @@ def save_state(
             "max_staleness": collector.pending.max_staleness(entry),
             "wave": entry.wave,
             "ended": entry.end_order,
-            "verdict": entry.verdict,
+            "verdict": entry.passed,
         }
         for entry in collector.pending
     ]
@@ -142,7 +142,7 @@ def _loaded_entry(saved: Tree, reader: GroupReader) -> Entry:
         saved["data"],
         wave=saved["wave"],
         end_order=saved["ended"],
-        verdict=saved["verdict"],
+        verdict=None if saved["verdict"] is None else known_verdict(saved["verdict"]),
     )
 
 

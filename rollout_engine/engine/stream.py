@@ -3,23 +3,23 @@
 import asyncio
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncIterator, Callable, Generator, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 from rollout_engine.engine.core import EngineCore
-from rollout_engine.engine.input_processor import InputProcessor
 from rollout_engine.engine.thread import EngineThread, resolve
-from rollout_engine.outputs import Rollout, StreamEvent
+from rollout_engine.outputs import Progress, Rollout, StreamEvent
+from rollout_engine.requests.arguments import check_callback
 from rollout_engine.requests.events import Event, Listener, RequestFinished, TokensAdded
 from rollout_engine.requests.generation import GenerationRequest, GroupState
-from rollout_engine.requests.request import Request
+from rollout_engine.requests.request import ProgressCallback, Request
 from rollout_engine.scheduler.output import Cursor, Delta
 from rollout_engine.scheduler.sequence import Sequence, unpack_logprobs
 from rollout_engine.tokenization.detokenizer import Detokenizer
-from rollout_engine.tokenization.prompts import Prompt
 from rollout_engine.validation import integer
 
 
@@ -78,11 +78,13 @@ class StreamBuffer:
     Each prompt is a request of its own, so that it can be aborted alone.
     """
 
-    def __init__(self, core: EngineCore) -> None:
-        self._core = core
+    def __init__(self, core: EngineCore, progress: ProgressCallback | None) -> None:
+        check_callback("progress", progress)
+        self._core, self._progress = core, progress
+        self._rollouts = self._finished = self._tokens = 0
         self.requests: list[GenerationRequest] = []
         self.closed = False
-        self.wake_consumer: Callable[[], object] = lambda: None
+        self.waiters: deque[Future[None]] = deque()  # of async consumers, for the next piece
         self._readers: dict[Sequence, _Reader] = {}  # of those whose last piece is still to come
         self._pieces: deque[_Piece | BaseException | None] = deque()  # None is the end
 
@@ -96,6 +98,7 @@ class StreamBuffer:
         for prompt_index, state in enumerate(states):
             self.requests.append(GenerationRequest([state]))
             self._readers |= {s: _Reader(prompt_index, state, s) for s in state.sequences}
+        self._rollouts = len(self._readers)
         for request in self.requests:
             add(request, self._on_event, True)
         if not states:
@@ -116,12 +119,16 @@ class StreamBuffer:
         """From any thread, without the lock."""
         self.closed = True
         self._core.abandoned += [request for request in self.requests if not request.finished]
-        self.wake_consumer()
+        self._wake_consumers()
 
     def take(self) -> StreamEvent | None:
         """None at the end. It must be closed, or not be empty."""
         piece = None if self.closed else self._pieces.popleft()
         if isinstance(piece, _Piece):
+            self._finished += piece.rollout is not None
+            self._tokens += len(piece.delta.tokens)
+            if self._progress:
+                self._progress(Progress(self._finished, self._rollouts, self._tokens))
             return piece.reader.to_event(piece.delta, piece.rollout)
         self.closed = True
         if piece:
@@ -149,11 +156,16 @@ class StreamBuffer:
                     del self._readers[sequence]
         if not self._readers:
             self._pieces.append(None)
-        self.wake_consumer()
+        self._wake_consumers()
+
+    def _wake_consumers(self) -> None:
+        with suppress(IndexError):
+            while True:
+                resolve(self.waiters.popleft(), None)
 
     def _put(self, piece: BaseException | None) -> None:
         self._pieces.append(piece)
-        self.wake_consumer()
+        self._wake_consumers()
 
 
 class Stream:
@@ -162,16 +174,15 @@ class Stream:
     def __init__(
         self,
         core: EngineCore,
-        inputs: InputProcessor,
-        prompts: Iterable[Prompt],
-        keywords: dict[str, Any],
+        make_groups: Callable[[], list[GroupState]],
+        progress: ProgressCallback | None,
     ) -> None:
-        self._core, self._buffer = core, StreamBuffer(core)
+        self._core, self._buffer = core, StreamBuffer(core, progress)
         self._finalizer = weakref.finalize(self, _abandon, self._buffer, core)
         self._finalizer.atexit = False
         try:
             with core.lock.hold():
-                self._buffer.open(inputs.groups(prompts, keywords), core.add)
+                self._buffer.open(make_groups(), core.add)
         except BaseException:
             self.close()
             raise
@@ -203,11 +214,15 @@ class Stream:
 
     def _next_event(self) -> StreamEvent | None:
         buffer = self._buffer
-        while buffer.empty and not buffer.closed:
-            with self._core.lock.hold():
-                if buffer.empty and not buffer.closed:  # another thread's step may have filled it
-                    self._core.step()
-        return buffer.take()
+        try:
+            while buffer.empty and not buffer.closed:
+                with self._core.lock.hold():
+                    if buffer.empty and not buffer.closed:  # another thread may have stepped
+                        self._core.step()
+            return buffer.take()
+        except BaseException:  # an event may be lost, so no later one may come
+            self.close()
+            raise
 
 
 def _abandon(buffer: StreamBuffer, core: EngineCore) -> None:
@@ -219,19 +234,19 @@ class AsyncStream:
     """`Stream` for `AsyncRolloutEngine`. The engine goes on generating while events wait here."""
 
     def __init__(
-        self, core: EngineCore, thread: EngineThread, make_groups: Callable[[], list[GroupState]]
+        self,
+        core: EngineCore,
+        thread: EngineThread,
+        make_groups: Callable[[], list[GroupState]],
+        progress: ProgressCallback | None,
     ) -> None:
-        self._core, self._thread, self._buffer = core, thread, StreamBuffer(core)
+        self._core, self._thread, self._buffer = core, thread, StreamBuffer(core, progress)
         thread.call(partial(_open_on_thread, self._buffer, core, thread, make_groups))
         self._finalizer = weakref.finalize(self, _abandon, self._buffer, core)
         self._finalizer.atexit = False
 
-    async def __aiter__(self) -> AsyncGenerator[StreamEvent, None]:
-        try:
-            while event := await self._next_event():
-                yield event
-        finally:
-            self._finalizer()
+    def __aiter__(self) -> AsyncIterator[StreamEvent]:
+        return _AsyncLoop(self, self._finalizer)
 
     async def __anext__(self) -> StreamEvent:
         if event := await self._next_event():
@@ -260,10 +275,24 @@ class AsyncStream:
         buffer = self._buffer
         while buffer.empty and not buffer.closed:
             woken: Future[None] = Future()
-            buffer.wake_consumer = partial(resolve, woken, None)
+            buffer.waiters.append(woken)
             if buffer.empty and not buffer.closed:  # a piece may have come before that line
                 await asyncio.wrap_future(woken)
         return buffer.take()
+
+
+class _AsyncLoop:
+    """What `async for` holds. An async generator would be closed only when the event loop idles."""
+
+    def __init__(self, stream: AsyncStream, abandon: Callable[[], object]) -> None:
+        self._stream, self.aclose = stream, stream.aclose
+        weakref.finalize(self, abandon).atexit = False
+
+    def __aiter__(self) -> "_AsyncLoop":
+        return self
+
+    async def __anext__(self) -> StreamEvent:
+        return await anext(self._stream)
 
 
 def _open_on_thread(

@@ -185,11 +185,16 @@ class RolloutEngine:
             return Groups(self._core.run(self._inputs.generation(prompts, sampling, progress)))
 
     def stream(
-        self, prompts: Iterable[Prompt], sampling_params: ParamsForEach = None, **sampling: Any
+        self,
+        prompts: Iterable[Prompt],
+        sampling_params: ParamsForEach = None,
+        *,
+        progress: ProgressCallback | None = None,
+        **sampling: Any,
     ) -> Stream:
         """`generate_groups`, as events with each rollout's new tokens."""
         sampling["sampling_params"] = sampling_params
-        return Stream(self._core, self._inputs, prompts, sampling)
+        return Stream(self._core, partial(self._inputs.groups, prompts, sampling), progress)
 
     def generate_hogwild(
         self,

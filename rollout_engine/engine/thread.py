@@ -41,7 +41,7 @@ class EngineThread:
                 "this process inherited the AsyncRolloutEngine through fork(), but not its thread. "
                 "Make a new one here around its `engine`, or use that directly"
             )
-        return self._thread.submit(command)
+        return self._thread.submit(call_for_asyncio, command)
 
     def run(self, make_request: Callable[[], Request[_T]]) -> Future[_T]:
         """The request's result. Cancelling the future aborts the request."""
@@ -132,12 +132,19 @@ class EngineThread:
             self._core.abort(request, error)
 
 
+def call_for_asyncio(command: Callable[[], _T]) -> _T:
+    """asyncio cannot pass a StopIteration on, so whoever awaits it would wait for ever."""
+    try:
+        return command()
+    except StopIteration as error:
+        raise RuntimeError(f"a callback raised {error!r}") from error
+
+
 def resolve(future: Future[_T], value: Any, error: BaseException | None = None) -> None:
     with suppress(InvalidStateError):  # it was cancelled, or has its result
         if error is None:
             future.set_result(value)
-        elif isinstance(error, StopIteration):
-            # asyncio would drop it, and its caller wait for ever.
+        elif isinstance(error, StopIteration):  # as in `call_for_asyncio`
             future.set_exception(RuntimeError(f"a callback raised {error!r}"))
         else:
             future.set_exception(error)

@@ -93,7 +93,8 @@ class Tickets:
         """Takes a step unless a group has ended, and adds the tickets that leave to `taken`."""
         with self._core.lock.hold():
             self._core.check_open()
-            self._restart_stale()
+            if self._checked_version != self._core.version or self._all_ended():
+                self._restart_stale()
             if self._open and not self._all_ended():
                 self._core.step()
             return self._take_ended(taken)

@@ -83,7 +83,7 @@ def _is_per_prompt(name: str, value: Any) -> bool:
         return is_list(value)
     if getattr(value, "ndim", 1) > 1:
         return True
-    return len(value) > 0 and is_list(next(iter(value)))
+    return is_list(next((item for item in value if item is not None), None))
 
 
 def _check_total(rollouts: int) -> None:

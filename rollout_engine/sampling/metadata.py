@@ -33,15 +33,10 @@ DRAW = np.dtype(
         ("seen_row", np.int32),  # key into SamplingMetadata.seen_tokens
         ("first_banned", np.int32),  # index into SamplingMetadata.banned
         ("banned_count", np.int32),
-        (
-            "try_reuse",
-            np.int32,
-        ),  # 1 takes `reuse_token` in place of a draw, if it reaches `accept_threshold`
+        # With `try_reuse`, the draw is `reuse_token` if its log-probability reaches the threshold.
+        ("try_reuse", np.int32),
         ("reuse_token", np.int32),
-        (
-            "accept_threshold",
-            np.float32,
-        ),  # a log-probability under the distribution that would be sampled
+        ("accept_threshold", np.float32),
         ("sampling_mask", np.int32),  # 1 asks for the ids that it was drawn from
         ("counted", np.int32),  # this and the next are filled in by the CUDA sampler's PackedDraws
         ("distinct", np.int32),
@@ -74,11 +69,15 @@ class SamplingMetadata:
     seen_tokens: Mapping[int, SeenTokens]  # by `seen_row`; only penalised draws need one
     banned: Ints
     watched: Sequence[int] = ()  # the draws whose hidden states come back too
+    has_details: bool = True  # False promises that no draw asks for any of TOKEN_DETAILS
 
     @property
     def most_top_logprobs(self) -> int:
-        asked = self.rows["top_logprobs"]
-        return int(asked.max()) if np.count_nonzero(asked) else 0
+        return int(self.rows["top_logprobs"].max(initial=0)) if self.has_details else 0
+
+    @property
+    def asks_for_masks(self) -> bool:
+        return self.has_details and bool(self.rows["sampling_mask"].any())
 
 
 @dataclass(frozen=True)
@@ -100,11 +99,11 @@ class Samples:
     ) -> "Samples":
         rows, top = len(draws.rows), draws.most_top_logprobs
         return cls(
-            np.full(rows, INVALID_TOKEN, np.int32),
+            _invalid_tokens((rows,)),
             np.zeros((rows, 3), np.float32),
-            np.full((rows, top), INVALID_TOKEN, np.int32),
+            _invalid_tokens((rows, top)),
             np.zeros((rows, top), np.float32),
-            np.full(rows, None) if np.count_nonzero(draws.rows["sampling_mask"]) else None,
+            np.full(rows, None) if draws.asks_for_masks else None,
             hidden_states,
             routes,
         )
@@ -131,6 +130,12 @@ class Samples:
             self.top_logprobs[rows],
             None if self.masks is None else self.masks[rows],
         )
+
+
+def _invalid_tokens(shape: tuple[int, ...]) -> Ints:
+    tokens = np.empty(shape, np.int32)
+    tokens.fill(INVALID_TOKEN)  # np.full takes twice as long
+    return tokens
 
 
 # What a sequence can record for each token beside its log-probabilities. Each name is a keyword of

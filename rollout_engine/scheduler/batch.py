@@ -37,6 +37,7 @@ class Batch:
         self.version = 0  # changes whenever they do
         self.hosts: dict[Sequence, None] = {}
         self.stop_ids: set[int] = set()  # of all its sequences, and perhaps of earlier ones
+        self.has_details = False  # likewise, whether any of them records TOKEN_DETAILS
         self.steered: set[Sequence] = set()  # those with a mask, a reuse candidate or a watch
         self._order = array("i")
         self._as_array: tuple[int, Indices] = 0, np.zeros(0, np.intp)
@@ -103,6 +104,7 @@ class Batch:
         draw = self.draws[index]
         draw["key"], draw["prompt_length"], draw["seen_row"] = sequence.key, prompt, index
         self.stop_ids |= rules.stop_ids
+        self.has_details |= bool(rules.details)
         if steered_tokens:
             self.steered.add(sequence)
         if sequence.script:
@@ -121,6 +123,7 @@ class Batch:
         sequence.batch_index = -1
         if not self.sequences:
             self.stop_ids.clear()
+            self.has_details = False
 
     def seen_tokens(self) -> dict[int, SeenTokens]:
         """By index. They see the tokens that are appended, until a sequence or a page is added."""

@@ -17,6 +17,7 @@ class DecodePlanCache:
     batch_version: int
     steps_left: int  # before a sequence reaches its limit
     steps_within_pages: int  # before a sequence needs a page
+    steps_uninspected: int  # before a sequence reaches its `inspect_from`
 
     @classmethod
     def after(cls, plan: StepPlan, batch: Batch) -> "DecodePlanCache | None":
@@ -27,7 +28,10 @@ class DecodePlanCache:
         if plan.prefill_tokens:  # a shared prefix may still gain its last page
             return None
         steps_left = int((batch.max_computed[indices] - lengths).min())
-        return cls(plan, batch.version, steps_left, _steps_within_pages(plan.forward.slots))
+        uninspected = int((batch.inspect_from[indices] - lengths).min()) - 2
+        return cls(
+            plan, batch.version, steps_left, _steps_within_pages(plan.forward.slots), uninspected
+        )
 
     def holds(self, batch: Batch) -> bool:
         return self.steps_left > 0 and self.batch_version == batch.version
@@ -47,7 +51,11 @@ class DecodePlanCache:
             tokens, positions, slots, segments, NO_INTS, forward.sample_rows, update
         )
         running = SamplePoints(sequences, indices, positions + 1)
-        self.last, self.steps_left = StepPlan(forward, running, running), self.steps_left - 1
+        self.last = StepPlan(
+            forward, running, running, only_stop_ids_matter=self.steps_uninspected > 0
+        )
+        self.steps_left -= 1
+        self.steps_uninspected -= 1
         return self.last
 
 

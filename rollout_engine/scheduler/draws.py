@@ -38,7 +38,9 @@ def sampling_metadata(plan: StepPlan, batch: Batch) -> SamplingMetadata:
                 steering.add(row, writer, np.array(writer.completion, np.int32))
         draws = np.concatenate([draws, _writers_draws(plan.extra, seen_tokens)], dtype=DRAW)
     plan.watchers = list(steering.watchers.values())
-    return SamplingMetadata(draws, seen_tokens, steering.write_to(draws), list(steering.watchers))
+    has_details = batch.has_details or bool(plan.extra or plan.dropped)
+    banned = steering.write_to(draws)
+    return SamplingMetadata(draws, seen_tokens, banned, list(steering.watchers), has_details)
 
 
 class _Steering:

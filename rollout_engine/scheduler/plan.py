@@ -38,6 +38,7 @@ class StepPlan:
     score_draws: Records | None = None
     extra: ExtraRows | None = None
     prefill_tokens: int = 0
+    only_stop_ids_matter: bool = False  # no running sequence has reached its `inspect_from`
     watchers: list[Sequence] = field(default_factory=list)  # whose hidden states come back
     dropped: set[Sequence] = field(default_factory=set)
     """Those that left the batch after it was planned. Their draws are ignored."""

@@ -83,7 +83,9 @@ def _append_to_running(
         tokens, logprobs = new.tolist(), [logprobs[row] for row in rows]
     append_tokens(sequences, tokens, logprobs)
     batch.tokens[indices, lengths] = new
-    places = (lengths + 1 >= batch.inspect_from[indices]).nonzero()[0].tolist()
+    places: list[int] = []
+    if not plan.only_stop_ids_matter:
+        places = (lengths + 1 >= batch.inspect_from[indices]).nonzero()[0].tolist()
     if not batch.stop_ids.isdisjoint(tokens):
         stopping = compress(range(len(sequences)), map(batch.stop_ids.__contains__, tokens))
         places = sorted({*places, *stopping})

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.kinds import FullAttention, SlidingWindow
-from rollout_engine.cache.layout import PAGE_SIZE
+from rollout_engine.cache.layout import PAGE_SIZE, pages_for
 from rollout_engine.cache.limits import Limits
 from rollout_engine.cache.manager import KVCacheManager
 from rollout_engine.cache.page_pool import PagePool
@@ -77,6 +77,7 @@ class Scheduler:
         self._queue.clear()
         self._parked: set[Sequence] = set()  # halted, and neither running nor queued
         self._unfinished = 0
+        self._background: set[Sequence] = set()  # of the unfinished ones
         self._in_flight: list[StepPlan] = []  # scheduled, and not yet updated
         self._blocked: _BlockedHead | None = None
         self._decode_plan: DecodePlanCache | None = None
@@ -110,6 +111,8 @@ class Scheduler:
         for sequence in siblings:
             sequence.group, sequence.arrival = group, next(self._arrivals)
             sequence.batch_index, sequence.children = -1, None
+            if sequence.background:
+                self._background.add(sequence)
             if sequence.halted:
                 self._parked.add(sequence)
             else:
@@ -209,6 +212,7 @@ class Scheduler:
             if self._ordering.finished(sequence):
                 self._queue.reorder(sequence.group)
         self._unfinished -= len(output.finished)
+        self._background.difference_update(output.finished)
         self._tidy()
         return output
 
@@ -229,7 +233,9 @@ class Scheduler:
 
     def _schedule(self) -> StepPlan | None:
         batch, cached = self._batch, self._decode_plan
-        if self._blocked and not self._give_way(self._blocked):
+        if 0 < len(self._background) < self._unfinished and not self._displace_background():
+            return None
+        if self._blocked and self.limits.swap_pages and not self._give_way(self._blocked):
             return None
         needs_no_page = cached and cached.steps_within_pages and cached.holds(batch)
         if not needs_no_page and not self._make_room():
@@ -285,26 +291,47 @@ class Scheduler:
     def _hosts_at_their_end(self, computed: Ints) -> list[Sequence]:
         return [host for host in self._batch.hosts if computed[host.batch_index] == host.length]
 
-    def _give_way(self, blocked: _BlockedHead) -> bool:
-        """Preempts the last running sequence for a prior one that waits.
+    def _displace_background(self) -> bool:
+        """Takes from background sequences the places and the pages that the others wait for.
 
-        A background sequence gives way at once. Others are only swapped out, after a chunk.
+        Returns False if that must wait for the step in flight.
+        """
+        batch, limits, precedence = self._batch, self.limits, self._queue.precedence
+        if not (head := self._queue.head()) or head.background:
+            return True
+        running = sorted(self._background.intersection(batch.sequences), key=precedence)
+        others = self._unfinished - len(self._background)
+        places = max(min(limits.max_running, limits.max_step_tokens) - others, 0)
+        needed = pages_for(limits.held_tokens(self._next_reach(head)))
+        short_of_pages = self._blocked is not None and self._blocked.waiting is head
+        while len(running) > places or (
+            short_of_pages
+            and self.pool.available - batch.pages_to_grow(limits.chunk_tokens) < needed
+        ):
+            if running and self._in_flight:
+                return False
+            if running:
+                self._preempt(running.pop())
+            elif (child := self._cache.last_pending_fork(precedence)) and child.background:
+                self._cache.unpin_prefix(child)
+                self._blocked = None
+            else:
+                break
+        return True
+
+    def _give_way(self, blocked: _BlockedHead) -> bool:
+        """Swaps out the last running sequence, once it has had a chunk, for a prior one.
+
         Returns False if that must wait for the step in flight.
         """
         batch, precedence = self._batch, self._queue.precedence
         last = blocked.last_running = blocked.last_running or max(batch.sequences, key=precedence)
-        if last.background > blocked.waiting.background or self._swap_pays(last, blocked.waiting):
+        had_chunk = last.length - batch.started_at[last.batch_index] >= self.limits.chunk_tokens
+        if had_chunk and precedence(blocked.waiting) < precedence(last) and self._can_swap(last):
             if self._in_flight:
                 return False
             self._preempt(last)
         return True
-
-    def _swap_pays(self, running: Sequence, waiting: Sequence) -> bool:
-        if not self.limits.swap_pages:
-            return False
-        ran_for = running.length - self._batch.started_at[running.batch_index]
-        overtaken = self._queue.precedence(waiting) < self._queue.precedence(running)
-        return ran_for >= self.limits.chunk_tokens and overtaken and self._can_swap(running)
 
     def _make_room(self) -> bool:
         """Gives each running sequence the pages that it needs, preempting others if it must.
@@ -363,8 +390,7 @@ class Scheduler:
             self._blocked = None
             if promised is None:
                 promised = batch.pages_to_grow(chunk) + self._reservation().pages
-            written = sum(len(each.completion) for each in sequence.with_writers)
-            reach = min(len(sequence.prompt) + written + chunk, sequence.max_length)
+            reach = self._next_reach(sequence)
             if self._start(sequence, reach, room=self.pool.available - promised):
                 queue.remove(sequence)
                 index = sequence.batch_index
@@ -379,6 +405,11 @@ class Scheduler:
                 child = self._cache.last_pending_fork(queue.precedence)
                 assert child  # nothing else holds pages
                 self._cache.unpin_prefix(child)
+
+    def _next_reach(self, waiting: Sequence) -> int:
+        """Its length after one more chunk. It starts only if there are pages for that."""
+        written = sum(len(each.completion) for each in waiting.with_writers)
+        return min(len(waiting.prompt) + written + self.limits.chunk_tokens, waiting.max_length)
 
     def _children_next_in_line(self, parent: Sequence) -> int:
         """Places are kept for them. A probe's children come later, so no place idles for it."""
@@ -425,6 +456,7 @@ class Scheduler:
     def _remove(self, sequence: Sequence) -> None:
         self._take_out(sequence)
         self._parked.discard(sequence)
+        self._background.discard(sequence)
         self._unfinished -= 1
 
     def _take_out(self, sequence: Sequence) -> None:

@@ -88,5 +88,6 @@ def checks(subject: Subject) -> dict[str, Check]:
         found["engine/exact/fp8"] = partial(fp8.exact_mode, dtype="fp8", kv_dtype="fp8")
     if subject.backend == "cuda":
         found["engine/graphs"] = engine.graphs_against_eager
+        found["engine/overlap"] = engine.overlap_against_serial
         found["engine/libraries"] = engine.libraries  # last: FlashInfer may compile for minutes
     return found

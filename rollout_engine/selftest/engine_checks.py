@@ -174,6 +174,20 @@ def graphs_against_eager(subject: Subject) -> Figures:
     return {}
 
 
+def overlap_against_serial(subject: Subject) -> Figures:
+    case = Case(subject)
+    results = []
+    for overlap in (True, False):
+        with subject.engine(case.model, async_scheduling=overlap, speculation="off") as engine:
+            dropped = engine.submit(case.prompts[1], n=2, max_new_tokens=8, ignore_eos=True)
+            for _ in range(2):
+                engine.step()
+            engine.cancel(dropped)  # while its next step is in flight
+            results.append(case.run(engine, n=[2, 1], repetition_penalty=1.2))
+    require(results[0] == results[1], "steps that are planned ahead give the bits of serial steps")
+    return {}
+
+
 def update(subject: Subject) -> Figures:
     case, trained = Case(subject), Case(subject, seed=1)
     with subject.engine(trained.model) as engine:

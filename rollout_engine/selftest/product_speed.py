@@ -35,7 +35,7 @@ def products(subject: Subject, shape: str) -> Iterator[Figures]:
 
     cuBLAS only multiplies, and stores bf16. Ours also apply the gate, or store fp32.
     """
-    from rollout_engine.worker.cuda_runner import LOGIT_ROWS  # needs Triton
+    from rollout_engine.worker.cuda_sampling import LOGIT_ROWS
 
     spec, timer = shape_spec(shape), KernelTimer(subject)
     with tuned(subject, spec, target=timer.target) as fault:

@@ -7,7 +7,7 @@ import numpy as np
 _BINS = 16
 _MEMORY = 0.995  # of an observation, after the next
 _FITS = 12  # of the steps' cost, within the span of that memory
-_MOST_OVERHEAD = 0.01  # of the steps' time, that drafting may take beyond what it saves
+_MOST_OVERHEAD = 0.003  # of the steps' time, that drafting may take beyond what it saves
 
 
 def _bin(confidence: float) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import itemgetter, mul
 from typing import NamedTuple
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 from rollout_engine.scheduler.batch import Batch
 from rollout_engine.scheduler.drafts import Draft
@@ -56,7 +56,7 @@ class Speculator:
         self._history, self._replayer = history, Replayer(history)
         self._cost, self._acceptance = StepCost(fixed_rows), Acceptance()
         self._corpora: WeakValueDictionary[bytes, DraftCorpus] = WeakValueDictionary()
-        self._indexed: WeakSet[DraftCorpus] = WeakSet()
+        self._indexed: set[ref[DraftCorpus]] = set()
         self._step: _Step | None = None
 
     def admit(self, siblings: list[Sequence]) -> None:
@@ -75,6 +75,8 @@ class Speculator:
             corpus.adopt(sequence.completion)
 
     def wants_to_draft(self, batch: Batch) -> bool:
+        if self._overlapped and not any(s.drafting and s.recorded for s in batch.sequences):
+            return False  # scores and prefills take no drafts
         if self._always or (not self._off and self._search_pays(len(batch))):
             return True
         if self._overlapped and not (self._off or self._cost.affordable):
@@ -141,9 +143,11 @@ class Speculator:
 
     def _search(self, sequences: list[Sequence], floor: float) -> list[_Guess]:
         corpora = {sequence.drafting.corpus for sequence in sequences}
-        for corpus in self._indexed - corpora:  # or waiting sequences would keep theirs alive
-            corpus.drop_index()
-        self._indexed = WeakSet(corpora)
+        if (indexed := set(map(ref, corpora))) != self._indexed:
+            for unused in self._indexed - indexed:  # or waiting sequences would keep theirs alive
+                if dropped := unused():
+                    dropped.drop_index()
+            self._indexed = indexed
         for corpus in corpora:
             corpus.catch_up()
         guesses = []

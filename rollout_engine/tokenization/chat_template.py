@@ -20,7 +20,7 @@ _MARKER = "Marker{}OfAMessage"
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions(Checked):
-    """They mean what they do in transformers. docs/prompts.md defines each."""
+    """They mean what they do in transformers. docs/sampling.md defines each."""
 
     tools: Sequence[Any] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None

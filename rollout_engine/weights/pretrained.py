@@ -110,7 +110,8 @@ def _refuse_an_adapter(folder: Path) -> None:
     raise CheckpointError(
         f"{folder} holds a PEFT adapter ({found.relative_to(folder)}), {problem}. To apply it, "
         f"pass peft.PeftModel.from_pretrained(base_model, {str(found.parent)!r}) to "
-        f"RolloutEngine.from_model, or save its merge_and_unload() in a new folder{otherwise}"
+        "RolloutEngine.from_model or update_weights, or save its merge_and_unload() in a new "
+        f"folder{otherwise}"
     )
 
 

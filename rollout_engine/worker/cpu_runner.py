@@ -1,8 +1,14 @@
-"""Runs a step on the CPU. Each call has done its work when it returns."""
+"""Runs a step on the CPU.
+
+Reading the weights evicts Python's own code from the processor's caches. So the forward pass waits
+until the sampling is submitted too, and almost no Python runs between the two.
+"""
 
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rollout_engine.arrays import NO_INTS, Ints
 from rollout_engine.cache.limits import Limits
@@ -50,43 +56,52 @@ class CpuModelRunner:
         self._logits = kernels.capture(model.logits, hidden)
 
     def forward(self, batch: ForwardBatch) -> None:
-        with phase("forward"):
-            if batch.page_table_update:
-                self._page_table = batch.page_table_update.applied_to(self._page_table)
-            if batch.moves:
-                for copies in batch.moves.page_copies(self._pool_pages):
-                    self._cache.copy_pages(copies)
-                if len(batch.moves.keys):
-                    self._cache.move_keys(batch.moves.keys)
-            tokens = batch.tokens
-            if min(tokens.tolist()) < 0:
-                tokens = tokens.copy()
-                tokens[batch.tokens < 0] = self._last_tokens[-1 - tokens[tokens < 0]].clip(0)
-            self._cache.plan(batch.attention(self._page_table))
-            self._sample_rows, self._hidden = batch.sample_rows, self._forward(tokens)
+        self._batch = batch
 
     def sample(self, metadata: SamplingMetadata) -> PendingSamples:
-        hidden, rows = self._hidden, self._sample_rows
-        # Both are copied, since the next forward pass may come before they are read.
-        watched = hidden[rows[metadata.watched]] if metadata.watched else None
-        routes = self._routes[:, : len(hidden)].copy() if self._records_routes else None
-        samples = Samples.empty(metadata, watched, routes)
+        rows, samples = self._batch.sample_rows, Samples.empty(metadata)
+        each_row_draws = rows.tolist() == list(range(len(self._batch.tokens)))
+        with phase("forward"):
+            hidden = self._forward(self._prepare(self._batch))
         with phase("sample"):
             if 0 < len(rows) <= _LOGIT_ROWS:
-                self._draw(rows, metadata, samples)
+                self._draw(hidden if each_row_draws else hidden[rows], metadata, samples)
             else:
                 for start in range(0, len(rows), _LOGIT_ROWS):
                     part = slice(start, start + _LOGIT_ROWS)
                     self._draw(
-                        rows[part], replace(metadata, rows=metadata.rows[part]), samples[part]
+                        hidden[rows[part]],
+                        replace(metadata, rows=metadata.rows[part]),
+                        samples[part],
                     )
+        # Both are copied, since the next step may run before they are read.
+        if metadata.watched:
+            samples = replace(samples, hidden_states=hidden[rows[metadata.watched]])
+        if self._records_routes:
+            samples = replace(samples, routes=self._routes[:, : len(hidden)].copy())
         self._last_tokens = samples.tokens
         return lambda: samples
 
     def synchronize(self) -> None:
         """There is nothing to wait for."""
 
-    def _draw(self, rows: Ints, metadata: SamplingMetadata, out: Samples) -> None:
-        logits = self._logits(self._hidden.take(rows, axis=0))
+    def _prepare(self, batch: ForwardBatch) -> Ints:
+        """Brings the cache up to date, plans its attention, and returns the rows' tokens."""
+        if batch.page_table_update:
+            self._page_table = batch.page_table_update.applied_to(self._page_table)
+        if batch.moves:
+            for copies in batch.moves.page_copies(self._pool_pages):
+                self._cache.copy_pages(copies)
+            if len(batch.moves.keys):
+                self._cache.move_keys(batch.moves.keys)
+        self._cache.plan(batch.attention(self._page_table))
+        tokens = batch.tokens
+        if min(tokens.tolist()) < 0:
+            tokens = tokens.copy()
+            tokens[batch.tokens < 0] = self._last_tokens[-1 - tokens[tokens < 0]].clip(0)
+        return tokens
+
+    def _draw(self, hidden: NDArray[np.float32], metadata: SamplingMetadata, out: Samples) -> None:
+        logits = self._logits(hidden)
         if len(metadata.rows):  # of tensor-parallel ranks, only the first draws
             self._kernels.sample(logits, metadata, self._always_banned, out)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,38 +15,23 @@ from rollout_engine.cache.limits import Limits
 from rollout_engine.config import EngineConfig
 from rollout_engine.kernels.cuda.attention import DevicePlan
 from rollout_engine.kernels.cuda.cache import CudaCache
-from rollout_engine.kernels.cuda.draws import PackedDraws
 from rollout_engine.kernels.cuda.flashinfer_attention import Levels
 from rollout_engine.kernels.cuda.pages import copy_pages
-from rollout_engine.kernels.cuda.sampler import Sampler, warm_up
 from rollout_engine.kernels.cuda.swap import Swapper
-from rollout_engine.kernels.cuda.target import Step, Target
+from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 from rollout_engine.scheduler.forward_batch import ForwardBatch
+from rollout_engine.worker.cuda_graphs import GRAPH_ROWS, GraphCache, bucket, buckets
+from rollout_engine.worker.cuda_sampling import SamplingRunner, to_host
 from rollout_engine.worker.executor import PendingSamples
 
-LOGIT_ROWS = 256  # at a time. From here on the head is bound by arithmetic, so more gain nothing
-GRAPH_ROWS = 4096  # a larger step takes longer to run than to launch
-
 _LIBRARY_ROWS = 128  # smaller steps gain more from a graph than they could from FlashInfer
-_UPLOAD_WORDS = 1 << 22  # both are ample, since graphs are captured again if either grows
+_UPLOAD_WORDS = 1 << 22  # ample, like the next, since the graphs are captured again if it grows
 _MOST_PAGE_TABLE_WORDS = 1 << 24
-_DRAW_WORDS = 1 << 20
-
-
-def bucket(rows: int) -> int:
-    """Powers of two up to 16, then steps of a quarter that are from 16 to 256 rows wide."""
-    power = 1 << (rows - 1).bit_length()
-    return power if rows <= 16 else rows + -rows % min(max(16, power // 8), 256)
-
-
-def buckets(most_rows: int) -> list[int]:
-    """Those of steps with up to `most_rows`, largest first."""
-    return sorted({bucket(rows) for rows in range(1, most_rows + 1)}, reverse=True)
 
 
 class CudaModelRunner:
@@ -66,19 +50,24 @@ class CudaModelRunner:
         self._target = target
         self._cache = cache
         self._swapper = swapper
-        self._always_banned = always_banned
         self._graph_rows = GRAPH_ROWS if config.cuda_graphs else 0
         self._records_routes = config.routed_experts
         self._most_rows = limits.max_step_tokens
         self._routes = model.new_routes(bucket(limits.max_step_tokens))
         self._upload = Upload(target, _UPLOAD_WORDS)
-        # Apart, since only the first tensor-parallel rank draws, and all must capture together.
-        self._draw_upload = Upload(target, _DRAW_WORDS)
+        self._watched_upload = Upload(target, limits.max_running)
         # Every graph leaves its result here, or each would hold memory for its own.
         shape = (bucket(min(self._most_rows, GRAPH_ROWS)), model.spec.hidden_size)
         self._hidden = target.empty(shape, cast(Kernels, model.kernels).operand_dtype)
-        self._graphs: dict[int, Step] = {}
-        self._graph_inputs: tuple[Tensor, Tensor] | None = None  # the buffers that they all read
+        self._graphs = GraphCache(target)
+        samples_in_graphs = config.cuda_graphs and config.tensor_parallel_size == 1
+        self._sampling = SamplingRunner(
+            model,
+            target,
+            always_banned,
+            self._most_rows,
+            self._hidden if samples_in_graphs else None,
+        )
 
         # The batch's table has up to twice its rows and one and a half times their width.
         entries = 3 * max(limits.max_running, 8) * (pages_for(limits.longest_sequence(context)) + 2)
@@ -86,11 +75,8 @@ class CudaModelRunner:
             (min(entries, _MOST_PAGE_TABLE_WORDS),), torch.int32
         ).zero_()
         self._host_page_table = NO_INTS  # which only FlashInfer reads
-        # The last step's draws, from which a step that was planned ahead takes its tokens.
-        self._last_tokens = target.empty((self._most_rows,), torch.int32).zero_()
         self._last_step = target.mark()
 
-    @torch.inference_mode(False)  # buffers that it makes are written again outside that mode
     def forward(self, batch: ForwardBatch) -> None:
         cache, real, update = self._cache, len(batch.tokens), batch.page_table_update
         with phase("forward"):
@@ -102,38 +88,26 @@ class CudaModelRunner:
             in_graph = real <= self._graph_rows and levels is None
             size = bucket(real) if in_graph else real
             inputs = self._send(batch, layout, size, in_graph, levels)
-            self._sample_rows, self._rows = batch.sample_rows, real
+            self._sample_rows, self._rows, self._in_graph = batch.sample_rows, real, in_graph
             self._output = self._replay(size, inputs) if in_graph else self._forward(inputs())
 
-    @torch.inference_mode(False)
     def sample(self, metadata: SamplingMetadata) -> PendingSamples:
         hidden, rows = self._output, self._sample_rows
         del self._output
         with phase("sample"):
-            packed = PackedDraws.of(metadata, self._always_banned)
-            watched = [rows[metadata.watched]] if metadata.watched else []
-            sample_rows, draws, lists, *watched_rows = self._draw_upload.send(
-                [rows, *packed.arrays, *watched]
-            )
-            sampler = Sampler(self._target, packed, draws, lists)
-            for start in range(0, len(rows), LOGIT_ROWS):
-                part = slice(start, start + LOGIT_ROWS)
-                logits = self._model.logits(hidden.index_select(0, sample_rows[part]))
-                if len(packed.rows):  # of tensor-parallel ranks, only the first draws
-                    sampler.draw(logits, part)
-                del logits  # or two parts would be held at once
-            kept = min(len(packed.rows), self._most_rows)  # running sequences' draws come first
-            torch.clamp(sampler.results[:kept, 0], min=0, out=self._last_tokens[:kept])
-            results = _to_host(sampler.results)
-            states = _to_host(hidden.index_select(0, *watched_rows).float()) if watched else None
-            routes = _to_host(self._routes[:, : self._rows]) if self._records_routes else None
+            read_draws = self._sampling.submit(hidden, self._in_graph, rows, metadata)
+            states = None
+            if metadata.watched:
+                [watched] = self._watched_upload.send([rows[metadata.watched]])
+                states = to_host(hidden.index_select(0, watched).float())
+            routes = to_host(self._routes[:, : self._rows]) if self._records_routes else None
             done = self._last_step = self._target.mark()
 
         def wait() -> Samples:
             with phase("wait"):
                 done.synchronize()
             samples = Samples.empty(metadata, states, routes)
-            sampler.unpack(results, samples)
+            read_draws(samples)
             return samples
 
         return wait
@@ -166,15 +140,8 @@ class CudaModelRunner:
             else:
                 self._forward(inputs())
             self._target.wait()
-        self._warm_up_sampling()
+        self._sampling.warm_up(self._hidden.zero_())
         self._warm_up_moves()
-
-    def _warm_up_sampling(self) -> None:
-        hidden = self._hidden.zero_()
-        for rows in buckets(min(self._most_rows, LOGIT_ROWS)):
-            first_row = torch.zeros(rows, dtype=torch.int32, device=hidden.device)
-            self._model.logits(hidden.index_select(0, first_row))
-        warm_up(self._target, self._model.spec.vocab_size, self._always_banned)
 
     def _warm_up_moves(self) -> None:
         first_page = np.zeros((1, 2), np.int32)
@@ -212,7 +179,8 @@ class CudaModelRunner:
 
         if update:
             if (missing := update.size - self._page_table.numel()) > 0:
-                self._page_table = functional.pad(self._page_table, (0, missing + update.size))
+                with torch.inference_mode(False):  # it is written again outside that mode
+                    self._page_table = functional.pad(self._page_table, (0, missing + update.size))
             self._page_table.index_put_((sent(3),), sent(4))
         if moves:
             if len(moves.swap_outs) or len(moves.swap_ins):
@@ -230,7 +198,7 @@ class CudaModelRunner:
 
     def _forward(self, ids: Tensor) -> Tensor:
         tokens = self._target.empty((len(ids),), torch.int32)
-        self._target.submit(partial(_fill_in_draws, ids, self._last_tokens, tokens))
+        self._target.submit(partial(_fill_in_draws, ids, self._sampling.last_tokens, tokens))
         return self._model.forward(tokens, self._cache, self._routes)
 
     def _forward_in_graph(self, ids: Tensor) -> Tensor:
@@ -239,24 +207,10 @@ class CudaModelRunner:
         return hidden
 
     def _replay(self, size: int, bind: Callable[[], Tensor]) -> Tensor:
-        buffers, captured = (self._upload.buffer, self._page_table), self._graph_inputs
-        if not captured or captured[0] is not buffers[0] or captured[1] is not buffers[1]:
-            self._target.wait()  # one of the graphs may still be running
-            self._graphs, self._graph_inputs = {}, buffers
-        if graph := self._graphs.get(size):
-            return graph()
-        forward = partial(self._forward_in_graph, bind())
-        hidden = forward()  # which also compiles the kernels, as a capture may not
-        with phase("capture"):
-            self._graphs[size] = self._target.capture(forward)
-        return hidden
+        buffers = [self._upload.buffer, self._page_table]
+        return self._graphs.run(size, buffers, lambda: partial(self._forward_in_graph, bind()))
 
 
 def _fill_in_draws(ids: Tensor, last_tokens: Tensor, out: Tensor) -> None:
     """Replaces each placeholder `-1 - i` by the last step's draw `i`."""
     torch.where(ids < 0, last_tokens.index_select(0, (-1 - ids).clamp_(min=0)), ids, out=out)
-
-
-def _to_host(tensor: Tensor) -> NDArray[Any]:
-    """A copy, whose values are there once the work that is queued so far has finished."""
-    return tensor.to("cpu", non_blocking=True, copy=True).numpy()

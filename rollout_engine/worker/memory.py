@@ -132,6 +132,8 @@ def scheduler_limits(
             f"GiB that the cache can have hold at most {most_tokens} tokens of this model"
         )
     pages = min(max(1, pages_for(tokens)), _MAX_PAGES)
+    # A rollout reads its prompt's routes from their pages, and FlashInfer is given every page.
+    frees_pages = config.batch_invariant and not config.routed_experts
     return Limits(
         pages=pages,
         idle_pages=min(idle_tokens // PAGE_SIZE, pages),
@@ -140,10 +142,9 @@ def scheduler_limits(
         chunk_tokens=config.chunk_tokens,
         swap_pages=_swap_pages(config, memory, pages),
         swap_from=_swap_from(memory, model_config.spec),
-        # A token's routes are kept with its page, and a rollout reads its prompt's from there.
-        cache_kind=FullAttention()
-        if config.routed_experts
-        else kind_of_pool(model_config.cache_kinds, memory.overread),
+        cache_kind=kind_of_pool(model_config.cache_kinds, memory.overread)
+        if frees_pages
+        else FullAttention(),
     )
 
 

@@ -54,60 +54,59 @@ class StepRunner:
         """Finishes one step. After an exception, call `drain` and reset the scheduler."""
         scheduler, started = self.scheduler, perf_counter()
         current, self._in_flight = self._in_flight, None
+        stalled = 0.0  # the time for which the device has nothing to do
         if current is None:
             with phase("schedule"):
                 plan = scheduler.schedule()
-            self._forward(plan)
-            current = self._sample(plan)
+            stalled = perf_counter() - started
+            current = self._submit(plan)
         upcoming = None
         if self._overlap:
             with phase("schedule"):
                 upcoming = scheduler.schedule_ahead()
             if upcoming:
-                self._forward(upcoming)
-        waiting_from = perf_counter()
+                with interruptible():
+                    self._runner.forward(upcoming.forward)
         with interruptible():
             samples = current.samples()
-        waited = perf_counter() - waiting_from
 
-        plan = current.plan
+        plan, sampled_at = current.plan, perf_counter()
         with phase("update"):
             output = scheduler.update(plan, samples)
         if output.failed is not None:
             return output
         if upcoming:
-            self._in_flight = self._sample(upcoming)
+            self._in_flight = self._submit(upcoming, forward=False)
             if not scheduler.busy:
                 self.drain()
         if drafter := scheduler.drafter:
-            seconds = perf_counter() - started
-            stalled = seconds - waited if self._overlap else 0.0
+            now = perf_counter()
+            stalled += 0.0 if upcoming else now - sampled_at
             only_decode = not (plan.prefill_tokens or plan.extra)
-            drafter.observe_step(len(plan.running.sequences), only_decode, seconds, stalled)
+            drafter.observe_step(
+                len(plan.running.sequences), only_decode, now - started, stalled * self._overlap
+            )
         return output
 
     def drain(self) -> None:
         """Waits for the device, and discards the step in flight.
 
-        So the sequences have just the tokens that `step` has reported, as they do without overlap.
+        So the sequences have just the tokens that `step` has reported.
         """
         in_flight, self._in_flight = self._in_flight, None
         if in_flight:
             self.scheduler.discard(in_flight.plan, in_flight.samples())
         self._runner.synchronize()
 
-    def _forward(self, plan: StepPlan) -> None:
+    def _submit(self, plan: StepPlan, forward: bool = True) -> _Submitted:
         with interruptible():
-            self._runner.forward(plan.forward)
-
-    def _sample(self, plan: StepPlan) -> _Submitted:
-        metadata = self.scheduler.sampling_metadata(plan)
-        with interruptible():
-            return _Submitted(plan, self._runner.sample(metadata))
+            if forward:
+                self._runner.forward(plan.forward)
+            return _Submitted(plan, self._runner.sample(self.scheduler.sampling_metadata(plan)))
 
 
 def overlaps_steps(config: EngineConfig, device: DeviceInfo) -> bool:
     """By default, only where there is a device to overlap with."""
     if config.async_scheduling is None:
-        return device.device.type == "cuda" and config.tensor_parallel_size == 1
+        return device.device.type == "cuda" and config.allows_async_scheduling
     return config.async_scheduling

@@ -1,4 +1,4 @@
-"""The rows of docs/combining.md for ranks and replicas: each with all else that it allows."""
+"""The rows of docs/methods.md for ranks and replicas: each with all else that it allows."""
 
 import pytest
 from combinations import FEATURES, check, combine

@@ -260,7 +260,7 @@ def test_a_replica_may_be_tensor_parallel(ray):
 
 
 def test_the_samples_in_the_docs_run(ray):
-    run_samples("scaling.md")
+    run_samples("models.md", on_ray=True)
 
 
 def test_replicas_share_the_cpus_that_others_leave(ray, shared_pool, model, monkeypatch):

@@ -18,7 +18,7 @@ from rollout_engine.training import convert_to_fp8, group_advantages, survival_w
 
 
 def test_the_sample_in_the_docs_runs(tmp_path):
-    run_samples("trl.md", trainer=tiny_trainer(tmp_path, max_steps=1))
+    run_samples("trainers.md", trainer=tiny_trainer(tmp_path, max_steps=1))
 
 
 def test_smollm2_agrees_with_the_trainer_after_updates(tmp_path):

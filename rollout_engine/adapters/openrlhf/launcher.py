@@ -1,4 +1,4 @@
-"""Runs OpenRLHF's own command line with our actors in place of vLLM's. See docs/openrlhf.md."""
+"""Runs OpenRLHF's own command line with our actors in place of vLLM's. See docs/trainers.md."""
 
 import argparse
 import json

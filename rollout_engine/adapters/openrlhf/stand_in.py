@@ -102,4 +102,7 @@ def _modules() -> dict[str, ModuleType]:
     modules = {name: module_from_spec(ModuleSpec(name, None, is_package=True)) for name in members}
     for name, module in modules.items():
         vars(module).update(members[name])
+        parent, _, own = name.rpartition(".")
+        if parent:
+            setattr(modules[parent], own, module)
     return modules

@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer and RLOOTrainer on the engine. See docs/trl.md.
+"""TRL's GRPOTrainer and RLOOTrainer on the engine. See docs/trainers.md.
 
 Importing this delays the start of colocated vLLM in those trainers until they first use it, so
 that one with `use_vllm=True` can be built and then handed to `use_rollout_engine`.

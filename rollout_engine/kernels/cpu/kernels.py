@@ -37,7 +37,7 @@ from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenToke
 
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
 _COPIED_ROWS = 1024
-_NO_HISTORY = SeenTokens.of(np.zeros(0, np.int32))
+_NOTHING_SEEN = SeenTokens.of(np.zeros(0, np.int32))
 _NO_MASK_BITS = np.zeros((0, 0), np.uint32)
 
 
@@ -215,7 +215,7 @@ class CpuKernels(HostKernels):
             self._device,
             np.asarray(logits),
             draws.rows,
-            [draws.seen_tokens.get(row, _NO_HISTORY) for row in seen_rows],
+            [draws.seen_tokens.get(row, _NOTHING_SEEN) for row in seen_rows],
             draws.banned,
             always_banned,
             out.tokens,

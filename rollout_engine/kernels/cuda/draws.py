@@ -52,9 +52,11 @@ class PackedDraws:
 
     @classmethod
     def of(cls, draws: SamplingMetadata, always_banned: Ints) -> "PackedDraws":
-        rows, lists = draws.rows.copy(), [_range_and_others(always_banned), draws.banned]
+        """`always_banned` comes from `pack_banned`."""
+        rows = draws.rows.view(np.int32).copy().view(DRAW)  # records copy slowly
+        lists = [always_banned, draws.banned]
         rows["first_banned"] += len(lists[0])
-        if (reads := is_penalised(rows)).any():
+        if draws.seen_tokens and (reads := is_penalised(rows)).any():
             needed, index = np.unique(rows["seen_row"][reads], return_inverse=True)
             lengths = np.zeros(len(needed), np.int32)
             np.maximum.at(lengths, index, (rows["prompt_length"] + rows["position"])[reads])
@@ -70,11 +72,16 @@ class PackedDraws:
         return cls(rows, np.concatenate(lists, dtype=np.int32))
 
     @property
+    def has_edits(self) -> bool:
+        """Whether a draw has a ban or a penalty, beside the range that is always banned."""
+        return bool(len(self.lists) > FIRST_OTHER.value)
+
+    @property
     def arrays(self) -> tuple[Ints, Ints]:
         return self.rows.view(np.int32), self.lists
 
 
-def _range_and_others(ids: Ints) -> Ints:
+def pack_banned(ids: Ints) -> Ints:
     """The last run of consecutive ids is a vocabulary's padding, which two comparisons can ban."""
     gaps = np.flatnonzero(ids[1:] != ids[:-1] + 1)
     others = gaps[-1] + 1 if len(gaps) else 0

@@ -14,7 +14,7 @@ from rollout_engine.arrays import Ints
 from rollout_engine.kernels.cuda import cublas, experts, matmul
 from rollout_engine.kernels.cuda.all_reduce import all_reduce
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
-from rollout_engine.kernels.cuda.draws import PackedDraws
+from rollout_engine.kernels.cuda.draws import PackedDraws, pack_banned
 from rollout_engine.kernels.cuda.fp8 import quantise
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.partial_sums import add_up
@@ -120,7 +120,7 @@ class CudaKernels(Kernels):
     def sample(
         self, logits: Tensor, draws: SamplingMetadata, always_banned: Ints, out: Samples
     ) -> None:
-        packed = PackedDraws.of(draws, always_banned)
+        packed = PackedDraws.of(draws, pack_banned(always_banned))
         sampler = Sampler(self.target, packed, *Upload(self.target).send(packed.arrays))
         sampler.draw(logits, slice(None))
         sampler.unpack(sampler.results.cpu().numpy(), out)

@@ -8,6 +8,8 @@ Each kernel has one variant for a vocabulary, and branches on its own row's draw
 left out only if no row would read what it writes. So a row's bits never depend on its batch.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 import triton
@@ -69,7 +71,9 @@ class Sampler:
 
     def draw(self, logits: Tensor, part: slice) -> None:
         """It only reads `logits`."""
-        logits = logits.float().contiguous()
+        if logits.dtype != torch.float32 or not logits.is_contiguous():
+            given, logits = logits, self._target.empty(tuple(logits.shape), torch.float32)
+            self._target.submit(partial(logits.copy_, given))
         self._draw_tokens(logits, part)
         if self._packed.rows["top_logprobs"][part].any():
             self._add_top_tokens(logits, self.results[part, RESULT_WORDS:])
@@ -113,7 +117,10 @@ class Sampler:
 
 
 def warm_up(target: Target, vocabulary: int, always_banned: Ints) -> None:
-    """Launches every kernel that a draw can need, so that none compiles in the middle of a run."""
+    """Launches every kernel that a draw can need, so that none compiles in the middle of a run.
+
+    `always_banned` comes from `pack_banned`.
+    """
     rows = np.zeros(1, sampling.DRAW)
     rows["inverse_temperature"], rows["repetition_penalty"], rows["prompt_length"] = 1, 2, 1
     rows["top_k"], rows["top_p"], rows["top_logprobs"], rows["sampling_mask"] = 2, 0.5, 2, 1

@@ -23,7 +23,7 @@ Text = str | Sequence[int]
 
 @dataclass(frozen=True, kw_only=True)
 class HogwildOptions(Checked):
-    """The keywords of `generate_hogwild` beside those of sampling. docs/hogwild.md defines each."""
+    """The keywords of `generate_hogwild` beside those of sampling. docs/methods.md defines each."""
 
     workers: int = 2
     layout: str = "combined"

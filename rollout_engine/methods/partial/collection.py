@@ -64,13 +64,12 @@ class Collection:
         self._first_new = new[0].number if new else math.inf
         self._running: dict[Entry, GenerationRequest] = {}
         self._segmented: set[Entry] = set()  # those that have got their `segment_tokens`
-        self._asked: dict[Entry, Group] = {}  # of which a verdict is on its way
         self._arrived: deque[tuple[Entry, BaseException | None]] = deque()
-        self._awaiting_verdict: set[Entry] = set()
+        self.awaiting_verdict: dict[Entry, None] = {}
         self._last_wave = max((entry.wave or 0 for entry in pending.started), default=0)
         self._last_ending = max((entry.end_order or 0 for entry in pending.started), default=0)
         self.to_judge: deque[tuple[Entry, Group]] = deque()
-        """The caller takes these, and gives each a `record_verdict` sooner or later."""
+        """The caller takes these, and sets each one's `verdict` before the next `advance`."""
         self.needs_plan = True
         self.stopped = False
         """If it is set, the call ends with the groups that it has."""
@@ -78,6 +77,9 @@ class Collection:
     def advance(self) -> Need:
         if self.needs_plan:
             self._plan()
+        for entry in [e for e in self.awaiting_verdict if e.verdict and e.verdict.done()]:
+            del self.awaiting_verdict[entry]
+            self._arrived.append((entry, None))
         wanted = self._options.groups or math.inf
         while True:
             if self._arrived:
@@ -87,23 +89,13 @@ class Collection:
             elif self.to_judge:
                 return Need.VERDICT
             elif len(self._accepted) >= wanted and self._deadlines.met:
-                break
+                return Need.NOTHING  # verdicts that are still on their way serve the next call
             elif self._wants_more():
                 self._start(self._admit())
             elif self._can_step():
                 return Need.STEP
             else:
-                break
-        return Need.VERDICT if self._awaiting_verdict else Need.NOTHING
-
-    def record_verdict(self, entry: Entry, group: Group, passed: bool) -> None:
-        if self._asked.get(entry) is group:
-            del self._asked[entry]
-        if entry.group is group:  # or it has started over meanwhile
-            entry.verdict = passed
-            if entry in self._awaiting_verdict:
-                self._awaiting_verdict.remove(entry)
-                self._arrived.append((entry, None))
+                return Need.VERDICT if self.awaiting_verdict else Need.NOTHING
 
     def outcome(self) -> tuple[list[Entry], list[Entry]]:
         """The entries to return, and those to set aside. All are still pending."""
@@ -131,10 +123,11 @@ class Collection:
         self._may_run: deque[Entry] = deque()
         self._accepted: list[Entry] = []
         self._set_aside: list[Entry] = []
-        self._awaiting_verdict.clear()
+        self.awaiting_verdict.clear()
         self._arrived = deque(pair for pair in self._arrived if pair[1])  # the rest arrive again
         for entry in started:
-            if self._spare_versions(entry) < 0:
+            refused = self._filtered and entry.passed is False
+            if self._spare_versions(entry) < 0 and not refused:
                 self.withdraw([entry])
                 entry.start_over(self._core.history, self._core.scheduler.totals)
                 entry.wave = self._last_wave + 1
@@ -157,13 +150,12 @@ class Collection:
         if error:
             raise error
         assert entry.group is not None
-        if self._filtered and entry.verdict is None:
-            self._awaiting_verdict.add(entry)
-            if self._asked.get(entry) is not entry.group:
-                self._asked[entry] = entry.group
+        if self._filtered and not (entry.verdict and entry.verdict.done()):
+            self.awaiting_verdict[entry] = None
+            if not entry.verdict:
                 self.to_judge.append((entry, entry.group))
             return
-        if passed := entry.verdict or not self._filtered:
+        if passed := not self._filtered or entry.take_verdict():
             self._accepted.append(entry)
             self._deadlines.accept(self._deadline[entry])
         else:
@@ -222,10 +214,10 @@ class Collection:
         entries.sort(key=lambda entry: (entry.wave, entry.number))
         for _, wave in groupby(entries, key=lambda entry: entry.wave):
             for entry in wave:
-                if entry.group is None:
-                    self._open(entry)
-                else:
+                if entry.group is not None:
                     self._arrived.append((entry, None))
+                elif not self.stopped:
+                    self._open(entry)
             self._core.scheduler.close_waves()
 
     def _open(self, entry: Entry) -> None:
@@ -253,6 +245,8 @@ class Collection:
             entry.end_order = self._last_ending = self._last_ending + 1
             request.value[0].data = entry.data
             [entry.group] = request.value
+            for sequence in entry.state.sequences:  # an update may come while it is handed out
+                sequence.stamp_versions(self._core.version)
         if self._running.pop(entry, None):
             self._arrived.append((entry, request.error))
 

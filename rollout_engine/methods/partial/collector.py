@@ -21,6 +21,7 @@ class Collector:
         self.pending = PendingGroups(history.held_lanes)
         self.pace = Pace()
         self.collection: Collection | None = None  # while a call runs
+        self._event_loop: object = None  # on which the last call's filter ran
 
     def begin(
         self, core: Core, new: list[Entry], options: CollectOptions, filtered: bool
@@ -35,6 +36,14 @@ class Collector:
             core, self.pending, options, self.pace, self._max_running, new, filtered
         )
         return self.collection
+
+    def judge_on(self, event_loop: object) -> None:
+        """Verdicts that another event loop owes may never come, so they are asked for again."""
+        moved, self._event_loop = event_loop is not self._event_loop, event_loop
+        for entry in self.pending.started:
+            verdict = entry.verdict
+            if verdict and (verdict.cancelled() or (moved and not verdict.done())):
+                entry.verdict = None
 
     def end(self, version: int) -> None:
         """Pending groups leave the engine with each call, so they cost other calls nothing."""
@@ -54,7 +63,7 @@ class Collector:
 
     def abort(self, where: Callable[[Any], object]) -> int:
         """Ends the unfinished groups whose `data` matches, with what they have."""
-        entries = [entry for entry in self.pending if entry.group is None and where(entry.data)]
+        entries = [entry for entry in self.pending if _is_unfinished(entry) and where(entry.data)]
         self._withdraw(entries)
         for entry in entries:
             entry.state.abort()
@@ -86,6 +95,10 @@ class Collector:
     def _withdraw(self, entries: list[Entry]) -> None:
         if self.collection and entries:
             self.collection.withdraw(entries)
+
+
+def _is_unfinished(entry: Entry) -> bool:
+    return not all(sequence.finish_reason for sequence in entry.state.sequences)
 
 
 def _group_of(entry: Entry) -> Group:

@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
 
 from rollout_engine.arrays import Ints
+from rollout_engine.errors import EngineStateError
 from rollout_engine.interrupts import Delivery
 from rollout_engine.methods.lenience import attach_reuse_candidates
 from rollout_engine.outputs import Group, Stats
@@ -21,7 +23,24 @@ class Entry:
     wave: int | None = None  # once it has been started. Lower waves go first
     end_order: int | None = None
     group: Group | None = None  # once it has ended
-    verdict: bool | None = None  # a filter's, on that group
+    verdict: Future[bool] | None = None  # a filter's, on that group. It may outlast a call
+
+    @property
+    def passed(self) -> bool | None:
+        """None unless a filter has answered."""
+        verdict = self.verdict
+        answered = (
+            verdict and verdict.done() and not verdict.cancelled() and not verdict.exception()
+        )
+        return verdict.result() if verdict and answered else None
+
+    def take_verdict(self) -> bool:
+        """If the filter failed, this raises its error, and the group can be judged again."""
+        if (passed := self.passed) is not None:
+            return passed
+        verdict, self.verdict = self.verdict, None
+        error = verdict and not verdict.cancelled() and verdict.exception()
+        raise error or EngineStateError("the coroutine of a filter was cancelled")
 
     def versions(self) -> set[int]:
         """Of its tokens from before the last weight update."""
@@ -36,6 +55,12 @@ class Entry:
         if aborted:
             self.state.abort()
         totals.restarted_groups += 1
+
+
+def known_verdict(passed: bool) -> Future[bool]:
+    verdict: Future[bool] = Future()
+    verdict.set_result(passed)
+    return verdict
 
 
 class PendingGroups:

@@ -34,7 +34,7 @@ class _Examples:
 
 
 class Pruner:
-    """Pass it to a call as `pruner=`, and `observe` the rewards. See docs/pruning.md."""
+    """Pass it to a call as `pruner=`, and `observe` the rewards. See docs/methods.md."""
 
     def __init__(
         self, detect_at: int = 64, keep: float = 0.5, warmup_steps: int = 20, **settings: Any
