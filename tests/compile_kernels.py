@@ -14,6 +14,7 @@ from bench.kernel_figures import OneLayer
 from bench.machine_code import Compiler
 from bench.shapes import SHAPES, one_layer
 from rollout_engine.distributed.sharding import Shard
+from rollout_engine.kernels.cuda.draws import pack_banned
 from rollout_engine.kernels.cuda.sampler import warm_up
 from rollout_engine.kernels.formats import named_dtype
 from rollout_engine.kernels.fp8 import FP8
@@ -49,7 +50,7 @@ def the_rest(compiler, spec, dtype):
         flow.weight_gradient(dy, flow.save(x))
     else:
         layer.step(1)
-        warm_up(compiler, spec.vocab_size, ints([1]))
+        warm_up(compiler, spec.vocab_size, pack_banned(ints([1])))
     return [(None, launch) for launch in compiler.launches[first:]]
 
 
