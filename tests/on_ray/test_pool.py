@@ -231,21 +231,21 @@ def test_under_asyncio(pool, engine):
 
 
 def test_a_killed_replicas_work_goes_on_elsewhere(ray, pool, tiny_folder, engine, trained):
-    def kill(member):
-        os.kill(ray.get(member.actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+    def kill(replica):
+        os.kill(ray.get(replica.actor.__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
 
     def kill_one_in_mid_run(progress):
         if victims and progress.generated_tokens > 300:
             kill(victims.pop())
 
     with ReplicaPool.from_pretrained(tiny_folder, replicas=2, **OPTIONS) as mortal:
-        victims = mortal._executor.members[:1]
+        victims = mortal._executor.replicas[:1]
         with pytest.warns(RuntimeWarning, match="1 of 2 go on"):
             groups = mortal.generate_groups(PROMPTS, progress=kill_one_in_mid_run, **SAMPLING)
         assert groups == engine.generate_groups(PROMPTS, **SAMPLING) and mortal.replicas == 1
         assert mortal.update_weights(trained) == engine.update_weights(trained)
         assert mortal.generate_group("a", n=2, seed=8) == engine.generate_group("a", n=2, seed=8)
-        kill(mortal._executor.members[1])
+        kill(mortal._executor.replicas[1])
         with pytest.warns(RuntimeWarning), pytest.raises(EngineStateError, match="every replica"):
             mortal.generate_group("a")
 
