@@ -8,15 +8,18 @@ from pathlib import Path
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
+    """Physical cores, since hardware threads of one core share its vector units."""
+    cpus = (
+        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    )
+    limits = [len({_core_of(cpu, root) for cpu in cpus})]
     for folder in _cgroups(root, "cpu"):
         quota = _read(folder / "cpu.max") or [
             *_read(folder / "cpu.cfs_quota_us"),
             *_read(folder / "cpu.cfs_period_us"),
         ]
         if len(quota) == 2 and quota[0].isdigit():  # "max" and -1 mean no limit
-            # Rounded down: threads that spin at a barrier would use up a partial core's quota.
+            # Rounded down: threads that spin while they wait would use up a partial core's quota.
             limits.append(max(1, math.floor(int(quota[0]) / int(quota[1]))))
     return min(limits)
 
@@ -42,6 +45,12 @@ def available_memory(root: Path = Path("/")) -> int:
             cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in lists)
             rooms.append(int(limit[0]) - int(used[0]) + cached)
     return max(0, min(rooms))
+
+
+def _core_of(cpu: int, root: Path) -> str:
+    """A name that the hardware threads of one core share. Only Linux tells which those are."""
+    siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return siblings[0] if siblings else str(cpu)
 
 
 def _fields(path: Path) -> dict[str, int]:

@@ -33,6 +33,14 @@ def test_cores_respect_affinity_and_quotas(tmp_path, monkeypatch, files, cores):
     assert usable_cores(lay_out(tmp_path, files)) == cores
 
 
+@pytest.mark.parametrize(("allowed", "cores"), [(range(8), 4), ({0, 1, 2}, 3), ({1, 5}, 1)])
+def test_hardware_threads_of_one_core_count_once(tmp_path, monkeypatch, allowed, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(allowed), raising=False)
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    files = {siblings.format(cpu): f"{cpu % 4},{cpu % 4 + 4}\n" for cpu in range(8)}
+    assert usable_cores(lay_out(tmp_path, files)) == cores
+
+
 @pytest.mark.parametrize(
     "files",
     [
