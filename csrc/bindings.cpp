@@ -69,6 +69,21 @@ struct ReleasedGil {
 };
 using WithoutGil = py::call_guard<ReleasedGil>;
 
+// Python's own API is used here because pybind11's guards could not be unwound in that way.
+py::object keep_threads(Device& device, const py::function& calls) {
+  PyObject* result = nullptr;
+  {
+    const ReleasedGil gil;  // whoever has the team now may need the GIL to finish
+    device.team().keep_threads([&] {
+      PyEval_RestoreThread(gil.state);
+      result = PyObject_CallNoArgs(calls.ptr());
+      PyEval_SaveThread();
+    });
+  }
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 // Keeps the arguments at these places, counted from 2, alive as long as the object.
 template <size_t... Places, class Class, class Function>
 void def_keeping(Class& type, const char* name, Function function) {
@@ -147,7 +162,9 @@ PYBIND11_MODULE(_native, module) {
       .value("float16", ElementType::kFloat16)
       .value("fp8", ElementType::kFp8);
 
-  py::class_<Device>(module, "Device").def(py::init<const std::string&, int>());
+  py::class_<Device>(module, "Device")
+      .def(py::init<const std::string&, int>())
+      .def("keep_threads", keep_threads);
 
   py::class_<Matrix>(module, "Matrix")
       .def(py::init<Device&, int, int, ElementType, bool>(), py::keep_alive<1, 2>())

@@ -1,9 +1,10 @@
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
 _Array = NDArray[Any]
+_Result = TypeVar("_Result")
 
 PAGE_SIZE: int
 THREADING: str
@@ -18,6 +19,7 @@ class ElementType:
 
 class Device:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def keep_threads(self, calls: Callable[[], _Result], /) -> _Result: ...
 
 class Matrix:
     storage_bytes: int

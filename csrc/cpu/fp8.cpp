@@ -18,8 +18,8 @@ void for_each_band(Device& device, Grid<float> values, const Fp8Matrix& matrix,
               matrix.scales.rows == ceil_div(values.rows, matrix.height) &&
               matrix.scales.columns == ceil_div(values.columns, matrix.width),
           "the codes and scales do not fit the values");
-  device.run(0, [&](Worker& worker) {
-    worker.for_each(matrix.scales.rows, [&](int64_t band) {
+  device.team().run(0, [&](Team& team) {
+    team.for_each(matrix.scales.rows, [&](int64_t band) {
       const int64_t first = band * matrix.height;
       const int rows = std::min<int64_t>(matrix.height, values.rows - first);
       task({values.row(first), matrix.codes.row(first), matrix.scales.row(band), rows,

@@ -152,19 +152,19 @@ void KvCache::assign_segments(Span<Segment> segments, Span<int32_t> pages) {
   });
 }
 
-void KvCache::attend(Worker& worker, const AttentionLayer& layer, Grid<float> qkv, float* y) const {
+void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, float* y) const {
   const KernelTable& kernels = device_.kernels();
   // Tasks go head by head, so a thread reads the keys that it wrote and has just read.
   const int64_t tiles = tiles_.size();
-  worker.for_each(tiles * kv_heads_, [&](int64_t task) {
+  team.for_each(tiles * kv_heads_, [&](int64_t task) {
     const RowTile& tile = tiles_[task % tiles];
     for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
       kernels.store_kv(layer, qkv.row(row), task / tiles, positions_[row], slots_[row]);
     }
   });
-  worker.for_each(tiles * kv_heads_, [&](int64_t task) {
+  team.for_each_with_scratch(tiles * kv_heads_, [&](int64_t task, char* scratch) {
     kernels.attend(layer, tiles_[task % tiles], task / tiles, positions_.data(), qkv.data, y,
-                   worker.scratch());
+                   scratch);
   });
 }
 
@@ -173,8 +173,8 @@ void KvCache::copy_pages(Grid<int32_t> copies) {
   for (int32_t page : Span<int32_t>{copies.data, 2 * copies.rows}) {
     require(page >= 0 && page < page_count_, "a page lies outside the cache");
   }
-  device_.run(0, [&](Worker& worker) {
-    worker.for_each(storage_.rows, [&](int64_t layer) {
+  device_.team().run(0, [&](Team& team) {
+    team.for_each(storage_.rows, [&](int64_t layer) {
       uint8_t* pages = storage_.row(layer);
       for (int64_t i = 0; i < copies.rows; ++i) {
         std::memmove(pages + copies.row(i)[1] * page_bytes_, pages + copies.row(i)[0] * page_bytes_,
@@ -193,8 +193,8 @@ void KvCache::move_keys(Grid<int32_t> moves) {
     }
     require(move[2] >= 0 && move[2] < rotary_.rows, "a distance lies outside the context");
   }
-  device_.run(0, [&](Worker& worker) {
-    worker.for_each(storage_.rows * kv_heads_, [&](int64_t task) {
+  device_.team().run(0, [&](Team& team) {
+    team.for_each(storage_.rows * kv_heads_, [&](int64_t task) {
       const AttentionLayer shape = layer(task / kv_heads_);
       for (int64_t i = 0; i < moves.rows; ++i) {
         const int32_t* move = moves.row(i);

@@ -34,7 +34,7 @@ class KvCache {
   size_t scratch_bytes() const { return scratch_bytes_; }
 
   // Stores the rows' keys and values, then attends.
-  void attend(Worker& worker, const AttentionLayer& layer, Grid<float> qkv, float* y) const;
+  void attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, float* y) const;
 
  private:
   void check_segment(const Segment& segment, Span<int32_t> positions, Span<int32_t> pages) const;

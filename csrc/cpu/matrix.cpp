@@ -61,19 +61,19 @@ void Matrix::write_rows(int first_row, Grid<uint8_t> rows, ElementType type) {
   // Each of a gated matrix's halves starts at lane 0, and both write to the same panels.
   const int end = first_row + rows.rows;
   const int middle = std::clamp(panels_.outputs, first_row, end);
-  device_.run(0, [&](Worker& worker) {
-    pack_rows(worker, first_row, middle - first_row, rows.row(0), type);
-    pack_rows(worker, middle, end - middle, rows.row(middle - first_row), type);
+  device_.team().run(0, [&](Team& team) {
+    pack_rows(team, first_row, middle - first_row, rows.row(0), type);
+    pack_rows(team, middle, end - middle, rows.row(middle - first_row), type);
   });
 }
 
 // A task for each panel, as its two vectors may share their words.
-void Matrix::pack_rows(Worker& worker, int first_row, int count, const uint8_t* source,
+void Matrix::pack_rows(Team& team, int first_row, int count, const uint8_t* source,
                        ElementType type) const {
   const int rows_per_panel = panels_.gated ? lanes_ : 2 * lanes_;
   const int before = first_row % panels_.outputs % rows_per_panel;  // in the first panel
   const int64_t row_bytes = int64_t(panels_.inputs) * bytes_of(type);
-  worker.for_each(ceil_div(before + count, rows_per_panel), [&](int64_t task) {
+  team.for_each(ceil_div(before + count, rows_per_panel), [&](int64_t task) {
     const int end = std::min<int64_t>(count, (task + 1) * rows_per_panel - before);
     for (int row = std::max<int64_t>(0, task * rows_per_panel - before); row < end;) {
       const int64_t column = column_of(first_row + row);

@@ -36,7 +36,7 @@ class Matrix {
   int64_t weight_rows() const { return int64_t(panels_.outputs) * (panels_.gated ? 2 : 1); }
   int64_t column_of(int row) const;
   void check_rows(int first_row, int64_t count) const;
-  void pack_rows(Worker& worker, int first_row, int count, const uint8_t* source,
+  void pack_rows(Team& team, int first_row, int count, const uint8_t* source,
                  ElementType type) const;
 
   Device& device_;

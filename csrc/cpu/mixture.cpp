@@ -40,8 +40,8 @@ void Mixture::Products::plan(const std::vector<int64_t>& starts, const float* x,
   }
 }
 
-void Mixture::Products::run(Worker& worker) const {
-  worker.for_each(first_tasks_.back(), [&](int64_t task) {
+void Mixture::Products::run(Team& team) const {
+  team.for_each(first_tasks_.back(), [&](int64_t task) {
     const auto first = std::upper_bound(first_tasks_.begin(), first_tasks_.end(), task) - 1;
     products_[first - first_tasks_.begin()].run(task - *first);
   });
@@ -73,31 +73,29 @@ void Mixture::sort(int64_t pairs) {
   for (int64_t pair = pairs - 1; pair >= 0; --pair) places_[pair] = --starts_[expert_of(pair)];
 }
 
-void Mixture::run(Worker& worker, Grid<float> x, int64_t rows, Grid<float> y) {
+void Mixture::run(Team& team, Grid<float> x, int64_t rows, Grid<float> y) {
   const Matrix& down = down_.first();
   const int64_t count = chosen_.columns, pairs = rows * count, features = down.panels().inputs;
   float* const sorted = workspace_;  // the inputs, and later the results
   float* const inner = sorted + pairs * x.columns;
   float* const operand = down.quantised() ? inner + pairs * features : inner;
 
-  worker.for_each(1, [&](int64_t) {
-    sort(pairs);
-    gate_up_.plan(starts_, sorted, inner);
-    down_.plan(starts_, operand, sorted);
-  });
-  worker.for_each(pairs, [&](int64_t pair) {
+  sort(pairs);
+  gate_up_.plan(starts_, sorted, inner);
+  down_.plan(starts_, operand, sorted);
+  team.for_each(pairs, [&](int64_t pair) {
     if (places_[pair] >= starts_.back()) return;
     std::copy_n(x.row(pair / count), x.columns, sorted + places_[pair] * x.columns);
   });
-  gate_up_.run(worker);
+  gate_up_.run(team);
   if (down.quantised()) {
-    worker.for_each(starts_.back(), [&](int64_t place) {
+    team.for_each(starts_.back(), [&](int64_t place) {
       down.device().kernels().quantise_operand(inner + place * features, features,
                                                operand + place * down.operand_size());
     });
   }
-  down_.run(worker);
-  worker.for_each(rows, [&](int64_t row) {
+  down_.run(team);
+  team.for_each(rows, [&](int64_t row) {
     float* const total = y.row(row);
     std::fill_n(total, y.columns, 0.f);
     for (int64_t pair = row * count; pair < (row + 1) * count; ++pair) {

@@ -26,7 +26,7 @@ class Mixture {
   static int64_t pair_size(const Matrix& gate_up, const Matrix& down);
 
   // `x` has rows of the experts' operand_size().
-  void run(Worker& worker, Grid<float> x, int64_t rows, Grid<float> y);
+  void run(Team& team, Grid<float> x, int64_t rows, Grid<float> y);
 
  private:
   // The products of all the experts that have rows, as one list of tasks.
@@ -35,7 +35,7 @@ class Mixture {
     explicit Products(Experts experts);
     const Matrix& first() const { return *experts_[0]; }
     void plan(const std::vector<int64_t>& starts, const float* x, float* y);
-    void run(Worker& worker) const;
+    void run(Team& team) const;
 
    private:
     Experts experts_;

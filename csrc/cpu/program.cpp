@@ -9,9 +9,9 @@ namespace {
 
 // Row-wise work is too brief to hand out a row at a time.
 template <class Function>
-void for_each_row(Worker& worker, int64_t rows, Function function) {
+void for_each_row(Team& team, int64_t rows, Function function) {
   constexpr int64_t kRowsPerTask = 4;
-  worker.for_each(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
+  team.for_each(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
     const int64_t end = std::min(rows, (task + 1) * kRowsPerTask);
     for (int64_t row = task * kRowsPerTask; row < end; ++row) function(row);
   });
@@ -43,28 +43,27 @@ void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {
     }
     return size_t(0);
   });
-  operations_.push_back(
-      [=, &panels, embed = device_.kernels().embed](Worker& worker, int64_t rows) {
-        worker.for_each(rows, [&](int64_t row) { embed(panels, tokens[row], y.row(row)); });
-      });
+  operations_.push_back([=, &panels, embed = device_.kernels().embed](Team& team, int64_t rows) {
+    team.for_each(rows, [&](int64_t row) { embed(panels, tokens[row], y.row(row)); });
+  });
 }
 
 void Program::quantise_operand(Grid<float> x, Grid<float> y) {
   use(x, x.columns);
   use(y, fp8_operand_size(x.columns));
-  operations_.push_back([=, quantise = device_.kernels().quantise_operand](Worker& worker,
-                                                                           int64_t rows) {
-    for_each_row(worker, rows, [&](int64_t row) { quantise(x.row(row), x.columns, y.row(row)); });
-  });
+  operations_.push_back(
+      [=, quantise = device_.kernels().quantise_operand](Team& team, int64_t rows) {
+        for_each_row(team, rows, [&](int64_t row) { quantise(x.row(row), x.columns, y.row(row)); });
+      });
 }
 
 void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {
   use(matrix);
   use(x, matrix.operand_size());
   use(y, matrix.panels().outputs);
-  operations_.push_back([=, &matrix](Worker& worker, int64_t rows) {
+  operations_.push_back([=, &matrix](Team& team, int64_t rows) {
     const Product product(matrix, x.data, rows, y.data);
-    worker.for_each(product.tasks(), [&](int64_t task) { product.run(task); });
+    team.for_each(product.tasks(), [&](int64_t task) { product.run(task); });
   });
 }
 
@@ -73,8 +72,8 @@ void Program::route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Gr
   use(scores, scores.columns);
   use(weights, chosen.columns);
   max_rows_ = std::min(max_rows_, chosen.rows);
-  operations_.push_back([=](Worker& worker, int64_t rows) {
-    for_each_row(worker, rows, [&](int64_t row) {
+  operations_.push_back([=](Team& team, int64_t rows) {
+    for_each_row(team, rows, [&](int64_t row) {
       rollout::route(scores.row(row), scores.columns, chosen.columns, normalise, chosen.row(row),
                      weights.row(row));
     });
@@ -102,7 +101,7 @@ void Program::mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
   max_rows_ = std::min(max_rows_, chosen.rows);
   const auto mixture =
       std::make_shared<Mixture>(gate_up, down, first_expert, chosen, weights, workspace.data);
-  operations_.push_back([=](Worker& worker, int64_t rows) { mixture->run(worker, x, rows, y); });
+  operations_.push_back([=](Team& team, int64_t rows) { mixture->run(team, x, rows, y); });
 }
 
 void Program::add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,
@@ -110,8 +109,8 @@ void Program::add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, S
   if (x) use(*x, weight.size);
   use(residual, weight.size);
   use(y, weight.size);
-  operations_.push_back([=, norm = device_.kernels().add_rms_norm](Worker& worker, int64_t rows) {
-    for_each_row(worker, rows, [&](int64_t row) {
+  operations_.push_back([=, norm = device_.kernels().add_rms_norm](Team& team, int64_t rows) {
+    for_each_row(team, rows, [&](int64_t row) {
       norm(x ? x->row(row) : nullptr, residual.row(row), weight.data, weight.size, eps, y.row(row));
     });
   });
@@ -137,7 +136,7 @@ void Program::attention(Grid<float> qkv, const KvCache& cache, int index, int wi
     return cache.scratch_bytes();
   });
   operations_.push_back(
-      [=, &cache](Worker& worker, int64_t) { cache.attend(worker, layer, qkv, y.data); });
+      [=, &cache](Team& team, int64_t) { cache.attend(team, layer, qkv, y.data); });
 }
 
 void Program::run(int64_t rows) {
@@ -145,8 +144,8 @@ void Program::run(int64_t rows) {
   if (rows == 0) return;
   size_t scratch_bytes = 0;
   for (const auto& check : checks_) scratch_bytes = std::max(scratch_bytes, check(rows));
-  device_.run(scratch_bytes, [&](Worker& worker) {
-    for (const auto& operation : operations_) operation(worker, rows);
+  device_.team().run(scratch_bytes, [&](Team& team) {
+    for (const auto& operation : operations_) operation(team, rows);
   });
 }
 

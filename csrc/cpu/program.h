@@ -44,7 +44,7 @@ class Program {
   int64_t max_rows_ = std::numeric_limits<int32_t>::max();
   // Checks of what changes between runs. Each returns the scratch that its operation needs.
   std::vector<std::function<size_t(int64_t rows)>> checks_;
-  std::vector<std::function<void(Worker&, int64_t rows)>> operations_;
+  std::vector<std::function<void(Team&, int64_t rows)>> operations_;
 };
 
 }  // namespace rollout

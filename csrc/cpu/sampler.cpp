@@ -250,9 +250,9 @@ void check(const SampleBatch& batch) {
 
 void sample(Device& device, const SampleBatch& batch) {
   check(batch);
-  device.run(RowSampler::scratch_bytes(batch.logits.columns), [&](Worker& worker) {
-    worker.for_each(batch.logits.rows, [&](int64_t row) {
-      RowSampler(device.kernels(), batch, row, worker.scratch()).run();
+  device.team().run(RowSampler::scratch_bytes(batch.logits.columns), [&](Team& team) {
+    team.for_each_with_scratch(batch.logits.rows, [&](int64_t row, char* scratch) {
+      RowSampler(device.kernels(), batch, row, scratch).run();
     });
   });
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from rollout_engine.kernels.fp8 import FP8, Operand
 from rollout_engine.kernels.peers import Peers, add_in_order_of_ranks
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
+
+_Result = TypeVar("_Result")
 
 RowFunction = Callable[[Tensor], Tensor]
 ArrayFunction = Callable[[NDArray[Any]], NDArray[np.float32]]
@@ -184,6 +186,13 @@ class HostKernels(Kernels, Protocol):
         always_banned: Ints,
         out: Samples,
     ) -> None: ...
+
+    def keep_threads(self, calls: Callable[[], _Result]) -> _Result:
+        """Calls `calls`, whose kernels may then all run in one parallel region.
+
+        Inside such a region, torch's own operations run on one thread.
+        """
+        return calls()
 
     def capture(self, function: RowFunction, example: Tensor) -> ArrayFunction:
         """A faster `function` for inputs of up to len(example) rows.

@@ -5,6 +5,7 @@ until the sampling is submitted too, and almost no Python runs between the two.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -60,6 +61,21 @@ class CpuModelRunner:
 
     def sample(self, metadata: SamplingMetadata) -> PendingSamples:
         rows, samples = self._batch.sample_rows, Samples.empty(metadata)
+        hidden = self._kernels.keep_threads(partial(self._run, metadata, samples))
+        # Both are copied, since the next step may run before they are read.
+        if metadata.watched:
+            samples = replace(samples, hidden_states=hidden[rows[metadata.watched]])
+        if self._records_routes:
+            samples = replace(samples, routes=self._routes[:, : len(hidden)].copy())
+        self._last_tokens = samples.tokens
+        return lambda: samples
+
+    def synchronize(self) -> None:
+        """There is nothing to wait for."""
+
+    def _run(self, metadata: SamplingMetadata, samples: Samples) -> NDArray[np.float32]:
+        """Fills `samples`, and returns the last hidden state of every row."""
+        rows = self._batch.sample_rows
         each_row_draws = rows.tolist() == list(range(len(self._batch.tokens)))
         with phase("forward"):
             hidden = self._forward(self._prepare(self._batch))
@@ -74,16 +90,7 @@ class CpuModelRunner:
                         replace(metadata, rows=metadata.rows[part]),
                         samples[part],
                     )
-        # Both are copied, since the next step may run before they are read.
-        if metadata.watched:
-            samples = replace(samples, hidden_states=hidden[rows[metadata.watched]])
-        if self._records_routes:
-            samples = replace(samples, routes=self._routes[:, : len(hidden)].copy())
-        self._last_tokens = samples.tokens
-        return lambda: samples
-
-    def synchronize(self) -> None:
-        """There is nothing to wait for."""
+        return hidden
 
     def _prepare(self, batch: ForwardBatch) -> Ints:
         """Brings the cache up to date, plans its attention, and returns the rows' tokens."""

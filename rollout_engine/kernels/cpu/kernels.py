@@ -1,10 +1,10 @@
 """The Kernels protocol on the native extension."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ from rollout_engine.kernels.protocol import (
 )
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens
+
+_Result = TypeVar("_Result")
 
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
 _COPIED_ROWS = 1024
@@ -199,6 +201,9 @@ class CpuKernels(HostKernels):
 
     def capture(self, function: RowFunction, example: Tensor) -> ArrayFunction:
         return self._launcher.capture(function, example)
+
+    def keep_threads(self, calls: Callable[[], _Result]) -> _Result:
+        return self._device.keep_threads(calls)
 
     def sample(
         self,
