@@ -9,7 +9,7 @@ NEWEST_TRL := 1.20.0
 ON_RAY := tests/on_ray/isolated.sh
 
 .PHONY: demo grpo test lint bench test-full test-avx512-emulated test-installs
-.PHONY: test-slow test-cuda test-oldest-triton test-flashinfer
+.PHONY: test-slow test-cuda test-gpu test-oldest-triton test-flashinfer
 .PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool test-under-trl smollm2
 
 demo: .venv/.engine
@@ -34,6 +34,10 @@ test-cuda: .venv/.dev
 
 test-under-trl: .venv/.dev
 	$(BIN)/pytest -q tests/trainers/test_trl*.py -m "not slow"
+
+# It needs a GPU, so it takes an environment of yours that has the package and a CUDA build of torch.
+test-gpu:
+	$(PYTHON) -m pytest -q tests/on_gpu
 
 test-oldest-triton: build/triton-$(OLDEST_TRITON)
 	PYTHONPATH=$(CURDIR)/$< $(BIN)/pytest -q tests/test_cuda_compile.py tests/test_cuda_kernels.py \

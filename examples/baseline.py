@@ -18,7 +18,7 @@ def generate_groups(
     batch = tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
     torch.manual_seed(seed)
     output = model.generate(
-        **batch,
+        **batch.to(model.device),
         do_sample=True,
         num_return_sequences=n,
         max_new_tokens=keywords["max_new_tokens"],

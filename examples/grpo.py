@@ -38,7 +38,9 @@ def train(settings: Settings) -> None:
         source = str(small_model.checkpoint(small_model.RECIPE))
     log = RunLog(settings)
     tokenizer = AutoTokenizer.from_pretrained(source)
-    model = AutoModelForCausalLM.from_pretrained(source).float()
+    device = "cuda" if torch.cuda.is_available() else "cpu"  # as the engine chooses
+    model: Any = AutoModelForCausalLM.from_pretrained(source).float()
+    model.to(device)
     logprobs_of = exact_logprobs if settings.exact else completion_logprobs
     if settings.fp8 and not settings.exact:
         convert_to_fp8(model)
@@ -126,10 +128,10 @@ def learn(
 ) -> Mismatch:
     """One optimiser step. Returns how far the trainer was from the engine before it."""
     tokens = sum(len(r.token_ids) / r.survival_probability for g in groups for r in g.survivors())
-    trainer, sampler = [], []
+    device, trainer, sampler = next(model.parameters()).device, [], []
     for group, group_rewards in zip(groups, rewards, strict=True):
-        weights, batch = survival_weights(group), group.survivors().to_tensors()
-        advantages = (weights * group_advantages(group, group_rewards))[weights > 0]
+        weights, batch = survival_weights(group), group.survivors().to_tensors().to(device)
+        advantages = (weights * group_advantages(group, group_rewards))[weights > 0].to(device)
         # Equal rewards give no gradient: such a group runs forward only, for the comparison.
         with torch.set_grad_enabled(bool(advantages.any())):
             logprobs = logprobs_of(model, batch)

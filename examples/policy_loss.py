@@ -18,8 +18,8 @@ def completion_logprobs(model: nn.Module, batch: GroupTensors) -> Tensor:
     # Each rollout gets its own copy of the prompt's last token, which predicts its first.
     shared = batch.input_ids.shape[1] - real.shape[1] - 1
     ids = torch.cat([batch.input_ids[0, :shared], batch.input_ids[rollout, shared + column]])
-    position = torch.cat([torch.arange(shared), shared + column])
-    owner = torch.cat([torch.full((shared,), -1), rollout])
+    position = torch.cat([torch.arange(shared, device=ids.device), shared + column])
+    owner = torch.cat([rollout.new_full((shared,), -1), rollout])
     visible = (position <= position[:, None]) & ((owner == -1) | (owner == owner[:, None]))
     logits = model(
         input_ids=ids[None],
@@ -31,7 +31,7 @@ def completion_logprobs(model: nn.Module, batch: GroupTensors) -> Tensor:
     targets = batch.completion_ids[real]
     tempered = logits / (batch.temperature or 1.0)  # greedy rollouts report theirs at 1
     logprobs = -nn.functional.cross_entropy(tempered, targets, reduction="none")
-    return torch.zeros(real.shape).masked_scatter(real, logprobs)
+    return logprobs.new_zeros(real.shape).masked_scatter(real, logprobs)
 
 
 def group_loss(logprobs: Tensor, batch: GroupTensors, advantages: Tensor) -> Tensor:

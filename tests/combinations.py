@@ -38,7 +38,7 @@ def weights(experts, seed):
     model = make_model("qwen3_moe" if experts else "qwen3", eos_token_id=[3, 256], **sizes)
     if seed:  # a small step of training, after which some tokens can be reused
         model.lm_head.weight.data *= 1.1
-    return model
+    return model.cuda() if torch.cuda.is_available() else model  # only on_gpu/ sees a GPU
 
 
 def check(features, seed=0, engine_class=RolloutEngine):
@@ -104,7 +104,7 @@ def _rollouts(groups):
 @torch.no_grad()
 def _check_exact(model, group, features, options):
     types = {name: options[name] for name in ("dtype", "kv_dtype") if name in options}
-    batch = group.to_tensors()
+    batch = group.to_tensors().to(model.device)
     if "Hogwild!" in features:
         gaps = episode_logprobs(model, group, **types) - batch.tempered_logprobs
         assert gaps[batch.completion_mask.bool()].abs().median() == pytest.approx(0, abs=2e-4)

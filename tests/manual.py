@@ -1,6 +1,7 @@
 """The pages of the manual, and their code samples."""
 
 import re
+import shlex
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,7 +21,18 @@ def samples(page, language="py(?:thon)?"):
     return re.findall(rf"```{language}\n(.*?)```", text(page), re.DOTALL)
 
 
-def run_samples(page, on_ray=False, **given):
+def commands():
+    """The arguments of each command in the manual that samples from a model."""
+    return [
+        shlex.split(line, comments=True)[1:]
+        for page in PAGES
+        for code in samples(page, "sh")
+        for line in code.replace("\\\n", "").splitlines()
+        if re.match("rollout-engine (generate|hogwild) --model", line)
+    ]
+
+
+def run_samples(page, on_ray=False, with_ranks=True, **given):
     """In order, since a sample may go on from those above it.
 
     Ray may only start under isolated.sh, so `on_ray` runs just the samples that start it, and
@@ -28,7 +40,7 @@ def run_samples(page, on_ray=False, **given):
     """
     namespace, seen = given, {}
     for code in samples(page):
-        if ("ReplicaPool" in code) == on_ray:
+        if ("ReplicaPool" in code) == on_ray and (with_ranks or "tensor_parallel" not in code):
             exec(code, namespace)
             seen[namespace["engine"]] = namespace["engine"].stats().generated_tokens
     for engine in seen:

@@ -1,24 +1,16 @@
 """The samples in the manual run, and the files and names that it mentions exist."""
 
 import re
-import shlex
 from dataclasses import fields
 
 import pytest
-from manual import PAGES, ROOT, run_samples, samples, text
+from manual import PAGES, ROOT, commands, run_samples, samples, text
 
 import rollout_engine
 from rollout_engine import EngineConfig, SamplingParams, training
 from rollout_engine.cli.main import main
 
 UNDER_TRL = "trainers.md"  # its sample runs in trainers/test_trl.py
-COMMANDS = [
-    shlex.split(line, comments=True)[1:]
-    for page in PAGES
-    for code in samples(page, "sh")
-    for line in code.replace("\\\n", "").splitlines()
-    if re.match("rollout-engine (generate|hogwild) --model", line)
-]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page != UNDER_TRL])
@@ -27,7 +19,7 @@ def test_python_samples_run(page, tmp_path, monkeypatch):
     run_samples(page)
 
 
-@pytest.mark.parametrize("arguments", COMMANDS, ids=lambda arguments: arguments[0])
+@pytest.mark.parametrize("arguments", commands(), ids=lambda arguments: arguments[0])
 def test_commands_run(arguments, tmp_path, monkeypatch, capfd):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
