@@ -17,16 +17,28 @@ FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-Wno-psab
 
 # Only these files get more than the baseline instruction set, so a build runs on any processor.
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
+# These need a recent compiler. Each that it can build defines ROLLOUT_HAS_ and its name.
+NEWER_SETS: dict[str, list[str]] = {}
 MACROS: list[tuple[str, str | None]] = []
 if platform.machine().lower() in ("x86_64", "amd64"):
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    INSTRUCTION_SETS["avx512"] = ["-mavx512f", *INSTRUCTION_SETS["avx2"]]
+    AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+    AVX512 = [*AVX2, "-mavx512f", "-mavx512bw"]
+    VNNI = [*AVX512, "-mavx512vnni"]
     if os.environ.get("ROLLOUT_ENGINE_EMULATE_AVX512"):  # for tests: 16 lanes on any processor
-        INSTRUCTION_SETS["avx512"] = ["-O1", "-g1"]  # or the sanitizers take many minutes on it
+        AVX512 = VNNI = ["-O1", "-g1"]  # or the sanitizers take many minutes on it
         MACROS.append(("ROLLOUT_EMULATE_AVX512", None))
-ZEN4_FLAGS = ["-mavx512bw", "-mavx512vbmi", "-mavx512bf16"]  # beyond avx512's; from GCC 10 on
+    else:
+        NEWER_SETS["zen4"] = [*VNNI, "-mavx512vbmi", "-mavx512bf16"]
+    INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI}
+    NEWER_SETS["avx_vnni"] = [*AVX2, "-mavxvnni"]
+elif platform.machine().lower() in ("aarch64", "arm64"):
+    NEWER_SETS["neon_dot"] = ["-march=armv8.2-a+dotprod"]
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n"
-ZEN4_PROBE = 'int main(void) { return __builtin_cpu_supports("avx512bf16"); }\n'
+PROBES = {
+    "zen4": 'int main(void) { return __builtin_cpu_supports("avx512bf16"); }\n',
+    "avx_vnni": 'int main(void) { __asm__("{vex} vpdpbusd %ymm0, %ymm0, %ymm0"); }\n',
+    "neon_dot": 'int main(void) { __asm__("sdot v0.4s, v0.16b, v0.16b"); }\n',
+}
 
 
 class BuildNative(build_ext):
@@ -34,9 +46,10 @@ class BuildNative(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         sets = dict(INSTRUCTION_SETS)
-        if "-mavx512f" in sets.get("avx512", ()) and self.can_build(ZEN4_PROBE, ZEN4_FLAGS):
-            sets["zen4"] = [*sets["avx512"], *ZEN4_FLAGS]
-            ext.define_macros.append(("ROLLOUT_HAS_ZEN4", None))
+        for name, flags in NEWER_SETS.items():
+            if self.can_build(PROBES[name], flags):
+                sets[name] = flags
+                ext.define_macros.append((f"ROLLOUT_HAS_{name.upper()}", None))
 
         def compile_for(name: str) -> str:
             [built] = self.compiler.compile(

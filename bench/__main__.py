@@ -17,6 +17,7 @@ from bench.engines import (
     GPU_PEERS,
     LABELS,
     OURS,
+    OURS_IN_INT8,
     set_up_on_cpu,
     set_up_on_gpu,
     without_missing,
@@ -29,7 +30,12 @@ from rollout_engine.host import usable_cores
 
 Cap = tuple[frozenset[str], int]  # an engine, a workload or both, and the most repeats they get
 # Minutes a run, and far from the best engine.
-DEFAULT_CAPS = ["transformers=1", "llamacpp:step=1", "transformers-bf16:wide=1"]
+DEFAULT_CAPS = [
+    "transformers=1",
+    "llamacpp:step=1",
+    "llamacpp-q8_0:step=1",
+    "transformers-bf16:wide=1",
+]
 GPU_MODEL = f"{RANDOM}qwen3-1.7b"
 GPU_PACKAGES = list(dict.fromkeys(package for package, _ in GPU_PEERS.values()))
 
@@ -98,7 +104,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     if not on_cpu:
         engines = [*ANY_DEVICE, *GPU_PEERS]
     elif random:
-        engines = list(ANY_DEVICE)
+        engines = [*ANY_DEVICE, OURS_IN_INT8]
     else:
         engines = [OURS, *(name for name in LABELS if name not in ANY_DEVICE | GPU_PEERS)]
     args.engines = args.engines or engines

@@ -74,17 +74,17 @@ class Checkpoint:
         return list(encoded["input_ids"])
 
     @torch.inference_mode()
-    def logprob_error(
+    def logprob_errors(
         self, job: Job, token_ids: list[list[int]], logprobs: list[list[float]]
-    ) -> float:
-        """The largest distance of an engine's log-probabilities from a plain fp32 forward pass."""
+    ) -> torch.Tensor:
+        """The distance of each of an engine's log-probabilities from a plain fp32 forward pass."""
         errors = []
         for index, (tokens, reported) in enumerate(zip(token_ids, logprobs, strict=True)):
             ids = torch.tensor([job.prompts[index // job.n] + tokens[:-1]])
             logits = self._reference(ids, logits_to_keep=len(tokens)).logits[0]
             expected = logits.log_softmax(dim=-1)[range(len(tokens)), tokens]
             errors.append((expected - torch.tensor(reported)).abs())
-        return float(torch.cat(errors).max())
+        return torch.cat(errors)
 
     @cached_property
     def _reference(self) -> Any:

@@ -17,12 +17,16 @@ from bench.gpu_share import GpuShare, visible_alone
 from bench.peers import BenchError
 from bench.workers.protocol import Job
 
-OURS = "rollout_engine"
+OURS, OURS_IN_INT8 = "rollout_engine", "rollout_engine-int8"
+QUANTISED = (OURS_IN_INT8, "openvino-int8", "llamacpp-q8_0")
 LABELS = {
     OURS: "rollout_engine",
     "openvino-fp32": "OpenVINO GenAI fp32",
     "openvino-fp16": "OpenVINO GenAI fp16",
     "llamacpp": "llama.cpp f16",
+    OURS_IN_INT8: "rollout_engine int8",
+    "openvino-int8": "OpenVINO GenAI int8",
+    "llamacpp-q8_0": "llama.cpp q8_0",
     "transformers": "transformers fp32",
     "transformers-bf16": "transformers bf16",
     "vllm": "vLLM",
@@ -57,6 +61,8 @@ def set_up_on_cpu(engine: str, cache: Path, checkpoint: Path) -> Setup:
     """Installs the engine and converts the checkpoint for it, where the cache lacks them."""
     if engine in ANY_DEVICE:
         return Setup(Path(sys.executable), ANY_DEVICE[engine], checkpoint, {}, ("cpu",))
+    if engine == OURS_IN_INT8:  # with the 16-bit cache that llama.cpp has too
+        return Setup(Path(sys.executable), "ours", checkpoint, {}, ("cpu", "int8", "float16"))
     if str(checkpoint).startswith(RANDOM):
         raise BenchError(f"{engine} runs only on a checkpoint")
     peer, _, weights = engine.partition("-")
@@ -66,7 +72,8 @@ def set_up_on_cpu(engine: str, cache: Path, checkpoint: Path) -> Setup:
         model = peers.gguf_model(cache, checkpoint, weights or "f16")
     else:
         model = checkpoint
-    return Setup(peers.environment(cache, peer), peer, model, PEER_VARIABLES)
+    arguments = ("defaults",) if engine == "openvino-int8" else ()
+    return Setup(peers.environment(cache, peer), peer, model, PEER_VARIABLES, arguments)
 
 
 def set_up_on_gpu(

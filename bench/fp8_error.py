@@ -16,7 +16,8 @@ from bench.checkpoint import Checkpoint
 from bench.paired import run_cases
 from bench.workloads import WORKLOADS
 from rollout_engine import GroupTensors, RolloutEngine
-from rollout_engine.kernels.fp8 import GROUPS, quantise, quantise_weight
+from rollout_engine.kernels.fp8 import quantise
+from rollout_engine.kernels.quantised import BLOCKS, GROUPS
 from rollout_engine.training import convert_to_fp8, exact_logprobs, mismatch_report
 
 PLOT = Path("build/bench/mismatch.png")
@@ -43,7 +44,7 @@ def rounded(inputs_too: bool) -> Any:
     model = unconverted()
     for layer in model.model.layers.modules():
         if isinstance(layer, nn.Linear):
-            layer.weight.data = quantise_weight(layer.weight, quantise).dequantise()
+            layer.weight.data = quantise(layer.weight.bfloat16(), BLOCKS).dequantise()
             if inputs_too:
                 layer.register_forward_pre_hook(round_input)
     return model

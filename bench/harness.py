@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bench import RANDOM, machine
-from bench.engines import GPU_PEERS, OURS, Setup, WorkerProcess
+from bench.engines import GPU_PEERS, OURS, QUANTISED, Setup, WorkerProcess
 from bench.peers import BenchError
 from bench.results import Results, Run
 from bench.workers.protocol import Job
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # The largest error in a log-probability, by the narrowest type in an engine's arithmetic and cache.
 # Each is two to five times what docs/benchmarks.md reports, so that a narrower type is refused.
 _FP32_ERROR, _FP16_ERROR, _BF16_ERROR, _BF16_ERROR_ON_RANDOM_WEIGHTS = 2e-4, 0.015, 0.5, 0.2
+_INT8_ERROR = 2.0  # this only refuses an engine that computes another model
 
 
 @dataclass
@@ -69,7 +70,8 @@ class Harness:
         job = warm_up.job(self.checkpoint, 0)
         reply = worker.run(job)
         if engine not in self.results.logprob_errors:
-            error = self.checkpoint.logprob_error(job, reply["token_ids"], reply["logprobs"])
+            errors = self.checkpoint.logprob_errors(job, reply["token_ids"], reply["logprobs"])
+            error = float(errors.max())
             check_error(engine, error, self.device, self.checkpoint.name)
             self.results.logprob_errors[engine] = error
         if self.device != "cpu" and (engine == OURS or engine in GPU_PEERS):
@@ -86,7 +88,9 @@ class Harness:
 
 def check_error(engine: str, error: float, device: str, model: str) -> None:
     """Refuses an engine that is less exact than its set-up says, since that could buy it speed."""
-    if device != "cpu" or engine == "transformers-bf16":
+    if engine in QUANTISED:
+        limit = _INT8_ERROR
+    elif device != "cpu" or engine == "transformers-bf16":
         limit = _BF16_ERROR_ON_RANDOM_WEIGHTS if model.startswith(RANDOM) else _BF16_ERROR
     else:
         limit = _FP32_ERROR if engine in (OURS, "transformers") else _FP16_ERROR

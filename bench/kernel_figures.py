@@ -14,6 +14,7 @@ from rollout_engine.cache.layout import pages_for
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.kernels.cuda.cache import CacheOptions
 from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.quantised import INT8
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.llama import LlamaLayer
 from rollout_engine.models.spec import ModelSpec
@@ -28,7 +29,8 @@ class OneLayer:
     ) -> None:
         """FP8 weights come with an FP8 cache."""
         self._compiler = compiler
-        self.kernels = CudaKernels(compiler, dtype, CacheOptions(dtype, 16384, batch_invariant))
+        options = CacheOptions(torch.bfloat16 if dtype == INT8 else dtype, 16384, batch_invariant)
+        self.kernels = CudaKernels(compiler, dtype, options)
         # The compiler leaves collectives out, so the peers are never called.
         peers = Collectives(spec.part_of.rank, spec.part_of.ranks) if spec.part_of else None
         self.model = Decoder(spec, self.kernels, dtype, tied=not peers, peers=peers)

@@ -15,7 +15,17 @@ from rollout_engine.selftest import probes
 
 PROBE = Path(__file__).with_name("probe.c")
 FLAGS = ("-O3", "-march=native", "-fopenmp", "-ffp-contract=fast")
-NOTABLE_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve")
+NOTABLE_FEATURES = (
+    "avx2",
+    "fma",
+    "avx512f",
+    "avx512_vnni",
+    "avx_vnni",
+    "avx512_bf16",
+    "amx_bf16",
+    "asimd",
+    "sve",
+)
 
 
 def describe(device: str) -> dict[str, str]:
@@ -46,7 +56,7 @@ def measure_limits(threads: int, device: str) -> Limits:
         variables = {**os.environ, "OMP_NUM_THREADS": str(threads), "OMP_PROC_BIND": "spread"}
         try:
             subprocess.check_call([os.environ.get("CC", "cc"), *FLAGS, PROBE, "-o", binary])
-            gflops, gb_per_second = subprocess.check_output([binary], env=variables).split()
+            figures = subprocess.check_output([binary], env=variables).split()
         except (OSError, subprocess.CalledProcessError) as error:
             raise BenchError(f"the probe needs a C compiler with OpenMP: {error}") from error
-    return Limits(float(gflops), float(gb_per_second))
+    return Limits(*map(float, figures))

@@ -52,7 +52,7 @@ def environment(cache: Path, peer: str) -> Path:
 
 
 def openvino_model(cache: Path, checkpoint: Path, weights: str) -> Path:
-    """The folder of the checkpoint in OpenVINO's format, with "fp32" or "fp16" weights."""
+    """The folder of the checkpoint in OpenVINO's format, with "fp32", "fp16" or "int8" weights."""
     exporter = environment(cache, "openvino").with_name("optimum-cli")
 
     def export(folder: Path) -> None:

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
-from bench.engines import LABELS, OURS
+from bench.engines import LABELS, OURS, OURS_IN_INT8
 from bench.report import headline
 from bench.results import Results
 from bench.summary import Summary, lead, summarise
@@ -42,13 +42,14 @@ def _bars(axes: Axes, engines: list[str], summaries: list[Summary], repeats: int
         if (s := by_engine.get(engine)) is None:
             axes.text(0.015 * right, y, "not run", va="center", fontsize=9, color=FAINT)
             continue
-        axes.barh(y, s.throughput, 0.7, color=OUR_COLOUR if engine == OURS else PEER_COLOUR)
+        colour = OUR_COLOUR if engine in (OURS, OURS_IN_INT8) else PEER_COLOUR
+        axes.barh(y, s.throughput, 0.7, color=colour)
         axes.hlines(y, s.slowest, s.fastest, color="black", linewidth=0.8)
         note = f" ({s.repeats} of {repeats} runs)" if s.repeats < repeats else ""
         label = f"{s.throughput:,.0f}{note}"
         axes.text(s.fastest + 0.015 * right, y, label, va="center", fontsize=9)
     axes.axvline(limit, color=FAINT, linestyle=":", linewidth=1)
-    label = f"machine's limit: {limit:,.0f}"
+    label = f"lossless limit: {limit:,.0f}"
     axes.text(limit - 0.015 * right, len(engines) - 0.6, label, ha="right", fontsize=8, color=FAINT)
     axes.set(xlim=(0, right), ylim=(len(engines) - 0.2, -0.6), xticks=[])
     axes.tick_params(length=0)
@@ -59,6 +60,8 @@ def _bars(axes: Axes, engines: list[str], summaries: list[Summary], repeats: int
 def _title(axes: Axes, name: str, description: str, summaries: list[Summary]) -> None:
     ahead = lead(summaries)
     title = f"{name}: {ahead[0]:.2f}x the best peer" if ahead else name
+    if in_int8 := lead(summaries, OURS_IN_INT8):
+        title += f"; {in_int8[0]:.2f}x in int8"
     axes.set_title(title, loc="left", fontsize=11, fontweight="bold", pad=18)
     axes.annotate(
         description, (0, 1), (0, 5), "axes fraction", "offset points", fontsize=8.5, color=FAINT

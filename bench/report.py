@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from bench.engines import GPU_PEERS, LABELS, OURS
+from bench.engines import GPU_PEERS, LABELS, OURS, OURS_IN_INT8
 from bench.results import Results
 from bench.summary import Summary, lead, summarise
 
@@ -25,9 +25,10 @@ COLUMNS: dict[str, Callable[[Summary], str]] = {
 def headline(results: Results) -> str:
     limits = results.limits
     where = results.hardware.get("gpu") or f"{results.threads} threads of {results.hardware['cpu']}"
+    integers = f", {limits.int8_gops:.0f} GOP/s in int8" if limits.int8_gops else ""
     return (
         f"{results.model}, {where} "
-        f"({limits.gflops:.0f} GFLOP/s and {limits.gb_per_second:.0f} GB/s measured)"
+        f"({limits.gflops:.0f} GFLOP/s{integers} and {limits.gb_per_second:.0f} GB/s measured)"
     )
 
 
@@ -37,8 +38,10 @@ def render(results: Results) -> str:
         summaries = summarise(results, workload)
         rows = [[cell(summary) for cell in COLUMNS.values()] for summary in summaries]
         blocks += [f"`{workload}`: {description}", _table(list(COLUMNS), rows)]
-        if ahead := lead(summaries):
-            blocks.append(f"{OURS} runs at {ahead[0]:.2f}x the best peer, {LABELS[ahead[1]]}.")
+        for ours in (OURS, OURS_IN_INT8):
+            if ahead := lead(summaries, ours):
+                best = f"the best peer, {LABELS[ahead[1]]}"
+                blocks.append(f"{LABELS[ours]} runs at {ahead[0]:.2f}x {best}.")
         if ahead := lead([s for s in summaries if s.engine in BATCH_INVARIANT]):
             best = f"the best batch-invariant peer, {LABELS[ahead[1]]}"
             blocks.append(f"{OURS} runs at {ahead[0]:.2f}x {best}.")

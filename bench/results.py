@@ -2,12 +2,12 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 
 from bench.roofline import Limits, ModelShape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks the int8 rate
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Results:
     @property
     def limits(self) -> Limits:
         """Noise only ever slows a probe, so the best of them is nearest the truth."""
-        return Limits(max(p.gflops for p in self.probes), max(p.gb_per_second for p in self.probes))
+        return Limits(*map(max, zip(*map(astuple, self.probes), strict=True)))
 
     def save(self, path: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
@@ -58,8 +58,13 @@ class Results:
     @classmethod
     def load(cls, path: Path) -> "Results":
         data = json.loads(path.read_text())
-        if not isinstance(data, dict) or data.pop("format_version", None) != FORMAT_VERSION:
-            raise ValueError(f"{path} does not hold results of format version {FORMAT_VERSION}")
+        if not isinstance(data, dict) or data.pop("format_version", None) not in (
+            1,
+            FORMAT_VERSION,
+        ):
+            raise ValueError(
+                f"{path} does not hold results of format version 1 or {FORMAT_VERSION}"
+            )
         data["shape"] = ModelShape(**data["shape"])
         data["probes"] = [Limits(**probe) for probe in data["probes"]]
         data["runs"] = [Run(**run) for run in data["runs"]]

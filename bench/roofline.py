@@ -7,13 +7,14 @@ for its whole group, and computes logits only where it samples. Everything else 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Limits:
     gflops: float
     gb_per_second: float
+    int8_gops: float = 0  # or 0 if it was not measured
 
     def seconds(self, flops: float, read_bytes: float) -> float:
         return max(flops / self.gflops, read_bytes / self.gb_per_second) / 1e9
@@ -28,7 +29,7 @@ class ModelShape:
     kv_heads: int
     head_dim: int
     vocab: int
-    weight_bytes: int
+    weight_bytes: float
     kv_bytes: int = 4
 
     @property
@@ -40,12 +41,13 @@ class ModelShape:
     def head_weights(self) -> int:
         return self.vocab * self.hidden
 
-    def flops(self, rows: int, sampled_rows: int, attended: int) -> int:
+    def flops(self, rows: int, sampled_rows: int, attended: int, product_cost: float = 1) -> float:
         """`attended` counts pairs of a query and a key, each a product with k and one with v."""
         attention = 2 * self.layers * self.heads * self.head_dim * attended
-        return 2 * (self.body_weights * rows + self.head_weights * sampled_rows + attention)
+        products = self.body_weights * rows + self.head_weights * sampled_rows
+        return 2 * (product_cost * products + attention)
 
-    def read_bytes(self, cached_tokens: int) -> int:
+    def read_bytes(self, cached_tokens: int) -> float:
         cache = 2 * self.layers * self.kv_heads * self.head_dim * cached_tokens * self.kv_bytes
         return (self.body_weights + self.head_weights) * self.weight_bytes + cache
 
@@ -55,10 +57,17 @@ def least_seconds(
     limits: Limits,
     prompt_lengths: Sequence[int],
     lengths: Sequence[Sequence[int]],
+    in_int8: bool = False,
 ) -> float:
-    """`lengths[g][i]` is the number of tokens that rollout `i` of prompt `g` generated."""
+    """`lengths[g][i]` is the number of tokens that rollout `i` of prompt `g` generated.
+
+    In int8, the products with weights run at the integer rate, and the cache has 16 bits.
+    """
+    cost = limits.gflops / limits.int8_gops if in_int8 and limits.int8_gops else 1
+    if in_int8:
+        shape = replace(shape, weight_bytes=1 + 4 / 128, kv_bytes=2)
     causal_pairs = sum(p * (p + 1) // 2 for p in prompt_lengths)
-    prefill = shape.flops(sum(prompt_lengths), len(prompt_lengths), causal_pairs)
+    prefill = shape.flops(sum(prompt_lengths), len(prompt_lengths), causal_pairs, cost)
     total = limits.seconds(prefill, shape.read_bytes(0))
 
     # Prefill yields each rollout's first token; step t feeds its t-th and yields the next.
@@ -69,5 +78,5 @@ def least_seconds(
                 rows += live
                 attended += live * (prompt + t)
                 cached += prompt + live * t
-        total += limits.seconds(shape.flops(rows, rows, attended), shape.read_bytes(cached))
+        total += limits.seconds(shape.flops(rows, rows, attended, cost), shape.read_bytes(cached))
     return total

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
-from bench.engines import LABELS, OURS
+from bench.engines import LABELS, OURS, OURS_IN_INT8, QUANTISED
 from bench.results import Results, Run
 from bench.roofline import least_seconds
 
@@ -45,11 +46,15 @@ def summarise(results: Results, workload: str) -> list[Summary]:
     return [_summary(results, repeats) for repeats in by_engine if repeats]
 
 
-def lead(summaries: Sequence[Summary]) -> tuple[float, str] | None:
-    """Our throughput over the best peer's, and that peer; None unless both sides ran."""
-    peers = {summary.engine: summary.throughput for summary in summaries}
-    ours = peers.pop(OURS, None)
-    if ours is None or not peers:
+def lead(summaries: Sequence[Summary], engine: str = OURS) -> tuple[float, str] | None:
+    """The throughput of one of ours over the best peer's, and that peer, if both sides ran.
+
+    The lossless engine meets the lossless peers, and the int8 engine meets them all.
+    """
+    speeds = {summary.engine: summary.throughput for summary in summaries}
+    left_out = (OURS, *QUANTISED) if engine == OURS else (OURS, OURS_IN_INT8)
+    peers = {name: speed for name, speed in speeds.items() if name not in left_out}
+    if (ours := speeds.get(engine)) is None or not peers:
         return None
     best = max(peers, key=peers.__getitem__)
     return ours / peers[best], best
@@ -57,10 +62,10 @@ def lead(summaries: Sequence[Summary]) -> tuple[float, str] | None:
 
 def _summary(results: Results, runs: Sequence[Run]) -> Summary:
     speeds = [run.throughput for run in runs]
-    shares = [
-        least_seconds(results.shape, results.limits, run.prompt_lengths, run.lengths) / run.seconds
-        for run in runs
-    ]
+    least = partial(
+        least_seconds, results.shape, results.limits, in_int8=runs[0].engine in QUANTISED
+    )
+    shares = [least(run.prompt_lengths, run.lengths) / run.seconds for run in runs]
     return Summary(
         engine=runs[0].engine,
         repeats=len(runs),

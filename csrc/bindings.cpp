@@ -103,7 +103,7 @@ void bind_program(py::module_& module) {
   program.def(py::init<Device&>(), py::keep_alive<1, 2>());
   program.def("run", &Program::run, WithoutGil());
   def_keeping<2, 3, 4>(program, "embed", &Program::embed);
-  def_keeping<2, 3>(program, "quantise_operand", &Program::quantise_operand);
+  def_keeping<2, 4>(program, "quantise_operand", &Program::quantise_operand);
   def_keeping<2, 3, 4>(program, "linear", &Program::linear);
   def_keeping<2, 4, 5>(program, "route", &Program::route);
   def_keeping<2, 3, 4, 5, 6, 8, 9>(program, "mix", &Program::mix);
@@ -152,7 +152,7 @@ PYBIND11_MODULE(_native, module) {
 #endif
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
-    for (const KernelTable* table : supported_kernels()) names.push_back(table->name);
+    for (const KernelTable& table : supported_kernels()) names.push_back(table.name);
     return names;
   });
 
@@ -160,7 +160,8 @@ PYBIND11_MODULE(_native, module) {
       .value("float32", ElementType::kFloat32)
       .value("bfloat16", ElementType::kBFloat16)
       .value("float16", ElementType::kFloat16)
-      .value("fp8", ElementType::kFp8);
+      .value("fp8", ElementType::kFp8)
+      .value("int8", ElementType::kInt8);
 
   py::class_<Device>(module, "Device")
       .def(py::init<const std::string&, int>())

@@ -29,7 +29,7 @@ MAX_SEED = 2**64 - 1
 FRESH_SEED_BITS = 53  # so that a seed that we draw survives any JSON reader
 MAX_SCALE = 1e6  # of temperatures and penalties: keeps fp32 logits finite
 
-DTYPES = ("float32", "bfloat16", "float16", "fp8")
+DTYPES = ("float32", "bfloat16", "float16", "fp8")  # of a checkpoint's tensors, and of the cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +67,8 @@ class EngineConfig(Checked):
     def __post_init__(self) -> None:
         self._check("device", _device)
         self._check("backend", choice, ("auto", "cpu", "cuda", "reference"))
-        self._check("dtype", _dtype)
-        self._check_optional("kv_dtype", _dtype)
+        self._check("dtype", _dtype, (*DTYPES, "int8"))
+        self._check_optional("kv_dtype", _dtype, DTYPES)
         self._check_optional("memory_fraction", real, 0, 1, above=True)
         self._check_optional("device_fraction", real, 0, 1, above=True)
         self._check_optional("kv_cache_tokens", integer, 1, MAX_INT32 - 15)
@@ -184,9 +184,9 @@ def _device(name: str, value: Any) -> str:
     return device
 
 
-def _dtype(name: str, value: Any) -> str:
+def _dtype(name: str, value: Any, names: tuple[str, ...]) -> str:
     given = str(value).removeprefix("torch.")
-    return choice(name, "fp8" if given == "float8_e4m3fn" else given, ("auto", *DTYPES))
+    return choice(name, "fp8" if given == "float8_e4m3fn" else given, ("auto", *names))
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from rollout_engine.distributed.sharding import Shard
 from rollout_engine.kernels.cuda.draws import pack_banned
 from rollout_engine.kernels.cuda.sampler import warm_up
 from rollout_engine.kernels.formats import named_dtype
-from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.kernels.quantised import FP8
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.selftest.attention_checks import ints
 from rollout_engine.training.fp8_arithmetic import TritonArithmetic
@@ -64,7 +64,7 @@ def launches(compiler, name, dtype, way):
         yield from steps(compiler, shard.model_config.spec, dtype, SOME_CLASSES)
     else:
         yield from steps(compiler, spec, dtype, SOME_CLASSES)
-    if name == "qwen3-8b" and not (way or "").isdigit():
+    if name == "qwen3-8b" and dtype != torch.int8 and not (way or "").isdigit():
         yield from the_rest(compiler, spec, dtype)
 
 

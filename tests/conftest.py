@@ -28,9 +28,12 @@ def pytest_report_header():
     return f"instruction sets: {', '.join(_native.instruction_sets())}"
 
 
-# zen4 is avx512 with other FP8 products, so where both run, only test_fp8.py takes both.
-SETS = _native.instruction_sets()
-SETS = [name for name in SETS if name != "avx512" or "zen4" not in SETS]
+# These sets differ only in their quantised products. test_fp8.py and test_int8.py take all of them,
+# and the other tests take the best of each family.
+FAMILIES = {
+    name: name.replace("zen4", "avx512").split("-")[0] for name in _native.instruction_sets()
+}
+SETS = [next(n for n in FAMILIES if FAMILIES[n] == f) for f in dict.fromkeys(FAMILIES.values())]
 
 
 @pytest.fixture(params=SETS)

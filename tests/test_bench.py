@@ -3,6 +3,7 @@
 import argparse
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,7 @@ import pytest
 
 from bench import report
 from bench.__main__ import capped, main, parse_arguments, parse_cap
-from bench.engines import GPU_PEERS, OURS
+from bench.engines import GPU_PEERS, OURS, OURS_IN_INT8
 from bench.harness import check_error, checked_run
 from bench.peers import BenchError
 from bench.results import Results, Run
@@ -215,3 +216,13 @@ def test_a_gpu_gets_random_weights_and_a_long_tailed_workload() -> None:
         4096,
         101,
     )
+
+
+def test_int8_meets_every_peer_and_has_its_own_limit(results: Results) -> None:
+    seconds = {OURS_IN_INT8: 1.0, "llamacpp-q8_0": 1.5}
+    results.runs += [tail_run(engine, 0, taken) for engine, taken in seconds.items()]
+    text = report.render(results)
+    assert "rollout_engine runs at 2.00x the best peer, llama.cpp f16." in text
+    assert "rollout_engine int8 runs at 1.50x the best peer, llama.cpp q8_0." in text
+    least = partial(least_seconds, SMOLLM2, Limits(100, math.inf, 400), [1], [[1]])
+    assert least(in_int8=True) == pytest.approx(least() / 4, rel=0.01)

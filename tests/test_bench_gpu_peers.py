@@ -148,7 +148,9 @@ def test_on_a_gpu_ours_meets_one_peer_at_a_time(installed, monkeypatch, tmp_path
     monkeypatch.setattr(harness, "WorkerProcess", Worker)
     monkeypatch.setattr(backends, "choose_backend", lambda config: ("cuda", "cuda:0"))
     monkeypatch.setattr(random_weights, "make", lambda name, device: make(name, "cpu"))
-    monkeypatch.setattr(random_weights.RandomCheckpoint, "logprob_error", lambda *_: 0.0)
+    monkeypatch.setattr(
+        random_weights.RandomCheckpoint, "logprob_errors", lambda *_: torch.zeros(1)
+    )
     monkeypatch.setattr(gpu_share, "free_bytes", lambda device: 8 << 30)
     monkeypatch.setattr(machine, "describe", lambda device: {"gpu": "none"})
     monkeypatch.setattr(machine, "measure_limits", lambda *_: Limits(1, 1))

@@ -24,13 +24,14 @@ TARGETS = ("qwen3-8b", "qwen2.5-1.5b")
 EXPERTS = "qwen3-30b-a3b"
 RANKS = ["qwen3-8b:bfloat16:8", "qwen2.5-1.5b:bfloat16:6", f"{EXPERTS}:bfloat16:8"]
 FP8 = ["qwen3-8b:fp8", f"{EXPERTS}:fp8"]
+INT8 = ["qwen3-8b:int8", f"{EXPERTS}:int8"]
 UNUSUAL = ["odd:bfloat16", "widest:float32", "widest:bfloat16"]
 CASES = {
     90: [
         *(f"{model}:bfloat16{':tuned' * (model in TARGETS)}" for model in SHAPES),
-        *("qwen2.5-0.5b:float16", "smollm2-135m:fp8", *FP8, *RANKS),
+        *("qwen2.5-0.5b:float16", "smollm2-135m:fp8", *FP8, *INT8, *RANKS),
     ],
-    80: ["qwen3-8b:bfloat16", "qwen2.5-0.5b:float16", f"{EXPERTS}:bfloat16", RANKS[0]],
+    80: ["qwen3-8b:bfloat16", "qwen2.5-0.5b:float16", f"{EXPERTS}:bfloat16", RANKS[0], INT8[0]],
     89: ["qwen3-8b:bfloat16", *FP8, *UNUSUAL],
     100: ["qwen3-8b:bfloat16", f"{EXPERTS}:bfloat16", FP8[0]],
     120: ["qwen3-8b:bfloat16"],
@@ -90,7 +91,7 @@ def test_every_batch_takes_the_same_tensor_core_instruction(arch, family):
             assert launch["shared"] >= (launch["ROWS"] + launch["WIDTH"]) * 128 * 2, launch
         [instruction] = launch["multiplies"]
         assert instruction.startswith(f"{family}."), launch
-        instructions[re.search(r"e4m3|bf16|\.f16", instruction)[0]].add(instruction)
+        instructions[re.search(r"e4m3|s8|bf16|\.f16", instruction)[0]].add(instruction)
     assert all(len(kinds) == 1 for kinds in instructions.values())
     assert ("e4m3" in instructions) == (arch > 80)
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from rollout_engine.kernels.cuda.target import Interpreter
-from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.kernels.quantised import FP8
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.selftest import dense_checks, tree_checks
+from rollout_engine.selftest.catalogue import checks
 from rollout_engine.selftest.dense_checks import filled_matrix
 from rollout_engine.selftest.subject import Subject, randn
 
@@ -81,3 +82,8 @@ def test_leaves_cover_the_terms_and_ranks_share_them():
     assert [tree.shard(rank, 4).terms for rank in range(4)] == [
         range(rank * 2240, (rank + 1) * 2240) for rank in range(4)
     ]
+
+
+@pytest.mark.parametrize("name", [name for name in checks(SUBJECT) if "/tree/" in name])
+def test_the_self_tests_checks_of_the_tree(name):
+    assert isinstance(checks(SUBJECT)[name](SUBJECT), dict)  # a check raises if it fails

@@ -15,7 +15,7 @@ from rollout_engine.distributed.sharding import Shard
 from rollout_engine.kernels.cuda import all_reduce
 from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.cuda.target import Interpreter
-from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.kernels.quantised import FP8
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.sum_trees import tensor_parallel_sizes

@@ -14,17 +14,19 @@ from test_cuda_flashinfer import wrappers_made  # noqa: F401
 from rollout_engine import EngineConfig, KernelError
 from rollout_engine.distributed.sharding import Shard
 from rollout_engine.kernels.cuda import cache as cuda_cache
+from rollout_engine.kernels.cuda import fp8 as cuda_fp8
 from rollout_engine.kernels.cuda.kernels import CudaKernels
 from rollout_engine.kernels.cuda.target import Interpreter
-from rollout_engine.kernels.fp8 import FP8, GROUPS, SIDE, quantise
+from rollout_engine.kernels.fp8 import quantise
 from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.kernels.quantised import FP8, GROUPS, SIDE
 from rollout_engine.kernels.sum_tree import PartialSums
 from rollout_engine.layers.rotary import Rope
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import Experts, ModelSpec
 from rollout_engine.worker.cuda_backend import cuda_kernels
-from rollout_engine.worker.tuning import row_probes, suite, tuner
+from rollout_engine.worker.tuning import suite, tuner
 from rollout_engine.worker.tuning.probe import Probe, Sizes, batch_of
 from rollout_engine.worker.tuning.probe_target import ProbeTarget
 from rollout_engine.worker.tuning.product_probes import ProductProbe
@@ -89,6 +91,12 @@ def test_the_probes_of_fp8_pass(run_probes):
     words = ["quantis", "gate and up", "mixture", "attention"]
     errors = run_probes(words, dtype=FP8, kv_dtype="fp8").errors
     assert len(errors) >= 5 and max(errors.values()) <= 0.55
+
+
+def test_the_probes_of_int8_pass(run_probes):
+    spec = replace(MIXED, experts=Experts((1,), 4, 2, 32, True))
+    errors = run_probes(["quantis", "product", "mixture"], spec, dtype=torch.int8).errors
+    assert len(errors) >= 7 and max(errors.values()) <= 0.55
 
 
 def test_the_probes_of_a_later_rank_pass(run_probes):
@@ -182,7 +190,7 @@ FAULTS = [
     ("attention", cuda_cache.CudaCache, "copy_pages", lambda *_: None, VARYING),
     ("attention", cuda_cache.CudaCache, "move_keys", lambda *_: None, f"{WRONG}.* moved keys"),
     ("the sampler", CudaKernels, "sample", with_other_noise, WRONG),
-    ("the FP8 quantiser", row_probes, "quantise", lambda f, t, x, _: f(t, x, GROUPS), WRONG),
+    ("the quantiser", cuda_fp8, "quantise", lambda f, t, x: f(t, x, tiling=GROUPS), WRONG),
 ]
 
 
@@ -190,7 +198,7 @@ FAULTS = [
 def test_a_planted_fault_is_named(monkeypatch, run_probes, probe, owner, name, change, fault):
     spoil(monkeypatch, owner, name, change)
     with pytest.raises(KernelError, match=fault) as caught:
-        run_probes([probe], dtype=FP8 if "FP8" in probe else BF16)
+        run_probes([probe], dtype=FP8 if "quantiser" in probe else BF16)
     assert caught.value.probe == probe
 
 

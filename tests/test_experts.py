@@ -29,7 +29,8 @@ from rollout_engine import (
     StateFileError,
     WeightError,
 )
-from rollout_engine.kernels.fp8 import BLOCKS, quantise
+from rollout_engine.kernels.fp8 import quantise
+from rollout_engine.kernels.quantised import BLOCKS
 from rollout_engine.training import convert_to_fp8, exact_logprobs
 
 pytestmark = pytest.mark.usefixtures("one_token_a_step")

@@ -20,8 +20,8 @@ from rollout_engine import (
 from rollout_engine.kernels import fp8
 from rollout_engine.kernels.cpu import CpuKernels
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import BLOCKS, FP8, GROUPS, TOKEN_GROUPS, Quantised
 from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.kernels.quantised import BLOCKS, FP8, GROUPS, TOKEN_GROUPS, Quantised
 from rollout_engine.selftest import attention_checks, fp8_checks
 from rollout_engine.selftest.subject import Subject, randn
 from rollout_engine.training.fp8_arithmetic import HostArithmetic, arithmetic_on

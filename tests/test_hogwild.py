@@ -8,7 +8,7 @@ from tiny import EOS, TOLERANCE, make_model, random_ids
 from rollout_engine import Episode, PromptError, RolloutEngine
 from rollout_engine.cli.hogwild import side_by_side
 from rollout_engine.cli.main import main
-from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.kernels.quantised import FP8
 from rollout_engine.methods.hogwild.script import EpisodeFormat
 from rollout_engine.selftest import attention_checks
 from rollout_engine.selftest.subject import Subject

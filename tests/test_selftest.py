@@ -212,7 +212,7 @@ def test_the_gradient_check_notices_a_wrong_scale(monkeypatch, dtype, where, fac
 
     monkeypatch.setattr(fp8_checks, "exact_logprobs", faulty)
     small = fp8_checks.Case(Subject("cuda", "cpu"), torch.float32)
-    monkeypatch.setattr(fp8_checks, "Case", lambda *_: small)
+    monkeypatch.setattr(fp8_checks, "Case", lambda *_, **__: small)
     with pytest.raises(AssertionError, match=f"{message} transformers' scale"):
         fp8_checks.exact_mode(CPU, dtype)
 

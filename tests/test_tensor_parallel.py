@@ -139,7 +139,7 @@ def test_a_size_that_the_trees_lack_is_refused_with_those_that_work(overrides, r
     [
         ({"tensor_parallel_size": 4}, "must divide the model's 6 heads"),
         ({"tensor_parallel_size": 3}, "its 2 key-value heads"),
-        ({"tensor_parallel_size": 2, "dtype": "fp8"}, "FP8's blocks"),
+        ({"tensor_parallel_size": 2, "dtype": "fp8"}, "share a scale"),
     ],
 )
 def test_a_split_that_does_not_fit_is_refused(model, options, message):

@@ -16,7 +16,8 @@ from rollout_engine.distributed import weight_transfer
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.distributed.rank_process import Channel
 from rollout_engine.distributed.weight_transfer import BucketReceiver, BucketSender, total_bytes
-from rollout_engine.kernels.fp8 import BLOCKS, FP8, quantise
+from rollout_engine.kernels.fp8 import quantise
+from rollout_engine.kernels.quantised import BLOCKS, FP8
 from rollout_engine.layers.parameters import Parameter
 from rollout_engine.weights import incoming as incoming_module
 from rollout_engine.weights.incoming import IncomingWeights

@@ -20,13 +20,14 @@ SCHEDULER: dict[str, int | bool] = {"max_num_batched_tokens": 512, "max_num_seqs
 
 
 class Engine:
-    def __init__(self, model: str, threads: int) -> None:
+    def __init__(self, model: str, threads: int, precision: str = "") -> None:
         self.versions = {name: version(name) for name in ("openvino", "openvino-genai")}
         scheduler = openvino_genai.SchedulerConfig()
         for name, value in SCHEDULER.items():
             setattr(scheduler, name, value)
+        options = {} if precision == "defaults" else PRECISION
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
-            model, scheduler, "CPU", {**PRECISION, "INFERENCE_NUM_THREADS": threads}
+            model, scheduler, "CPU", {**options, "INFERENCE_NUM_THREADS": threads}
         )
 
     def prepare(self, job: Job) -> None:

@@ -10,19 +10,18 @@
 namespace rollout {
 
 // The instruction sets that this processor runs, best first.
-std::vector<const KernelTable*> supported_kernels();
+std::vector<KernelTable> supported_kernels();
 
 class Device {
  public:
   Device(const std::string& instruction_set, int threads);
 
-  const KernelTable& kernels() const { return *kernels_; }
-  int threads() const { return threads_; }
+  const KernelTable& kernels() const { return kernels_; }
+  int threads() const { return team_.threads(); }
   Team& team() { return team_; }
 
  private:
-  const KernelTable* kernels_ = nullptr;
-  int threads_;
+  const KernelTable kernels_;
   Team team_;
 };
 

@@ -11,9 +11,9 @@ namespace {
 void for_each_band(Device& device, Grid<float> values, const Fp8Matrix& matrix,
                    void (*task)(const Band&)) {
   for (int side : {matrix.height, matrix.width}) {
-    require(side == 1 || side == kFp8Block, "a block's sides are 1 or 128");
+    require(side == 1 || side == kScaleBlock, "a block's sides are 1 or 128");
   }
-  require(values.columns <= std::numeric_limits<int>::max() - kFp8Block, "the rows are too long");
+  require(values.columns <= std::numeric_limits<int>::max() - kScaleBlock, "the rows are too long");
   require(matrix.codes.rows == values.rows && matrix.codes.columns == values.columns &&
               matrix.scales.rows == ceil_div(values.rows, matrix.height) &&
               matrix.scales.columns == ceil_div(values.columns, matrix.width),

@@ -6,7 +6,7 @@
 
 namespace rollout {
 
-// Blocks of `height` by `width` share a scale; each is 1 or kFp8Block.
+// Blocks of `height` by `width` share a scale; each is 1 or kScaleBlock.
 struct Fp8Matrix {
   Grid<uint8_t> codes;
   Grid<float> scales;

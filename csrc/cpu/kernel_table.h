@@ -12,24 +12,33 @@ namespace rollout {
 constexpr int kPageSize = 16;  // tokens in a page of the KV cache
 constexpr int kMaxHeadDim = 1024;
 constexpr int kCacheLine = 64;
-constexpr int kFp8Block = 128;  // values in a row that share a scale
+constexpr int kScaleBlock = 128;  // values in a row that share a scale
+constexpr int kRotatedRun = 32;   // values that int8 mixes before it rounds them
 
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-enum class ElementType { kFloat32, kBFloat16, kFloat16, kFp8 };
+enum class ElementType { kFloat32, kBFloat16, kFloat16, kFp8, kInt8 };
 
-static constexpr int bytes_of(ElementType type) {
-  return type == ElementType::kFloat32 ? 4 : type == ElementType::kFp8 ? 1 : 2;
+static constexpr bool is_quantised(ElementType type) {
+  return type == ElementType::kFp8 || type == ElementType::kInt8;
 }
 
-static constexpr int64_t fp8_operand_size(int64_t inputs) {
-  return inputs + ceil_div(inputs, kFp8Block);
+static constexpr int bytes_of(ElementType type) {
+  return type == ElementType::kFloat32 ? 4 : is_quantised(type) ? 1 : 2;
+}
+
+// The floats that a row of activations takes, in the form that weights of `type` multiply.
+static constexpr int64_t operand_size(ElementType type, int64_t inputs) {
+  const int64_t blocks = ceil_div(inputs, kScaleBlock);
+  if (type == ElementType::kInt8) return inputs / 4 + 2 * blocks;
+  return type == ElementType::kFp8 ? inputs + blocks : inputs;
 }
 
 // Weights as [panel][input][2 * lanes]: a panel holds two vectors of outputs for every input.
 // In a gated matrix the first vector is the gate's and the second the up projection's.
-// bfloat16 interleaves the two, so that one shift and one mask widen them. For FP8, see Fp8Row.
+// bfloat16 interleaves the two, so that one shift and one mask widen them. Fp8Row and Int8Row
+// describe their own layouts.
 struct Panels {
   const char* data;
   const float* bias;  // [panel][2 * lanes], or null
@@ -46,7 +55,7 @@ struct Panels {
 struct Band {
   float* values;
   uint8_t* codes;
-  float* scales;  // one for each column, or for each kFp8Block of them
+  float* scales;  // one for each column, or for each kScaleBlock of them
   int rows;
   int columns;
   bool by_column;
@@ -97,15 +106,21 @@ struct RowTile {
   int rows;
 };
 
+struct ProductKernels {
+  // float32 and bfloat16 convert to each other and to int8. The other types go only to themselves.
+  void (*pack)(const Panels& weights, const LaneRun& run);
+  // A row of activations, as a product with quantised weights takes it.
+  void (*quantise_operand)(const float* x, int size, float* y);
+  // y[:, outputs of the panels] = x @ panels, for 1 to panels_per_task(rows) panels.
+  void (*matmul)(const Panels& weights, int first, int count, const float* x, int rows, float* y);
+};
+
 struct KernelTable {
   const char* name;
   int lanes;
 
-  // Converts between float32 and bfloat16; the other types go only to themselves.
-  void (*pack)(const Panels& weights, const LaneRun& run);
-  // y[:, outputs of the panels] = x @ panels, for 1 to panels_per_task(rows) panels.
+  ProductKernels floats, integers;  // by the type of the weights
   int (*panels_per_task)(int rows);
-  void (*matmul)(const Panels& weights, int first, int count, const float* x, int rows, float* y);
   void (*embed)(const Panels& weights, int token, float* y);
   // residual += x unless x is null; y = norm(residual) * weight.
   void (*add_rms_norm)(const float* x, float* residual, const float* weight, int size, float eps,
@@ -113,8 +128,6 @@ struct KernelTable {
 
   void (*quantise)(const Band& band);
   void (*dequantise)(const Band& band);
-  // A row of activations, as a product with FP8 weights takes it.
-  void (*quantise_operand)(const float* x, int size, float* y);
 
   void (*store_kv)(const AttentionLayer& layer, const float* qkv, int kv_head, int position,
                    int slot);
@@ -134,5 +147,10 @@ extern const KernelTable kPortableKernels;
 extern const KernelTable kAvx2Kernels;
 extern const KernelTable kAvx512Kernels;
 extern const KernelTable kZen4Kernels;
+
+// These replace a table's `integers` on a processor that has a dot product of bytes.
+extern const ProductKernels kAvxVnniProducts;
+extern const ProductKernels kAvx512VnniProducts;
+extern const ProductKernels kNeonDotProducts;
 
 }  // namespace rollout

@@ -15,6 +15,7 @@ KvCache::KvCache(Device& device, Grid<uint8_t> storage, ElementType type, Grid<f
       rotary_(rotary),
       heads_(heads),
       kv_heads_(kv_heads) {
+  require(type != ElementType::kInt8, "the cache cannot hold int8");
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "kv_heads must divide heads");
   require(rotary.columns > 0 && rotary.columns % 2 == 0 && rotary.columns <= kMaxHeadDim,
           "head_dim must be even and at most 1024");

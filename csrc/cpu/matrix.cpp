@@ -7,12 +7,19 @@
 namespace rollout {
 
 Matrix::Matrix(Device& device, int outputs, int inputs, ElementType type, bool gated)
-    : device_(device), lanes_(device.kernels().lanes) {
+    : device_(device),
+      kernels_(type == ElementType::kInt8 ? device.kernels().integers : device.kernels().floats),
+      lanes_(device.kernels().lanes) {
   require(outputs > 0 && inputs > 0, "a matrix needs rows and columns");
   panel_count_ = ceil_div(outputs, gated ? lanes_ : 2 * lanes_);
   panels_ = {nullptr, nullptr, 0, inputs, outputs, type, gated, nullptr, nullptr};
   const int step = type == ElementType::kFp8 ? 2 : 1;  // some kernels take two inputs at a time
-  panels_.panel_bytes = round_up(inputs, step) * 2 * lanes_ * bytes_of(type);
+  int64_t column_bytes = round_up(inputs, step) * bytes_of(type);
+  if (type == ElementType::kInt8) {
+    require(inputs % kRotatedRun == 0, "an int8 matrix needs a multiple of 32 inputs");
+    column_bytes += ceil_div(inputs, kScaleBlock) * sizeof(float);
+  }
+  panels_.panel_bytes = column_bytes * 2 * lanes_;
 }
 
 void Matrix::bind(Span<uint8_t> storage) {
@@ -22,8 +29,9 @@ void Matrix::bind(Span<uint8_t> storage) {
 }
 
 void Matrix::bind_scales(Grid<float> scales, Span<int32_t> scale_rows) {
-  require(scale_rows.size == weight_rows() && scales.columns == ceil_div(panels_.inputs, kFp8Block),
-          "the scales do not fit the matrix");
+  require(
+      scale_rows.size == weight_rows() && scales.columns == ceil_div(panels_.inputs, kScaleBlock),
+      "the scales do not fit the matrix");
   require(std::is_sorted(scale_rows.begin(), scale_rows.end()) && scale_rows[0] >= 0 &&
               scale_rows[scale_rows.size - 1] < scales.rows,
           "the rows of scales must exist and be in order");
@@ -53,8 +61,9 @@ void Matrix::write_rows(int first_row, Grid<uint8_t> rows, ElementType type) {
   const auto converts = [](ElementType t) {
     return t == ElementType::kFloat32 || t == ElementType::kBFloat16;
   };
-  require(type == panels_.type || (converts(type) && converts(panels_.type)),
-          "only float32 and bfloat16 convert to each other");
+  const bool takes_both = converts(panels_.type) || panels_.type == ElementType::kInt8;
+  require(takes_both ? converts(type) : type == panels_.type,
+          "only float32 and bfloat16 convert, to each other and to int8");
   require(rows.columns == int64_t(panels_.inputs) * bytes_of(type),
           "the rows have the wrong length");
   check_rows(first_row, rows.rows);
@@ -79,8 +88,8 @@ void Matrix::pack_rows(Team& team, int first_row, int count, const uint8_t* sour
       const int64_t column = column_of(first_row + row);
       const int lane = column % lanes_, rows = std::min(end - row, lanes_ - lane);
       uint8_t* panel = storage_ + column / (2 * lanes_) * panels_.panel_bytes;
-      device_.kernels().pack(
-          panels_, {source + row * row_bytes, type, rows, panel, int(column / lanes_ % 2), lane});
+      kernels_.pack(panels_,
+                    {source + row * row_bytes, type, rows, panel, int(column / lanes_ % 2), lane});
       row += rows;
     }
   });

@@ -14,21 +14,21 @@ class Matrix {
   Matrix(Device& device, int outputs, int inputs, ElementType type, bool gated);
 
   int64_t storage_bytes() const { return panel_count_ * panels_.panel_bytes; }
-  bool quantised() const { return panels_.type == ElementType::kFp8; }
-  int64_t operand_size() const {
-    return quantised() ? fp8_operand_size(panels_.inputs) : panels_.inputs;
-  }
+  bool quantised() const { return is_quantised(panels_.type); }
+  int64_t operand_size() const { return rollout::operand_size(panels_.type, panels_.inputs); }
   // `storage` must be zeroed: the last panel's spare columns are multiplied too.
   void bind(Span<uint8_t> storage);
 
   // FP8 needs these too: its scales, and for each row of weights, the row of scales that it has.
   void bind_scales(Grid<float> scales, Span<int32_t> scale_rows);
 
-  // `rows` holds the raw bytes of rows of `type`. float32 and bfloat16 convert to each other.
+  // `rows` holds the raw bytes of rows of `type`. float32 and bfloat16 convert to each other
+  // and to int8.
   void write_rows(int first_row, Grid<uint8_t> rows, ElementType type);
   void write_bias(int first_row, Span<float> bias);
 
   const Device& device() const { return device_; }
+  const ProductKernels& kernels() const { return kernels_; }
   const Panels& panels() const { return panels_; }
   int panel_count() const { return panel_count_; }
 
@@ -40,6 +40,7 @@ class Matrix {
                  ElementType type) const;
 
   Device& device_;
+  const ProductKernels& kernels_;
   const int lanes_;
   int panel_count_;
   Panels panels_{};

@@ -4,6 +4,14 @@
 #include <numeric>
 
 namespace rollout {
+namespace {
+
+// A pair's result takes the place of its input, which may be larger or smaller.
+int64_t input_or_result_size(const Matrix& gate_up) {
+  return std::max<int64_t>(gate_up.operand_size(), gate_up.panels().inputs);
+}
+
+}  // namespace
 
 void route(const float* scores, int experts, int count, bool normalise, int32_t* chosen,
            float* weights) {
@@ -59,7 +67,7 @@ Mixture::Mixture(Experts gate_up, Experts down, int32_t first_expert, Grid<int32
       places_(chosen.rows * chosen.columns) {}
 
 int64_t Mixture::pair_size(const Matrix& gate_up, const Matrix& down) {
-  return gate_up.operand_size() + gate_up.panels().outputs +
+  return input_or_result_size(gate_up) + gate_up.panels().outputs +
          (down.quantised() ? down.operand_size() : 0);
 }
 
@@ -77,7 +85,7 @@ void Mixture::run(Team& team, Grid<float> x, int64_t rows, Grid<float> y) {
   const Matrix& down = down_.first();
   const int64_t count = chosen_.columns, pairs = rows * count, features = down.panels().inputs;
   float* const sorted = workspace_;  // the inputs, and later the results
-  float* const inner = sorted + pairs * x.columns;
+  float* const inner = sorted + pairs * input_or_result_size(gate_up_.first());
   float* const operand = down.quantised() ? inner + pairs * features : inner;
 
   sort(pairs);
@@ -90,8 +98,8 @@ void Mixture::run(Team& team, Grid<float> x, int64_t rows, Grid<float> y) {
   gate_up_.run(team);
   if (down.quantised()) {
     team.for_each(starts_.back(), [&](int64_t place) {
-      down.device().kernels().quantise_operand(inner + place * features, features,
-                                               operand + place * down.operand_size());
+      down.kernels().quantise_operand(inner + place * features, features,
+                                      operand + place * down.operand_size());
     });
   }
   down_.run(team);

@@ -26,8 +26,8 @@ class Product {
     const Panels& panels = matrix_->panels();
     const auto [row, height] = even_part(rows_, blocks_, task / runs_);
     const auto [panel, count] = even_part(matrix_->panel_count(), runs_, task % runs_);
-    matrix_->device().kernels().matmul(panels, panel, count, x_ + row * matrix_->operand_size(),
-                                       height, y_ + row * panels.outputs);
+    matrix_->kernels().matmul(panels, panel, count, x_ + row * matrix_->operand_size(), height,
+                              y_ + row * panels.outputs);
   }
 
  private:

@@ -27,14 +27,15 @@ void Program::use(Grid<float> buffer, int64_t columns) {
 void Program::use(const Matrix& matrix) const {
   require(&matrix.device() == &device_, "the matrix was packed for another device");
   require(matrix.panels().data, "the matrix has no storage");
-  require(!matrix.quantised() || matrix.panels().scales, "the matrix has no scales");
+  require(matrix.panels().type != ElementType::kFp8 || matrix.panels().scales,
+          "the matrix has no scales");
 }
 
 void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {
   const Panels& panels = table.panels();
   use(table);
   use(y, panels.inputs);
-  require(!panels.gated && !panels.scales, "a gated or FP8 matrix is no embedding table");
+  require(!panels.gated && !table.quantised(), "a gated or quantised matrix is no embedding table");
   max_rows_ = std::min(max_rows_, tokens.size);
   checks_.push_back([tokens, &panels](int64_t rows) {
     for (int64_t row = 0; row < rows; ++row) {
@@ -48,11 +49,12 @@ void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {
   });
 }
 
-void Program::quantise_operand(Grid<float> x, Grid<float> y) {
-  use(x, x.columns);
-  use(y, fp8_operand_size(x.columns));
+void Program::quantise_operand(Grid<float> x, const Matrix& matrix, Grid<float> y) {
+  require(matrix.quantised(), "the matrix is not quantised");
+  use(x, matrix.panels().inputs);
+  use(y, matrix.operand_size());
   operations_.push_back(
-      [=, quantise = device_.kernels().quantise_operand](Team& team, int64_t rows) {
+      [=, quantise = matrix.kernels().quantise_operand](Team& team, int64_t rows) {
         for_each_row(team, rows, [&](int64_t row) { quantise(x.row(row), x.columns, y.row(row)); });
       });
 }

@@ -21,8 +21,8 @@ class Program {
   explicit Program(Device& device) : device_(device) {}
 
   void embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y);
-  // What an FP8 matrix takes, in rows of its operand_size().
-  void quantise_operand(Grid<float> x, Grid<float> y);
+  // What a quantised matrix takes, in rows of its operand_size().
+  void quantise_operand(Grid<float> x, const Matrix& matrix, Grid<float> y);
   void linear(Grid<float> x, const Matrix& matrix, Grid<float> y);
   void route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Grid<float> weights);
   void mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,

@@ -3,7 +3,8 @@
 #include <cfenv>
 #include <exception>
 #include <thread>
-#include <utility>
+
+#include "cpu/check.h"
 
 #if defined(_OPENMP)
 #include <omp.h>
@@ -79,6 +80,11 @@ int64_t Team::Share::claim() {
   // Looking first leaves an empty share's cache line with everybody who reads it.
   if (next_of(tasks_.load(std::memory_order_relaxed)) < 0) return -1;
   return next_of(tasks_.fetch_add(1, std::memory_order_acquire));
+}
+
+Team::Team(int threads) {
+  require(threads >= 1, "threads must be at least 1");
+  shares_ = std::vector<Share>(threads);
 }
 
 void Team::run(size_t scratch_bytes, const std::function<void(Team&)>& body) {

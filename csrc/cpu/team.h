@@ -27,16 +27,19 @@ inline Part even_part(int64_t total, int64_t parts, int64_t index) {
 
 class Team {
  public:
-  explicit Team(int threads) : shares_(threads) {}
+  explicit Team(int threads);
 
-  // Runs `body`, which must not throw, while the other threads stand by for its loops.
+  int threads() const { return shares_.size(); }
+
+  // Runs `body` while the other threads stand by for its loops.
   void run(size_t scratch_bytes, const std::function<void(Team&)>& body);
 
   // Keeps the threads for all the runs that `calls` makes. Getting and returning them are the only
   // moments at which every one of them must have a core.
   void keep_threads(const std::function<void()>& calls);
 
-  // Runs task(0) .. task(count - 1) across the team, and returns when all are done.
+  // Runs task(0) .. task(count - 1) across the team, and returns when all are done. A task must not
+  // throw.
   template <class Task>
   void for_each(int64_t count, const Task& task) {
     for_each_with_scratch(count, [&](int64_t index, char*) { task(index); });

@@ -42,7 +42,12 @@ class Settings:
         """For an evaluation's noise: the same seed, but neither `refresh` nor `lenience`."""
         return Settings({}, {"seed": self.config.seed})
 
-    def check_fp8(self, trainer_is_converted: bool, remedy: str) -> None:
+    def check_quantisation(self, trainer_is_converted: bool, remedy: str) -> None:
+        if self.config.dtype == "int8":
+            raise ArgumentError(
+                "dtype is 'int8', which this trainer's forward pass cannot follow, so it would "
+                "learn from another policy's rollouts. Use 'fp8', or train on exact_logprobs"
+            )
         if self.config.dtype == "fp8" and not (trainer_is_converted or self._allow_fp8_mismatch):
             raise ArgumentError(
                 "dtype is 'fp8', but the trainer's model is not converted, so it would learn from "

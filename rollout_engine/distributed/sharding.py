@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from rollout_engine.arrays import ceil_div
 from rollout_engine.errors import ArgumentError
-from rollout_engine.kernels.fp8 import FP8, SIDE, Operand, Quantised, plain
+from rollout_engine.kernels.quantised import QUANTISED, SIDE, Operand, Quantised, plain
 from rollout_engine.layers.parameters import Parameter
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.spec import PartOf
@@ -63,10 +63,10 @@ class Shard:
         if ranks not in tensor_parallel_sizes(spec, torch.bfloat16):
             return f"is over {FEW_RANKS}, which needs {WIDE_LEAF} query features for each rank"
         if ranks not in tensor_parallel_sizes(spec, dtype):
-            return f"would cut through FP8's blocks of {SIDE} weights"
+            return f"would cut through the blocks of {SIDE} weights that share a scale"
         down = SumTrees.of(spec, dtype).down
         if spec.route_shape[0] < shape.layers and ceil_div(down.size, down.unit) < ranks:
-            blocks = f" in FP8's blocks of {SIDE}" if dtype == FP8 else ""
+            blocks = f" in blocks of {SIDE}" if dtype in QUANTISED else ""
             return f"is too many to share the MLP's {down.size} features{blocks}"
         if spec.experts and spec.experts.count < ranks:
             return f"is more than the model's {spec.experts.count} experts"

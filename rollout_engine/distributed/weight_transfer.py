@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout_engine.interrupts import uninterrupted
-from rollout_engine.kernels.fp8 import BLOCKS, FP8, Operand, Quantised, unquantised_dtype
+from rollout_engine.kernels.quantised import BLOCKS, FP8, Operand, Quantised, unquantised_dtype
 from rollout_engine.layers.parameters import Shape
 from rollout_engine.weights.tensors import StoredTensor, Write, wait_for
 

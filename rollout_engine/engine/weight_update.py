@@ -18,7 +18,7 @@ from rollout_engine.engine.core import EngineCore
 from rollout_engine.errors import EngineStateError, NarrowingWarning, WeightError, warn
 from rollout_engine.interrupts import interruptible, uninterrupted
 from rollout_engine.kernels.formats import dtype_name
-from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.kernels.quantised import FP8
 from rollout_engine.profiling import phase
 from rollout_engine.validation import boolean, integer, wrong_type
 from rollout_engine.weights.incoming import IncomingWeights

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from rollout_engine.kernels.fp8 import BLOCKS, FP8
+from rollout_engine.kernels.quantised import BLOCKS, FP8, GROUPS, INT8
 from rollout_engine.kernels.sum_tree import SumTree
 
 
@@ -29,7 +29,7 @@ class WeightFormat:
 
     @classmethod
     def of(cls, dtype: torch.dtype) -> "WeightFormat":
-        return cls(dtype, BLOCKS if dtype == FP8 else None)
+        return cls(dtype, {FP8: BLOCKS, INT8: GROUPS}.get(dtype))
 
     @property
     def quantised(self) -> bool:

@@ -13,8 +13,8 @@ from torch import Tensor
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import AttentionMetadata
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import FP8, Operand
 from rollout_engine.kernels.peers import Peers, add_in_order_of_ranks
+from rollout_engine.kernels.quantised import FP8, Operand
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 
@@ -56,7 +56,7 @@ class HeadNorm:
 class Matrix(Protocol):
     """A linear layer's weights in a back end's own layout, filled in a run of rows at a time.
 
-    An FP8 matrix takes one of its parts at a time, which may be quantised already.
+    A quantised matrix takes one of its parts at a time. In FP8, that may be quantised already.
     """
 
     def write_rows(self, first_row: int, rows: Operand) -> None: ...
@@ -111,7 +111,7 @@ class Operations(Protocol):
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
 
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
-        """x @ W.T + b, and then the matrix's epilogue. For an FP8 matrix, x is quantised."""
+        """x @ W.T + b, and then the matrix's epilogue. x is quantised if the matrix is."""
 
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand: ...
 
@@ -177,7 +177,7 @@ class HostKernels(Kernels, Protocol):
     """Its steps go from arrays to arrays: on cold caches, calls of torch are slow."""
 
     def copy_matrix(self, source: Matrix, target: Matrix) -> None:
-        """The weights, without the bias, into a matrix of the same shape. Neither is in FP8."""
+        """The weights, without the bias, into a matrix of the same shape. Neither is quantised."""
 
     def sample(
         self,

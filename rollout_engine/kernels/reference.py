@@ -1,6 +1,7 @@
 """The kernels in plain torch: slow, short, and not batch-invariant. The others are tested on it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,8 @@ from torch.nn import functional
 
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, AttentionMetadata, pages_for
+from rollout_engine.kernels import fp8, int8
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import (
-    GROUPS,
-    Operand,
-    Quantised,
-    WeightScales,
-    plain,
-    quantise,
-)
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
@@ -31,10 +25,26 @@ from rollout_engine.kernels.protocol import (
     RowFunction,
     TorchFunction,
 )
+from rollout_engine.kernels.quantised import (
+    BLOCKS,
+    FP8,
+    GROUPS,
+    INT8,
+    Operand,
+    Quantised,
+    Quantisers,
+    plain,
+)
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
+from rollout_engine.kernels.weight_scales import WeightScales
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens, is_penalised
 from rollout_engine.sampling.noise import token_noise
+
+QUANTISERS = {
+    FP8: Quantisers(partial(fp8.quantise, tiling=BLOCKS), partial(fp8.quantise, tiling=GROUPS)),
+    INT8: Quantisers(int8.quantise_weights, int8.quantise_activations),
+}
 
 
 class ReferenceMatrix:
@@ -46,7 +56,7 @@ class ReferenceMatrix:
         self.bias = torch.zeros(len(self.weight), dtype=torch.float32)
         self.scales = None
         if spec.weight_format.quantised:
-            self.scales = WeightScales(parts, inputs, self.weight.device, quantise)
+            self.scales = WeightScales(spec, self.weight.device, QUANTISERS[dtype].weights)
 
     def write_rows(self, first_row: int, rows: Operand) -> None:
         rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
@@ -159,7 +169,7 @@ class ReferenceKernels(HostKernels):
         assert isinstance(matrix, ReferenceMatrix)
         x, weight = plain(x), matrix.weight.float()
         if scales := matrix.scales:
-            x = quantise(x, GROUPS).dequantise()
+            x = QUANTISERS[matrix.weight.dtype].activations(x).dequantise()
             weight = Quantised(matrix.weight, scales.table[scales.rows], GROUPS).dequantise()
         y = functional.linear(x, weight, matrix.bias)
         if matrix.gated:

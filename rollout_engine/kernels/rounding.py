@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.fp8 import FP8, quantise
+from rollout_engine.kernels.fp8 import quantise
+from rollout_engine.kernels.quantised import FP8
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

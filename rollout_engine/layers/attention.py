@@ -1,8 +1,8 @@
 """Self-attention over the paged cache, with grouped queries and rotary positions."""
 
 from rollout_engine.cache.kinds import CacheKind, FullAttention, SlidingWindow
-from rollout_engine.kernels.fp8 import Operand
 from rollout_engine.kernels.protocol import Attention, HeadNorm, Operations
+from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.sum_tree import Sums, SumTree
 from rollout_engine.layers.parameters import Parameters
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from rollout_engine.kernels.formats import Epilogue
-from rollout_engine.kernels.fp8 import Operand
 from rollout_engine.kernels.protocol import Operations
+from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.sum_tree import Sums, SumTree
 from rollout_engine.layers.parameters import Parameters
 

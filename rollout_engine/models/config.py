@@ -12,8 +12,8 @@ from torch import Tensor
 from rollout_engine.cache.kinds import CacheKind
 from rollout_engine.errors import WeightError
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import Operand, unquantised_dtype
 from rollout_engine.kernels.protocol import Operations
+from rollout_engine.kernels.quantised import INT8, SIDE, Operand, unquantised_dtype
 from rollout_engine.layers.parameters import Parameter, Shape
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
@@ -51,10 +51,12 @@ class ModelConfig:
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            math.prod(p.shape) * (self.dtype if p.quantisable else self.unquantised_dtype).itemsize
-            for p in self.parameters.values()
-        )
+        quantisable = sum(math.prod(p.shape) for p in self.parameters.values() if p.quantisable)
+        others = sum(math.prod(p.shape) for p in self.parameters.values() if not p.quantisable)
+        if self.dtype == INT8:  # a tied head is a copy, and each group of codes has an fp32 scale
+            quantisable += self.tied * self.spec.vocab_size * self.spec.hidden_size
+            quantisable += 4 * quantisable // SIDE
+        return quantisable * self.dtype.itemsize + others * self.unquantised_dtype.itemsize
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         """Refuses anything but exactly the model's tensors."""

@@ -37,7 +37,10 @@ class Decoder:
             make_layer(spec, trees, parameters, i) for i in range(spec.cache_shape.layers)
         ]
         self.norm = parameters.vector("model.norm", spec.hidden_size)
-        self.head = self.embedding if tied else parameters.table("lm_head", spec.head_rows, hidden)
+        if tied:
+            self.head = parameters.tied_head("model.embed_tokens", self.embedding, hidden)
+        else:
+            self.head = parameters.head("lm_head", spec.head_rows, hidden)
 
     def new_routes(self, rows: int) -> Tensor:
         """[layers with experts, rows, experts for each token]. Without experts, it is empty."""

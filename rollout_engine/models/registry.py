@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout_engine.errors import CheckpointError
-from rollout_engine.kernels.fp8 import BLOCKS
+from rollout_engine.kernels.quantised import BLOCKS
 from rollout_engine.models import llama, mistral, qwen2, qwen3, qwen3_moe
 from rollout_engine.models.family import ModelFamily
 from rollout_engine.models.spec import ModelSpec

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from rollout_engine.arrays import ceil_div
-from rollout_engine.kernels.fp8 import FP8, SIDE
+from rollout_engine.kernels.quantised import QUANTISED, SIDE
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.models.spec import ModelSpec
 
@@ -34,9 +34,9 @@ class SumTrees:
         shape, hidden, inner = whole.cache_shape, whole.hidden_size, whole.intermediate_size
         leaves, block = math.lcm(*tensor_parallel_sizes(whole, dtype)), _BLOCK
         head = shape.head_dim
-        if dtype == FP8:
+        if dtype in QUANTISED:
             block, head = SIDE, math.lcm(head, SIDE)
-        feature = block if dtype == FP8 or inner >= block * leaves else 1
+        feature = block if dtype in QUANTISED or inner >= block * leaves else 1
         experts = whole.experts.count if whole.experts else 0
 
         qkv_rows = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
@@ -52,7 +52,7 @@ class SumTrees:
 
 
 def tensor_parallel_sizes(spec: ModelSpec, dtype: torch.dtype) -> list[int]:
-    """Those that cut the heads evenly, and FP8's blocks not at all."""
+    """Those that cut the heads evenly, and quantised blocks not at all."""
     shape, sizes = spec.cache_shape, [1]
     for ranks in range(2, shape.heads + 1):
         if shape.heads % ranks or (shape.kv_heads % ranks and ranks % shape.kv_heads):
@@ -60,7 +60,9 @@ def tensor_parallel_sizes(spec: ModelSpec, dtype: torch.dtype) -> list[int]:
         queries = shape.heads // ranks * shape.head_dim
         keys = shape.kv_heads // min(ranks, shape.kv_heads) * shape.head_dim
         cuts_a_block = queries % SIDE or (keys % SIDE and shape.kv_heads > 1)
-        if (ranks <= FEW_RANKS or queries >= WIDE_LEAF) and not (dtype == FP8 and cuts_a_block):
+        if (ranks <= FEW_RANKS or queries >= WIDE_LEAF) and not (
+            dtype in QUANTISED and cuts_a_block
+        ):
             sizes.append(ranks)
     return sizes
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rollout_engine.arrays import Ints, ceil_div
 from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, AttentionMetadata, pages_for
-from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels
+from rollout_engine.kernels.quantised import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.kernels.sum_tree import PartialSums
 from rollout_engine.layers.rotary import Rope

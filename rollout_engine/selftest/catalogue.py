@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from rollout_engine.kernels.formats import dtype_name
-from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.kernels.quantised import FP8, INT8
 from rollout_engine.selftest import attention_checks as attention
 from rollout_engine.selftest import dense_checks as dense
 from rollout_engine.selftest import engine_checks as engine
 from rollout_engine.selftest import fp8_checks as fp8
+from rollout_engine.selftest import int8_checks as int8
 from rollout_engine.selftest import sampler_checks as sampling
 from rollout_engine.selftest import tree_checks as tree
 from rollout_engine.selftest.expert_checks import experts
@@ -62,6 +63,8 @@ def checks(subject: Subject) -> dict[str, Check]:
         if subject.backend == "cuda":
             found["kernels/fp8/fused"] = fp8.fused_quantisers
             found["kernels/fp8/attention"] = attention.however_quantised
+    found |= {"kernels/int8/linear": int8.linear, "kernels/int8/extremes": int8.extremes}
+    found["kernels/int8/experts"] = partial(experts, dtype=INT8)
     for dtype in (*_DTYPES, FP8) if subject.has_fp8 else _DTYPES:
         found[f"kernels/moves/{dtype_name(dtype)}"] = partial(attention.moved_keys, dtype=dtype)
     found["kernels/sampler/distinct"] = partial(sampling.sampler, tied=False)
@@ -69,7 +72,7 @@ def checks(subject: Subject) -> dict[str, Check]:
     found["kernels/sampler/invalid"] = sampling.invalid_logits
     if subject.backend == "cuda":
         found["kernels/attention/sums"] = partial(attention.summed_as_loaded, **in_bfloat16)
-        for dtype in (torch.bfloat16, FP8) if subject.has_fp8 else (torch.bfloat16,):
+        for dtype in (torch.bfloat16, INT8, *[FP8] * subject.has_fp8):
             found[f"kernels/tree/{dtype_name(dtype)}"] = partial(tree.products, dtype=dtype)
         found["kernels/tree/experts"] = tree.experts
         found["kernels/pages"] = page_moves
@@ -84,6 +87,7 @@ def checks(subject: Subject) -> dict[str, Check]:
     found["engine/pruning"] = engine.pruning_and_reuse
     found["engine/hogwild"] = engine.hogwild
     found["engine/exact/bfloat16"] = partial(fp8.exact_mode, dtype="bfloat16")
+    found["engine/exact/int8"] = partial(fp8.exact_mode, dtype="int8")
     if subject.has_fp8:
         found["engine/exact/fp8"] = partial(fp8.exact_mode, dtype="fp8", kv_dtype="fp8")
     if subject.backend == "cuda":

@@ -20,10 +20,14 @@ class Case:
     """A model and a call, sized for the subject. The prompts share a start and fit no page."""
 
     def __init__(
-        self, subject: Subject, dtype: torch.dtype = torch.bfloat16, seed: int = 0
+        self,
+        subject: Subject,
+        dtype: torch.dtype = torch.bfloat16,
+        seed: int = 0,
+        tiny: str = "tiny",
     ) -> None:
         small = subject.interpreted
-        self.model = random_model("tiny" if small else "small", dtype, subject.device, seed)
+        self.model = random_model(tiny if small else "small", dtype, subject.device, seed)
         ids = np.random.default_rng(0).integers(self.model.config.vocab_size, size=1000).tolist()
         self.prompts = (
             [ids[:29], ids[:17] + ids[-2:]] if small else [ids[:755], ids[:300] + ids[-9:]]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import FP8
 from rollout_engine.kernels.protocol import Kernels, Matrix
+from rollout_engine.kernels.quantised import INT8, QUANTISED
 from rollout_engine.kernels.reference import ReferenceKernels, expert_result, results_in_turn
 from rollout_engine.kernels.sum_tree import SumTree, summed
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
@@ -18,6 +18,8 @@ def experts(subject: Subject, dtype: torch.dtype) -> Figures:
     count, per_token, hidden, inner, rows = (
         (3, 2, 60, 133, 40) if subject.interpreted else (30, 8, 2048, 768, 300)
     )
+    if dtype == INT8:  # it takes whole runs of 32
+        hidden, inner = hidden + -hidden % 32, inner + -inner % 32
     kernels, reference = subject.kernels(dtype), ReferenceKernels()
     x, scores = randn(rows, hidden).to(kernels.operand_dtype), randn(rows, count, seed=1)
     scores[0], scores[1:, 1] = 0, -9  # ties, and an expert with one row
@@ -45,8 +47,8 @@ def experts(subject: Subject, dtype: torch.dtype) -> Figures:
     in_turn = kernels.add_expert_results(results, weights, chosen, tree)
     require(in_turn.equal(y), "fusing changes no bit, which exact mode relies on")
     gate_up, down = (_filled(reference, w, dtype, fused=True) for w in (first, second))
-    # The inner activations are rounded, and under FP8 a rare one takes the next code.
-    tolerance = 0.05 if dtype == FP8 else 2e-4 + 2 * torch.finfo(x.dtype).eps
+    # The inner activations are rounded, and if they are quantised a rare one takes the next code.
+    tolerance = 0.05 if dtype in QUANTISED else 2e-4 + 2 * torch.finfo(x.dtype).eps
     return {"error": error_within(y, reference.mix(x.float(), *expected, gate_up, down), tolerance)}
 
 

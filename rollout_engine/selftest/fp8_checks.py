@@ -5,8 +5,16 @@ from torch import Tensor
 
 from rollout_engine.kernels import fp8
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import BLOCKS, FP8, GROUPS, TOKEN_GROUPS, Operand, Quantised
 from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix
+from rollout_engine.kernels.quantised import (
+    BLOCKS,
+    FP8,
+    GROUPS,
+    TOKEN_GROUPS,
+    Operand,
+    Quantised,
+    plain,
+)
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.selftest.attention_checks import OneLayer, random_qkv, sequence_layout
 from rollout_engine.selftest.engine_checks import Case
@@ -92,9 +100,9 @@ def fused_quantisers(subject: Subject) -> Figures:
         pairs[f"attention with heads of {shape.head_dim}"] = ours, theirs
 
     differing = {}
-    for name, (fused, plain) in pairs.items():
+    for name, (fused, unfused) in pairs.items():
         assert isinstance(fused, Quantised), f"{name} was not quantised"
-        expected = fp8.quantise(fp8.plain(plain).cpu(), GROUPS).dequantise()
+        expected = fp8.quantise(plain(unfused).cpu(), GROUPS).dequantise()
         differing[name] = float((fused.dequantise().cpu() != expected).float().mean())
         # A GPU may sum the two kernels in different orders, which moves a rare value by one code.
         require(differing[name] <= 0.01 * subject.on_gpu, f"the {name} is quantised as defined")
@@ -128,7 +136,7 @@ def training_products(subject: Subject) -> Figures:
 
 def exact_mode(subject: Subject, dtype: str, kv_dtype: str | None = None) -> Figures:
     """It has another batch than the rollouts had, so it tests the one rule too."""
-    case = Case(subject, torch.float32)
+    case = Case(subject, torch.float32, tiny="tiny-int8" if dtype == "int8" else "tiny")
     with subject.engine(case.model, dtype=dtype, kv_dtype=kv_dtype) as engine:
         group = engine.generate_group(case.prompts[1], n=case.n, temperature=0.8, **case.keywords)
     batch = group.to_tensors()

@@ -27,6 +27,7 @@ _FIELDS = (
 SHAPES = {
     "tiny": ("qwen3", 1, 48, 56, 4, 2, 16, 100, True),
     "tiny-qwen2": ("qwen2", 1, 32, 48, 2, 1, 16, 100, True),
+    "tiny-int8": ("qwen3", 1, 64, 96, 4, 2, 16, 100, True),
     "tiny-moe": ("qwen3_moe", 1, 32, 48, 2, 1, 16, 100, False, 2, 2, 16, True),
     "small": ("qwen3", 2, 512, 1408, 8, 2, 128, 5000, False),
     "qwen3-0.6b": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),

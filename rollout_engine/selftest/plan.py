@@ -51,7 +51,7 @@ def _bits(subject: Subject, sizes: Sizes) -> Iterator[Entry]:
     entry, catalogue = partial(Entry, stage=Stage.BITS), checks(subject)
     for shape in sizes.models:  # first, since they take longest
         yield entry(f"bits/{shape}", run=partial(model_checks.one_rule, shape=shape))
-    dtypes = ["bfloat16", "float32", "float16"] + ["fp8"] * subject.has_fp8
+    dtypes = ["bfloat16", "float32", "float16", "int8"] + ["fp8"] * subject.has_fp8
     for dtype in dtypes if subject.backend == "cuda" else ():
         yield entry(f"speed/compile/{dtype}", run=partial(setup_checks.compile_engine, dtype=dtype))
     yield from (entry(name, run=check) for name, check in catalogue.items() if name not in _ALONE)

@@ -62,12 +62,13 @@ def compile_engine(subject: Subject, dtype: str) -> Iterator[Figures]:
     from rollout_engine.kernels.cuda.target import Target
     from rollout_engine.worker.tuning.compilation import compile_in_parallel
 
-    model, start = Case(subject).model, time.monotonic()
+    model, start = Case(subject, tiny="tiny-int8").model, time.monotonic()
+    kv_dtype = None if dtype == "int8" else dtype
 
     def ask_for_kernels() -> None:
         """A new engine launches every kernel once."""
         with mock.patch.object(Target, "launch", Target.precompile):
-            subject.engine(model, dtype=dtype, kv_dtype=dtype, cuda_graphs=False).close()
+            subject.engine(model, dtype=dtype, kv_dtype=kv_dtype, cuda_graphs=False).close()
 
     with tqdm(desc="Compiling", total=0) as bar:
         compile_in_parallel(ask_for_kernels, bar)

@@ -10,8 +10,8 @@ from torch import Tensor
 from rollout_engine.engine.sync_engine import RolloutEngine
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.cpu import CpuKernels
-from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
 from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.quantised import FP8, unquantised_dtype
 from rollout_engine.training.fp8_arithmetic import Arithmetic, TritonArithmetic, arithmetic_on
 
 if TYPE_CHECKING:

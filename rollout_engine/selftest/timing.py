@@ -15,7 +15,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from rollout_engine.engine.sync_engine import RolloutEngine
-from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.kernels.quantised import FP8
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.selftest import probes
 from rollout_engine.selftest.entries import Skipped

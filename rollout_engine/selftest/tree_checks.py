@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import FP8, GROUPS, SIDE, Operand
 from rollout_engine.kernels.protocol import Kernels, Matrix
+from rollout_engine.kernels.quantised import FP8, SIDE
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree, summed
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
@@ -20,7 +20,6 @@ _LEAVES, _RANKS = 12, (1, 2, 4, 6)
 def products(subject: Subject, dtype: torch.dtype, unit: int = SIDE) -> Figures:
     """The leaves have unequal lengths, and the first has a bias."""
     from rollout_engine.kernels.cuda import matmul
-    from rollout_engine.kernels.cuda.fp8 import quantise
     from rollout_engine.kernels.cuda.matrix import CudaMatrix
     from rollout_engine.kernels.cuda.partial_sums import add_up
 
@@ -35,7 +34,7 @@ def products(subject: Subject, dtype: torch.dtype, unit: int = SIDE) -> Figures:
     def nodes_of(tree: SumTree, matrix: Matrix, rows: int, depth: int) -> Tensor:
         assert isinstance(matrix, CudaMatrix)
         own = subject.put(x[:rows, tree.terms.start : tree.terms.stop].contiguous())
-        operand: Operand = quantise(kernels.target, own, GROUPS) if dtype == FP8 else own
+        operand = matrix.operand(kernels.target, own)
         return matmul.linear_parts(kernels.target, operand, matrix, depth).nodes
 
     for ranks in _RANKS:

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from rollout_engine.errors import ArgumentError
-from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
+from rollout_engine.kernels.quantised import FP8, unquantised_dtype
 from rollout_engine.kernels.reference import results_in_turn
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import weighted_sum

@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from rollout_engine.cache.layout import AttentionMetadata
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import Operand, Quantised, plain
 from rollout_engine.kernels.protocol import (
     CacheShape,
     HeadNorm,
@@ -23,6 +22,7 @@ from rollout_engine.kernels.protocol import (
     Operations,
     TorchFunction,
 )
+from rollout_engine.kernels.quantised import FP8, Operand, Quantised, plain, unquantised_dtype
 from rollout_engine.kernels.reference import (
     expert_result,
     expert_weights,
@@ -143,13 +143,10 @@ class Differentiable(Operations):
 
     def _multiply(self, kernel: Callable[..., Operand], x: Operand, matrix: Matrix) -> Operand:
         assert isinstance(matrix, LiveMatrix)
-        parts, weight_format, gated = (
-            matrix.spec.parts,
-            matrix.spec.weight_format,
-            matrix.spec.gated,
-        )
-        products: LinearProducts = PlainProducts(weight_format.dtype, self.backward_dtype)
-        if weight_format.quantised:
+        parts, dtype, gated = matrix.spec.parts, matrix.spec.weight_format.dtype, matrix.spec.gated
+        # In int8, gradients pass straight through the quantisers, and meet the weights in bf16.
+        products: LinearProducts = PlainProducts(unquantised_dtype(dtype), self.backward_dtype)
+        if dtype == FP8:
             products = Fp8Products(arithmetic_on(self.device))
         node = x.stand_in if isinstance(x, _Tracked) else plain(x)
         values = x if isinstance(x, _Tracked) else node.detach().to(self.kernels.operand_dtype)

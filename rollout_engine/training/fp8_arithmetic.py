@@ -9,7 +9,7 @@ from torch import Tensor
 from rollout_engine.kernels import fp8
 from rollout_engine.kernels.cpu import fp8 as native
 from rollout_engine.kernels.cpu.kernels import native_device
-from rollout_engine.kernels.fp8 import Quantised, Tiling
+from rollout_engine.kernels.quantised import Quantised, Tiling
 from rollout_engine.worker.backends import has_gpu, needing_the_cuda_extra
 
 if TYPE_CHECKING:

@@ -1,18 +1,14 @@
 """A linear layer's three products, at one precision: its result and its two gradients."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.fp8 import (
-    GROUPS,
-    TOKEN_GROUPS,
-    Operand,
-    Quantised,
-    quantise_weight,
-)
+from rollout_engine.kernels.quantised import BLOCKS, GROUPS, TOKEN_GROUPS, Operand, Quantised
+from rollout_engine.kernels.weight_scales import quantise_weight
 from rollout_engine.training.fp8_arithmetic import Arithmetic
 
 Saved = tuple[Tensor, ...]  # a layer's input, as the backward pass needs it
@@ -54,7 +50,7 @@ class Fp8Products:
 
     def _in_blocks(self, weight: Tensor) -> Quantised:
         """Anew each time: a kept copy would undo FSDP's sharding, and could go stale."""
-        return quantise_weight(weight, self.arithmetic.quantise)
+        return quantise_weight(weight, partial(self.arithmetic.quantise, tiling=BLOCKS))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from rollout_engine.errors import WeightError
-from rollout_engine.kernels.fp8 import BLOCKS, Quantised, scales_shape
+from rollout_engine.kernels.quantised import BLOCKS, Quantised, scales_shape
 from rollout_engine.weights.tensors import StoredTensor
 
 # transformers' name and compressed-tensors'. Either multiplies the codes.

@@ -12,7 +12,7 @@ from torch.nn import Module
 from rollout_engine.errors import WeightError
 from rollout_engine.kernels.arena import Arena
 from rollout_engine.kernels.formats import dtype_name
-from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.kernels.quantised import FP8
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.validation import wrong_type
 from rollout_engine.weights.base_weights import BaseWeights

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 
 from rollout_engine.kernels.formats import dtype_name
-from rollout_engine.kernels.fp8 import FP8
+from rollout_engine.kernels.quantised import FP8
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.weights.tensors import StoredTensor, lossless_dtype, same_values
 

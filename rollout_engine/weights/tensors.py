@@ -12,7 +12,7 @@ from torch import Tensor
 from rollout_engine.config import DTYPES
 from rollout_engine.errors import WeightError
 from rollout_engine.kernels.formats import dtype_name
-from rollout_engine.kernels.fp8 import Quantised
+from rollout_engine.kernels.quantised import Quantised
 from rollout_engine.layers.parameters import Shape
 from rollout_engine.validation import wrong_type
 from rollout_engine.weights.names import EMBEDDING, HEAD

@@ -17,7 +17,7 @@ from rollout_engine.kernels.cuda.language import INTERPRETED
 from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Interpreter, Target
 from rollout_engine.kernels.cuda.truncation import MAX_VOCABULARY
-from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
+from rollout_engine.kernels.quantised import FP8, unquantised_dtype
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.worker.cuda_runner import CudaModelRunner

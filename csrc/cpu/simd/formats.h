@@ -30,6 +30,8 @@ ROLLOUT_INLINE void with_type(ElementType type, Function function) {
       return function(TypeConstant<ElementType::kFloat16>{});
     case ElementType::kFp8:
       return function(TypeConstant<ElementType::kFp8>{});
+    case ElementType::kInt8:  // only matrices have it, and they take other kernels
+      return;
   }
 }
 

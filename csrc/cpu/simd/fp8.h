@@ -1,18 +1,10 @@
 // The quantiser that rollout_engine/kernels/fp8.py defines, bit for bit.
 #pragma once
 
-#include "cpu/simd/formats.h"
+#include "cpu/simd/peaks.h"
 
 namespace rollout {
 namespace {
-
-// Magnitudes are compared as integers, where NaN is the largest and so reaches the scale.
-ROLLOUT_INLINE Ints higher_peak(Ints peak, Floats x) {
-  const Ints magnitude = Ints(Words(x) & kMagnitudeBits);
-  return magnitude > peak ? magnitude : peak;
-}
-
-ROLLOUT_INLINE Ints least_peak() { return Ints(splat(0x1p-100f)); }
 
 ROLLOUT_INLINE Floats scales_of(Ints peaks) {
   const Floats scales = Floats(peaks) * (1.f / 448);
@@ -40,9 +32,7 @@ float quantise_block(const float* x, int rows, int columns, int64_t stride, uint
       peaks = higher_peak(peaks, load_some(x + row + i, columns - i));
     }
   }
-  int32_t peak = 0;
-  for (int i = 0; i < kLanes; ++i) peak = max(peak, peaks[i]);
-  const Floats scale = scales_of(Ints{} + peak);
+  const Floats scale = scales_of(Ints(splat(highest_peak(peaks))));
   for (int64_t row = 0; row < rows * stride; row += stride) {
     for (int i = 0; i < columns; i += kLanes) {
       store_codes(codes + row + i, load_some(x + row + i, columns - i) / scale, columns - i);
@@ -54,7 +44,7 @@ float quantise_block(const float* x, int rows, int columns, int64_t stride, uint
 // A block in which each column has its own scale.
 void quantise_columns(const float* x, int rows, int columns, int64_t stride, uint8_t* codes,
                       float* scales) {
-  Ints peaks[kFp8Block / kLanes];
+  Ints peaks[kScaleBlock / kLanes];
   for (Ints& peak : peaks) peak = least_peak();
   for (int64_t row = 0; row < rows * stride; row += stride) {
     for (int i = 0; i < columns; i += kLanes) {
@@ -73,13 +63,13 @@ void quantise_columns(const float* x, int rows, int columns, int64_t stride, uin
 }
 
 void quantise(const Band& band) {
-  for (int first = 0; first < band.columns; first += kFp8Block) {
-    const int width = min(kFp8Block, band.columns - first);
+  for (int first = 0; first < band.columns; first += kScaleBlock) {
+    const int width = min(kScaleBlock, band.columns - first);
     const float* x = band.values + first;
     if (band.by_column) {
       quantise_columns(x, band.rows, width, band.columns, band.codes + first, band.scales + first);
     } else {
-      band.scales[first / kFp8Block] =
+      band.scales[first / kScaleBlock] =
           quantise_block(x, band.rows, width, band.columns, band.codes + first);
     }
   }
@@ -90,7 +80,7 @@ void dequantise(const Band& band) {
     for (int i = 0; i < band.columns; i += kLanes) {
       const int count = band.columns - i;
       const Floats scale =
-          band.by_column ? load_some(band.scales + i, count) : splat(band.scales[i / kFp8Block]);
+          band.by_column ? load_some(band.scales + i, count) : splat(band.scales[i / kScaleBlock]);
       store_some(band.values + row + i, load_codes(band.codes + row + i, count) * scale, count);
     }
   }

@@ -91,7 +91,7 @@ struct PanelRow<ElementType::kFp8> {
   }
 
   static ROLLOUT_INLINE void write_factors(const uint8_t* codes, int count, float* factors) {
-    uint16_t halves[kFp8Block];
+    uint16_t halves[kScaleBlock];
     for (int i = 0; i < count; i += kLanes) {
       const Words bits = Words(load_codes(codes + i, count - i)) >> 16;
       const Shorts narrowed = __builtin_convertvector(bits, Shorts);
@@ -103,15 +103,42 @@ struct PanelRow<ElementType::kFp8> {
 
 #endif
 
-using Fp8Row = PanelRow<ElementType::kFp8>;
+// A row of activations has a float's room for each input, and then the scales of its blocks.
+struct Fp8Row : PanelRow<ElementType::kFp8> {
+  static constexpr int kScaleWords = 1;
 
-// A step that was widened beforehand.
-struct WidenedFp8Row : Fp8Row {
-  static constexpr int kBytes = 2 * sizeof(Floats);
-  static ROLLOUT_INLINE void read(const char* row, Floats* out) {
-    PlainRow<ElementType::kFloat32, 2>::read(row, out);
+  static ROLLOUT_INLINE int scales_start(int inputs) { return inputs; }
+
+  static ROLLOUT_INLINE const char* codes_of(const char* panel, int64_t block) {
+    return panel + block * 2 * kLanes * kScaleBlock;
   }
+
+  static ROLLOUT_INLINE void read_scales(const Panels& weights, int panel, int block, Floats* out) {
+    const float* table = weights.scales + block;
+    for (int v = 0; v < 2; ++v) {
+      const int32_t* first = weights.first_scales + (2 * panel + v) * kLanes;
+      Floats scale = splat(table[first[0]]);
+      // They never fall, so equal ends mean that no block of rows ends inside the vector.
+      if (__builtin_expect(first[0] != first[kLanes - 1], 0)) {
+        float lanes[kLanes];
+        for (int i = 0; i < kLanes; ++i) lanes[i] = table[first[i]];
+        scale = load(lanes);
+      }
+      out[v] = scale * kUnit;
+    }
+  }
+
+  static ROLLOUT_INLINE Floats value_of(Floats sum, const float*) { return sum; }
 };
+
+void quantise_fp8_operand(const float* x, int size, float* y) {
+  for (int first = 0; first < size; first += kScaleBlock) {
+    const int width = min(kScaleBlock, size - first);
+    uint8_t codes[kScaleBlock];
+    y[size + first / kScaleBlock] = quantise_block(x + first, 1, width, width, codes);
+    Fp8Row::write_factors(codes, width, y + first / Fp8Row::kInputs);
+  }
+}
 
 }  // namespace
 }  // namespace rollout

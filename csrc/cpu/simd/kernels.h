@@ -3,6 +3,7 @@
 
 #include "cpu/simd/attention.h"
 #include "cpu/simd/fp8.h"
+#include "cpu/simd/int8_kernels.h"
 #include "cpu/simd/logits.h"
 #include "cpu/simd/matmul.h"
 #include "cpu/simd/norm.h"
@@ -14,14 +15,13 @@ namespace {
 constexpr KernelTable make_table(const char* name) {
   return {name,
           kLanes,
-          pack,
+          {pack, quantise_fp8_operand, matmul},
+          kInt8Products,
           panels_per_task,
-          matmul,
           embed,
           add_rms_norm,
           quantise,
           dequantise,
-          quantise_operand,
           store_kv,
           move_kv,
           attend_scratch_bytes,

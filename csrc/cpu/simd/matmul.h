@@ -1,7 +1,8 @@
 // Products with packed weights, and the embedding lookup that reads the same panels.
 #pragma once
 
-#include "cpu/simd/fp8_matmul.h"
+#include "cpu/simd/block_product.h"
+#include "cpu/simd/fp8_row.h"
 #include "cpu/simd/panels.h"
 
 namespace rollout {
@@ -32,6 +33,17 @@ __attribute__((noinline)) void stream_panels(const Panels& weights, int first, i
   for (int p = 0; p < count; ++p) finish_tile(weights, first + p, sums[p], Rows, y);
 }
 
+// `sums` is [panel][row][2]. Not inlined, so that the register allocator sees this loop alone.
+template <int Rows, class Reader, class Ahead>
+__attribute__((noinline)) void multiply_tile(const float* x, int64_t stride, const void* weights,
+                                             int depth, Reader reader, Ahead& lookahead,
+                                             Floats* sums) {
+  Tile<Rows, Reader> tile;
+  tile.clear();
+  tile.accumulate(x, stride, weights, depth, lookahead, reader);
+  tile.for_each([&](Floats sum, int r, int v) { sums[2 * (v / 2 * Rows + r) + v % 2] = sum; });
+}
+
 // Many rows are bound by arithmetic: they pass over `Runs` panels while the next are fetched.
 template <class Reader, int Runs>
 void multiply_panels(const Panels& weights, int panel, const float* x, int rows, float* y) {
@@ -57,7 +69,7 @@ void matmul(const Panels& weights, int first, int count, const float* x, int row
   with_type(weights.type, [&](auto type) {
     constexpr ElementType kType = decltype(type)::value;
     if constexpr (kType == ElementType::kFp8) {
-      const Fp8Product product(weights, x);
+      const BlockProduct<Fp8Row> product(weights, x);
       for (int panel = first; panel < first + count; ++panel) product.multiply(panel, rows, y);
     } else if (rows > kStreamedRows) {
       with_constant<kMostRuns>(count, [&](auto runs) {

@@ -1,31 +1,11 @@
 // Packs rows of weights into a panel, a square of kLanes rows and inputs at a time.
 #pragma once
 
-#include <utility>
-
 #include "cpu/simd/fp8_row.h"
+#include "cpu/simd/transpose.h"
 
 namespace rollout {
 namespace {
-
-using EachLane = std::make_integer_sequence<int, kLanes>;
-
-// Trades the blocks of `Size` lanes that lie off the diagonal.
-template <int Size, int... Lane>
-ROLLOUT_INLINE void trade_blocks(Words& upper, Words& lower, std::integer_sequence<int, Lane...>) {
-  const Words a = upper, b = lower;
-  upper = Words{(Lane & Size ? b[Lane & ~Size] : a[Lane])...};
-  lower = Words{(Lane & Size ? b[Lane] : a[Lane | Size])...};
-}
-
-template <int Size = kLanes / 2>
-ROLLOUT_INLINE void transpose(Words (&square)[kLanes]) {
-  ROLLOUT_UNROLL
-  for (int i = 0; i < kLanes; ++i) {
-    if (!(i & Size)) trade_blocks<Size>(square[i], square[i | Size], EachLane{});
-  }
-  if constexpr (Size > 1) transpose<Size / 2>(square);
-}
 
 // A lane for each value, holding its bits in the type `To`.
 template <ElementType From, ElementType To>
@@ -104,6 +84,8 @@ void pack(const Panels& weights, const LaneRun& run) {
       return pack_as<kHalf, kHalf>(run, weights.inputs);
     case kByte:
       return pack_as<kByte, kByte>(run, weights.inputs);
+    case ElementType::kInt8:
+      return;
   }
 }
 

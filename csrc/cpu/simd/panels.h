@@ -9,17 +9,6 @@ namespace {
 // Two accumulators a row, beside two weight vectors, a broadcast and a mask.
 constexpr int kMatmulRows = kLanes == 16 ? 12 : 6;
 
-// `sums` is [panel][row][2]. Not inlined, so that the register allocator sees this loop alone.
-template <int Rows, class Reader, class Ahead>
-__attribute__((noinline)) void multiply_tile(const float* x, int64_t stride, const void* weights,
-                                             int depth, Reader reader, Ahead& lookahead,
-                                             Floats* sums) {
-  Tile<Rows, Reader> tile;
-  tile.clear();
-  tile.accumulate(x, stride, weights, depth, lookahead, reader);
-  tile.for_each([&](Floats sum, int r, int v) { sums[2 * (v / 2 * Rows + r) + v % 2] = sum; });
-}
-
 ROLLOUT_INLINE Floats silu(Floats x) {
   const Floats decay = exp_nonpositive(x < 0 ? x : -x);
   return (x < 0 ? x * decay : x) / (decay + 1.f);

@@ -67,7 +67,7 @@ def split_arguments(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
         }
     )
     options = vars(ours)
-    Settings(options, {}).check_fp8(False, "OpenRLHF's cannot be; choose another dtype")
+    Settings(options, {}).check_quantisation(False, "OpenRLHF's cannot be; choose another dtype")
     return options, rest
 
 

@@ -61,7 +61,7 @@ def engine_settings(trainer: Any, options: dict[str, Any]) -> Settings:
             "seed": args.seed,
         },
     )
-    settings.check_fp8(converted, "Call convert_to_fp8(trainer.model) first")
+    settings.check_quantisation(converted, "Call convert_to_fp8(trainer.model) first")
     sharded = settings.config.tensor_parallel_size > 1
     refuse({"tensor parallelism under several TRL processes": sharded and args.world_size > 1})
     return settings

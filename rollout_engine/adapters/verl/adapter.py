@@ -21,7 +21,7 @@ class Adapter(BaseRollout):
         settings = settings_of(self.config, self.model_config)
         if device_mesh is not None:  # the trainer's model is in this process
             converted = getattr(sys.modules.get(FP8_LIBRARY), "converted_models", ())
-            settings.check_fp8(bool(converted), FP8_REMEDY)
+            settings.check_quantisation(bool(converted), FP8_REMEDY)
         replica, rank = divmod(int(os.environ["RANK"]), self.config.tensor_model_parallel_size)
         self.replica_rank = replica if replica_rank < 0 else replica_rank
         self.is_leader_rank = rank == 0

@@ -90,7 +90,7 @@ def settings_of(
         "seed": given["seed"],
     }
     settings = Settings(options, derived)
-    settings.check_fp8(converted, FP8_REMEDY)
+    settings.check_quantisation(converted, FP8_REMEDY)
     varies = rollout.full_determinism and not settings.config.batch_invariant
     refuse({"rollout.full_determinism with batch_invariant=False": varies})
     if rollout.agent.agent_loop_manager_class:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rollout_engine import _native
-from rollout_engine.kernels.fp8 import FP8, Quantised, Tiling, scales_shape
+from rollout_engine.kernels.quantised import FP8, Quantised, Tiling, scales_shape
 
 
 def quantise(device: _native.Device, x: Tensor, tiling: Tiling) -> Quantised:

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine import _native
 from rollout_engine.arrays import Ints, ceil_div
 from rollout_engine.cache.layout import AttentionMetadata
@@ -20,7 +19,6 @@ from rollout_engine.kernels.arena import Arena
 from rollout_engine.kernels.cpu.fp8 import quantise
 from rollout_engine.kernels.cpu.launcher import Launcher
 from rollout_engine.kernels.formats import MatrixSpec, dtype_name
-from rollout_engine.kernels.fp8 import Operand, WeightScales, plain
 from rollout_engine.kernels.masks import fill_masks
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
@@ -32,7 +30,11 @@ from rollout_engine.kernels.protocol import (
     RowFunction,
     TorchFunction,
 )
+
+# After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
+from rollout_engine.kernels.quantised import BLOCKS, FP8, INT8, QUANTISED, Operand, plain
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed
+from rollout_engine.kernels.weight_scales import WeightScales
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens
 
 _Result = TypeVar("_Result")
@@ -80,8 +82,9 @@ class CpuMatrix:
 
     def write_rows(self, first_row: int, rows: Operand) -> None:
         rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
-        converts = {rows.dtype, self.dtype} <= {torch.float32, torch.bfloat16}
-        rows = rows.to("cpu", rows.dtype if converts else self.dtype).contiguous()
+        dtype = torch.bfloat16 if self.dtype == INT8 else self.dtype  # packing quantises it
+        converts = {rows.dtype, dtype} <= {torch.float32, torch.bfloat16}
+        rows = rows.to("cpu", rows.dtype if converts else dtype).contiguous()
         self.native.write_rows(first_row, rows.view(torch.uint8).numpy(), _native_type(rows.dtype))
 
     def write_bias(self, first_row: int, bias: Tensor) -> None:
@@ -129,8 +132,8 @@ class CpuKernels(HostKernels):
         storage = self._arenas["weights"].zeros((native.storage_bytes,), np.uint8)
         native.bind(storage)
         scales = None
-        if spec.weight_format.quantised:
-            scales = WeightScales(parts, inputs, self.device, partial(quantise, self._device))
+        if dtype == FP8:  # an int8 matrix has its scales in its panels
+            scales = WeightScales(spec, self.device, partial(quantise, self._device, tiling=BLOCKS))
             native.bind_scales(scales.table.numpy(), scales.rows.numpy())
         return CpuMatrix(native, outputs, inputs, dtype, scales, storage)
 
@@ -243,10 +246,10 @@ class CpuKernels(HostKernels):
 
     def _operand(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
-        if not matrix.scales:
+        if matrix.dtype not in QUANTISED:
             return x
         shape = (len(x), matrix.native.operand_size)
-        return self._launcher.launch(_native.Program.quantise_operand, shape, x)
+        return self._launcher.launch(_native.Program.quantise_operand, shape, x, matrix.native)
 
 
 def _natives(matrices: Sequence[Matrix]) -> tuple[_native.Matrix, ...]:

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from rollout_engine.arrays import ceil_div
 from rollout_engine.cache import layout
-from rollout_engine.kernels import fp8
 from rollout_engine.kernels.cuda import attention_plan
 from rollout_engine.kernels.cuda.attention_plan import ROW, TILE, TileCounts, TileSizes
 from rollout_engine.kernels.cuda.fp8 import pointers, quantise_results, store_quantised
@@ -39,6 +38,7 @@ from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.rope import Queries, scales_in
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.kernels.quantised import SIDE, Operand
 
 NARROW_QUERIES, WIDE_QUERIES = 64, 128  # a tile's rows, times the query heads that share a key head
 MAX_GROUP = NARROW_QUERIES  # query heads for each key head
@@ -107,7 +107,7 @@ def _folded_together(heads: int) -> int:
 def can_quantise(heads: int, head_dim: int) -> bool:
     """Whether the heads that one program folds are whole groups of the result."""
     together = _folded_together(heads)
-    whole_groups = heads <= together or together * head_dim % fp8.SIDE == 0
+    whole_groups = heads <= together or together * head_dim % SIDE == 0
     return head_dim == padded(head_dim, least=16) and whole_groups
 
 
@@ -134,7 +134,7 @@ def attend(
     pages: Tensor,
     partials: Partials,
     window: int | None,
-    y: fp8.Operand,
+    y: Operand,
 ) -> None:
     rows, heads, head_dim = queries.rotated.shape
     kv_heads, width = pages.shape[2], padded(head_dim, least=16)
@@ -142,7 +142,7 @@ def attend(
     shape = {"HEADS": heads, "HEAD_DIM": head_dim, "WIDTH": width}
     in_fp32 = pages.dtype == torch.float32  # then its products need twice the room
     # A tile can quantise its result only if no group of it spans two heads.
-    finishes = isinstance(y, Tensor) or head_dim % fp8.SIDE == 0
+    finishes = isinstance(y, Tensor) or head_dim % SIDE == 0
     narrow_programs, wide_programs = _programs(
         target, plan, rows, sizes, kv_heads * width // columns
     )

@@ -29,8 +29,8 @@ from rollout_engine.kernels.cuda.fp8 import new_operand
 from rollout_engine.kernels.cuda.pages import check_pairs, copy_pages
 from rollout_engine.kernels.cuda.rope import move_keys, store_keys_and_values
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import FP8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
+from rollout_engine.kernels.quantised import FP8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums
 
 _MAX_HEAD_DIM = 256

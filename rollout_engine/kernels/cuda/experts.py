@@ -41,8 +41,8 @@ from rollout_engine.kernels.cuda.partial_sums import (
     load_sum,
 )
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import Operand, plain, unquantised_dtype
 from rollout_engine.kernels.protocol import Matrix
+from rollout_engine.kernels.quantised import INT8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, top_depth
 
 _BLOCK = 1024
@@ -96,8 +96,9 @@ def mix(
     expected = min(row_class(rows), row_class(ceil_div(2 * row_class(rows) * count, tree.size)))
     pairs = _Pairs(lists, lengths, rows * count, expected)
     first, second = _stack(gate_up), _stack(down)
-    inner = _multiply(target, x, first, pairs, second.weight.dtype)
-    results = _multiply(target, inner, second, pairs, unquantised_dtype(second.weight.dtype))
+    dtype, rounded = second.weight.dtype, unquantised_dtype(second.weight.dtype)
+    inner = _multiply(target, x, first, pairs, rounded if dtype == INT8 else dtype)
+    results = _multiply(target, inner, second, pairs, rounded)
     return add_results(target, plain(results), chosen, weights, tree)
 
 
@@ -132,7 +133,7 @@ def _multiply(
     target: Target, x: Operand, stack: CudaMatrix, pairs: _Pairs, dtype: torch.dtype
 ) -> Operand:
     """`x` has a row for each row of the step, or for each pair."""
-    (experts, rows), weight = pairs.lists.shape, stack.weight
+    (experts, rows), weight, x = pairs.lists.shape, stack.weight, stack.operand(target, x)
     height, inputs = len(weight) // experts, weight.shape[1]
     y = new_operand(target, (pairs.count, stack.outputs), dtype)
     product = Product(

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout_engine.arrays import ceil_div
-from rollout_engine.kernels import fp8
+from rollout_engine.kernels import fp8, quantised
 from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow, widen
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import FP8, GROUPS, Operand, Quantised, Tiling, scales_shape
+from rollout_engine.kernels.quantised import FP8, GROUPS, Operand, Quantised, Tiling, scales_shape
 
-SIDE, LARGEST = tl.constexpr(fp8.SIDE), tl.constexpr(fp8.LARGEST)
-LEAST_PEAK_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", fp8.LEAST_PEAK))[0])
+SIDE, LARGEST = tl.constexpr(quantised.SIDE), tl.constexpr(fp8.LARGEST)
+LEAST_PEAK_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", quantised.LEAST_PEAK))[0])
 _ROWS_OF_GROUPS = 32
 
 

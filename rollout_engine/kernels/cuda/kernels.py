@@ -1,7 +1,8 @@
 """The Kernels protocol on Triton.
 
 What feeds a matrix product is rounded to the weights' type. All else is fp32: sums, the residual
-stream, the softmax and the logits. Under FP8 that type is bf16, and operands are then quantised.
+stream, the softmax and the logits. In a quantised model that type is bf16, and operands are then
+quantised: in FP8 by the kernel that makes them, and in int8 by a kernel of its own.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,6 @@ from rollout_engine.kernels.cuda import cublas, experts, matmul
 from rollout_engine.kernels.cuda.all_reduce import all_reduce
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
 from rollout_engine.kernels.cuda.draws import PackedDraws, pack_banned
-from rollout_engine.kernels.cuda.fp8 import quantise
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.cuda.residual import add_rms_norm, embed
@@ -23,9 +23,9 @@ from rollout_engine.kernels.cuda.sampler import Sampler
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import FP8, GROUPS, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.peers import Peers
 from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix, Memory, TorchFunction
+from rollout_engine.kernels.quantised import INT8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 
@@ -34,9 +34,9 @@ class CudaKernels(Kernels):
     def __init__(self, target: Target, dtype: torch.dtype, cache: CacheOptions) -> None:
         self.target = target
         self.device = target.device
-        self._dtype = dtype
         self.cache_options = cache
         self.operand_dtype = unquantised_dtype(dtype)
+        self._result_dtype = self.operand_dtype if dtype == INT8 else dtype
         self.kv_dtype = cache.dtype
 
     def new_matrix(self, spec: MatrixSpec) -> CudaMatrix:
@@ -47,7 +47,7 @@ class CudaKernels(Kernels):
         return [experts.CudaExpert(stack, index * sum(spec.parts)) for index in range(count)]
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CudaCache:
-        return CudaCache(self.target, shape, pages, rotary, self.cache_options, self._dtype)
+        return CudaCache(self.target, shape, pages, rotary, self.cache_options, self._result_dtype)
 
     def release(self, memory: Memory) -> None:
         self.target.release(memory)
@@ -81,13 +81,13 @@ class CudaKernels(Kernels):
 
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand:
         assert isinstance(matrix, CudaMatrix)
-        return self._gated(x, matrix, self._dtype)
+        return self._gated(x, matrix, self._result_dtype)
 
     def linear_parts(self, x: Operand, matrix: Matrix) -> Sums:
         assert isinstance(matrix, CudaMatrix)
         if self._takes_cublas(matrix):
             return cublas.linear(self.target, plain(x), matrix)
-        return matmul.linear_parts(self.target, self._operand(x, matrix), matrix)
+        return matmul.linear_parts(self.target, matrix.operand(self.target, x), matrix)
 
     def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
         return experts.route(self.target, scores, normalise, chosen)
@@ -101,9 +101,8 @@ class CudaKernels(Kernels):
         down: Sequence[Matrix],
         tree: SumTree | None = None,
     ) -> Sums:
-        operand = quantise(self.target, x, GROUPS) if self._dtype == FP8 else x
         tree = tree or SumTree(len(down))
-        return experts.mix(self.target, operand, chosen, weights, gate_up, down, tree)
+        return experts.mix(self.target, x, chosen, weights, gate_up, down, tree)
 
     def add_expert_results(
         self, results: Tensor, weights: Tensor, chosen: Tensor, tree: SumTree
@@ -115,7 +114,7 @@ class CudaKernels(Kernels):
         return plain(add_rms_norm(self.target, x, residual, weight, eps, self.operand_dtype))
 
     def norm_operand(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Operand:
-        return add_rms_norm(self.target, x, residual, weight, eps, self._dtype)
+        return add_rms_norm(self.target, x, residual, weight, eps, self._result_dtype)
 
     def sample(
         self, logits: Tensor, draws: SamplingMetadata, always_banned: Ints, out: Samples
@@ -128,11 +127,7 @@ class CudaKernels(Kernels):
     def _gated(self, x: Operand, matrix: CudaMatrix, dtype: torch.dtype) -> Operand:
         if self._takes_cublas(matrix):
             return cublas.linear(self.target, plain(x), matrix)
-        return matmul.linear(self.target, self._operand(x, matrix), matrix, dtype)
+        return matmul.linear(self.target, matrix.operand(self.target, x), matrix, dtype)
 
     def _takes_cublas(self, matrix: CudaMatrix) -> bool:
-        return not self.cache_options.batch_invariant and matrix.weight.dtype != FP8
-
-    def _operand(self, x: Operand, matrix: CudaMatrix) -> Operand:
-        unquantised = matrix.weight.dtype == FP8 and isinstance(x, Tensor)
-        return quantise(self.target, plain(x), GROUPS) if unquantised else x
+        return not self.cache_options.batch_invariant and not matrix.scales

@@ -27,7 +27,7 @@ from rollout_engine.kernels.cuda.matmul_tile import (
 )
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import FP8, Operand, Quantised, plain
+from rollout_engine.kernels.quantised import FP8, Operand, Quantised, plain
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree, top_depth
 
 _ENOUGH_PROGRAMS = 96  # to draw a large GPU's whole bandwidth

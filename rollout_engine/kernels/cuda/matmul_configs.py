@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from rollout_engine.arrays import ceil_div
-from rollout_engine.kernels import fp8
 from rollout_engine.kernels.cuda.language import padded
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.quantised import FP8, QUANTISED, SIDE
 
 _ROW_BYTES = 128
 _LARGEST_ROW_CLASS = 4096
@@ -72,20 +72,20 @@ class Product:
         """Rows, width, step, and whether to use TMA. The first should be the fastest."""
         rows, step = self.rows, step_of(self.dtype)
         tma = gpu.has_tma and self.alignment >= step and not self.gathers
-        # A longer step has fewer barriers. In FP8, a step must be one block of the scales.
+        # A longer step has fewer barriers. If quantised, a step must be one block of the scales.
         long_step = max(self.alignment, step)
         if self.dtype == torch.float32:  # off the tensor cores
             return [(min(rows, 32), 64, step, False)]
-        if self.result == fp8.FP8:  # a tile must hold a whole group of results
-            width = fp8.SIDE * (2 if self.gated else 1)
+        if self.result == FP8:  # a tile must hold a whole group of results
+            width = SIDE * (2 if self.gated else 1)
             most_rows = 64 if self._stages(gpu, 64, width, step, programs=1) >= 3 else 32
             return [(min(rows, most_rows), width, step, tma)]
         if rows <= 64:  # bound by memory, where narrow tiles give the most programs
             return [(rows, 64, long_step, tma), (rows, 64, step, tma), (rows, 64, long_step, False)]
 
-        # Beside the totals, FP8 holds a block's sums, its scales, and the addresses of any that it
-        # gathers. mma.sync holds its operands in registers too.
-        sums = 1 + self.levels + (2 + self.gathers) * (self.dtype == fp8.FP8)
+        # Beside the totals, a quantised product holds a block's sums, its scales, and the addresses
+        # of any that it gathers. mma.sync holds its operands in registers too.
+        sums = 1 + self.levels + (2 + self.gathers) * (self.dtype in QUANTISED)
         room = _REGISTERS_FOR_SUMS * (3 if gpu.capability[0] == 9 else 2) // 3 // sums
         fitting = [
             (r, w)
@@ -119,9 +119,9 @@ class Product:
         # Results are transposed there on their way out, in pieces whose size the compiler picks.
         results = rows * width // (2 if self.gated else 1) * max(self.result.itemsize, 2)
         results = min(results, 32 << 10 if generation == 9 else 64 << 10)
-        if self.result == fp8.FP8:  # its peaks meet there, and on Blackwell all its fp32 sums
+        if self.result == FP8:  # its peaks meet there, and on Blackwell all its fp32 sums
             results += rows * width * 4 if generation == 10 else 8 << 10
-        scales = 8 if self.dtype == fp8.FP8 else 0
+        scales = 8 if self.dtype in QUANTISED else 0
         stage = (rows + width) * (step * self.dtype.itemsize + scales)
         in_registers = generation not in (9, 10)  # mma.sync holds one stage there
         return (gpu.shared_bytes // programs - results - 2048) // stage + in_registers

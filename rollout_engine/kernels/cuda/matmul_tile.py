@@ -3,7 +3,8 @@
 The weights are the left operand, so a tile is [outputs, rows]. Hopper's wgmma needs 64 rows on the
 left, and this way one token and a thousand go through the same instruction.
 
-In FP8, each block of 128 inputs is summed on the tensor cores, then scaled and added in fp32.
+In FP8 and int8, each block of 128 inputs is summed on the tensor cores, and then scaled and added
+in fp32.
 """
 
 import triton
@@ -91,7 +92,10 @@ def multiply_step(
         group = tl.minimum(start // STEP, groups - 1)
         weight_scale = tl.load(scales + tl.load(scale_rows + weight_row) * groups + group)
         x_scale = tl.load(x_scales + row.to(tl.int64) * groups + group)
-        block = dot(weights, tokens, tl.full(total.shape, 0, tl.float32))
+        if weights.dtype == tl.int8:
+            block = tl.dot(weights, tokens).to(tl.float32)
+        else:
+            block = dot(weights, tokens, tl.full(total.shape, 0, tl.float32))
         total += block * (weight_scale[:, None] * x_scale[None, :])
     return total
 

@@ -7,13 +7,20 @@ import torch
 from torch import Tensor
 
 from rollout_engine.arrays import ceil_div
-from rollout_engine.kernels.cuda.fp8 import quantise
+from rollout_engine.kernels.cuda import fp8, int8
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import FP8, Operand, WeightScales, plain
+from rollout_engine.kernels.quantised import BLOCKS, FP8, GROUPS, Operand, Quantisers, plain
 from rollout_engine.kernels.sum_tree import SumTree
+from rollout_engine.kernels.weight_scales import WeightScales
 
 GATE_RUN = 8
+
+
+def quantisers(target: Target, dtype: torch.dtype) -> Quantisers:
+    if dtype == FP8:
+        return Quantisers(*(partial(fp8.quantise, target, tiling=t) for t in (BLOCKS, GROUPS)))
+    return Quantisers(*(partial(int8.quantise, target, bounds_pairs=b) for b in (False, True)))
 
 
 @dataclass
@@ -40,8 +47,7 @@ class CudaMatrix:
         weight = target.allocate("weights", (experts * height, inputs), dtype)
         matrix = cls(weight, tree, outputs, gated)
         if spec.weight_format.quantised:
-            quantiser = partial(quantise, target)
-            scales = WeightScales([*parts] * experts, inputs, target.device, quantiser)
+            scales = WeightScales(spec, target.device, quantisers(target, dtype).weights, experts)
             matrix.scales, matrix.scale_rows = scales, scales.rows.new_zeros(len(weight))
             matrix._store(matrix.scale_rows, 0, scales.rows)
         return matrix
@@ -49,6 +55,12 @@ class CudaMatrix:
     @property
     def scale_pointers(self) -> tuple[Tensor | None, Tensor | None]:
         return self.scales.table if self.scales else None, self.scale_rows
+
+    def operand(self, target: Target, x: Operand) -> Operand:
+        """`x` as a product with this matrix takes it."""
+        if self.scales and isinstance(x, Tensor):
+            return quantisers(target, self.weight.dtype).activations(x)
+        return x
 
     def write_rows(self, first_row: int, rows: Operand) -> None:
         rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)

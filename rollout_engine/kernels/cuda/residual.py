@@ -9,7 +9,7 @@ from rollout_engine.kernels.cuda.fp8 import new_operand, pointers, store_quantis
 from rollout_engine.kernels.cuda.language import Pointer, Scalar, narrow, padded, widen
 from rollout_engine.kernels.cuda.partial_sums import as_partial_sums, load_sum
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import Operand
+from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.sum_tree import Sums
 
 

@@ -23,8 +23,8 @@ from rollout_engine.kernels.cuda.language import (
 from rollout_engine.kernels.cuda.partial_sums import as_partial_sums, load_sum
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import unquantised_dtype
 from rollout_engine.kernels.protocol import HeadNorm
+from rollout_engine.kernels.quantised import unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums
 
 _HEAD_BLOCK = 16

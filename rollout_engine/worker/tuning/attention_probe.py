@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, AttentionMetadata, pages_for
-from rollout_engine.kernels.fp8 import FP8, Operand, unquantised_dtype
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels
+from rollout_engine.kernels.quantised import FP8, Operand, unquantised_dtype
 from rollout_engine.kernels.reference import rotate, split_heads
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import Sums

@@ -10,7 +10,7 @@ import torch
 from rollout_engine.config import EngineConfig
 from rollout_engine.errors import CHECK_VARIABLE, ArgumentError
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import unquantised_dtype
+from rollout_engine.kernels.quantised import unquantised_dtype
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.worker.memory import cache_dtype
 from rollout_engine.worker.tuning import cache

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.fp8 import Operand
 from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.quantised import Operand
 from rollout_engine.worker.tuning.tolerances import Expected
 
 

@@ -7,9 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels import int8
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.fp8 import FP8, SIDE, Operand
 from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.quantised import FP8, INT8, QUANTISED, SIDE, Operand
+from rollout_engine.kernels.quantised import spread as spread_scales
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.models.spec import Experts
 from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes, batch_of
@@ -30,7 +32,7 @@ class MatrixShape:
     most_rows: int | None = None  # that it is ever given at once
 
     def goes_to_cublas(self, batch_invariant: bool) -> bool:
-        return not batch_invariant and self.dtype != FP8
+        return not batch_invariant and self.dtype not in QUANTISED
 
     def sums(self, batch_invariant: bool) -> SumsShape:
         if self.goes_to_cublas(batch_invariant):
@@ -140,17 +142,30 @@ class ExpertsProbe(Probe):
             share = (self._shares * (self._chosen == index)).sum(1, keepdim=True)
             inner = first.product(self._x).gated()
             assert inner.tolerance is not None
-            result, spread = second.multiply(inner.values)
+            operand, error = _as_multiplied(inner.values, inner.tolerance, self._dtype)
+            result, spread = second.multiply(operand)
             own = sum_error(second.inputs, self._dtype == FP8) * (spread + result.abs())
             own += storage_error(result, self.kernels.operand_dtype)
             # The errors of the inner values meet weights of random signs, so they add as squares.
             # Twice the root is over seven standard deviations.
-            _, inherited = second.multiply(
-                inner.tolerance + storage_error(inner.values, self._dtype)
-            )
+            _, inherited = second.multiply(error)
             values += share * result
             variances += (share * (own + 2 * inherited)).square()
         return Expected(values, variances.sqrt())
+
+
+def _as_multiplied(values: Tensor, tolerance: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """What weights of `dtype` meet of a kernel's results, and the tolerance of that."""
+    if dtype != INT8:
+        return values, tolerance + storage_error(values, dtype)
+    # The rotation spreads each error over its run, and a code may then be the next one.
+    rotated, error = (
+        int8.quantise_activations(values),
+        tolerance + storage_error(values, torch.bfloat16),
+    )
+    of_runs = error.square().unflatten(1, (-1, int8.RUN)).mean(2).sqrt()
+    step = spread_scales(rotated.scales, rotated.tiling, values.shape)
+    return rotated.dequantise(), of_runs.repeat_interleave(int8.RUN, 1) + step
 
 
 def _activations(probe: Probe, inputs: int) -> Tensor:

@@ -1,14 +1,21 @@
 """Random weights that are made again from their seed, so that a probe holds only the kernel's."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.fp8 import BLOCKS, FP8, GROUPS, SIDE, Operand, Quantised, quantise
 from rollout_engine.kernels.protocol import Matrix
+from rollout_engine.kernels.quantised import (
+    FP8,
+    QUANTISED,
+    SIDE,
+    Operand,
+    Quantised,
+)
+from rollout_engine.kernels.reference import QUANTISERS
 from rollout_engine.worker.tuning.tolerances import Expected, sum_error
 
 _ELEMENTS_AT_ONCE = 1 << 23
@@ -23,7 +30,7 @@ class RandomMatrix:
     seed: int = 1
 
     def write(self, matrix: Matrix) -> None:
-        held: list[Quantised] = []  # an FP8 matrix takes a whole part at a time
+        held: list[Quantised] = []  # a quantised matrix takes a whole part at a time
         edges = list(accumulate(self.parts, initial=0))
         for start, end, weight in self._runs():
             if isinstance(weight, Tensor):
@@ -31,16 +38,17 @@ class RandomMatrix:
                 continue
             held.append(weight)
             if end in edges:
-                codes = torch.cat([run.codes.view(torch.uint8) for run in held]).view(FP8)
+                codes = torch.cat([run.codes.view(torch.uint8) for run in held]).view(self.dtype)
                 scales = torch.cat([run.scales for run in held])
-                matrix.write_rows(end - len(codes), Quantised(codes, scales, BLOCKS))
+                matrix.write_rows(end - len(codes), replace(weight, codes=codes, scales=scales))
                 held.clear()
 
     def product(self, x: Tensor, bias: Tensor | None = None, more_error: float = 0) -> Expected:
         """x @ W.T + bias. As in the kernels, `x` is quantised if the weights are."""
-        in_fp8 = self.dtype == FP8
-        values, spread = self.multiply(quantise(x, GROUPS).dequantise() if in_fp8 else x)
-        error = sum_error(self.inputs, in_fp8) + more_error
+        if self.dtype in QUANTISED:
+            x = QUANTISERS[self.dtype].activations(x).dequantise()
+        values, spread = self.multiply(x)
+        error = sum_error(self.inputs, self.dtype == FP8) + more_error
         if bias is not None:
             values, spread = values + bias, spread + bias.abs()
         return Expected(values, error * (spread + values.abs()))
@@ -76,9 +84,9 @@ class RandomMatrix:
                 yield start, end, self._stored(weight, generator)
 
     def _stored(self, weight: Tensor, generator: torch.Generator) -> Operand:
-        if self.dtype != FP8:
+        if self.dtype not in QUANTISED:
             return weight.to(self.dtype)
-        blocks = quantise(weight, BLOCKS)
+        blocks = QUANTISERS[self.dtype].weights(weight)
         # The scales of random blocks are nearly equal, and would hide the use of a wrong one.
         factors = torch.empty_like(blocks.scales).uniform_(0.5, 1.5, generator=generator)
-        return Quantised(blocks.codes, blocks.scales * factors, BLOCKS)
+        return replace(blocks, scales=blocks.scales * factors)

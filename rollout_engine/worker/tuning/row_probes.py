@@ -1,4 +1,4 @@
-"""Probes of the small kernels: partial sums, the norm, the router and the FP8 quantiser."""
+"""Probes of the small kernels: partial sums, the norm, the router and the quantiser."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels import fp8
-from rollout_engine.kernels.cuda.fp8 import quantise
+from rollout_engine.kernels import reference
 from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.cuda.matrix import quantisers
 from rollout_engine.kernels.cuda.partial_sums import add_up
-from rollout_engine.kernels.fp8 import BLOCKS, GROUPS, Operand
 from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.reference import expert_weights, rms_norm
 from rollout_engine.kernels.sum_tree import Sums
 from rollout_engine.models.spec import Experts
@@ -95,21 +95,22 @@ class RouterProbe(Probe):
 
 
 class QuantiserProbe(Probe):
-    """FP8 has one definition, whose very bits the quantisers of weights and activations give."""
+    """Each format has one definition, whose very bits its quantiser gives."""
 
-    def __init__(self, kernels: CudaKernels, sizes: Sizes, inputs: int) -> None:
+    def __init__(self, kernels: CudaKernels, sizes: Sizes, inputs: int, dtype: torch.dtype) -> None:
         super().__init__(kernels, sizes)
-        self._quantiser = partial(quantise, kernels.target)
+        self._quantisers = quantisers(kernels.target, dtype)
+        self._definitions = reference.QUANTISERS[dtype]
         rows = sizes.distinct_rows
         self._x = (self.randn(rows, inputs) * self.randn(rows, inputs).mul(3).exp()).bfloat16()
 
     def batches(self) -> Iterator[Batch]:
         rows = next(self.selections())
-        yield Batch("blocks and groups", rows, self._run)
+        yield Batch("weights and activations", rows, self._run)
 
     def _run(self) -> Sequence[Operand]:
-        return [self._quantiser(self._x, tiling).dequantise() for tiling in (BLOCKS, GROUPS)]
+        return [quantise(self._x).dequantise() for quantise in self._quantisers]
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
-        defined = (fp8.quantise(self._x, tiling).dequantise() for tiling in (BLOCKS, GROUPS))
+        defined = (quantise(self._x).dequantise() for quantise in self._definitions)
         return [Expected(values[rows].double()) for values in defined]

@@ -9,8 +9,9 @@ import torch
 from rollout_engine.config import EngineConfig
 from rollout_engine.kernels.cuda.flashinfer_attention import FlashInferAttention
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import FP8, unquantised_dtype
+from rollout_engine.kernels.quantised import FP8, QUANTISED, unquantised_dtype
 from rollout_engine.kernels.sum_tree import SumTree
+from rollout_engine.layers.parameters import head_dtype
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
 from rollout_engine.worker.cuda_backend import cuda_kernels
@@ -50,8 +51,8 @@ def probes_for(
         sums["experts'"] = SumsShape(hidden, trees.experts.fanouts, torch.float32)
 
     probes: Probes = {}
-    if dtype == FP8:
-        probes["the FP8 quantiser"] = partial(QuantiserProbe, *on, hidden)
+    if dtype in QUANTISED:
+        probes["the quantiser"] = partial(QuantiserProbe, *on, hidden, dtype)
     probes["the embedding"] = partial(EmbeddingProbe, *on, spec.vocab_size, hidden)
     for name, shape in _distinct(sums).items():
         if shape.fanouts:
@@ -93,7 +94,9 @@ def _matrices(
     matrices = {
         "QKV": MatrixShape((q, kv, kv), trees.qkv, dtype, bias=spec.qkv_bias),
         "output": MatrixShape((hidden,), trees.output, dtype, bias=spec.output_bias),
-        "head's": MatrixShape((len(spec.head_rows),), unsplit, plain, most_rows=logit_rows),
+        "head's": MatrixShape(
+            (len(spec.head_rows),), unsplit, head_dtype(dtype), most_rows=logit_rows
+        ),
     }
     if spec.route_shape[0] < shape.layers:
         matrices["gate and up"] = MatrixShape((inner, inner), unsplit, dtype, True, spec.mlp_bias)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollout_engine.kernels.fp8 import FP8, SIDE, Operand, Quantised
+from rollout_engine.kernels.quantised import FP8, SIDE, Operand, Quantised
 
 FP32_UNIT = 2.0**-23  # the last bit of an fp32 sum, relative to the sum
 FP8_SUM_UNIT = 2.0**-13  # the same in the FP8 tensor cores of Ada and Hopper

@@ -18,7 +18,7 @@ from tqdm import tqdm
 from rollout_engine.config import EngineConfig
 from rollout_engine.errors import KernelError
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.fp8 import Operand
+from rollout_engine.kernels.quantised import Operand
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.worker.tuning.compilation import compile_in_parallel
 from rollout_engine.worker.tuning.probe import Batch, Probe
