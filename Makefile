@@ -8,7 +8,7 @@ FLASHINFER := 0.7.8
 NEWEST_TRL := 1.20.0
 ON_RAY := tests/on_ray/isolated.sh
 
-.PHONY: demo grpo test lint bench test-full test-avx512-emulated test-installs
+.PHONY: demo grpo test lint bench test-full test-avx512-emulated test-arm test-installs
 .PHONY: test-slow test-cuda test-gpu test-oldest-triton test-flashinfer
 .PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool test-under-trl smollm2
 
@@ -54,7 +54,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
 test-full: test test-slow test-cuda test-pool test-trainers test-avx512-emulated test-oldest test-newest \
-	test-installs test-oldest-triton test-flashinfer
+	test-installs test-oldest-triton test-flashinfer test-arm
 
 test-pool: .venv/.dev smollm2
 	$(ON_RAY) $(BIN)/pytest -q tests/on_ray
@@ -88,8 +88,22 @@ test-avx512-emulated: .venv/.dev
 	cd build/emulated/lib && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(CURDIR)/$(BIN)/python -m pytest -o pythonpath= --capture=sys \
-		$(addprefix $(CURDIR)/tests/test_,kernels.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py hogwild.py experts.py) \
-		-k "not rare and not counts_fit and not (test_the_one_rule and not avx512)"
+		$(addprefix $(CURDIR)/tests/test_,kernels.py sum_trees.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py int8.py hogwild.py experts.py) \
+		-k "not rare and not smollm2 and not counts_fit and not (test_the_one_rule and not avx512)"
+
+# The Arm build and its tests, under qemu. It needs qemu-aarch64, aarch64-linux-gnu-g++ and mmdebstrap.
+test-arm: build/arm/.pins
+	tests/on_arm.sh $(CURDIR)/build/arm
+
+FOR_ARM = $(BIN)/pip install -q --target $(@D)/packages --python-version 3.11 --only-binary :all: \
+	--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64
+build/arm/.pins: third_party/requirements-arm.txt | .venv/.dev
+	rm -rf $(@D)
+	mmdebstrap --quiet --variant=extract --architectures=arm64 \
+		--include=python3,libpython3-dev,libgomp1,libstdc++6 bookworm $(@D)
+	$(FOR_ARM) -r $<
+	$(FOR_ARM) --no-deps -r $(<:.txt=-no-deps.txt)
+	touch $@
 
 # One wheel beside the oldest and the newest torch and transformers: the tests that depend on them.
 OF_VERSIONS := models checkpoints updates wrappers training conversion exact fp8 experts \

@@ -106,7 +106,7 @@ void bind_program(py::module_& module) {
   def_keeping<2, 4>(program, "quantise_operand", &Program::quantise_operand);
   def_keeping<2, 3, 4>(program, "linear", &Program::linear);
   def_keeping<2, 4, 5>(program, "route", &Program::route);
-  def_keeping<2, 3, 4, 5, 6, 8, 9>(program, "mix", &Program::mix);
+  def_keeping<2, 3, 4, 5, 6, 9, 10>(program, "mix", &Program::mix);
   def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
   def_keeping<2, 3, 6, 7, 9>(program, "attention", &Program::attention);
 }
@@ -167,10 +167,13 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<const std::string&, int>())
       .def("keep_threads", keep_threads);
 
+  py::class_<SumTree>(module, "SumTree").def(py::init<std::vector<int>, std::vector<int>>());
+
   py::class_<Matrix>(module, "Matrix")
-      .def(py::init<Device&, int, int, ElementType, bool>(), py::keep_alive<1, 2>())
+      .def(py::init<Device&, int, SumTree, ElementType, bool>(), py::keep_alive<1, 2>())
       .def_property_readonly("storage_bytes", &Matrix::storage_bytes)
       .def_property_readonly("operand_size", &Matrix::operand_size)
+      .def_property_readonly("result_size", &Matrix::result_size)
       .def("bind", &Matrix::bind, py::keep_alive<1, 2>())
       .def("bind_scales", &Matrix::bind_scales, py::keep_alive<1, 2>())
       .def("write_rows", &Matrix::write_rows, WithoutGil())

@@ -22,11 +22,15 @@ class Device:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
     def keep_threads(self, calls: Callable[[], _Result], /) -> _Result: ...
 
+class SumTree:
+    def __init__(self, edges: Sequence[int], fanouts: Sequence[int], /) -> None: ...
+
 class Matrix:
+    result_size: int
     storage_bytes: int
     operand_size: int
     def __init__(
-        self, device: Device, outputs: int, inputs: int, type: ElementType, gated: bool, /
+        self, device: Device, outputs: int, tree: SumTree, type: ElementType, gated: bool, /
     ) -> None: ...
     def bind(self, storage: _Array, /) -> None: ...
     def bind_scales(self, scales: _Array, scale_rows: _Array, /) -> None: ...
@@ -68,6 +72,7 @@ class Program:
         gate_up: tuple[Matrix, ...],
         down: tuple[Matrix, ...],
         first_expert: int,
+        tree: SumTree,
         workspace: _Array,
         y: _Array,
         /,

@@ -11,7 +11,10 @@ best = _native.instruction_sets()[0]
 assert best == sys.argv[2], best
 device, kind = _native.Device(best, 2), _native.ElementType.float32
 weight, x = (np.random.default_rng(0).random((rows, 50), np.float32) for rows in (70, 9))
-matrix, program = _native.Matrix(device, 70, 50, kind, False), _native.Program(device)
+matrix, program = (
+    _native.Matrix(device, 70, _native.SumTree([0, 50], []), kind, False),
+    _native.Program(device),
+)
 matrix.bind(np.zeros(matrix.storage_bytes, np.uint8))
 matrix.write_rows(0, weight.view(np.uint8), kind)
 program.linear(x, matrix, y := np.zeros((9, 70), np.float32))

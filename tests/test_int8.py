@@ -108,15 +108,16 @@ def test_log_probabilities_follow_an_independent_oracle(backend, kind):
     assert errors(oracle).median() < 2e-4 < 5e-3 < errors(model).median()
 
 
-def test_smollm2_errs_by_less_than_half_as_much_as_in_fp8():
+def test_smollm2_errs_far_less_than_in_fp8():
+    """The ratio is about 0.45, and moves by a tenth of that with the instruction set."""
     with RolloutEngine.from_pretrained(SMOLLM2) as engine:
-        [rollout] = engine.generate_group("Once upon", max_new_tokens=96, ignore_eos=True, seed=0)
-    errors = {}
+        group = engine.generate_group("Once upon", n=8, max_new_tokens=64, ignore_eos=True, seed=0)
+    errors, expected = {}, torch.tensor([rollout.logprobs for rollout in group])
     for dtype in ("int8", "fp8"):
         with RolloutEngine.from_pretrained(SMOLLM2, dtype=dtype) as engine:
-            scores = torch.tensor(engine.score("Once upon", rollout.token_ids))
-        errors[dtype] = (scores - torch.tensor(rollout.logprobs)).abs().mean()
-    assert 0 < errors["int8"] < errors["fp8"] / 2
+            scores = [engine.score("Once upon", rollout.token_ids) for rollout in group]
+        errors[dtype] = (torch.tensor(scores) - expected).abs().mean()
+    assert 0 < errors["int8"] < 0.6 * errors["fp8"]
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])
@@ -162,16 +163,6 @@ def test_exact_mode_has_the_bits_and_nearly_transformers_gradient(kind):
     theirs = theirs.gather(2, batch.completion_ids[..., None])
     gradients = (torch.autograd.grad(x.sum(), list(model.parameters())) for x in (logprobs, theirs))
     assert cosine(*gradients) > 0.99
-
-
-@pytest.mark.slow
-def test_two_ranks_agree_with_one():
-    model = whole_runs(head_dim=128, num_attention_heads=2, tie_word_embeddings=True)
-    scores = []
-    for ranks in (1, 2):
-        with RolloutEngine.from_model(model, dtype="int8", tensor_parallel_size=ranks) as engine:
-            scores.append(torch.tensor(engine.score(random_ids(2), random_ids(20, seed=1))))
-    assert (scores[0] - scores[1]).abs().median() < 2e-4
 
 
 def test_an_fp8_checkpoint_is_widened_and_quantised_again(tmp_path):

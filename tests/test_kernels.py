@@ -14,6 +14,7 @@ from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.layers.rotary import Rope
+from rollout_engine.selftest import attention_checks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -126,6 +127,23 @@ def test_attention_however_it_is_cut(cpu, heads, kv_heads, head_dim, window):
         part = attend_range(cache, qkv, pages, start, end, cut=start // 21, **options)
         assert torch.equal(part, whole[start:end])
         start = end
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_attention_has_the_same_bits_whoever_takes_its_splits(instruction_set, window):
+    """One thread takes whole tiles. Many take a split each when a step has few rows."""
+    shape, length, pages = CacheShape(1, 6, 2, 20), 1100, range(128)
+    qkv = attention_checks.random_qkv(length, shape) * 3  # so that the splits' peaks differ
+    whole = attention_checks.sequence_layout(pages, 0, length)
+    expected = attention_checks.OneLayer(CpuKernels(1), shape, window).attend(qkv, whole)
+    exact = attention_checks.OneLayer(ReferenceKernels(), shape, window).attend(qkv, whole)
+    torch.testing.assert_close(expected, exact, atol=2e-4, rtol=0)
+    for threads in (3, 10, 64):
+        layer = attention_checks.OneLayer(CpuKernels(threads), shape, window)
+        assert layer.attend(qkv, whole).equal(expected)
+        for start, end, cut in ((1099, 1100, 0), (1024, 1025, 64), (500, 530, 17), (255, 257, 3)):
+            layout = attention_checks.sequence_layout(pages, start, end, cut)
+            assert layer.attend(qkv[start:end], layout).equal(expected[start:end])
 
 
 def test_shifted_segments_equal_keys_laid_end_to_end(cpu):

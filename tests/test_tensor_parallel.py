@@ -6,18 +6,12 @@ import threading
 
 import psutil
 import pytest
-import torch
 from tiny import TOLERANCE, largest_error, make_model, random_ids, without_versions
 
 from rollout_engine import ArgumentError, EngineStateError, RolloutEngine
 
 PROMPTS = [random_ids(length, length) for length in (3, 37, 20)]
 SAMPLING = {"n": 3, "max_new_tokens": 24, "seed": 5, "ignore_eos": True}
-
-
-def scores(engine, groups):
-    pairs = [(group.prompt_ids, rollout.token_ids) for group in groups for rollout in group]
-    return torch.tensor(engine.score_batch(*zip(*pairs, strict=True)))
 
 
 def followers():
@@ -46,7 +40,7 @@ def test_two_ranks_match_one_and_transformers(biased, two_ranks):
     groups = two_ranks.generate_groups(PROMPTS, **SAMPLING)
     assert max(largest_error(biased, group) for group in groups) < TOLERANCE
     with RolloutEngine.from_model(biased) as one:
-        assert (scores(one, groups) - scores(two_ranks, groups)).abs().max() < TOLERANCE
+        assert one.generate_groups(PROMPTS, **SAMPLING) == groups
 
 
 def test_the_one_rule_holds_among_the_ranks(two_ranks):
@@ -90,7 +84,7 @@ def test_more_ranks_than_key_value_heads_and_a_rank_that_dies():
     others = followers()
     with RolloutEngine.from_model(model, tensor_parallel_size=3) as engine:
         groups = engine.generate_groups(PROMPTS, **SAMPLING)
-        assert largest_error(model, groups[1]) < TOLERANCE
+        assert groups == RolloutEngine.from_model(model).generate_groups(PROMPTS, **SAMPLING)
         assert engine.generate_group(PROMPTS[2], **SAMPLING | {"n": 1})[0] == groups[2][0]
         next(child for child in followers() if child not in others).kill()
         for _ in range(2):
@@ -99,16 +93,15 @@ def test_more_ranks_than_key_value_heads_and_a_rank_that_dies():
     assert followers() == others
 
 
-def test_fp8_shards_have_the_whole_models_codes():
-    sizes = {"hidden_size": 128, "intermediate_size": 300, "head_dim": 128, "num_hidden_layers": 1}
-    model = make_model("qwen3", num_attention_heads=2, **sizes)
+@pytest.mark.parametrize("dtype", ["fp8", "int8"])
+def test_quantised_shards_have_the_whole_models_bits(dtype):
+    sizes = {"hidden_size": 128, "intermediate_size": 416, "head_dim": 128, "num_hidden_layers": 1}
+    model = make_model("qwen3", num_attention_heads=2, tie_word_embeddings=True, **sizes)
     with (
-        RolloutEngine.from_model(model, dtype="fp8", tensor_parallel_size=2) as two,
-        RolloutEngine.from_model(model, dtype="fp8") as one,
+        RolloutEngine.from_model(model, dtype=dtype, tensor_parallel_size=2) as two,
+        RolloutEngine.from_model(model, dtype=dtype) as one,
     ):
-        groups = two.generate_groups(PROMPTS, **SAMPLING)
-        # Now and then a sum in another order rounds to the next code.
-        assert (scores(one, groups) - scores(two, groups)).abs().median() < 1e-5
+        assert two.generate_groups(PROMPTS, **SAMPLING) == one.generate_groups(PROMPTS, **SAMPLING)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -117,6 +110,9 @@ def test_ranks_hold_whole_experts(backend):
     with RolloutEngine.from_model(model, backend=backend, tensor_parallel_size=2) as engine:
         group = engine.generate_group(PROMPTS[2], n=2, max_new_tokens=5, seed=0)
     assert largest_error(model, group) < TOLERANCE
+    if backend == "cpu":
+        one = RolloutEngine.from_model(model)
+        assert one.generate_group(PROMPTS[2], n=2, max_new_tokens=5, seed=0) == group
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@
 
 namespace rollout {
 
-constexpr int kPageSize = 16;  // tokens in a page of the KV cache
+constexpr int kPageSize = 16;    // tokens in a page of the KV cache
+constexpr int kSplitKeys = 256;  // positions whose softmax attention takes in one piece
 constexpr int kMaxHeadDim = 1024;
 constexpr int kCacheLine = 64;
 constexpr int kScaleBlock = 128;  // values in a row that share a scale
@@ -35,6 +36,20 @@ static constexpr int64_t operand_size(ElementType type, int64_t inputs) {
   return type == ElementType::kFp8 ? inputs + blocks : inputs;
 }
 
+// A run of terms that is summed from zero. Its sum goes on a stack, whose top is then added to the
+// sum below it `additions` times.
+struct Leaf {
+  int begin, end, additions;
+};
+
+constexpr int kMostPendingSums = 12;  // on that stack
+
+// The leaves of a sum, after which the stack holds only the result.
+struct Node {
+  const Leaf* leaves;
+  int count;
+};
+
 // Weights as [panel][input][2 * lanes]: a panel holds two vectors of outputs for every input.
 // In a gated matrix the first vector is the gate's and the second the up projection's.
 // bfloat16 interleaves the two, so that one shift and one mask widen them. Fp8Row and Int8Row
@@ -49,6 +64,8 @@ struct Panels {
   bool gated;
   const float* scales;          // FP8's, as [block of rows][block of inputs]
   const int32_t* first_scales;  // [panel][2 * lanes]: where each output's start; they never fall
+  Node node;                    // the inputs that a product sums. The first leaf gets the bias
+  int64_t result_stride;        // the floats from one row's results to the next row's
 };
 
 // Whole rows of a matrix and of its FP8 codes, whose scales are one row.
@@ -106,6 +123,11 @@ struct RowTile {
   int rows;
 };
 
+// The splits [begin, end). A page belongs to the split that holds its first position.
+struct SplitRange {
+  int begin, end;
+};
+
 struct ProductKernels {
   // float32 and bfloat16 convert to each other and to int8. The other types go only to themselves.
   void (*pack)(const Panels& weights, const LaneRun& run);
@@ -133,8 +155,13 @@ struct KernelTable {
                    int slot);
   void (*move_kv)(const AttentionLayer& layer, int kv_head, int source, int target, int distance);
   size_t (*attend_scratch_bytes)(const AttentionLayer& layer, const RowTile& tile);
-  void (*attend)(const AttentionLayer& layer, const RowTile& tile, int kv_head,
-                 const int32_t* positions, const float* qkv, float* y, char* scratch);
+  // The floats of a partial result, which is a tile's attention over some of the splits.
+  int64_t (*partial_size)(const AttentionLayer& layer, const RowTile& tile);
+  void (*attend)(const AttentionLayer& layer, const RowTile& tile, int kv_head, SplitRange splits,
+                 const int32_t* positions, const float* qkv, float* partial, char* scratch);
+  // Folds consecutive partial results in order, and normalises them into the tile's rows of `y`.
+  void (*fold_partials)(const AttentionLayer& layer, const RowTile& tile, int kv_head,
+                        float* partials, int count, float* y);
 
   // Below, z = (logits - peak) * scale.
   float (*peak)(const float* logits, int size);

@@ -6,6 +6,21 @@
 #include "cpu/check.h"
 
 namespace rollout {
+namespace {
+
+// Counts from position 0 to the last key that any of the tile's rows could see.
+int splits_of(const RowTile& tile, Span<int32_t> positions) {
+  int64_t end = 1;
+  for (const TileSegment* s = tile.segments; s < tile.segments + tile.segment_count; ++s) {
+    for (int row = 0; row < s->rows; ++row) {
+      const int64_t position = positions[s->first_row + row] - (s->shifts ? s->shifts[row] : 0);
+      end = std::max(end, std::min<int64_t>(position + 1, s->first_position + s->length));
+    }
+  }
+  return ceil_div(end, kSplitKeys);
+}
+
+}  // namespace
 
 KvCache::KvCache(Device& device, Grid<uint8_t> storage, ElementType type, Grid<float> rotary,
                  int heads, int kv_heads)
@@ -50,13 +65,17 @@ void KvCache::plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> p
   shifts_.assign(shifts.begin(), shifts.end());
   for (const Segment& segment : segments) check_segment(segment, positions, pages);
 
-  cut_tiles(positions.size, segments);
-  assign_segments(segments, pages);
+  choose_tasks(positions, pages, segments);
   const AttentionLayer shape = layer(0);
-  scratch_bytes_ = 0;
+  size_t partial_bytes = 0;
+  partial_offset_ = 0;
   for (const RowTile& tile : tiles_) {
-    scratch_bytes_ = std::max(scratch_bytes_, device_.kernels().attend_scratch_bytes(shape, tile));
+    partial_offset_ =
+        std::max(partial_offset_, device_.kernels().attend_scratch_bytes(shape, tile));
+    partial_bytes = std::max<size_t>(partial_bytes,
+                                     device_.kernels().partial_size(shape, tile) * sizeof(float));
   }
+  scratch_bytes_ = partial_offset_ + partial_bytes;
   positions_.assign(positions.begin(), positions.end());
 }
 
@@ -84,28 +103,58 @@ void KvCache::check_segment(const Segment& segment, Span<int32_t> positions,
   }
 }
 
-// Rows that share a segment form a cluster, and a cluster is cut into even tiles.
-void KvCache::cut_tiles(int rows, Span<Segment> segments) {
+// Tiles are as tall as they can be, since their rows share the reading of pages. If that leaves
+// threads idle, the tiles' splits are spread over them, and only then do the tiles get shorter.
+void KvCache::choose_tasks(Span<int32_t> positions, Span<int32_t> pages, Span<Segment> segments) {
   constexpr int kTileQueries = 48;  // enough to hide the read of a page behind its arithmetic
-  std::vector<int> reach(rows);     // the end of the longest segment that starts at each row
+  for (int height = std::max(1, kTileQueries * kv_heads_ / heads_);; height = (height + 1) / 2) {
+    cut_tiles(positions.size, segments, height);
+    assign_segments(segments, pages);
+    split_counts_.clear();
+    for (const RowTile& tile : tiles_) split_counts_.push_back(splits_of(tile, positions));
+    pieces_.clear();
+    if (fills_threads(tiles_.size())) return;
+    if ((spread_splits() && fills_threads(pieces_.size())) || height == 1) return;
+  }
+}
+
+bool KvCache::fills_threads(int64_t pieces) const {
+  const int64_t tasks = pieces * kv_heads_;
+  return 8 * tasks >= 7 * round_up(tasks, device_.threads());
+}
+
+// Fails if there is nothing to spread, or if the partial results would take too much memory.
+bool KvCache::spread_splits() {
+  constexpr int64_t kMostFloats = 16 << 20;
+  first_pieces_.clear();
+  int64_t floats = 0;
+  for (int tile = 0; tile < int(tiles_.size()); ++tile) {
+    first_pieces_.push_back(pieces_.size());
+    const int64_t size = device_.kernels().partial_size(layer(0), tiles_[tile]);
+    for (int split = 0; split < split_counts_[tile]; ++split, floats += size) {
+      pieces_.push_back({tile, split, floats});
+    }
+  }
+  if (pieces_.size() == tiles_.size() || floats * kv_heads_ > kMostFloats) pieces_.clear();
+  if (!pieces_.empty()) partials_.resize(floats * kv_heads_);
+  return !pieces_.empty();
+}
+
+// Rows that share a segment form a cluster, and a cluster is cut into even tiles.
+void KvCache::cut_tiles(int rows, Span<Segment> segments, int height) {
+  std::vector<int> reach(rows);  // the end of the longest segment that starts at each row
   for (const Segment& s : segments) {
     reach[s.first_row] = std::max(reach[s.first_row], s.first_row + s.rows);
   }
-  const int threads = device_.threads();
-  for (int height = std::max(1, kTileQueries * kv_heads_ / heads_);; height = (height + 1) / 2) {
-    tiles_.clear();
-    for (int begin = 0, end; begin < rows; begin = end) {
-      end = begin + 1;
-      for (int row = begin; row < end; ++row) end = std::max(end, reach[row]);
-      const int64_t size = end - begin, count = ceil_div(size, height);
-      for (int64_t i = 0; i < count; ++i) {
-        const Part part = even_part(size, count, i);
-        tiles_.push_back({nullptr, 0, int(begin + part.first), int(part.count)});
-      }
+  tiles_.clear();
+  for (int begin = 0, end; begin < rows; begin = end) {
+    end = begin + 1;
+    for (int row = begin; row < end; ++row) end = std::max(end, reach[row]);
+    const int64_t size = end - begin, count = ceil_div(size, height);
+    for (int64_t i = 0; i < count; ++i) {
+      const Part part = even_part(size, count, i);
+      tiles_.push_back({nullptr, 0, int(begin + part.first), int(part.count)});
     }
-    // Share less only when a few large tasks would leave threads idle.
-    const int64_t tasks = tiles_.size() * kv_heads_;
-    if (height == 1 || 8 * tasks >= 7 * round_up(tasks, threads)) return;
   }
 }
 
@@ -153,7 +202,7 @@ void KvCache::assign_segments(Span<Segment> segments, Span<int32_t> pages) {
   });
 }
 
-void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, float* y) const {
+void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, float* y) {
   const KernelTable& kernels = device_.kernels();
   // Tasks go head by head, so a thread reads the keys that it wrote and has just read.
   const int64_t tiles = tiles_.size();
@@ -163,9 +212,27 @@ void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, f
       kernels.store_kv(layer, qkv.row(row), task / tiles, positions_[row], slots_[row]);
     }
   });
-  team.for_each_with_scratch(tiles * kv_heads_, [&](int64_t task, char* scratch) {
-    kernels.attend(layer, tiles_[task % tiles], task / tiles, positions_.data(), qkv.data, y,
+  if (pieces_.empty()) {
+    return team.for_each_with_scratch(tiles * kv_heads_, [&](int64_t task, char* scratch) {
+      const int tile = task % tiles, head = task / tiles;
+      float* partial = reinterpret_cast<float*>(scratch + partial_offset_);
+      kernels.attend(layer, tiles_[tile], head, {0, split_counts_[tile]}, positions_.data(),
+                     qkv.data, partial, scratch);
+      kernels.fold_partials(layer, tiles_[tile], head, partial, 1, y);
+    });
+  }
+  const int64_t pieces = pieces_.size(), head_floats = partials_.size() / kv_heads_;
+  team.for_each_with_scratch(pieces * kv_heads_, [&](int64_t task, char* scratch) {
+    const Piece& piece = pieces_[task % pieces];
+    const int head = task / pieces;
+    kernels.attend(layer, tiles_[piece.tile], head, {piece.split, piece.split + 1},
+                   positions_.data(), qkv.data, &partials_[head * head_floats + piece.partial],
                    scratch);
+  });
+  team.for_each(tiles * kv_heads_, [&](int64_t task) {
+    const int tile = task % tiles, head = task / tiles;
+    float* first = &partials_[head * head_floats + pieces_[first_pieces_[tile]].partial];
+    kernels.fold_partials(layer, tiles_[tile], head, first, split_counts_[tile], y);
   });
 }
 

@@ -34,12 +34,15 @@ class KvCache {
   size_t scratch_bytes() const { return scratch_bytes_; }
 
   // Stores the rows' keys and values, then attends.
-  void attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, float* y) const;
+  void attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, float* y);
 
  private:
   void check_segment(const Segment& segment, Span<int32_t> positions, Span<int32_t> pages) const;
-  void cut_tiles(int rows, Span<Segment> segments);
+  void cut_tiles(int rows, Span<Segment> segments, int height);
   void assign_segments(Span<Segment> segments, Span<int32_t> pages);
+  void choose_tasks(Span<int32_t> positions, Span<int32_t> pages, Span<Segment> segments);
+  bool spread_splits();
+  bool fills_threads(int64_t pieces) const;
 
   Device& device_;
   Grid<uint8_t> storage_;
@@ -51,7 +54,17 @@ class KvCache {
   std::vector<int32_t> positions_, slots_, pages_, shifts_;
   std::vector<RowTile> tiles_;
   std::vector<TileSegment> tile_segments_;
-  size_t scratch_bytes_ = 0;
+  size_t scratch_bytes_ = 0, partial_offset_ = 0;
+
+  // When there are too few tiles for the threads, each of their splits is a task of its own.
+  struct Piece {
+    int tile, split;
+    int64_t partial;  // where its result starts among those of one KV head
+  };
+  std::vector<int> split_counts_;     // of each tile
+  std::vector<Piece> pieces_;         // by tile, and empty if tiles are taken whole
+  std::vector<size_t> first_pieces_;  // of each tile
+  std::vector<float> partials_;       // [KV head][the results of its pieces]
 };
 
 }  // namespace rollout

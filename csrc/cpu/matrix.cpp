@@ -6,13 +6,29 @@
 
 namespace rollout {
 
-Matrix::Matrix(Device& device, int outputs, int inputs, ElementType type, bool gated)
+Matrix::Matrix(Device& device, int outputs, SumTree tree, ElementType type, bool gated)
     : device_(device),
       kernels_(type == ElementType::kInt8 ? device.kernels().integers : device.kernels().floats),
+      tree_(std::move(tree)),
       lanes_(device.kernels().lanes) {
+  const int inputs = tree_.terms();
   require(outputs > 0 && inputs > 0, "a matrix needs rows and columns");
+  require(!gated || nodes() == 1, "a gate needs whole sums");
+  for (const Leaf& leaf : tree_.leaves()) {
+    require(!is_quantised(type) || leaf.begin % kScaleBlock == 0, "a leaf starts inside a block");
+  }
   panel_count_ = ceil_div(outputs, gated ? lanes_ : 2 * lanes_);
-  panels_ = {nullptr, nullptr, 0, inputs, outputs, type, gated, nullptr, nullptr};
+  panels_ = {nullptr,
+             nullptr,
+             0,
+             inputs,
+             outputs,
+             type,
+             gated,
+             nullptr,
+             nullptr,
+             tree_.node(0),
+             int64_t(outputs) * nodes()};
   const int step = type == ElementType::kFp8 ? 2 : 1;  // some kernels take two inputs at a time
   int64_t column_bytes = round_up(inputs, step) * bytes_of(type);
   if (type == ElementType::kInt8) {
@@ -20,6 +36,13 @@ Matrix::Matrix(Device& device, int outputs, int inputs, ElementType type, bool g
     column_bytes += ceil_div(inputs, kScaleBlock) * sizeof(float);
   }
   panels_.panel_bytes = column_bytes * 2 * lanes_;
+}
+
+Panels Matrix::panels_of_node(int node) const {
+  Panels panels = panels_;
+  panels.node = tree_.node(node);
+  if (node) panels.bias = nullptr;
+  return panels;
 }
 
 void Matrix::bind(Span<uint8_t> storage) {

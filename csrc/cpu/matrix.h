@@ -5,13 +5,15 @@
 
 #include "cpu/buffer.h"
 #include "cpu/device.h"
+#include "cpu/sum_tree.h"
 
 namespace rollout {
 
 class Matrix {
  public:
-  // A gated matrix has 2 * outputs rows: the gate's, then the up projection's.
-  Matrix(Device& device, int outputs, int inputs, ElementType type, bool gated);
+  // A gated matrix has 2 * outputs rows: the gate's, then the up projection's. `tree` is over the
+  // inputs.
+  Matrix(Device& device, int outputs, SumTree tree, ElementType type, bool gated);
 
   int64_t storage_bytes() const { return panel_count_ * panels_.panel_bytes; }
   bool quantised() const { return is_quantised(panels_.type); }
@@ -30,6 +32,10 @@ class Matrix {
   const Device& device() const { return device_; }
   const ProductKernels& kernels() const { return kernels_; }
   const Panels& panels() const { return panels_; }
+  // A row's results are those of each of the tree's nodes, side by side.
+  int nodes() const { return tree_.nodes(); }
+  int64_t result_size() const { return panels_.result_stride; }
+  Panels panels_of_node(int node) const;
   int panel_count() const { return panel_count_; }
 
  private:
@@ -41,6 +47,7 @@ class Matrix {
 
   Device& device_;
   const ProductKernels& kernels_;
+  const SumTree tree_;
   const int lanes_;
   int panel_count_;
   Panels panels_{};

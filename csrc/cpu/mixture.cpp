@@ -55,11 +55,12 @@ void Mixture::Products::run(Team& team) const {
   });
 }
 
-Mixture::Mixture(Experts gate_up, Experts down, int32_t first_expert, Grid<int32_t> chosen,
-                 Grid<float> weights, float* workspace)
+Mixture::Mixture(Experts gate_up, Experts down, int32_t first_expert, SumTree tree,
+                 Grid<int32_t> chosen, Grid<float> weights, float* workspace)
     : gate_up_(gate_up),
       down_(down),
       first_expert_(first_expert),
+      tree_(std::move(tree)),
       chosen_(chosen),
       weights_(weights),
       workspace_(workspace),
@@ -103,15 +104,34 @@ void Mixture::run(Team& team, Grid<float> x, int64_t rows, Grid<float> y) {
     });
   }
   down_.run(team);
-  team.for_each(rows, [&](int64_t row) {
-    float* const total = y.row(row);
-    std::fill_n(total, y.columns, 0.f);
-    for (int64_t pair = row * count; pair < (row + 1) * count; ++pair) {
-      if (places_[pair] >= starts_.back()) continue;
-      const float weight = weights_.data[pair], *result = sorted + places_[pair] * y.columns;
-      for (int64_t i = 0; i < y.columns; ++i) total[i] += weight * result[i];
+  team.for_each_with_scratch(rows, [&](int64_t row, char* scratch) {
+    float* const stack = reinterpret_cast<float*>(scratch);
+    const int64_t size = down.result_size();
+    for (int node = 0; node < tree_.nodes(); ++node) {
+      add_results(row, tree_.node(node), sorted, stack);
+      std::copy_n(stack, size, y.row(row) + node * size);
     }
   });
+}
+
+size_t Mixture::scratch_bytes() const {
+  return kMostPendingSums * down_.first().result_size() * sizeof(float);
+}
+
+// Leaves the node's sum at the start of `stack`.
+void Mixture::add_results(int64_t row, Node node, const float* results, float* stack) const {
+  const int64_t count = chosen_.columns, size = down_.first().result_size();
+  for (const Leaf* leaf = node.leaves; leaf < node.leaves + node.count; ++leaf, stack += size) {
+    std::fill_n(stack, size, 0.f);
+    for (int64_t pair = row * count; pair < (row + 1) * count; ++pair) {
+      if (places_[pair] < starts_[leaf->begin] || places_[pair] >= starts_[leaf->end]) continue;
+      const float weight = weights_.data[pair], *result = results + places_[pair] * size;
+      for (int64_t i = 0; i < size; ++i) stack[i] += weight * result[i];
+    }
+    for (int n = leaf->additions; n > 0; --n, stack -= size) {
+      for (int64_t i = 0; i < size; ++i) stack[i - size] += stack[i];
+    }
+  }
 }
 
 }  // namespace rollout

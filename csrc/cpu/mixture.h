@@ -1,7 +1,7 @@
 // A mixture of experts. A pair is a row and one of its experts.
 //
 // Pairs are sorted by expert, so each expert's weights are read once. A row's results are then
-// added in the order of its choices, which no other row can change.
+// added in a tree over the experts' numbers, and within a leaf in the order of the row's choices.
 #pragma once
 
 #include <vector>
@@ -19,13 +19,15 @@ class Mixture {
   using Experts = std::vector<const Matrix*>;
 
   // The matrices are those of the experts from `first_expert` on. Other experts add nothing.
-  Mixture(Experts gate_up, Experts down, int32_t first_expert, Grid<int32_t> chosen,
+  Mixture(Experts gate_up, Experts down, int32_t first_expert, SumTree tree, Grid<int32_t> chosen,
           Grid<float> weights, float* workspace);
 
   // The floats of workspace that a pair needs.
   static int64_t pair_size(const Matrix& gate_up, const Matrix& down);
 
-  // `x` has rows of the experts' operand_size().
+  size_t scratch_bytes() const;
+
+  // `x` has rows of the experts' operand_size(). `y` gets the tree's nodes side by side.
   void run(Team& team, Grid<float> x, int64_t rows, Grid<float> y);
 
  private:
@@ -44,9 +46,11 @@ class Mixture {
   };
 
   void sort(int64_t pairs);
+  void add_results(int64_t row, Node node, const float* results, float* stack) const;
 
   Products gate_up_, down_;
   int32_t first_expert_;
+  SumTree tree_;
   Grid<int32_t> chosen_;
   Grid<float> weights_;
   float* workspace_;

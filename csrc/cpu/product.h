@@ -9,7 +9,7 @@ namespace rollout {
 
 class Product {
  public:
-  // `x` has rows of the matrix's operand_size(), and `y` of its outputs.
+  // `x` has rows of the matrix's operand_size(), and `y` of its result_size().
   Product(const Matrix& matrix, const float* x, int64_t rows, float* y)
       : matrix_(&matrix), x_(x), y_(y), rows_(rows) {
     // Rows go in blocks whose inputs stay in L2 while the panels stream past.
@@ -23,11 +23,13 @@ class Product {
   int64_t tasks() const { return blocks_ * runs_; }
 
   void run(int64_t task) const {
-    const Panels& panels = matrix_->panels();
     const auto [row, height] = even_part(rows_, blocks_, task / runs_);
     const auto [panel, count] = even_part(matrix_->panel_count(), runs_, task % runs_);
-    matrix_->kernels().matmul(panels, panel, count, x_ + row * matrix_->operand_size(), height,
-                              y_ + row * panels.outputs);
+    for (int node = 0; node < matrix_->nodes(); ++node) {
+      const Panels panels = matrix_->panels_of_node(node);
+      matrix_->kernels().matmul(panels, panel, count, x_ + row * matrix_->operand_size(), height,
+                                y_ + row * matrix_->result_size() + node * panels.outputs);
+    }
   }
 
  private:

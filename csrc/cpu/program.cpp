@@ -62,7 +62,7 @@ void Program::quantise_operand(Grid<float> x, const Matrix& matrix, Grid<float> 
 void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {
   use(matrix);
   use(x, matrix.operand_size());
-  use(y, matrix.panels().outputs);
+  use(y, matrix.result_size());
   operations_.push_back([=, &matrix](Team& team, int64_t rows) {
     const Product product(matrix, x.data, rows, y.data);
     team.for_each(product.tasks(), [&](int64_t task) { product.run(task); });
@@ -84,25 +84,28 @@ void Program::route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Gr
 
 void Program::mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
                   const Mixture::Experts& gate_up, const Mixture::Experts& down,
-                  int32_t first_expert, Grid<float> workspace, Grid<float> y) {
+                  int32_t first_expert, const SumTree& tree, Grid<float> workspace, Grid<float> y) {
   require(!down.empty() && gate_up.size() == down.size(), "each expert needs two matrices");
+  require(size_t(tree.terms()) == down.size(), "the tree is not over these experts");
   for (size_t expert = 0; expert < down.size(); ++expert) {
     require(gate_up[expert] && down[expert], "each expert needs two matrices");
     const Panels &first = gate_up[expert]->panels(), &second = down[expert]->panels();
     require(first.outputs == gate_up[0]->panels().outputs && first.outputs == second.inputs &&
                 first.inputs == second.outputs && first.type == second.type &&
-                first.type == gate_up[0]->panels().type,
+                first.type == gate_up[0]->panels().type && gate_up[expert]->nodes() == 1 &&
+                down[expert]->nodes() == 1,
             "the experts' matrices do not fit each other");
     use(*gate_up[expert]);
     use(*down[expert]);
     use(x, gate_up[expert]->operand_size());
-    use(y, second.outputs);
+    use(y, int64_t(second.outputs) * tree.nodes());
   }
   use(weights, chosen.columns);
   use(workspace, chosen.columns * Mixture::pair_size(*gate_up[0], *down[0]));
   max_rows_ = std::min(max_rows_, chosen.rows);
   const auto mixture =
-      std::make_shared<Mixture>(gate_up, down, first_expert, chosen, weights, workspace.data);
+      std::make_shared<Mixture>(gate_up, down, first_expert, tree, chosen, weights, workspace.data);
+  checks_.push_back([=](int64_t) { return mixture->scratch_bytes(); });
   operations_.push_back([=](Team& team, int64_t rows) { mixture->run(team, x, rows, y); });
 }
 
@@ -118,7 +121,7 @@ void Program::add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, S
   });
 }
 
-void Program::attention(Grid<float> qkv, const KvCache& cache, int index, int window,
+void Program::attention(Grid<float> qkv, KvCache& cache, int index, int window,
                         std::optional<Span<float>> query_norm, std::optional<Span<float>> key_norm,
                         float eps, Grid<float> y) {
   AttentionLayer layer = cache.layer(index);

@@ -27,10 +27,10 @@ class Program {
   void route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Grid<float> weights);
   void mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
            const Mixture::Experts& gate_up, const Mixture::Experts& down, int32_t first_expert,
-           Grid<float> workspace, Grid<float> y);
+           const SumTree& tree, Grid<float> workspace, Grid<float> y);
   void add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,
                     float eps, Grid<float> y);
-  void attention(Grid<float> qkv, const KvCache& cache, int layer, int window,
+  void attention(Grid<float> qkv, KvCache& cache, int layer, int window,
                  std::optional<Span<float>> query_norm, std::optional<Span<float>> key_norm,
                  float eps, Grid<float> y);
 

@@ -92,8 +92,12 @@ def _serve(commands: Channel) -> None:
 
 
 def _die_with_the_parent() -> None:
-    """Linux does this even while the process is stopped, or waits in a collective."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    """Linux does this even while the process is stopped, or waits in a collective.
+
+    Elsewhere, a rank ends when it finds its connection to the first rank closed.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class MatrixSpec:
     parts: tuple[int, ...]
     """The rows of each linear module that it stacks."""
     tree: SumTree
-    """The Triton kernels sum the inputs in this order, and the others from left to right."""
+    """The order in which the inputs are summed, which only the reference back end ignores."""
     weight_format: WeightFormat
     epilogue: Epilogue = Epilogue.NONE
 

@@ -5,6 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.sum_tree import add_in_tree
+
 
 class Peers(Protocol):
     """The ranks of a model. All of them make each call, in the same order."""
@@ -18,12 +20,10 @@ class Peers(Protocol):
         """Both are cut into equal parts, and each rank's i-th part goes to rank i."""
 
 
-def add_in_order_of_ranks(peers: Peers, total: Tensor, x: Tensor) -> None:
-    """An all-reduce would pick its order by the size of `x`."""
-    first, second, *others = _gathered(peers, x)
-    torch.add(first, second, out=total)
-    for part in others:
-        total += part
+def add_across_ranks(peers: Peers, fanouts: tuple[int, ...], total: Tensor, x: Tensor) -> None:
+    """`x` has this rank's nodes of a tree side by side. An all-reduce has no fixed order."""
+    nodes = [node for part in _gathered(peers, x) for node in part.split(total.shape[1], dim=1)]
+    total.copy_(add_in_tree(nodes, fanouts))
 
 
 def join_columns(peers: Peers, joined: Tensor, x: Tensor) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import AttentionMetadata
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.peers import Peers, add_in_order_of_ranks
+from rollout_engine.kernels.peers import Peers, add_across_ranks
 from rollout_engine.kernels.quantised import FP8, Operand
-from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
+from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum_in_tree
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 
 _Result = TypeVar("_Result")
@@ -106,7 +106,8 @@ class Operations(Protocol):
 
     def all_reduce(self, x: Sums, peers: Peers) -> Sums:
         """The sum of every rank's `x`, in an order that does not depend on the rows."""
-        return self.call(partial(add_in_order_of_ranks, peers), summed(x), summed(x).shape[1])
+        add = partial(add_across_ranks, peers, (peers.ranks,))
+        return self.call(add, summed(x), summed(x).shape[1])
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
 
@@ -136,8 +137,8 @@ class Operations(Protocol):
     ) -> Sums:
         """The weighted sum of each row's chosen MLPs.
 
-        The matrices are those of `tree.terms`, and other experts add nothing. The Triton kernels
-        add in the order of `tree`, and the others in the order of the row's choices.
+        The matrices are those of `tree.terms`, and other experts add nothing. They are added in
+        the order of `tree`, which only the reference back end ignores.
         """
 
     def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -170,7 +171,7 @@ class Kernels(Operations, Protocol):
         self, results: Tensor, weights: Tensor, chosen: Tensor, tree: SumTree
     ) -> Tensor:
         """The end of `mix`, with its bits, for `linear`'s results in [rows, choices, features]."""
-        return weighted_sum(results, weights)
+        return weighted_sum_in_tree(results, weights, chosen, tree)
 
 
 class HostKernels(Kernels, Protocol):

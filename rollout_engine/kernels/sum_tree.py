@@ -6,10 +6,12 @@ whole node, and whoever adds the nodes above it arrives at the same bits.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 from rollout_engine.arrays import ceil_div
@@ -85,6 +87,25 @@ def summed(x: Sums) -> Tensor:
 def top_depth(fanouts: tuple[int, ...], ranks: int) -> int:
     """The depth nearest the root at which every rank holds only whole nodes."""
     return next(d for d in range(len(fanouts) + 1) if math.prod(fanouts[:d]) % ranks == 0)
+
+
+def add_in_tree(nodes: Sequence[Tensor], fanouts: tuple[int, ...]) -> Tensor:
+    """Takes the nodes at the depth below `fanouts`."""
+    for fanout in reversed(fanouts):
+        nodes = [reduce(Tensor.add, nodes[i : i + fanout]) for i in range(0, len(nodes), fanout)]
+    [root] = nodes
+    return root
+
+
+def weighted_sum_in_tree(results: Tensor, weights: Tensor, terms: Tensor, tree: SumTree) -> Tensor:
+    """Of [rows, choices, features]. `terms` has each choice's place among the tree's terms."""
+    rows, _, features = results.shape
+    ends = torch.tensor(tree.edges[1:], dtype=terms.dtype, device=terms.device)
+    places = torch.bucketize(terms, ends, right=True)
+    leaves, row = results.new_zeros(tree.leaves, rows, features), torch.arange(rows).to(places)
+    for place, term in zip(places.unbind(1), (weights[..., None] * results).unbind(1), strict=True):
+        leaves[place, row] += term
+    return add_in_tree(leaves.unbind(), tree.fanouts)
 
 
 def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 // Paged attention over segments, for one tile of rows and one KV head.
 //
-// Two passes: all scores and their maximum, then the weighted sum of values. Nothing is rescaled
-// on the way, and each sum runs over a row's keys in order with masked keys adding an exact zero.
-// So a row's bits depend neither on its tile nor on where its pages are cut into segments.
+// Keys are taken in splits of fixed positions, whose scores stay in the cache. A split has two
+// passes: its scores and their maximum, and then the weighted sum of values. Each sum runs over a
+// row's keys in order, masked keys add an exact zero, and the splits are folded in order. So a
+// row's bits depend neither on its tile, nor on where its pages are cut into segments, nor on which
+// thread takes which split.
 #pragma once
 
+#include "cpu/simd/attention_fold.h"
 #include "cpu/simd/pages.h"
 #include "cpu/simd/tile.h"
 
@@ -12,7 +15,7 @@ namespace rollout {
 namespace {
 
 constexpr int kPageVectors = kPageSize / kLanes;
-constexpr int kQueryRows = 12 / kPageVectors;
+constexpr int kQueryRows = kAccumulators / (kMostRuns * kPageVectors);
 constexpr int kBlockPages = 4;  // pages whose values and weights stay in L1 together
 
 // A row of 16 from each of `Runs` runs: of keys in several pages, or of values' dimensions.
@@ -40,6 +43,7 @@ struct PageRead {
   const char* keys;
   float* scores;  // [query][kPageSize]
   int segment;
+  int split;
   int first_key;
   int key_count;  // later slots may hold anything, so their values are never read
 };
@@ -88,51 +92,37 @@ class TileAttention {
     for (int v = 0; v < tile.segment_count; ++v) {
       const int64_t count = ceil_div(tile.segments[v].length, kPageSize);
       pages += count;
-      scores += count * kPageSize * tile.segments[v].rows * group_;
+      scores += min(count, kSplitKeys / kPageSize) * kPageSize * tile.segments[v].rows * group_;
     }
     const int queries = tile.rows * group_;
     queries_ = take<float>(queries * dim_);
-    outputs_ = take<float>(queries * padded_dim_);
+    later_split_ = take<float>(partial_size(layer, tile));
     peaks_ = take<Floats>(queries);
     totals_ = take<Floats>(queries);
     visible_ = take<KeyRange>(tile.rows);
+    wanted_ = take<KeyRange>(tile.segment_count);
     reads_ = take<PageRead>(pages);
     scores_ = take<float>(scores);
   }
 
   size_t scratch_bytes() const { return used_; }
 
-  void run(int kv_head, const int32_t* positions, const float* qkv, float* y) {
-    const int queries = tile_.rows * group_;
+  void run(int kv_head, SplitRange splits, const int32_t* positions, const float* qkv,
+           float* result) {
     positions_ = positions;
-    list_pages(kv_head);
-
-    for (int q = 0; q < queries; ++q) peaks_[q] = splat(-kInfinity);
-    for (int i = 0, count; i < read_count_; i += count) {
-      const TileSegment& segment = tile_.segments[reads_[i].segment];
-      if (i == 0 || reads_[i].segment != reads_[i - 1].segment)
-        prepare_queries(segment, kv_head, qkv);
-      count = pages_of_segment(i, kMostRuns);
-      with_constant<kMostRuns>(
-          count, [&](auto pages) { score_pages<decltype(pages)::value>(segment, i); });
-      for (int page = i; page < i + count; ++page) mask_and_find_peaks(segment, reads_[page]);
-    }
-
-    for (int q = 0; q < queries; ++q) {
-      peaks_[q] = splat(max_lanes(peaks_[q]));
-      totals_[q] = Floats{};
-    }
-    memset(outputs_, 0, sizeof(float) * queries * padded_dim_);
-    for (int i = 0, count; i < read_count_; i += count) {
-      count = pages_of_segment(i, kBlockPages);
-      weigh_block(tile_.segments[reads_[i].segment], i, count);
-    }
-
-    for (int q = 0; q < queries; ++q) {
-      const int64_t row = tile_.first_row + q / group_;
-      float* out = y + (row * layer_.heads + kv_head * group_ + q % group_) * dim_;
-      const float scale = 1 / sum_lanes(totals_[q]);
-      for (int d = 0; d < dim_; ++d) out[d] = outputs_[q * padded_dim_ + d] * scale;
+    list_pages(kv_head, splits);
+    const PartialAttention folded(layer_, tile_, result), later(layer_, tile_, later_split_);
+    folded.clear();
+    for (first_read_ = 0; first_read_ < read_count_; first_read_ = end_read_) {
+      while (end_read_ < read_count_ && reads_[end_read_].split == reads_[first_read_].split)
+        ++end_read_;
+      if (first_read_ == 0) {
+        attend_split(kv_head, qkv, folded);
+      } else {
+        later.clear();
+        attend_split(kv_head, qkv, later);
+        folded.fold(later);
+      }
     }
   }
 
@@ -142,6 +132,30 @@ class TileAttention {
     T* taken = scratch_ ? reinterpret_cast<T*>(scratch_ + used_) : nullptr;
     used_ += round_up(count * sizeof(T), kCacheLine);
     return taken;
+  }
+
+  // `result` must be clear.
+  void attend_split(int kv_head, const float* qkv, const PartialAttention& result) {
+    for (int q = 0; q < result.queries; ++q) peaks_[q] = splat(kNoPeak);
+    for (int i = first_read_, count; i < end_read_; i += count) {
+      const TileSegment& segment = tile_.segments[reads_[i].segment];
+      if (i == 0 || reads_[i].segment != reads_[i - 1].segment)
+        prepare_queries(segment, kv_head, qkv);
+      count = pages_of_segment(i, kMostRuns);
+      with_constant<kMostRuns>(
+          count, [&](auto pages) { score_pages<decltype(pages)::value>(segment, i); });
+      for (int page = i; page < i + count; ++page) mask_and_find_peaks(segment, reads_[page]);
+    }
+
+    for (int q = 0; q < result.queries; ++q) {
+      peaks_[q] = splat(result.peaks[q] = max_lanes(peaks_[q]));
+      totals_[q] = Floats{};
+    }
+    for (int i = first_read_, count; i < end_read_; i += count) {
+      count = pages_of_segment(i, kBlockPages);
+      weigh_block(tile_.segments[reads_[i].segment], i, count, result.values);
+    }
+    for (int q = 0; q < result.queries; ++q) result.totals[q] = sum_lanes(totals_[q]);
   }
 
   int query_position(const TileSegment& segment, int row) const {
@@ -157,9 +171,8 @@ class TileAttention {
     return (segment.first_row - tile_.first_row) * group_;
   }
 
-  // Lists the pages in which some row sees a key, in the order of the segments.
-  void list_pages(int kv_head) {
-    float* scores = scores_;
+  // Lists the pages in which some row sees a key: by split, and then in the order of the segments.
+  void list_pages(int kv_head, SplitRange splits) {
     for (int v = 0; v < tile_.segment_count; ++v) {
       const TileSegment& segment = tile_.segments[v];
       KeyRange any{segment.length, 0};
@@ -167,28 +180,49 @@ class TileAttention {
         const KeyRange keys = visible_keys(segment, row);
         any = {min(any.begin, keys.begin), max(any.end, keys.end)};
       }
-      if (any.begin >= any.end) continue;
-      for (int key = any.begin / kPageSize * kPageSize; key < any.end; key += kPageSize) {
-        reads_[read_count_++] = {keys_of(layer_, segment.pages[key / kPageSize], kv_head), scores,
-                                 v, key, min(kPageSize, any.end - key)};
-        scores += segment.rows * group_ * kPageSize;
+      const int first =
+          max(any.begin, first_page_from(segment, splits.begin)) / kPageSize * kPageSize;
+      wanted_[v] = {first, any.begin < any.end ? any.end : 0};
+    }
+    for (int split = splits.begin; split < splits.end; ++split) {
+      float* scores = scores_;
+      for (int v = 0; v < tile_.segment_count; ++v) {
+        const TileSegment& segment = tile_.segments[v];
+        const int end = min(wanted_[v].end, first_page_from(segment, split + 1));
+        for (int& key = wanted_[v].begin; key < end; key += kPageSize) {
+          reads_[read_count_++] = {keys_of(layer_, segment.pages[key / kPageSize], kv_head),
+                                   scores,
+                                   v,
+                                   split,
+                                   key,
+                                   min(kPageSize, end - key)};
+          scores += segment.rows * group_ * kPageSize;
+        }
       }
     }
+  }
+
+  // The first key of the segment's first page that belongs to this split or a later one.
+  static int first_page_from(const TileSegment& segment, int split) {
+    const int64_t key = int64_t(split) * kSplitKeys - segment.first_position;
+    return key <= 0 ? 0 : round_up(key < segment.length ? key : segment.length, kPageSize);
   }
 
   // From `first` on, and up to `most`.
   int pages_of_segment(int first, int most) const {
     int count = 1;
-    while (count < min(most, read_count_ - first) &&
+    while (count < min(most, end_read_ - first) &&
            reads_[first + count].segment == reads_[first].segment)
       ++count;
     return count;
   }
 
-  // The task reads the keys of every page and then the values; `index` counts through both.
+  // `index` counts through the keys of this split's pages, their values, and then later keys.
   const char* upcoming(int index) const {
-    if (index < read_count_) return reads_[index].keys;
-    return reads_[min(index - read_count_, read_count_ - 1)].keys + values_offset(layer_);
+    if (index < end_read_) return reads_[index].keys;
+    index -= end_read_ - first_read_;
+    if (index < end_read_) return reads_[index].keys + values_offset(layer_);
+    return reads_[min(index, read_count_ - 1)].keys;
   }
 
   void prepare_queries(const TileSegment& segment, int kv_head, const float* qkv) {
@@ -254,7 +288,7 @@ class TileAttention {
     }
   }
 
-  void weigh_block(const TileSegment& segment, int index, int count) {
+  void weigh_block(const TileSegment& segment, int index, int count, float* outputs) {
     const PageRead* reads = reads_ + index;
     const int queries = segment.rows * group_, first = first_query(segment);
     for (int q = 0; q < queries; ++q) {
@@ -274,7 +308,8 @@ class TileAttention {
 
     for (int i = 0; i < count; ++i) apply_scales(reads[i], queries, true);
 
-    const int next = read_count_ + index + count, passes = ceil_div(queries, kQueryRows);
+    const int next = end_read_ - first_read_ + index + count,
+              passes = ceil_div(queries, kQueryRows);
     Lookahead lookaheads[kBlockPages] = {{upcoming(next), passes},
                                          {upcoming(next + 1), passes},
                                          {upcoming(next + 2), passes},
@@ -285,7 +320,7 @@ class TileAttention {
           with_constant<kMostRuns>(min(kMostRuns, (padded_dim_ - d) / kPageSize), [&](auto runs) {
             weigh_tile<decltype(height)::value, decltype(type)::value, decltype(runs)::value>(
                 reads, count, q * kPageSize, values_offset(layer_, d), lookaheads,
-                outputs_ + (first + q) * padded_dim_ + d, padded_dim_);
+                outputs + (first + q) * padded_dim_ + d, padded_dim_);
           });
         }
       });
@@ -302,21 +337,23 @@ class TileAttention {
   size_t used_ = 0;
   float* queries_;     // [query of the current segment][dim]
   KeyRange* visible_;  // [row of the current segment]
-  float* outputs_;     // [query][padded dim]
-  Floats* peaks_;      // [query]
-  Floats* totals_;     // [query]
+  KeyRange* wanted_;   // [segment]: the keys whose pages are still to be listed
+  float* later_split_;
+  Floats* peaks_;   // [query]
+  Floats* totals_;  // [query]
   float* scores_;
   PageRead* reads_;
   int read_count_ = 0;
+  int first_read_ = 0, end_read_ = 0;  // of the current split
 };
 
 size_t attend_scratch_bytes(const AttentionLayer& layer, const RowTile& tile) {
   return TileAttention(layer, tile, nullptr).scratch_bytes();
 }
 
-void attend(const AttentionLayer& layer, const RowTile& tile, int kv_head, const int32_t* positions,
-            const float* qkv, float* y, char* scratch) {
-  TileAttention(layer, tile, scratch).run(kv_head, positions, qkv, y);
+void attend(const AttentionLayer& layer, const RowTile& tile, int kv_head, SplitRange splits,
+            const int32_t* positions, const float* qkv, float* partial, char* scratch) {
+  TileAttention(layer, tile, scratch).run(kv_head, splits, positions, qkv, partial);
 }
 
 }  // namespace

@@ -23,10 +23,7 @@ template <class Row>
 class BlockProduct {
  public:
   BlockProduct(const Panels& weights, const float* x)
-      : weights_(weights),
-        x_(x),
-        stride_(operand_size(weights.type, weights.inputs)),
-        steps_(ceil_div(weights.inputs, Row::kInputs)) {}
+      : weights_(weights), x_(x), stride_(operand_size(weights.type, weights.inputs)) {}
 
   // Rows for several tiles share the widening of each block. One tile widens it in registers.
   void multiply(int panel, int rows, float* y) const {
@@ -39,21 +36,18 @@ class BlockProduct {
     const int height = ceil_div(rows, ceil_div(rows, kMostRows));
     for (int first = 0; first < rows; first += height) {
       const int count = min(height, rows - first);
-      Floats totals[2 * kMostRows], widened[kBlockSteps][2];
-      memset(totals, 0, 2 * count * sizeof(Floats));
-      for (int index = 0; index * kBlockSteps < steps_; ++index) {
-        Block block{index, min(kBlockSteps, steps_ - index * kBlockSteps),
-                    Row::codes_of(data, index)};
-        Row::read_scales(weights_, panel, index, block.scales);
-        if (!widens) {
-          add_block<Row>(block, first, count, lookahead, totals);
-          continue;
+      const TreeSums<2 * kMostRows> tree(weights_, panel, 1, count, [&](Leaf leaf, Floats* totals) {
+        memset(totals, 0, 2 * count * sizeof(Floats));
+        for (int start = leaf.begin; start < leaf.end; start += kScaleBlock) {
+          const int index = start / kScaleBlock,
+                    steps = ceil_div(min(kScaleBlock, leaf.end - start), Row::kInputs);
+          Block block{index, steps, Row::codes_of(data, index)};
+          Row::read_scales(weights_, panel, index, block.scales);
+          widens ? add_widened_block(block, first, count, lookahead, totals)
+                 : add_block<Row>(block, first, count, lookahead, totals);
         }
-        for (int k = 0; k < block.steps; ++k) Row::read(block.codes + k * Row::kBytes, widened[k]);
-        block.codes = reinterpret_cast<const char*>(widened);
-        add_block<WidenedRow<Row>>(block, first, count, lookahead, totals);
-      }
-      finish_tile(weights_, panel, totals, count, y + int64_t(first) * weights_.outputs);
+      });
+      finish_tile(weights_, panel, tree.result(), count, y + first * weights_.result_stride);
     }
   }
 
@@ -68,6 +62,14 @@ class BlockProduct {
     const char* codes;
     Floats scales[2] = {};
   };
+
+  void add_widened_block(Block block, int first_row, int rows, Lookahead& lookahead,
+                         Floats* totals) const {
+    Floats widened[kBlockSteps][2];
+    for (int k = 0; k < block.steps; ++k) Row::read(block.codes + k * Row::kBytes, widened[k]);
+    block.codes = reinterpret_cast<const char*>(widened);
+    add_block<WidenedRow<Row>>(block, first_row, rows, lookahead, totals);
+  }
 
   template <class Reader>
   void add_block(const Block& block, int first_row, int rows, Lookahead& lookahead,
@@ -98,7 +100,6 @@ class BlockProduct {
   const Panels& weights_;
   const float* const x_;
   const int64_t stride_;
-  const int steps_;
 };
 
 }  // namespace

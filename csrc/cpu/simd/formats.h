@@ -46,6 +46,8 @@ ROLLOUT_INLINE Floats widen_bfloat16(Shorts bits) {
 ROLLOUT_INLINE Floats widen_float16(Shorts bits) {
 #if defined(ROLLOUT_INTRINSIC)
   return ROLLOUT_INTRINSIC(cvtph_ps)(PackedShorts(bits));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(float16x4_t(bits));
 #else
   const Words half = __builtin_convertvector(bits, Words);
   const Words magnitude = half & 0x7fff;

@@ -16,21 +16,25 @@ template <int Rows, class Reader>
 __attribute__((noinline)) void stream_panels(const Panels& weights, int first, int count,
                                              const float* x, float* y) {
   constexpr int kStretch = 8;
-  Floats sums[kStreamedPanels][2 * Rows] = {};
   NoLookahead none;
-  const auto add_stretch = [&](int k, int depth) __attribute__((always_inline)) {
+  const auto add_stretch = [&](int k, int depth, Floats* sums) __attribute__((always_inline)) {
     const char* data = weights.data + first * weights.panel_bytes + int64_t(k) * Reader::kBytes;
-    for (int p = 0; p < count; ++p, data += weights.panel_bytes) {
+    for (int p = 0; p < count; ++p, data += weights.panel_bytes, sums += 2 * Rows) {
       Tile<Rows, Reader> tile;
-      tile.for_each([&](Floats& sum, int r, int v) { sum = sums[p][2 * r + v]; });
+      tile.for_each([&](Floats& sum, int r, int v) { sum = sums[2 * r + v]; });
       tile.accumulate(x + k, weights.inputs, data, depth, none);
-      tile.for_each([&](Floats sum, int r, int v) { sums[p][2 * r + v] = sum; });
+      tile.for_each([&](Floats sum, int r, int v) { sums[2 * r + v] = sum; });
     }
   };
-  int k = 0;
-  for (; k + kStretch <= weights.inputs; k += kStretch) add_stretch(k, kStretch);
-  add_stretch(k, weights.inputs - k);
-  for (int p = 0; p < count; ++p) finish_tile(weights, first + p, sums[p], Rows, y);
+  constexpr int kSums = kStreamedPanels * 2 * Rows;
+  const TreeSums<kSums> tree(weights, first, count, Rows, [&](Leaf leaf, Floats* sums) {
+    for (int i = 0; i < kSums; ++i) sums[i] = Floats{};
+    int k = leaf.begin;
+    for (; k + kStretch <= leaf.end; k += kStretch) add_stretch(k, kStretch, sums);
+    if (k < leaf.end) add_stretch(k, leaf.end - k, sums);
+  });
+  for (int p = 0; p < count; ++p)
+    finish_tile(weights, first + p, tree.result() + p * 2 * Rows, Rows, y);
 }
 
 // `sums` is [panel][row][2]. Not inlined, so that the register allocator sees this loop alone.
@@ -55,10 +59,15 @@ void multiply_panels(const Panels& weights, int panel, const float* x, int rows,
   const MultiPanelReader<Reader, Runs> reader{{}, weights.panel_bytes};
   for_each_tile<kMatmulRows / Runs>(rows, [&](auto height, int64_t first) {
     constexpr int kRows = decltype(height)::value;
-    Floats sums[Runs * 2 * kRows];
-    multiply_tile<kRows>(x + first * inputs, inputs, data, inputs, reader, lookahead, sums);
+    const TreeSums<Runs * 2 * kRows> tree(
+        weights, panel, Runs, kRows, [&](Leaf leaf, Floats* sums) {
+          multiply_tile<kRows>(x + first * inputs + leaf.begin, inputs,
+                               data + int64_t(leaf.begin) * Reader::kBytes, leaf.end - leaf.begin,
+                               reader, lookahead, sums);
+        });
     for (int run = 0; run < Runs; ++run) {
-      finish_tile(weights, panel + run, sums + run * 2 * kRows, kRows, y + first * weights.outputs);
+      finish_tile(weights, panel + run, tree.result() + run * 2 * kRows, kRows,
+                  y + first * weights.result_stride);
     }
   });
 }

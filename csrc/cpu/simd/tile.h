@@ -58,7 +58,7 @@ struct MultiPanelReader : Fused {
   }
 };
 
-// Only 32 registers hold such tiles.
+// AVX-512 widens its tiles in this way, and NEON makes them taller instead.
 constexpr int kMostRuns = kLanes == 16 ? 2 : 1;
 
 // Memory that is wanted soon, requested a little at a time so that it arrives under the arithmetic.

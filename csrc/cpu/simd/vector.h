@@ -36,6 +36,13 @@ namespace rollout {
 namespace {
 
 constexpr int kLanes = ROLLOUT_LANES;
+#if defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = kLanes == 16 ? 32 : 16;
+#endif
+constexpr int kAccumulators =
+    kRegisters * 3 / 4;  // of a tile. The other registers hold its operands
 constexpr float kInfinity = __builtin_inff();
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));

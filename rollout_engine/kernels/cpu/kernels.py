@@ -20,6 +20,7 @@ from rollout_engine.kernels.cpu.fp8 import quantise
 from rollout_engine.kernels.cpu.launcher import Launcher
 from rollout_engine.kernels.formats import MatrixSpec, dtype_name
 from rollout_engine.kernels.masks import fill_masks
+from rollout_engine.kernels.peers import Peers, add_across_ranks
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
@@ -33,7 +34,7 @@ from rollout_engine.kernels.protocol import (
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine.kernels.quantised import BLOCKS, FP8, INT8, QUANTISED, Operand, plain
-from rollout_engine.kernels.sum_tree import Sums, SumTree, summed
+from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, summed, top_depth
 from rollout_engine.kernels.weight_scales import WeightScales
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens
 
@@ -71,11 +72,31 @@ def _native_type(dtype: torch.dtype) -> _native.ElementType:
     return element_type
 
 
+def _native_tree(tree: SumTree) -> _native.SumTree:
+    edges, depth = tree.edges, top_depth(tree.fanouts, tree.ranks)
+    return _native.SumTree([edge - edges[0] for edge in edges], tree.fanouts[depth:])
+
+
+@dataclass(frozen=True)
+class _RankSums(PartialSums):
+    """A tensor-parallel rank's nodes, as a view of the kernel's result."""
+
+    side_by_side: Tensor  # [rows, nodes * features]
+
+
+def _sums(result: Tensor, tree: SumTree) -> Sums:
+    if tree.ranks == 1:
+        return result
+    depth = top_depth(tree.fanouts, tree.ranks)
+    nodes = result.unflatten(1, (tree.nodes(depth), -1)).transpose(0, 1)
+    return _RankSums(nodes, tree.fanouts[:depth], result)
+
+
 @dataclass(frozen=True)
 class CpuMatrix:
     native: _native.Matrix
     outputs: int
-    inputs: int
+    tree: SumTree  # over the inputs
     dtype: torch.dtype
     scales: WeightScales | None
     storage: NDArray[np.uint8]
@@ -126,16 +147,18 @@ class CpuKernels(HostKernels):
         self._launcher = Launcher(self._device, self._arenas["cache"])
 
     def new_matrix(self, spec: MatrixSpec) -> CpuMatrix:
-        parts, inputs, dtype, gated = spec.parts, spec.inputs, spec.weight_format.dtype, spec.gated
+        parts, tree, dtype, gated = spec.parts, spec.tree, spec.weight_format.dtype, spec.gated
         outputs = sum(parts) // (2 if gated else 1)
-        native = _native.Matrix(self._device, outputs, inputs, _native_type(dtype), gated)
+        native = _native.Matrix(
+            self._device, outputs, _native_tree(tree), _native_type(dtype), gated
+        )
         storage = self._arenas["weights"].zeros((native.storage_bytes,), np.uint8)
         native.bind(storage)
         scales = None
         if dtype == FP8:  # an int8 matrix has its scales in its panels
             scales = WeightScales(spec, self.device, partial(quantise, self._device, tiling=BLOCKS))
             native.bind_scales(scales.table.numpy(), scales.rows.numpy())
-        return CpuMatrix(native, outputs, inputs, dtype, scales, storage)
+        return CpuMatrix(native, outputs, tree, dtype, scales, storage)
 
     def copy_matrix(self, source: Matrix, target: Matrix) -> None:
         table, copy = self._as_table(source), self._as_table(target)
@@ -167,14 +190,23 @@ class CpuKernels(HostKernels):
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         assert isinstance(table, CpuMatrix)
-        shape = (len(tokens), table.inputs)
+        shape = (len(tokens), table.tree.size)
         return self._launcher.launch(_native.Program.embed, shape, tokens, table.native)
 
+    def all_reduce(self, x: Sums, peers: Peers) -> Tensor:
+        assert isinstance(x, _RankSums)
+        add = partial(add_across_ranks, peers, x.fanouts)
+        return self.call(add, x.side_by_side, x.nodes.shape[2])
+
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
+        return summed(self.linear_parts(x, matrix))
+
+    def linear_parts(self, x: Operand, matrix: Matrix) -> Sums:
         assert isinstance(matrix, CpuMatrix)
         x = self._operand(plain(x), matrix)
-        shape = (len(x), matrix.outputs)
-        return self._launcher.launch(_native.Program.linear, shape, x, matrix.native)
+        shape = (len(x), matrix.native.result_size)
+        y = self._launcher.launch(_native.Program.linear, shape, x, matrix.native)
+        return _sums(y, matrix.tree)
 
     def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
         shape = (len(chosen), chosen.shape[1])
@@ -188,13 +220,14 @@ class CpuKernels(HostKernels):
         gate_up: Sequence[Matrix],
         down: Sequence[Matrix],
         tree: SumTree | None = None,
-    ) -> Tensor:
-        first, second = _natives(gate_up), _natives(down)
+    ) -> Sums:
+        first, second, tree = _natives(gate_up), _natives(down), tree or SumTree(len(down))
         size = chosen.shape[1] * _native.pair_size(first[0], second[0])
         workspace = self._launcher.buffer((len(x), size))
-        x_operand, first_expert = self._operand(x, gate_up[0]), tree.terms.start if tree else 0
-        arguments = (x_operand, chosen, weights, first, second, first_expert, workspace)
-        return self._launcher.launch(_native.Program.mix, (len(x), x.shape[1]), *arguments)
+        experts = (first, second, tree.terms.start, _native_tree(tree))
+        arguments = (self._operand(x, gate_up[0]), chosen, weights, *experts, workspace)
+        shape = (len(x), x.shape[1] * tree.nodes(top_depth(tree.fanouts, tree.ranks)))
+        return _sums(self._launcher.launch(_native.Program.mix, shape, *arguments), tree)
 
     def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         shape = (len(residual), len(weight))
@@ -238,11 +271,11 @@ class CpuKernels(HostKernels):
     def _as_table(self, matrix: Matrix) -> CpuMatrix:
         """The same storage as an ungated matrix, whose rows `embed` reads in the panels' order."""
         assert isinstance(matrix, CpuMatrix)
-        inputs, dtype, storage = matrix.inputs, matrix.dtype, matrix.storage
-        rows = len(storage) // (inputs * dtype.itemsize)
-        native = _native.Matrix(self._device, rows, inputs, _native_type(dtype), False)
+        tree, dtype, storage = SumTree(len(matrix.tree.terms)), matrix.dtype, matrix.storage
+        rows = len(storage) // (tree.size * dtype.itemsize)
+        native = _native.Matrix(self._device, rows, _native_tree(tree), _native_type(dtype), False)
         native.bind(storage)
-        return CpuMatrix(native, rows, inputs, dtype, None, storage)
+        return CpuMatrix(native, rows, tree, dtype, None, storage)
 
     def _operand(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
