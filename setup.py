@@ -32,7 +32,9 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI}
     NEWER_SETS["avx_vnni"] = [*AVX2, "-mavxvnni"]
 elif platform.machine().lower() in ("aarch64", "arm64"):
-    NEWER_SETS["neon_dot"] = ["-march=armv8.2-a+dotprod"]
+    NEON = ["-fno-schedule-insns"]  # or GCC moves loads so far up that the tiles spill registers
+    INSTRUCTION_SETS["portable"] = NEON
+    NEWER_SETS["neon_dot"] = [*NEON, "-march=armv8.2-a+dotprod"]
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n"
 PROBES = {
     "zen4": 'int main(void) { return __builtin_cpu_supports("avx512bf16"); }\n',

@@ -20,7 +20,10 @@ cd "$root/built/lib"
 sets='from rollout_engine import _native; print(*_native.instruction_sets())'
 test "$(python cortex-a72 -c "$sets")" = "portable"
 test "$(python neoverse-n1 -c "$sets")" = "portable-dot portable"
+# These take minutes under qemu, or run no code that differs on Arm.
+left_out='smollm2 or native_experts or (native_kernels and (linear or training))'
+left_out="$left_out or update or published or reference or fits_16_bits"
 python neoverse-n1 -m pytest -q -o pythonpath= \
     "$checkout"/tests/test_kernels.py "$checkout"/tests/test_sum_trees.py \
     "$checkout"/tests/test_noise.py "$checkout"/tests/test_int8.py "$checkout"/tests/test_fp8.py \
-    -k "not smollm2 and not native_kernels and not native_experts and not update"
+    -k "not ($left_out)"

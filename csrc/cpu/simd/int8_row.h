@@ -37,7 +37,7 @@ struct Int8Row : PlainRow<ElementType::kFloat32, 2> {
         : "+v"(result), "=&v"(products)
         : "v"(factors), "v"(weights), "m"(kOnes));
 #elif defined(__ARM_FEATURE_DOTPROD)
-    result = Floats(vdotq_s32(int32x4_t(result), int8x16_t(factors), int8x16_t(weights)));
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(result) : "w"(factors), "w"(weights));
 #elif defined(__aarch64__)
     const int8x16_t a = int8x16_t(factors), b = int8x16_t(weights);
     const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b)), high = vmull_high_s8(a, b);

@@ -103,6 +103,10 @@ ROLLOUT_INLINE void fma_into(Floats& sum, Floats a, Floats b) {
   Floats result = sum;
   asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
   sum = result;
+#elif defined(__aarch64__)
+  Floats result = sum;
+  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(result) : "w"(a), "w"(b));
+  sum = result;
 #else
   sum = fma(a, b, sum);
 #endif
