@@ -165,7 +165,9 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Device>(module, "Device")
       .def(py::init<const std::string&, int>())
-      .def("keep_threads", keep_threads);
+      .def("keep_threads", keep_threads)
+      .def("start_trace", [](Device& device) { device.team().start_trace(); })
+      .def("end_trace", [](Device& device) { return device.team().end_trace(); });
 
   py::class_<SumTree>(module, "SumTree").def(py::init<std::vector<int>, std::vector<int>>());
 

@@ -31,22 +31,27 @@ def combine(features):
 
 
 @cache
-def weights(experts, seed):
+def weights(experts, seed, in_int8=False):
     sizes = {"head_dim": 128, "num_attention_heads": 2, "intermediate_size": 140}  # for two ranks
     if experts:
         sizes["moe_intermediate_size"] = 140
+    if in_int8:  # which needs multiples of 32
+        sizes |= {"hidden_size": 64} | {name: 160 for name in sizes if "intermediate" in name}
     model = make_model("qwen3_moe" if experts else "qwen3", eos_token_id=[3, 256], **sizes)
     if seed:  # a small step of training, after which some tokens can be reused
         model.lm_head.weight.data *= 1.1
     return model.cuda() if torch.cuda.is_available() else model  # only on_gpu/ sees a GPU
 
 
-def check(features, seed=0, engine_class=RolloutEngine):
-    """What changes results is on in both runs. The rest is on in one, and must change nothing."""
+def check(features, seed=0, engine_class=RolloutEngine, quantised="fp8"):
+    """What changes results is on in both runs. The rest is on in one, and must change nothing.
+
+    The feature "FP8" stands for the type `quantised`.
+    """
     experts = bool(features & {"experts", "routes"})
     shared = {"routed_experts": "routes" in features, "threads": 1}
     if "FP8" in features:
-        shared["dtype"] = "fp8"
+        shared["dtype"] = quantised
         if not {"Hogwild!", "exact"} <= features:  # a replay does not round a moved key twice
             shared["kv_dtype"] = "fp8"
     if "ranks" in features:
@@ -55,13 +60,13 @@ def check(features, seed=0, engine_class=RolloutEngine):
     if "swapping" in features:
         pool = 256 if "Hogwild!" in features else 128
         options |= {"kv_cache_tokens": pool, "swap_tokens": 128, "chunk_tokens": 1}
-    parts = weights(experts, 0), make_tokenizer()
+    parts = weights(experts, 0, quantised == "int8"), make_tokenizer()
     with (
         RolloutEngine.from_model(*parts, speculation="off", max_running=1, **shared) as plain,
         engine_class.from_model(*parts, **options, **shared) as engine,
     ):
         for epoch in range(2):
-            model = weights(experts, epoch)
+            model = weights(experts, epoch, quantised == "int8")
             for each in (plain, engine):
                 each.update_weights(model)
             groups = _generate(engine, features, seed, epoch)

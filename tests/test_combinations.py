@@ -25,8 +25,13 @@ def test_each_pair(pair):
     assert all(KEYWORD.get(feature, feature) in str(refusal.value) for feature in pair)
 
 
-def test_all_at_once_and_each_at_work():
-    stats, reused = check(set(LOCAL) - {"Hogwild!"})
+def test_hogwild_in_int8():
+    check({"Hogwild!", "FP8", "experts", "drafts", "swapping", "exact"}, quantised="int8")
+
+
+@pytest.mark.parametrize("quantised", ["fp8", "int8"])
+def test_all_at_once_and_each_at_work(quantised):
+    stats, reused = check(set(LOCAL) - {"Hogwild!"}, quantised=quantised)
     assert reused and stats.accepted_tokens and stats.pruned_rollouts and stats.swapped_tokens
 
 

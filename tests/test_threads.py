@@ -13,6 +13,8 @@ import torch
 from test_kernels import filled_matrix, randn
 
 from rollout_engine.kernels.cpu import CpuKernels
+from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.selftest.attention_checks import OneLayer, random_qkv, sequence_layout
 
 WEIGHT, X = randn(300, 40), randn(9, 40, seed=1)
 
@@ -44,6 +46,16 @@ def test_every_task_runs_whether_helpers_are_late_spinning_or_asleep(threads):
                 time.sleep(0.002)
 
     kernels.keep_threads(products)
+
+
+def test_one_long_sequence_is_spread_over_many_threads():
+    """Four key heads would be four tasks. Each of their eight splits is a task instead."""
+    kernels, shape = CpuKernels(64), CacheShape(1, 8, 4, 16)
+    layer, layout = OneLayer(kernels, shape), sequence_layout(range(128), 2047, 2048)
+    kernels._device.start_trace()
+    layer.attend(random_qkv(1, shape), layout)
+    writes, splits, folds = (tasks for tasks, _ in kernels._device.end_trace())
+    assert (writes, splits, folds) == (4, 32, 4)
 
 
 def test_helpers_without_work_go_to_sleep():

@@ -130,6 +130,14 @@ void Team::help(int thread, int size) {
 }
 
 void Team::run_loop(int64_t count, Loop loop) {
+  if (!trace_) return share_out(count, loop);
+  const auto start = std::chrono::steady_clock::now();
+  share_out(count, loop);
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  trace_->emplace_back(count, taken.count());
+}
+
+void Team::share_out(int64_t count, Loop loop) {
   if (count <= 1 || size_ == 1) {
     for (int64_t task = 0; task < count; ++task) loop.run_task(loop.closure, task, scratch(0));
     return;

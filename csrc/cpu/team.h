@@ -9,6 +9,8 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "cpu/kernel_table.h"
@@ -53,6 +55,11 @@ class Team {
                      }});
   }
 
+  // For benchmarks: the tasks and the seconds of each loop between these two calls.
+  using Trace = std::vector<std::pair<int64_t, double>>;
+  void start_trace() { trace_.emplace(); }
+  Trace end_trace() { return std::exchange(trace_, std::nullopt).value(); }
+
  private:
   struct Loop {
     const void* closure;
@@ -76,6 +83,7 @@ class Team {
 
   void help(int thread, int size);
   void run_loop(int64_t count, Loop loop);
+  void share_out(int64_t count, Loop loop);
   void run_tasks(int thread, int size, int most_empty_shares);
   char* scratch(int thread) const { return scratch_[thread * scratch_lines_].bytes; }
 
@@ -84,6 +92,7 @@ class Team {
   int size_ = 0;  // the threads that are kept now, which may be fewer than the shares
   std::unique_ptr<Line[]> scratch_;
   size_t scratch_lines_ = 0;  // for each thread
+  std::optional<Trace> trace_;
 
   static constexpr int64_t kDismissed = -1;
   alignas(kCacheLine) std::atomic<int64_t> loops_published_{0};  // or kDismissed
