@@ -50,7 +50,9 @@ def _bars(axes: Axes, engines: list[str], summaries: list[Summary], repeats: int
         axes.text(s.fastest + 0.015 * right, y, label, va="center", fontsize=9)
     axes.axvline(limit, color=FAINT, linestyle=":", linewidth=1)
     label = f"lossless limit: {limit:,.0f}"
-    axes.text(limit - 0.015 * right, len(engines) - 0.35, label, ha="right", fontsize=8, color=FAINT)
+    axes.text(
+        limit - 0.015 * right, len(engines) - 0.35, label, ha="right", fontsize=8, color=FAINT
+    )
     axes.set(xlim=(0, right), ylim=(len(engines) - 0.2, -0.6), xticks=[])
     axes.tick_params(length=0)
     for side in ("top", "right", "bottom"):

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+# After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine import _native
 from rollout_engine.arrays import Ints, ceil_div
 from rollout_engine.cache.layout import AttentionMetadata
@@ -31,8 +32,6 @@ from rollout_engine.kernels.protocol import (
     RowFunction,
     TorchFunction,
 )
-
-# After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine.kernels.quantised import BLOCKS, FP8, INT8, QUANTISED, Operand, plain
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, summed, top_depth
 from rollout_engine.kernels.weight_scales import WeightScales
