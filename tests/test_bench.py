@@ -193,10 +193,11 @@ def test_an_engine_must_be_as_exact_as_its_types(engine, device, model, observed
 @pytest.mark.slow
 def test_a_run_on_random_weights(tmp_path: Path) -> None:
     files = ["--out", str(tmp_path / "results.json"), "--plot", str(tmp_path / "plot.png")]
-    main(["--model=random:tiny", "--workloads", "tail", "--repeats=1", "--threads=1", *files])
+    main(["--model=random:tiny-int8", "--workloads", "tail", "--repeats=1", "--threads=1", *files])
     results = Results.load(tmp_path / "results.json")
     assert {run.engine: run.lengths for run in results.runs} == {
         OURS: [[128, 128]],
+        OURS_IN_INT8: [[128, 128]],
         "transformers-bf16": [[128, 128]],
     }
     assert results.logprob_errors[OURS] < 1e-4
