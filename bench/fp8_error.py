@@ -18,6 +18,7 @@ from bench.workloads import WORKLOADS
 from rollout_engine import GroupTensors, RolloutEngine
 from rollout_engine.kernels.fp8 import quantise
 from rollout_engine.kernels.quantised import BLOCKS, GROUPS
+from rollout_engine.kernels.weight_scales import quantise_weight
 from rollout_engine.training import convert_to_fp8, exact_logprobs, mismatch_report
 
 PLOT = Path("build/bench/mismatch.png")
@@ -44,7 +45,8 @@ def rounded(inputs_too: bool) -> Any:
     model = unconverted()
     for layer in model.model.layers.modules():
         if isinstance(layer, nn.Linear):
-            layer.weight.data = quantise(layer.weight.bfloat16(), BLOCKS).dequantise()
+            blocks = quantise_weight(layer.weight, partial(quantise, tiling=BLOCKS))
+            layer.weight.data = blocks.dequantise()
             if inputs_too:
                 layer.register_forward_pre_hook(round_input)
     return model

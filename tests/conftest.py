@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from tiny import EOS, make_model, make_tokenizer
 
 from rollout_engine import EngineConfig, RolloutEngine, _native
+from rollout_engine.training.fp8_arithmetic import arithmetic_on
 
 settings.register_profile(
     "seeded",
@@ -43,9 +44,18 @@ def instruction_set(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(params=_native.instruction_sets())
+def isa(request, monkeypatch):
+    """The same, with every set of each family."""
+    monkeypatch.setenv("ROLLOUT_ENGINE_ISA", request.param)
+    arithmetic_on.cache_clear()
+    yield
+    arithmetic_on.cache_clear()
+
+
 @pytest.fixture(params=[*SETS, "reference"])
 def backend(request, monkeypatch):
-    """The same, and on the reference back end."""
+    """As `instruction_set`, and on the reference back end."""
     if request.param == "reference":
         return "reference"
     monkeypatch.setenv("ROLLOUT_ENGINE_ISA", request.param)

@@ -4,6 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
+from rollout_engine.cli.main import main
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {page.name: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
@@ -30,6 +32,13 @@ def commands():
         for line in code.replace("\\\n", "").splitlines()
         if re.match("rollout-engine (generate|hogwild) --model", line)
     ]
+
+
+def run_command(arguments, tmp_path, monkeypatch, capfd):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments) == 0
+    assert capfd.readouterr().out or (tmp_path / "rollouts.jsonl").stat().st_size
 
 
 def run_samples(page, on_ray=False, with_ranks=True, **given):

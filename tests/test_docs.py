@@ -4,11 +4,10 @@ import re
 from dataclasses import fields
 
 import pytest
-from manual import PAGES, ROOT, commands, run_samples, samples, text
+from manual import PAGES, ROOT, commands, run_command, run_samples, samples, text
 
 import rollout_engine
 from rollout_engine import EngineConfig, SamplingParams, training
-from rollout_engine.cli.main import main
 
 UNDER_TRL = "trainers.md"  # its sample runs in trainers/test_trl.py
 
@@ -21,10 +20,7 @@ def test_python_samples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("arguments", commands(), ids=lambda arguments: arguments[0])
 def test_commands_run(arguments, tmp_path, monkeypatch, capfd):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-    assert main(arguments) == 0
-    assert capfd.readouterr().out or (tmp_path / "rollouts.jsonl").stat().st_size
+    run_command(arguments, tmp_path, monkeypatch, capfd)
 
 
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)

@@ -24,19 +24,11 @@ from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import BLOCKS, FP8, GROUPS, TOKEN_GROUPS, Quantised
 from rollout_engine.selftest import attention_checks, fp8_checks
 from rollout_engine.selftest.subject import Subject, randn
-from rollout_engine.training.fp8_arithmetic import HostArithmetic, arithmetic_on
+from rollout_engine.training.fp8_arithmetic import HostArithmetic
 
 CPU = Subject("cpu", "cpu")
 WIDE = {"hidden_size": 132, "intermediate_size": 270}
 ALL_CODES = torch.arange(256, dtype=torch.uint8).view(FP8)
-
-
-@pytest.fixture(params=_native.instruction_sets())
-def isa(request, monkeypatch):
-    monkeypatch.setenv("ROLLOUT_ENGINE_ISA", request.param)
-    arithmetic_on.cache_clear()
-    yield
-    arithmetic_on.cache_clear()
 
 
 def sample(engine):
@@ -146,18 +138,25 @@ def test_quantised_layers_take_half_the_memory():
     assert narrow.scales.table.shape == (24, 5)
 
 
-@pytest.mark.parametrize("how", ["module", "bfloat16", "staged", "in place", "asleep"])
-def test_an_update_recomputes_the_scales(how):
-    trained = make_model("qwen2", seed=1, **WIDE)
-    trained.model.layers[0].mlp.up_proj.weight.data[:128] *= 1000
-    engine = RolloutEngine.from_model(make_model("qwen2", **WIDE), dtype=FP8)
-    expected = sample(RolloutEngine.from_model(trained, dtype="fp8"))
+WAYS_TO_UPDATE = ["module", "bfloat16", "staged", "in place", "asleep"]
+
+
+def check_update(engine, trained, how, expected):
     assert sample(engine) != expected
     engine.sleep(2 if how == "asleep" else 1)
     sources = {"module": trained, "bfloat16": copy.deepcopy(trained).bfloat16()}
     engine.update_weights(sources.get(how, trained.named_parameters()), staged=how != "in place")
     engine.wake()
     assert sample(engine) == expected
+
+
+@pytest.mark.parametrize("how", WAYS_TO_UPDATE)
+def test_an_update_recomputes_the_scales(how):
+    trained = make_model("qwen2", seed=1, **WIDE)
+    trained.model.layers[0].mlp.up_proj.weight.data[:128] *= 1000
+    engine = RolloutEngine.from_model(make_model("qwen2", **WIDE), dtype=FP8)
+    expected = sample(RolloutEngine.from_model(trained, dtype="fp8"))
+    check_update(engine, trained, how, expected)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -7,10 +7,10 @@ import torch
 from fp8_oracle import cosine
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_fp8 import publish, sample
+from test_fp8 import WAYS_TO_UPDATE, check_update, publish, sample
 from tiny import SMOLLM2, make_model, oracle_logits, picked, random_ids
 
-from rollout_engine import ArgumentError, NumericalError, RolloutEngine, _native
+from rollout_engine import ArgumentError, NumericalError, RolloutEngine
 from rollout_engine.adapters.settings import Settings
 from rollout_engine.kernels import int8
 from rollout_engine.kernels.cpu import CpuKernels
@@ -33,11 +33,6 @@ def whole_runs(kind="qwen2", seed=0, **changes):
     if kind == "qwen3_moe":
         sizes["moe_intermediate_size"] = 96
     return make_model(kind, seed, **sizes | changes)
-
-
-@pytest.fixture(params=_native.instruction_sets())
-def isa(request, monkeypatch):
-    monkeypatch.setenv("ROLLOUT_ENGINE_ISA", request.param)
 
 
 def rounded_by_hand(x, bounds_pairs):
@@ -135,17 +130,12 @@ def test_the_one_rule(isa, kind):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("how", ["module", "bfloat16", "staged", "in place", "asleep"])
+@pytest.mark.parametrize("how", WAYS_TO_UPDATE)
 def test_an_update_quantises_again(how, tied):
     trained = whole_runs(seed=1, tie_word_embeddings=tied)
     engine = RolloutEngine.from_model(whole_runs(tie_word_embeddings=tied), dtype=INT8)
     expected = sample(RolloutEngine.from_model(trained, dtype="int8"))
-    assert sample(engine) != expected
-    engine.sleep(2 if how == "asleep" else 1)
-    sources = {"module": trained, "bfloat16": copy.deepcopy(trained).bfloat16()}
-    engine.update_weights(sources.get(how, trained.named_parameters()), staged=how != "in place")
-    engine.wake()
-    assert sample(engine) == expected
+    check_update(engine, trained, how, expected)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])

@@ -89,11 +89,15 @@ def top_depth(fanouts: tuple[int, ...], ranks: int) -> int:
     return next(d for d in range(len(fanouts) + 1) if math.prod(fanouts[:d]) % ranks == 0)
 
 
-def add_in_tree(nodes: Sequence[Tensor], fanouts: tuple[int, ...]) -> Tensor:
-    """Takes the nodes at the depth below `fanouts`."""
+def add_levels(nodes: Sequence[Tensor], fanouts: tuple[int, ...]) -> Sequence[Tensor]:
+    """Takes the nodes at the depth below `fanouts`, and returns those at the depth above them."""
     for fanout in reversed(fanouts):
         nodes = [reduce(Tensor.add, nodes[i : i + fanout]) for i in range(0, len(nodes), fanout)]
-    [root] = nodes
+    return nodes
+
+
+def add_in_tree(nodes: Sequence[Tensor], fanouts: tuple[int, ...]) -> Tensor:
+    [root] = add_levels(nodes, fanouts)
     return root
 
 

@@ -5,10 +5,8 @@ import json
 import grpo
 import pytest
 import torch
-from manual import PAGES, ROOT, commands, run_samples, samples
+from manual import PAGES, commands, run_command, run_samples, samples
 from settings import parse
-
-from rollout_engine.cli.main import main
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if samples(p) and p != "trainers.md"])
@@ -19,10 +17,7 @@ def test_python_samples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("arguments", commands(), ids=lambda arguments: arguments[0])
 def test_commands_run(arguments, tmp_path, monkeypatch, capfd):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-    assert main(arguments) == 0
-    assert capfd.readouterr().out or (tmp_path / "rollouts.jsonl").stat().st_size
+    run_command(arguments, tmp_path, monkeypatch, capfd)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout_engine.arrays import ceil_div
-from rollout_engine.kernels.cuda.fp8 import new_operand, pointers
+from rollout_engine.kernels.cuda.fp8 import new_operand, pointers, result_dtype
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
     MAX_REGISTERS,
@@ -42,7 +42,7 @@ from rollout_engine.kernels.cuda.partial_sums import (
 )
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.protocol import Matrix
-from rollout_engine.kernels.quantised import INT8, Operand, plain, unquantised_dtype
+from rollout_engine.kernels.quantised import Operand, plain, unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, top_depth
 
 _BLOCK = 1024
@@ -96,9 +96,8 @@ def mix(
     expected = min(row_class(rows), row_class(ceil_div(2 * row_class(rows) * count, tree.size)))
     pairs = _Pairs(lists, lengths, rows * count, expected)
     first, second = _stack(gate_up), _stack(down)
-    dtype, rounded = second.weight.dtype, unquantised_dtype(second.weight.dtype)
-    inner = _multiply(target, x, first, pairs, rounded if dtype == INT8 else dtype)
-    results = _multiply(target, inner, second, pairs, rounded)
+    inner = _multiply(target, x, first, pairs, result_dtype(second.weight.dtype))
+    results = _multiply(target, inner, second, pairs, unquantised_dtype(second.weight.dtype))
     return add_results(target, plain(results), chosen, weights, tree)
 
 

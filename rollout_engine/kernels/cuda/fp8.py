@@ -11,11 +11,24 @@ from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels import fp8, quantised
 from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow, widen
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.quantised import FP8, GROUPS, Operand, Quantised, Tiling, scales_shape
+from rollout_engine.kernels.quantised import (
+    FP8,
+    GROUPS,
+    Operand,
+    Quantised,
+    Tiling,
+    scales_shape,
+    unquantised_dtype,
+)
 
 SIDE, LARGEST = tl.constexpr(quantised.SIDE), tl.constexpr(fp8.LARGEST)
 LEAST_PEAK_BITS = tl.constexpr(struct.unpack("i", struct.pack("f", quantised.LEAST_PEAK))[0])
 _ROWS_OF_GROUPS = 32
+
+
+def result_dtype(weights: torch.dtype) -> torch.dtype:
+    """Of a kernel's result that a product reads next. Only FP8 is quantised as it is stored."""
+    return FP8 if weights == FP8 else unquantised_dtype(weights)
 
 
 def new_operand(target: Target, shape: tuple[int, int], dtype: torch.dtype) -> Operand:
@@ -98,6 +111,23 @@ def store_quantised(
     tl.store(scales + row * ((SIZE + SIDE - 1) // SIDE) + start // SIDE, scale, start < SIZE)
 
 
+@triton.jit
+def load_groups(
+    x: Pointer,
+    rows: Scalar,
+    columns: Scalar,
+    row_stride: Scalar,
+    column_stride: Scalar,
+    ROWS: tl.constexpr,
+) -> tuple[Block, Block, Block, Block]:
+    """A quantiser's program takes one group of ROWS rows: their values, places and mask."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1).to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
+    inside = (row < rows) & (column < columns)
+    values = widen(tl.load(x + row * row_stride + column * column_stride, inside, 0.0))
+    return values, row, column, inside
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _quantise(
     x: Pointer,
@@ -111,10 +141,7 @@ def _quantise(
     ONE_SCALE: tl.constexpr,
 ) -> None:
     band, group, groups = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    row = band * ROWS + tl.arange(0, ROWS)[:, None]
-    column = group.to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
-    inside = (row < rows) & (column < columns)
-    values = widen(tl.load(x + row * row_stride + column * column_stride, inside, 0.0))
+    values, row, column, inside = load_groups(x, rows, columns, row_stride, column_stride, ROWS)
     if ONE_SCALE:
         scale = scale_of(tl.max(peak_bits(values, 1)))
         tl.store(scales + band * groups + group, scale)

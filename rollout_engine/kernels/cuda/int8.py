@@ -7,8 +7,8 @@ from torch import Tensor
 
 from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels import int8
-from rollout_engine.kernels.cuda.fp8 import LEAST_PEAK_BITS, SIDE, peak_bits
-from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, widen
+from rollout_engine.kernels.cuda.fp8 import LEAST_PEAK_BITS, SIDE, load_groups, peak_bits
+from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.quantised import GROUPS, INT8, Quantised, scales_shape
 
@@ -58,10 +58,8 @@ def _quantise_int8(
     BOUNDS_PAIRS: tl.constexpr,
 ) -> None:
     group, groups = tl.program_id(1), tl.num_programs(1)
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = group.to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
-    inside = (row < rows) & (column < columns)
-    rotated = _hadamard(widen(tl.load(x + row * row_stride + column * column_stride, inside, 0.0)))
+    values, row, column, inside = load_groups(x, rows, columns, row_stride, column_stride, ROWS)
+    rotated = _hadamard(values)
     bits = tl.maximum(peak_bits(rotated, 1), LEAST_PEAK_BITS)
     if BOUNDS_PAIRS:
         even, odd = tl.split(tl.reshape(rotated, (ROWS, SIDE // 2, 2)))

@@ -16,6 +16,7 @@ from rollout_engine.kernels.cuda import cublas, experts, matmul
 from rollout_engine.kernels.cuda.all_reduce import all_reduce
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
 from rollout_engine.kernels.cuda.draws import PackedDraws, pack_banned
+from rollout_engine.kernels.cuda.fp8 import result_dtype
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.cuda.residual import add_rms_norm, embed
@@ -25,7 +26,7 @@ from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.peers import Peers
 from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix, Memory, TorchFunction
-from rollout_engine.kernels.quantised import INT8, Operand, plain, unquantised_dtype
+from rollout_engine.kernels.quantised import Operand, plain, unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 
@@ -36,7 +37,7 @@ class CudaKernels(Kernels):
         self.device = target.device
         self.cache_options = cache
         self.operand_dtype = unquantised_dtype(dtype)
-        self._result_dtype = self.operand_dtype if dtype == INT8 else dtype
+        self._result_dtype = result_dtype(dtype)
         self.kv_dtype = cache.dtype
 
     def new_matrix(self, spec: MatrixSpec) -> CudaMatrix:

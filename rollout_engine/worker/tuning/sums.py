@@ -8,7 +8,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.sum_tree import PartialSums, Sums, top_depth
+from rollout_engine.kernels.sum_tree import PartialSums, Sums, add_levels, top_depth
 from rollout_engine.worker.tuning.probe import Probe
 
 _MOST_SPLIT_ROWS = 256  # a larger batch would need much memory for all the leaves
@@ -58,7 +58,4 @@ class RandomSums:
 
 
 def _nodes_at(x: PartialSums, depth: int) -> Tensor:
-    nodes = x.nodes
-    for fanout in reversed(x.fanouts[depth:]):
-        nodes = reduce(torch.add, nodes.unflatten(0, (-1, fanout)).unbind(1))
-    return nodes.contiguous()
+    return torch.stack(list(add_levels(x.nodes.unbind(), x.fanouts[depth:])))
