@@ -68,6 +68,12 @@ struct Panels {
   int64_t result_stride;        // the floats from one row's results to the next row's
 };
 
+// The panels of one task, which lie `step` apart. The next task has the panel after each of them,
+// so a thread that takes its tasks in order reads `count` unbroken streams of memory.
+struct PanelSet {
+  int first, count, step;
+};
+
 // Whole rows of a matrix and of its FP8 codes, whose scales are one row.
 struct Band {
   float* values;
@@ -134,7 +140,7 @@ struct ProductKernels {
   // A row of activations, as a product with quantised weights takes it.
   void (*quantise_operand)(const float* x, int size, float* y);
   // y[:, outputs of the panels] = x @ panels, for 1 to panels_per_task(rows) panels.
-  void (*matmul)(const Panels& weights, int first, int count, const float* x, int rows, float* y);
+  void (*matmul)(const Panels& weights, PanelSet panels, const float* x, int rows, float* y);
 };
 
 struct KernelTable {

@@ -24,10 +24,11 @@ class Product {
 
   void run(int64_t task) const {
     const auto [row, height] = even_part(rows_, blocks_, task / runs_);
-    const auto [panel, count] = even_part(matrix_->panel_count(), runs_, task % runs_);
+    const int first = task % runs_;
+    const PanelSet set{first, int(ceil_div(matrix_->panel_count() - first, runs_)), int(runs_)};
     for (int node = 0; node < matrix_->nodes(); ++node) {
       const Panels panels = matrix_->panels_of_node(node);
-      matrix_->kernels().matmul(panels, panel, count, x_ + row * matrix_->operand_size(), height,
+      matrix_->kernels().matmul(panels, set, x_ + row * matrix_->operand_size(), height,
                                 y_ + row * matrix_->result_size() + node * panels.outputs);
     }
   }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/simd/panels.h"
+#include "cpu/simd/streaming.h"
 
 namespace rollout {
 namespace {
@@ -25,35 +26,17 @@ class BlockProduct {
   BlockProduct(const Panels& weights, const float* x)
       : weights_(weights), x_(x), stride_(operand_size(weights.type, weights.inputs)) {}
 
-  // Rows for several tiles share the widening of each block. One tile widens it in registers.
-  void multiply(int panel, int rows, float* y) const {
-    const char* data = weights_.data + panel * weights_.panel_bytes;
-    const int passes = ceil_div(rows, kMatmulRows);
-    const bool widens = passes > 1 && Row::kBytes < WidenedRow<Row>::kBytes;
-    Lookahead lookahead = passes == 1 ? Lookahead(data + kLeadBytes, 1)
-                                      : Lookahead(data + weights_.panel_bytes,
-                                                  passes * WidenedRow<Row>::kBytes / Row::kBytes);
-    const int height = ceil_div(rows, ceil_div(rows, kMostRows));
-    for (int first = 0; first < rows; first += height) {
-      const int count = min(height, rows - first);
-      const TreeSums<2 * kMostRows> tree(weights_, panel, 1, count, [&](Leaf leaf, Floats* totals) {
-        memset(totals, 0, 2 * count * sizeof(Floats));
-        for (int start = leaf.begin; start < leaf.end; start += kScaleBlock) {
-          const int index = start / kScaleBlock,
-                    steps = ceil_div(min(kScaleBlock, leaf.end - start), Row::kInputs);
-          Block block{index, steps, Row::codes_of(data, index)};
-          Row::read_scales(weights_, panel, index, block.scales);
-          widens ? add_widened_block(block, first, count, lookahead, totals)
-                 : add_block<Row>(block, first, count, lookahead, totals);
-        }
+  void multiply(PanelSet panels, int rows, float* y) const {
+    if (rows <= kStreamedRows) {
+      return with_streamed_shape(rows, panels.count, [&](auto height, auto count) {
+        stream_panels<height.value, count.value>(panels, y);
       });
-      finish_tile(weights_, panel, tree.result(), count, y + first * weights_.result_stride);
     }
+    for (int p = 0; p < panels.count; ++p) multiply_panel(panel_at(panels, p), rows, y);
   }
 
  private:
   static constexpr int kBlockSteps = kScaleBlock / Row::kInputs;
-  // Widening leaves time to prefetch, so even one row gains nothing from reading panels in turn.
   static constexpr int kLeadBytes = 8192;
   static constexpr int kMostRows = 96;  // their totals stay in L1, beside a widened block
 
@@ -62,6 +45,67 @@ class BlockProduct {
     const char* codes;
     Floats scales[2] = {};
   };
+
+  ROLLOUT_INLINE Block block_at(int panel, Leaf leaf, int start) const {
+    const int index = start / kScaleBlock, inputs = min(kScaleBlock, leaf.end - start);
+    Block block{index, int(ceil_div(inputs, Row::kInputs)),
+                Row::codes_of(start_of(weights_, panel), index)};
+    Row::read_scales(weights_, panel, index, block.scales);
+    return block;
+  }
+
+  // Returns what adds one of a block's sums to its total, in a tile whose first row is `x`.
+  ROLLOUT_INLINE auto adding_to(Floats* totals, const Block& block, const float* x) const {
+    const float* scales = x + Row::scales_start(weights_.inputs) + block.index * Row::kScaleWords;
+    return [totals, scales, block, stride = stride_](Floats sum, int r, int v) {
+      const float* scale = scales + r * stride;
+      Floats& total = totals[2 * r + v];
+      total = fma(Row::value_of(sum, scale), block.scales[v] * *scale, total);
+    };
+  }
+
+  template <int Rows, int Count>
+  void stream_panels(PanelSet panels, float* y) const {
+    constexpr int kSums = Count * 2 * Rows;
+    TreeSums<kSums>(weights_, panels, Rows, [&](Leaf leaf, Floats* totals) {
+      ROLLOUT_UNROLL
+      for (int i = 0; i < kSums; ++i) totals[i] = Floats{};
+      for (int start = leaf.begin; start < leaf.end; start += kScaleBlock) {
+        const Block first = block_at(panels.first, leaf, start);
+        Floats sums[Count][2 * Rows];
+        stream_steps<Rows, Count, Row>(x_ + first.index * kBlockSteps, stride_, first.codes,
+                                       panels.step * weights_.panel_bytes, first.steps, sums[0]);
+        for (int p = 0; p < Count; ++p) {
+          const auto add =
+              adding_to(totals + p * 2 * Rows, block_at(panel_at(panels, p), leaf, start), x_);
+          ROLLOUT_UNROLL
+          for (int i = 0; i < 2 * Rows; ++i) add(sums[p][i], i / 2, i % 2);
+        }
+      }
+    }).finish(y);
+  }
+
+  // Rows for several tiles share the widening of each block. One tile widens it in registers.
+  void multiply_panel(int panel, int rows, float* y) const {
+    const char* data = start_of(weights_, panel);
+    const int passes = ceil_div(rows, kMatmulRows);
+    const bool widens = passes > 1 && Row::kBytes < WidenedRow<Row>::kBytes;
+    Lookahead lookahead = passes == 1 ? Lookahead(data + kLeadBytes, 1)
+                                      : Lookahead(data + weights_.panel_bytes,
+                                                  passes * WidenedRow<Row>::kBytes / Row::kBytes);
+    const int height = ceil_div(rows, ceil_div(rows, kMostRows));
+    for (int first = 0; first < rows; first += height) {
+      const int count = min(height, rows - first);
+      TreeSums<2 * kMostRows>(weights_, {panel, 1, 1}, count, [&](Leaf leaf, Floats* totals) {
+        memset(totals, 0, 2 * count * sizeof(Floats));
+        for (int start = leaf.begin; start < leaf.end; start += kScaleBlock) {
+          const Block block = block_at(panel, leaf, start);
+          widens ? add_widened_block(block, first, count, lookahead, totals)
+                 : add_block<Row>(block, first, count, lookahead, totals);
+        }
+      }).finish(y + first * weights_.result_stride);
+    }
+  }
 
   void add_widened_block(Block block, int first_row, int rows, Lookahead& lookahead,
                          Floats* totals) const {
@@ -87,14 +131,7 @@ class BlockProduct {
     Tile<Rows, Reader> tile;
     tile.clear();
     tile.accumulate(x + block.index * kBlockSteps, stride_, block.codes, block.steps, lookahead);
-    const float* scales = x + Row::scales_start(weights_.inputs) + block.index * Row::kScaleWords;
-    const int64_t stride = stride_;
-    const Floats of_weights[2] = {block.scales[0], block.scales[1]};
-    tile.for_each([&](Floats sum, int r, int v) {
-      const float* scale = scales + r * stride;
-      Floats& total = totals[2 * r + v];
-      total = fma(Row::value_of(sum, scale), of_weights[v] * *scale, total);
-    });
+    tile.for_each(adding_to(totals, block, x));
   }
 
   const Panels& weights_;

@@ -65,9 +65,8 @@ void quantise_int8_operand(const float* x, int size, float* y) {
   }
 }
 
-void matmul_int8(const Panels& weights, int first, int count, const float* x, int rows, float* y) {
-  const BlockProduct<Int8Row> product(weights, x);
-  for (int panel = first; panel < first + count; ++panel) product.multiply(panel, rows, y);
+void matmul_int8(const Panels& weights, PanelSet panels, const float* x, int rows, float* y) {
+  BlockProduct<Int8Row>(weights, x).multiply(panels, rows, y);
 }
 
 constexpr ProductKernels kInt8Products = {pack_int8, quantise_int8_operand, matmul_int8};

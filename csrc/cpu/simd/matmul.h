@@ -4,37 +4,20 @@
 #include "cpu/simd/block_product.h"
 #include "cpu/simd/fp8_row.h"
 #include "cpu/simd/panels.h"
+#include "cpu/simd/streaming.h"
 
 namespace rollout {
 namespace {
 
-constexpr int kStreamedRows = 3, kStreamedPanels = 6;
-
-// A few rows are bound by memory, and the hardware prefetcher fetches more when it follows several
-// streams. So take a short stretch of each panel in turn; software prefetches only get in its way.
-template <int Rows, class Reader>
-__attribute__((noinline)) void stream_panels(const Panels& weights, int first, int count,
-                                             const float* x, float* y) {
-  constexpr int kStretch = 8;
-  NoLookahead none;
-  const auto add_stretch = [&](int k, int depth, Floats* sums) __attribute__((always_inline)) {
-    const char* data = weights.data + first * weights.panel_bytes + int64_t(k) * Reader::kBytes;
-    for (int p = 0; p < count; ++p, data += weights.panel_bytes, sums += 2 * Rows) {
-      Tile<Rows, Reader> tile;
-      tile.for_each([&](Floats& sum, int r, int v) { sum = sums[2 * r + v]; });
-      tile.accumulate(x + k, weights.inputs, data, depth, none);
-      tile.for_each([&](Floats sum, int r, int v) { sums[2 * r + v] = sum; });
-    }
-  };
-  constexpr int kSums = kStreamedPanels * 2 * Rows;
-  const TreeSums<kSums> tree(weights, first, count, Rows, [&](Leaf leaf, Floats* sums) {
-    for (int i = 0; i < kSums; ++i) sums[i] = Floats{};
-    int k = leaf.begin;
-    for (; k + kStretch <= leaf.end; k += kStretch) add_stretch(k, kStretch, sums);
-    if (k < leaf.end) add_stretch(k, leaf.end - k, sums);
-  });
-  for (int p = 0; p < count; ++p)
-    finish_tile(weights, first + p, tree.result() + p * 2 * Rows, Rows, y);
+template <int Rows, int Count, class Reader>
+void stream_panels(const Panels& weights, PanelSet panels, const float* x, int64_t stride,
+                   float* y) {
+  const char* data = start_of(weights, panels.first);
+  TreeSums<Count * 2 * Rows>(weights, panels, Rows, [&](Leaf leaf, Floats* sums) {
+    stream_steps<Rows, Count, Reader>(
+        x + leaf.begin, stride, data + int64_t(leaf.begin) * Reader::kBytes,
+        panels.step * weights.panel_bytes, leaf.end - leaf.begin, sums);
+  }).finish(y);
 }
 
 // `sums` is [panel][row][2]. Not inlined, so that the register allocator sees this loop alone.
@@ -50,43 +33,39 @@ __attribute__((noinline)) void multiply_tile(const float* x, int64_t stride, con
 
 // Many rows are bound by arithmetic: they pass over `Runs` panels while the next are fetched.
 template <class Reader, int Runs>
-void multiply_panels(const Panels& weights, int panel, const float* x, int rows, float* y) {
-  const char* data = weights.data + panel * weights.panel_bytes;
+void multiply_panels(const Panels& weights, PanelSet panels, const float* x, int rows, float* y) {
+  const char* data = start_of(weights, panels.first);
   constexpr int kLatencyBytes = 3072;  // all the lead that a single pass needs
   const int passes = ceil_div(rows, kMatmulRows / Runs), inputs = weights.inputs;
-  const int64_t lead = passes == 1 ? kLatencyBytes : Runs * weights.panel_bytes;
-  MultiPanelLookahead<Runs> lookahead{{data + lead, passes}, weights.panel_bytes};
-  const MultiPanelReader<Reader, Runs> reader{{}, weights.panel_bytes};
+  const int64_t lead = passes == 1 ? kLatencyBytes : weights.panel_bytes;
+  const int64_t apart = panels.step * weights.panel_bytes;
+  MultiPanelLookahead<Runs> lookahead{{data + lead, passes}, apart};
+  const MultiPanelReader<Reader, Runs> reader{{}, apart};
   for_each_tile<kMatmulRows / Runs>(rows, [&](auto height, int64_t first) {
     constexpr int kRows = decltype(height)::value;
-    const TreeSums<Runs * 2 * kRows> tree(
-        weights, panel, Runs, kRows, [&](Leaf leaf, Floats* sums) {
-          multiply_tile<kRows>(x + first * inputs + leaf.begin, inputs,
-                               data + int64_t(leaf.begin) * Reader::kBytes, leaf.end - leaf.begin,
-                               reader, lookahead, sums);
-        });
-    for (int run = 0; run < Runs; ++run) {
-      finish_tile(weights, panel + run, tree.result() + run * 2 * kRows, kRows,
-                  y + first * weights.result_stride);
-    }
+    TreeSums<Runs * 2 * kRows>(weights, panels, kRows, [&](Leaf leaf, Floats* sums) {
+      multiply_tile<kRows>(x + first * inputs + leaf.begin, inputs,
+                           data + int64_t(leaf.begin) * Reader::kBytes, leaf.end - leaf.begin,
+                           reader, lookahead, sums);
+    }).finish(y + first * weights.result_stride);
   });
 }
 
-int panels_per_task(int rows) { return rows <= kStreamedRows ? kStreamedPanels : kMostRuns; }
+int panels_per_task(int rows) { return rows <= kStreamedRows ? streamed_panels(rows) : kMostRuns; }
 
-void matmul(const Panels& weights, int first, int count, const float* x, int rows, float* y) {
+void matmul(const Panels& weights, PanelSet panels, const float* x, int rows, float* y) {
   with_type(weights.type, [&](auto type) {
     constexpr ElementType kType = decltype(type)::value;
     if constexpr (kType == ElementType::kFp8) {
-      const BlockProduct<Fp8Row> product(weights, x);
-      for (int panel = first; panel < first + count; ++panel) product.multiply(panel, rows, y);
+      BlockProduct<Fp8Row>(weights, x).multiply(panels, rows, y);
     } else if (rows > kStreamedRows) {
-      with_constant<kMostRuns>(count, [&](auto runs) {
-        multiply_panels<PanelRow<kType>, decltype(runs)::value>(weights, first, x, rows, y);
+      with_constant<kMostRuns>(panels.count, [&](auto runs) {
+        multiply_panels<PanelRow<kType>, decltype(runs)::value>(weights, panels, x, rows, y);
       });
     } else {
-      with_constant<kStreamedRows>(rows, [&](auto height) {
-        stream_panels<decltype(height)::value, PanelRow<kType>>(weights, first, count, x, y);
+      with_streamed_shape(rows, panels.count, [&](auto height, auto count) {
+        stream_panels<height.value, count.value, PanelRow<kType>>(weights, panels, x,
+                                                                  weights.inputs, y);
       });
     }
   });

@@ -9,43 +9,18 @@ namespace {
 // Two accumulators a row, beside two weight vectors, a broadcast and a mask.
 constexpr int kMatmulRows = kAccumulators / 2;
 
+ROLLOUT_INLINE int panel_at(PanelSet panels, int index) {
+  return panels.first + index * panels.step;
+}
+
+ROLLOUT_INLINE const char* start_of(const Panels& weights, int panel) {
+  return weights.data + panel * weights.panel_bytes;
+}
+
 ROLLOUT_INLINE Floats silu(Floats x) {
   const Floats decay = exp_nonpositive(x < 0 ? x : -x);
   return (x < 0 ? x * decay : x) / (decay + 1.f);
 }
-
-// Adds up a product's leaves in the order of its tree, for a tile of [panel][row][2] sums.
-// `sum_leaf(leaf, sums)` computes one leaf.
-template <int MostSums>
-class TreeSums {
- public:
-  template <class SumLeaf>
-  ROLLOUT_INLINE TreeSums(const Panels& weights, int first_panel, int panels, int rows,
-                          SumLeaf sum_leaf) {
-    const int count = panels * rows * 2;
-    for (int index = 0, top = 0; index < weights.node.count; ++index, ++top) {
-      const Leaf leaf = weights.node.leaves[index];
-      sum_leaf(leaf, stack_[top]);
-      if (index == 0 && weights.bias)
-        add_bias(weights.bias + first_panel * 2 * kLanes, panels, rows);
-      for (int n = leaf.additions; n > 0; --n, --top) {
-        for (int i = 0; i < count; ++i) stack_[top - 1][i] += stack_[top][i];
-      }
-    }
-  }
-
-  const Floats* result() const { return stack_[0]; }
-
- private:
-  void add_bias(const float* bias, int panels, int rows) {
-    for (int panel = 0; panel < panels; ++panel, bias += 2 * kLanes) {
-      for (int i = 0; i < 2 * rows; ++i)
-        stack_[0][2 * panel * rows + i] += load(bias + i % 2 * kLanes);
-    }
-  }
-
-  Floats stack_[kMostPendingSums][MostSums];
-};
 
 // Applies the gate to a finished tile, and writes the columns that exist.
 void finish_tile(const Panels& weights, int panel, const Floats* sums, int rows, float* y) {
@@ -58,6 +33,47 @@ void finish_tile(const Panels& weights, int panel, const Floats* sums, int rows,
     if (!weights.gated && columns > kLanes) store_some(y + kLanes, right, columns - kLanes);
   }
 }
+
+// Adds up a product's leaves in the order of its tree, for a tile of [panel][row][2] sums.
+// `sum_leaf(leaf, sums)` computes one leaf.
+template <int MostSums>
+class TreeSums {
+ public:
+  template <class SumLeaf>
+  ROLLOUT_INLINE TreeSums(const Panels& weights, PanelSet panels, int rows, SumLeaf sum_leaf)
+      : weights_(weights), panels_(panels), rows_(rows) {
+    const int count = panels.count * rows * 2;
+    for (int index = 0, top = 0; index < weights.node.count; ++index, ++top) {
+      const Leaf leaf = weights.node.leaves[index];
+      sum_leaf(leaf, stack_[top]);
+      if (index == 0 && weights.bias) add_bias();
+      for (int n = leaf.additions; n > 0; --n, --top) {
+        for (int i = 0; i < count; ++i) stack_[top - 1][i] += stack_[top][i];
+      }
+    }
+  }
+
+  // `y` is the tile's first row of results.
+  ROLLOUT_INLINE void finish(float* y) const {
+    for (int p = 0; p < panels_.count; ++p) {
+      finish_tile(weights_, panel_at(panels_, p), stack_[0] + p * 2 * rows_, rows_, y);
+    }
+  }
+
+ private:
+  void add_bias() {
+    for (int p = 0; p < panels_.count; ++p) {
+      const float* bias = weights_.bias + panel_at(panels_, p) * 2 * kLanes;
+      for (int i = 0; i < 2 * rows_; ++i)
+        stack_[0][2 * p * rows_ + i] += load(bias + i % 2 * kLanes);
+    }
+  }
+
+  const Panels& weights_;
+  const PanelSet panels_;
+  const int rows_;
+  Floats stack_[kMostPendingSums][MostSums];
+};
 
 }  // namespace
 }  // namespace rollout

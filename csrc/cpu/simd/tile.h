@@ -132,19 +132,25 @@ struct Tile {
     lookahead = ahead;
   }
 
+  // sums[r] += *factor_of(r) * row
+  template <class FactorOf>
+  ROLLOUT_INLINE void add_step(FactorOf factor_of, const char* row, Reader reader) {
+    Floats b[kVectors];
+    reader.read(row, b);
+    ROLLOUT_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Floats factor = Reader::broadcast(factor_of(r));
+      ROLLOUT_UNROLL
+      for (int v = 0; v < kVectors; ++v) Reader::add_product(sums[r][v], factor, b[v]);
+    }
+  }
+
  private:
   template <int Depth>
   ROLLOUT_INLINE void add_products(const float** inputs, const char*& row, Reader reader) {
     ROLLOUT_UNROLL
     for (int k = 0; k < Depth; ++k, row += Reader::kBytes) {
-      Floats b[kVectors];
-      reader.read(row, b);
-      ROLLOUT_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Floats factor = Reader::broadcast(inputs[r] + k);
-        ROLLOUT_UNROLL
-        for (int v = 0; v < kVectors; ++v) Reader::add_product(sums[r][v], factor, b[v]);
-      }
+      add_step([&](int r) { return inputs[r] + k; }, row, reader);
     }
     ROLLOUT_UNROLL
     for (int r = 0; r < Rows; ++r) {
