@@ -24,22 +24,28 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     AVX2 = ["-mavx2", "-mfma", "-mf16c"]
     AVX512 = [*AVX2, "-mavx512f", "-mavx512bw"]
     VNNI = [*AVX512, "-mavx512vnni"]
+    BF16 = [*VNNI, "-mavx512bf16"]
     if os.environ.get("ROLLOUT_ENGINE_EMULATE_AVX512"):  # for tests: 16 lanes on any processor
-        AVX512 = VNNI = ["-O1", "-g1"]  # or the sanitizers take many minutes on it
+        AVX512 = VNNI = BF16 = ["-O1", "-g1"]  # or the sanitizers take many minutes on it
         MACROS.append(("ROLLOUT_EMULATE_AVX512", None))
     else:
-        NEWER_SETS["zen4"] = [*VNNI, "-mavx512vbmi", "-mavx512bf16"]
+        NEWER_SETS["zen4"] = [*BF16, "-mavx512vbmi"]
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI}
-    NEWER_SETS["avx_vnni"] = [*AVX2, "-mavxvnni"]
+    NEWER_SETS |= {"avx_vnni": [*AVX2, "-mavxvnni"], "avx512_bf16": BF16}
+    if platform.system() == "Linux":
+        NEWER_SETS["amx"] = AVX512  # its own instructions are in inline assembly
 elif platform.machine().lower() in ("aarch64", "arm64"):
     NEON = ["-fno-schedule-insns"]  # or GCC moves loads so far up that the tiles spill registers
     INSTRUCTION_SETS["portable"] = NEON
     NEWER_SETS["neon_dot"] = [*NEON, "-march=armv8.2-a+dotprod"]
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_thread_num(); }\n"
-PROBES = {
-    "zen4": 'int main(void) { return __builtin_cpu_supports("avx512bf16"); }\n',
-    "avx_vnni": 'int main(void) { __asm__("{vex} vpdpbusd %ymm0, %ymm0, %ymm0"); }\n',
-    "neon_dot": 'int main(void) { __asm__("sdot v0.4s, v0.16b, v0.16b"); }\n',
+# The compiler must know a set's flags, and the assembler this instruction.
+PROBED_INSTRUCTIONS = {
+    "zen4": "vdpbf16ps %zmm0, %zmm0, %zmm0",
+    "avx512_bf16": "vdpbf16ps %zmm0, %zmm0, %zmm0",
+    "amx": "tdpbf16ps %tmm2, %tmm1, %tmm0",
+    "avx_vnni": "{vex} vpdpbusd %ymm0, %ymm0, %ymm0",
+    "neon_dot": "sdot v0.4s, v0.16b, v0.16b",
 }
 
 
@@ -49,7 +55,8 @@ class BuildNative(build_ext):
     def build_extension(self, ext: Extension) -> None:
         sets = dict(INSTRUCTION_SETS)
         for name, flags in NEWER_SETS.items():
-            if self.can_build(PROBES[name], flags):
+            probe = f'int main(void) {{ __asm__("{PROBED_INSTRUCTIONS[name]}"); }}\n'
+            if self.can_build(probe, flags):
                 sets[name] = flags
                 ext.define_macros.append((f"ROLLOUT_HAS_{name.upper()}", None))
 

@@ -1,4 +1,4 @@
-"""What FP8 does to log-probabilities and gradients, on the rollouts of `step`'s prompts."""
+"""What FP8 and the 16-bit types do to log-probabilities and gradients, on `step`'s prompts."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -53,11 +53,11 @@ def rounded(inputs_too: bool) -> Any:
 
 
 @cache
-def rollouts(dtype: str, n: int, tokens: int, kv_dtype: str = "auto") -> list[GroupTensors]:
+def rollouts(dtype: str, n: int, tokens: int, **types: Any) -> list[GroupTensors]:
     """Of eight prompts. A single rollout is made to go on to `tokens`."""
     prompts = WORKLOADS["step"].job(Checkpoint(MODEL), 0).prompts[:8]
     least = tokens if n == 1 else 0
-    with RolloutEngine.from_pretrained(MODEL, dtype=dtype, kv_dtype=kv_dtype) as engine:
+    with RolloutEngine.from_pretrained(MODEL, dtype=dtype, **types) as engine:
         groups = engine.generate_groups(
             prompts, n=n, min_new_tokens=least, max_new_tokens=tokens, seed=0
         )
@@ -106,7 +106,13 @@ def mismatch() -> None:
 
 def caches() -> None:
     for kv_dtype in ("float32", "float16", "bfloat16", "fp8"):
-        gaps(kv_dtype, rollouts("bfloat16", 1, 256, kv_dtype), TRAINERS["unconverted"])
+        gaps(kv_dtype, rollouts("bfloat16", 1, 256, kv_dtype=kv_dtype), TRAINERS["unconverted"])
+
+
+def rounded_inputs() -> None:
+    batches = rollouts("bfloat16", 1, 256, compute_dtype="bfloat16")
+    for name in ("unconverted", "exact"):
+        gaps(name, batches, TRAINERS[name])
 
 
 def gradient(trainer: Trainer) -> Tensor:
@@ -136,5 +142,10 @@ def gradients() -> None:
 
 
 if __name__ == "__main__":
-    cases = {"mismatch": mismatch, "caches": caches, "gradients": gradients}
+    cases = {
+        "mismatch": mismatch,
+        "caches": caches,
+        "gradients": gradients,
+        "rounded_inputs": rounded_inputs,
+    }
     run_cases("bench.fp8_error", __doc__, cases)

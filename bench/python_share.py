@@ -19,11 +19,12 @@ ROUNDS = 5
 class Stopwatch:
     seconds = 0.0
 
-    def around(self, function: Callable[..., None]) -> Callable[..., None]:
-        def timed(*arguments: Any) -> None:
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
             start = time.perf_counter()
-            function(*arguments)
+            result = function(*arguments)
             self.seconds += time.perf_counter() - start
+            return result
 
         return timed
 

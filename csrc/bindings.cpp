@@ -103,12 +103,12 @@ void bind_program(py::module_& module) {
   program.def(py::init<Device&>(), py::keep_alive<1, 2>());
   program.def("run", &Program::run, WithoutGil());
   def_keeping<2, 3, 4>(program, "embed", &Program::embed);
-  def_keeping<2, 4>(program, "quantise_operand", &Program::quantise_operand);
+  def_keeping<2, 3, 4>(program, "convert_operand", &Program::convert_operand);
   def_keeping<2, 3, 4>(program, "linear", &Program::linear);
   def_keeping<2, 4, 5>(program, "route", &Program::route);
   def_keeping<2, 3, 4, 5, 6, 9, 10>(program, "mix", &Program::mix);
   def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
-  def_keeping<2, 3, 6, 7, 9>(program, "attention", &Program::attention);
+  def_keeping<2, 3, 6, 7, 9, 10>(program, "attention", &Program::attention);
 }
 
 template <class T>
@@ -172,8 +172,9 @@ PYBIND11_MODULE(_native, module) {
   py::class_<SumTree>(module, "SumTree").def(py::init<std::vector<int>, std::vector<int>>());
 
   py::class_<Matrix>(module, "Matrix")
-      .def(py::init<Device&, int, SumTree, ElementType, bool>(), py::keep_alive<1, 2>())
+      .def(py::init<Device&, int, SumTree, ElementType, bool, bool>(), py::keep_alive<1, 2>())
       .def_property_readonly("storage_bytes", &Matrix::storage_bytes)
+      .def_property_readonly("converts_inputs", &Matrix::converts_inputs)
       .def_property_readonly("operand_size", &Matrix::operand_size)
       .def_property_readonly("result_size", &Matrix::result_size)
       .def("bind", &Matrix::bind, py::keep_alive<1, 2>())
@@ -186,6 +187,7 @@ PYBIND11_MODULE(_native, module) {
            py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 5>())
       .def_static("head_bytes", &KvCache::head_bytes)
       .def("plan", &KvCache::plan)
+      .def("select_rows", &KvCache::select_rows)
       .def("move_keys", &KvCache::move_keys, WithoutGil())
       .def("copy_pages", &KvCache::copy_pages, WithoutGil());
 

@@ -36,14 +36,15 @@ DTYPES = ("float32", "bfloat16", "float16", "fp8")  # of a checkpoint's tensors,
 class EngineConfig(Checked):
     """How an engine runs.
 
-    Only the device, the back end, the types, `max_model_len`, `batch_invariant` and, on the CPU,
-    `tensor_parallel_size` change a result. None asks for the default that docs/api.md states.
+    Only the device, the back end, the types, `max_model_len` and `batch_invariant` change a
+    result. None asks for the default that docs/api.md states.
     """
 
     device: str = "auto"
     backend: str = "auto"
     dtype: str = "auto"
     kv_dtype: str | None = None
+    compute_dtype: str = "auto"
     memory_fraction: float | None = None
     device_fraction: float | None = None
     kv_cache_tokens: int | None = None
@@ -69,6 +70,9 @@ class EngineConfig(Checked):
         self._check("backend", choice, ("auto", "cpu", "cuda", "reference"))
         self._check("dtype", _dtype, (*DTYPES, "int8"))
         self._check_optional("kv_dtype", _dtype, DTYPES)
+        self._check("compute_dtype", _dtype, ("bfloat16",))
+        if self.compute_dtype == "bfloat16":
+            self._check("dtype", _beside_bfloat16_inputs)
         self._check_optional("memory_fraction", real, 0, 1, above=True)
         self._check_optional("device_fraction", real, 0, 1, above=True)
         self._check_optional("kv_cache_tokens", integer, 1, MAX_INT32 - 15)
@@ -187,6 +191,14 @@ def _device(name: str, value: Any) -> str:
 def _dtype(name: str, value: Any, names: tuple[str, ...]) -> str:
     given = str(value).removeprefix("torch.")
     return choice(name, "fp8" if given == "float8_e4m3fn" else given, ("auto", *names))
+
+
+def _beside_bfloat16_inputs(name: str, value: str) -> str:
+    if value not in ("auto", "bfloat16"):
+        raise ArgumentError(
+            f"compute_dtype='bfloat16' needs weights of that type, but {name} is {value!r}"
+        )
+    return "bfloat16"
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:

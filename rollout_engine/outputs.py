@@ -85,6 +85,7 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
     dtype: str | None = None
     kv_dtype: str | None = None
     auto_dtype: bool = False
+    compute_dtype: str = "auto"
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._keys():
@@ -152,6 +153,7 @@ class Group:
     kv_dtype: str | None = field(default=None, compare=False)
     auto_dtype: bool = field(default=False, compare=False)
     """Whether the engine chose `dtype` itself, which leaves wider norms and biases unrounded."""
+    compute_dtype: str = field(default="auto", compare=False)
 
     def __len__(self) -> int:
         return len(self.rollouts)
@@ -282,7 +284,7 @@ def _padded(groups: list[Group], with_inputs: bool) -> dict[str, Any]:
     if any(rollout.top_logprobs is not None for rollout in rollouts):
         arrays["top_token_ids"], arrays["top_logprobs"] = _padded_top_logprobs(rollouts, longest)
     parts: dict[str, Any] = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    for name in ("temperature", "dtype", "kv_dtype", "auto_dtype"):
+    for name in ("temperature", "dtype", "kv_dtype", "auto_dtype", "compute_dtype"):
         if len(values := {getattr(group, name) for group in groups}) == 1:
             [parts[name]] = values
     return parts

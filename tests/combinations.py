@@ -46,12 +46,12 @@ def weights(experts, seed, in_int8=False):
 def check(features, seed=0, engine_class=RolloutEngine, quantised="fp8"):
     """What changes results is on in both runs. The rest is on in one, and must change nothing.
 
-    The feature "FP8" stands for the type `quantised`.
+    The feature "FP8" stands for the type `quantised`, which products round their inputs to.
     """
     experts = bool(features & {"experts", "routes"})
     shared = {"routed_experts": "routes" in features, "threads": 1}
     if "FP8" in features:
-        shared["dtype"] = quantised
+        shared["compute_dtype" if quantised == "bfloat16" else "dtype"] = quantised
         if not {"Hogwild!", "exact"} <= features:  # a replay does not round a moved key twice
             shared["kv_dtype"] = "fp8"
     if "ranks" in features:
@@ -108,7 +108,9 @@ def _rollouts(groups):
 
 @torch.no_grad()
 def _check_exact(model, group, features, options):
-    types = {name: options[name] for name in ("dtype", "kv_dtype") if name in options}
+    types = {
+        name: options[name] for name in ("dtype", "kv_dtype", "compute_dtype") if name in options
+    }
     batch = group.to_tensors().to(model.device)
     if "Hogwild!" in features:
         gaps = episode_logprobs(model, group, **types) - batch.tempered_logprobs

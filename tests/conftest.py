@@ -29,8 +29,8 @@ def pytest_report_header():
     return f"instruction sets: {', '.join(_native.instruction_sets())}"
 
 
-# These sets differ only in their quantised products. test_fp8.py and test_int8.py take all of them,
-# and the other tests take the best of each family.
+# These sets differ only in their products in FP8, int8 and bf16. The tests of those take every
+# set, and the other tests take the best of each family.
 FAMILIES = {
     name: name.replace("zen4", "avx512").split("-")[0] for name in _native.instruction_sets()
 }

@@ -22,8 +22,9 @@ test "$(python cortex-a72 -c "$sets")" = "portable"
 test "$(python neoverse-n1 -c "$sets")" = "portable-dot portable"
 # These take minutes under qemu, or run no code that differs on Arm.
 left_out='smollm2 or native_experts or (native_kernels and (linear or training))'
-left_out="$left_out or update or published or reference or fits_16_bits"
+left_out="$left_out or update or published or reference or fits_16_bits or two_ranks"
 python neoverse-n1 -m pytest -q -o pythonpath= \
     "$checkout"/tests/test_kernels.py "$checkout"/tests/test_sum_trees.py \
     "$checkout"/tests/test_noise.py "$checkout"/tests/test_int8.py "$checkout"/tests/test_fp8.py \
+    "$checkout"/tests/test_compute_dtype.py \
     -k "not ($left_out)"

@@ -29,7 +29,11 @@ def test_hogwild_in_int8():
     check({"Hogwild!", "FP8", "experts", "drafts", "swapping", "exact"}, quantised="int8")
 
 
-@pytest.mark.parametrize("quantised", ["fp8", "int8"])
+def test_hogwild_with_products_in_bfloat16():
+    check({"Hogwild!", "FP8", "experts", "drafts", "swapping"}, quantised="bfloat16")
+
+
+@pytest.mark.parametrize("quantised", ["fp8", "int8", "bfloat16"])
 def test_all_at_once_and_each_at_work(quantised):
     stats, reused = check(set(LOCAL) - {"Hogwild!"}, quantised=quantised)
     assert reused and stats.accepted_tokens and stats.pruned_rollouts and stats.swapped_tokens

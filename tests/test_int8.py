@@ -79,6 +79,21 @@ def test_rows_may_be_written_in_any_pieces(isa):
     assert cpu.linear(x, pieces).equal(cpu.linear(x, whole))
 
 
+def errors_against(engine):
+    """Returns what measures some short rollouts against a transformers model."""
+    groups = engine.generate_groups([random_ids(2, s) for s in range(24)], max_new_tokens=2, seed=0)
+
+    def errors(other):
+        found = []
+        for group in groups:
+            ids = group[0].token_ids
+            expected = picked(oracle_logits(other, group.prompt_ids, ids).log_softmax(-1), ids)
+            found += [abs(a - b) for a, b in zip(expected, group[0].logprobs, strict=True)]
+        return torch.tensor(found)
+
+    return errors
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 def test_log_probabilities_follow_an_independent_oracle(backend, kind):
     """Most tokens agree closely. At the others, a last bit tipped some activation's rounding."""
@@ -90,16 +105,7 @@ def test_log_probabilities_follow_an_independent_oracle(backend, kind):
         layer.register_forward_pre_hook(lambda _, inputs: rounded_by_hand(inputs[0], True))
     engine = RolloutEngine.from_model(model, dtype="int8", backend=backend)
     assert (engine.config.dtype, engine.config.kv_dtype) == ("int8", "float32")
-    groups = engine.generate_groups([random_ids(2, s) for s in range(24)], max_new_tokens=2, seed=0)
-
-    def errors(other):
-        found = []
-        for group in groups:
-            ids = group[0].token_ids
-            expected = picked(oracle_logits(other, group.prompt_ids, ids).log_softmax(-1), ids)
-            found += [abs(a - b) for a, b in zip(expected, group[0].logprobs, strict=True)]
-        return torch.tensor(found)
-
+    errors = errors_against(engine)
     assert errors(oracle).median() < 2e-4 < 5e-3 < errors(model).median()
 
 
@@ -115,18 +121,22 @@ def test_smollm2_errs_far_less_than_in_fp8():
     assert 0 < errors["int8"] < 0.6 * errors["fp8"]
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])
-def test_the_one_rule(isa, kind):
-    model, prompts = whole_runs(kind), [random_ids(9 + 20 * i, i) for i in range(3)]
+def check_the_one_rule(model, **types):
+    prompts = [random_ids(9 + 20 * i, i) for i in range(3)]
     keywords = {"n": 5, "max_new_tokens": 20, "seed": 0}
     alone = {"max_running": 1, "threads": 1, "speculation": "off", "max_step_tokens": 8}
     crowded = {"speculation": "always", "kv_cache_tokens": 160, "chunk_tokens": 1}
-    expected = RolloutEngine.from_model(model, dtype="int8", **alone).generate_groups(
+    expected = RolloutEngine.from_model(model, **types, **alone).generate_groups(
         prompts, **keywords
     )
-    engine = RolloutEngine.from_model(model, dtype="int8", **crowded)
+    engine = RolloutEngine.from_model(model, **types, **crowded)
     assert all(engine.generate_groups(prompts, **keywords) == expected for _ in range(2))
     assert engine.stats().accepted_tokens and engine.stats().preemptions
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_moe"])
+def test_the_one_rule(isa, kind):
+    check_the_one_rule(whole_runs(kind), dtype="int8")
 
 
 @pytest.mark.parametrize("tied", [False, True])

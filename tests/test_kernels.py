@@ -220,6 +220,27 @@ def test_a_capture_equals_eager_calls_and_reuses_its_buffers(cpu):
         assert torch.equal(torch.from_numpy(replay(x.numpy())), chain(x))
 
 
+@pytest.mark.parametrize("selected", [[0], [69], [3, 4, 40, 68]])
+def test_after_narrowing_only_the_selected_rows_go_on(cpu, selected):
+    cache, qkv, matrix = new_cache(cpu), randn(70, 100), filled_matrix(cpu, randn(100, 60))
+    attended = attend_range(cache, qkv, range(5), 0, 70)
+    expected = cpu.add_rms_norm(cpu.linear(attended, matrix), qkv.clone(), torch.ones(100), 1e-6)
+
+    def layer(residual):
+        attended = cache.narrowing(residual).attention(0, residual, None, None)
+        doubled = cpu.call(lambda y, x: torch.mul(x, 2, out=y), cpu.linear(attended, matrix), 100)
+        halved = cpu.call(lambda y, x: torch.div(x, 2, out=y), doubled, 100)
+        return cpu.add_rms_norm(halved, residual, torch.ones(100), 1e-6)
+
+    replay = cpu.capture(layer, torch.zeros(70, 100))
+    attend_range(cache, -qkv, range(5), 0, 70)  # so every row's key must be stored again
+    cache.select_rows(ints(selected))
+    assert torch.from_numpy(replay(qkv.numpy())).equal(expected[selected])
+    for wrong in ([], [-1], [70], [4, 4], [5, 4]):
+        with pytest.raises(ValueError, match="selected rows"):
+            cache.select_rows(ints(wrong))
+
+
 def test_a_capture_holds_its_weights_exactly_as_long_as_it_lives():
     cpu = CpuKernels(1)
     matrices = [filled_matrix(cpu, randn(3, 3))]

@@ -15,6 +15,7 @@ constexpr int kMaxHeadDim = 1024;
 constexpr int kCacheLine = 64;
 constexpr int kScaleBlock = 128;  // values in a row that share a scale
 constexpr int kRotatedRun = 32;   // values that int8 mixes before it rounds them
+constexpr int kBfloat16Run = 32;  // inputs that one of AMX's instructions multiplies
 
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -29,17 +30,11 @@ static constexpr int bytes_of(ElementType type) {
   return type == ElementType::kFloat32 ? 4 : is_quantised(type) ? 1 : 2;
 }
 
-// The floats that a row of activations takes, in the form that weights of `type` multiply.
-static constexpr int64_t operand_size(ElementType type, int64_t inputs) {
-  const int64_t blocks = ceil_div(inputs, kScaleBlock);
-  if (type == ElementType::kInt8) return inputs / 4 + 2 * blocks;
-  return type == ElementType::kFp8 ? inputs + blocks : inputs;
-}
-
 // A run of terms that is summed from zero. Its sum goes on a stack, whose top is then added to the
 // sum below it `additions` times.
 struct Leaf {
   int begin, end, additions;
+  int padded_begin;  // where it starts if every leaf is padded to whole runs of kBfloat16Run
 };
 
 constexpr int kMostPendingSums = 12;  // on that stack
@@ -52,8 +47,8 @@ struct Node {
 
 // Weights as [panel][input][2 * lanes]: a panel holds two vectors of outputs for every input.
 // In a gated matrix the first vector is the gate's and the second the up projection's.
-// bfloat16 interleaves the two, so that one shift and one mask widen them. Fp8Row and Int8Row
-// describe their own layouts.
+// bfloat16 interleaves the two, so that one shift and one mask widen them. Fp8Row, Int8Row and
+// Bfloat16Row describe their own layouts.
 struct Panels {
   const char* data;
   const float* bias;  // [panel][2 * lanes], or null
@@ -65,6 +60,9 @@ struct Panels {
   const float* scales;          // FP8's, as [block of rows][block of inputs]
   const int32_t* first_scales;  // [panel][2 * lanes]: where each output's start; they never fall
   Node node;                    // the inputs that a product sums. The first leaf gets the bias
+  Node all_leaves;              // of every node
+  int padded_inputs;            // their total, if each is padded
+  int64_t operand_stride;       // the floats from one row of activations to the next
   int64_t result_stride;        // the floats from one row's results to the next row's
 };
 
@@ -134,22 +132,31 @@ struct SplitRange {
   int begin, end;
 };
 
+// A layout of panels, and the kernels that write and read it.
 struct ProductKernels {
   // float32 and bfloat16 convert to each other and to int8. The other types go only to themselves.
   void (*pack)(const Panels& weights, const LaneRun& run);
-  // A row of activations, as a product with quantised weights takes it.
-  void (*quantise_operand)(const float* x, int size, float* y);
+  void (*embed)(const Panels& weights, int token, float* y);  // not for quantised weights
+
+  // The floats that a row of activations takes, in the form that the weights multiply.
+  int64_t (*operand_size)(const Panels& weights);
+  // Puts a row into that form, unless the product takes plain floats.
+  void (*convert_operand)(const Panels& weights, const float* x, float* y);
+
+  int (*panels_per_task)(int rows);
   // y[:, outputs of the panels] = x @ panels, for 1 to panels_per_task(rows) panels.
   void (*matmul)(const Panels& weights, PanelSet panels, const float* x, int rows, float* y);
+
+  // If it is not null, this must be called first. It says whether the system allows these kernels.
+  bool (*ask_permission)() = nullptr;
 };
 
 struct KernelTable {
   const char* name;
   int lanes;
 
-  ProductKernels floats, integers;  // by the type of the weights
-  int (*panels_per_task)(int rows);
-  void (*embed)(const Panels& weights, int token, float* y);
+  // Products in fp32 or FP8, products in int8, and products that round their inputs to bfloat16.
+  ProductKernels floats, integers, bfloat16s;
   // residual += x unless x is null; y = norm(residual) * weight.
   void (*add_rms_norm)(const float* x, float* residual, const float* weight, int size, float eps,
                        float* y);
@@ -185,5 +192,9 @@ extern const KernelTable kZen4Kernels;
 extern const ProductKernels kAvxVnniProducts;
 extern const ProductKernels kAvx512VnniProducts;
 extern const ProductKernels kNeonDotProducts;
+
+// These replace a table's `bfloat16s` on a processor that multiplies that type.
+extern const ProductKernels kAvx512Bf16Products;
+extern const ProductKernels kAmxProducts;
 
 }  // namespace rollout

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "cpu/check.h"
 
@@ -77,6 +78,20 @@ void KvCache::plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> p
   }
   scratch_bytes_ = partial_offset_ + partial_bytes;
   positions_.assign(positions.begin(), positions.end());
+  selected_.resize(positions.size);
+  std::iota(selected_.begin(), selected_.end(), 0);
+}
+
+void KvCache::select_rows(Span<int32_t> rows) {
+  require(rows.size > 0 && rows[0] >= 0 && rows[rows.size - 1] < planned_rows() &&
+              std::adjacent_find(rows.begin(), rows.end(), std::greater_equal()) == rows.end(),
+          "the selected rows must be some of the planned rows, in ascending order");
+  selected_.assign(rows.begin(), rows.end());
+}
+
+bool KvCache::has_selected_row(const RowTile& tile) const {
+  const auto row = std::lower_bound(selected_.begin(), selected_.end(), tile.first_row);
+  return row != selected_.end() && *row < tile.first_row + tile.rows;
 }
 
 void KvCache::check_segment(const Segment& segment, Span<int32_t> positions,
@@ -202,8 +217,10 @@ void KvCache::assign_segments(Span<Segment> segments, Span<int32_t> pages) {
   });
 }
 
-void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, float* y) {
+void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, bool selected_only,
+                     float* y) {
   const KernelTable& kernels = device_.kernels();
+  const auto skips = [&](int tile) { return selected_only && !has_selected_row(tiles_[tile]); };
   // Tasks go head by head, so a thread reads the keys that it wrote and has just read.
   const int64_t tiles = tiles_.size();
   team.for_each(tiles * kv_heads_, [&](int64_t task) {
@@ -215,6 +232,7 @@ void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, f
   if (pieces_.empty()) {
     return team.for_each_with_scratch(tiles * kv_heads_, [&](int64_t task, char* scratch) {
       const int tile = task % tiles, head = task / tiles;
+      if (skips(tile)) return;
       float* partial = reinterpret_cast<float*>(scratch + partial_offset_);
       kernels.attend(layer, tiles_[tile], head, {0, split_counts_[tile]}, positions_.data(),
                      qkv.data, partial, scratch);
@@ -225,12 +243,14 @@ void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, f
   team.for_each_with_scratch(pieces * kv_heads_, [&](int64_t task, char* scratch) {
     const Piece& piece = pieces_[task % pieces];
     const int head = task / pieces;
+    if (skips(piece.tile)) return;
     kernels.attend(layer, tiles_[piece.tile], head, {piece.split, piece.split + 1},
                    positions_.data(), qkv.data, &partials_[head * head_floats + piece.partial],
                    scratch);
   });
   team.for_each(tiles * kv_heads_, [&](int64_t task) {
     const int tile = task % tiles, head = task / tiles;
+    if (skips(tile)) return;
     float* first = &partials_[head * head_floats + pieces_[first_pieces_[tile]].partial];
     kernels.fold_partials(layer, tiles_[tile], head, first, split_counts_[tile], y);
   });

@@ -23,6 +23,8 @@ class KvCache {
   // Checks every index and cuts the rows into tiles, once for all layers.
   void plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> pages,
             Span<Segment> segments, Span<int32_t> shifts);
+  // Narrows the planned rows to those whose last hidden states are wanted, in ascending order.
+  void select_rows(Span<int32_t> rows);
   // Each row of `copies` is (source page, target page).
   void copy_pages(Grid<int32_t> copies);
   // Each row of `moves` is (source slot, target slot, distance to rotate the key by).
@@ -31,16 +33,20 @@ class KvCache {
   AttentionLayer layer(int index) const;
   const Device& device() const { return device_; }
   int64_t planned_rows() const { return positions_.size(); }
+  const std::vector<int32_t>& selected_rows() const { return selected_; }
   size_t scratch_bytes() const { return scratch_bytes_; }
 
-  // Stores the rows' keys and values, then attends.
-  void attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, float* y);
+  // Stores the rows' keys and values, then attends. With `selected_only`, the other rows of `y`
+  // may be left as they are.
+  void attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, bool selected_only,
+              float* y);
 
  private:
   void check_segment(const Segment& segment, Span<int32_t> positions, Span<int32_t> pages) const;
   void cut_tiles(int rows, Span<Segment> segments, int height);
   void assign_segments(Span<Segment> segments, Span<int32_t> pages);
   void choose_tasks(Span<int32_t> positions, Span<int32_t> pages, Span<Segment> segments);
+  bool has_selected_row(const RowTile& tile) const;
   bool spread_splits();
   bool fills_threads(int64_t pieces) const;
 
@@ -51,7 +57,7 @@ class KvCache {
   int heads_, kv_heads_;
   int64_t page_bytes_, page_count_;
 
-  std::vector<int32_t> positions_, slots_, pages_, shifts_;
+  std::vector<int32_t> positions_, slots_, pages_, shifts_, selected_;
   std::vector<RowTile> tiles_;
   std::vector<TileSegment> tile_segments_;
   size_t scratch_bytes_ = 0, partial_offset_ = 0;

@@ -5,32 +5,41 @@
 #include "cpu/check.h"
 
 namespace rollout {
+namespace {
 
-Matrix::Matrix(Device& device, int outputs, SumTree tree, ElementType type, bool gated)
+const ProductKernels& kernels_for(const KernelTable& table, ElementType type, bool rounds_inputs) {
+  if (type == ElementType::kInt8) return table.integers;
+  return rounds_inputs ? table.bfloat16s : table.floats;
+}
+
+}  // namespace
+
+Matrix::Matrix(Device& device, int outputs, SumTree tree, ElementType type, bool gated,
+               bool rounds_inputs)
     : device_(device),
-      kernels_(type == ElementType::kInt8 ? device.kernels().integers : device.kernels().floats),
+      kernels_(kernels_for(device.kernels(), type, rounds_inputs)),
       tree_(std::move(tree)),
+      rounds_inputs_(rounds_inputs),
       lanes_(device.kernels().lanes) {
   const int inputs = tree_.terms();
   require(outputs > 0 && inputs > 0, "a matrix needs rows and columns");
   require(!gated || nodes() == 1, "a gate needs whole sums");
+  require(!rounds_inputs || type == ElementType::kBFloat16, "only bfloat16 rounds its inputs");
   for (const Leaf& leaf : tree_.leaves()) {
     require(!is_quantised(type) || leaf.begin % kScaleBlock == 0, "a leaf starts inside a block");
   }
+  require(!kernels_.ask_permission || kernels_.ask_permission(),
+          "Linux does not let this process use AMX; set ROLLOUT_ENGINE_ISA=avx512-bf16");
   panel_count_ = ceil_div(outputs, gated ? lanes_ : 2 * lanes_);
-  panels_ = {nullptr,
-             nullptr,
-             0,
-             inputs,
-             outputs,
-             type,
-             gated,
-             nullptr,
-             nullptr,
-             tree_.node(0),
-             int64_t(outputs) * nodes()};
+  panels_.inputs = inputs, panels_.outputs = outputs;
+  panels_.type = type, panels_.gated = gated, panels_.node = tree_.node(0);
+  panels_.all_leaves = {tree_.leaves().data(), int(tree_.leaves().size())};
+  panels_.padded_inputs = tree_.padded_terms();
+  panels_.operand_stride = kernels_.operand_size(panels_);
+  panels_.result_stride = int64_t(outputs) * nodes();
   const int step = type == ElementType::kFp8 ? 2 : 1;  // some kernels take two inputs at a time
-  int64_t column_bytes = round_up(inputs, step) * bytes_of(type);
+  int64_t column_bytes =
+      round_up(rounds_inputs ? panels_.padded_inputs : inputs, step) * bytes_of(type);
   if (type == ElementType::kInt8) {
     require(inputs % kRotatedRun == 0, "an int8 matrix needs a multiple of 32 inputs");
     column_bytes += ceil_div(inputs, kScaleBlock) * sizeof(float);

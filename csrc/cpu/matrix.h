@@ -12,12 +12,15 @@ namespace rollout {
 class Matrix {
  public:
   // A gated matrix has 2 * outputs rows: the gate's, then the up projection's. `tree` is over the
-  // inputs.
-  Matrix(Device& device, int outputs, SumTree tree, ElementType type, bool gated);
+  // inputs. With `rounds_inputs`, a bfloat16 matrix multiplies inputs of its own type.
+  Matrix(Device& device, int outputs, SumTree tree, ElementType type, bool gated,
+         bool rounds_inputs);
 
   int64_t storage_bytes() const { return panel_count_ * panels_.panel_bytes; }
   bool quantised() const { return is_quantised(panels_.type); }
-  int64_t operand_size() const { return rollout::operand_size(panels_.type, panels_.inputs); }
+  bool converts_inputs() const { return quantised() || rounds_inputs_; }
+  int64_t operand_size() const { return panels_.operand_stride; }
+  void convert_operand(const float* x, float* y) const { kernels_.convert_operand(panels_, x, y); }
   // `storage` must be zeroed: the last panel's spare columns are multiplied too.
   void bind(Span<uint8_t> storage);
 
@@ -48,6 +51,7 @@ class Matrix {
   Device& device_;
   const ProductKernels& kernels_;
   const SumTree tree_;
+  const bool rounds_inputs_;
   const int lanes_;
   int panel_count_;
   Panels panels_{};

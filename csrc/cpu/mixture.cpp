@@ -69,7 +69,7 @@ Mixture::Mixture(Experts gate_up, Experts down, int32_t first_expert, SumTree tr
 
 int64_t Mixture::pair_size(const Matrix& gate_up, const Matrix& down) {
   return input_or_result_size(gate_up) + gate_up.panels().outputs +
-         (down.quantised() ? down.operand_size() : 0);
+         (down.converts_inputs() ? down.operand_size() : 0);
 }
 
 void Mixture::sort(int64_t pairs) {
@@ -87,7 +87,7 @@ void Mixture::run(Team& team, Grid<float> x, int64_t rows, Grid<float> y) {
   const int64_t count = chosen_.columns, pairs = rows * count, features = down.panels().inputs;
   float* const sorted = workspace_;  // the inputs, and later the results
   float* const inner = sorted + pairs * input_or_result_size(gate_up_.first());
-  float* const operand = down.quantised() ? inner + pairs * features : inner;
+  float* const operand = down.converts_inputs() ? inner + pairs * features : inner;
 
   sort(pairs);
   gate_up_.plan(starts_, sorted, inner);
@@ -97,10 +97,9 @@ void Mixture::run(Team& team, Grid<float> x, int64_t rows, Grid<float> y) {
     std::copy_n(x.row(pair / count), x.columns, sorted + places_[pair] * x.columns);
   });
   gate_up_.run(team);
-  if (down.quantised()) {
+  if (down.converts_inputs()) {
     team.for_each(starts_.back(), [&](int64_t place) {
-      down.kernels().quantise_operand(inner + place * features, features,
-                                      operand + place * down.operand_size());
+      down.convert_operand(inner + place * features, operand + place * down.operand_size());
     });
   }
   down_.run(team);

@@ -16,7 +16,7 @@ class Product {
     constexpr int64_t kBlockBytes = 256 << 10, kMinRows = 64;
     const int64_t row_bytes = matrix.operand_size() * sizeof(float), panels = matrix.panel_count();
     blocks_ = ceil_div(rows, std::max(kMinRows, kBlockBytes / row_bytes));
-    const int64_t fewest = ceil_div(panels, matrix.device().kernels().panels_per_task(rows));
+    const int64_t fewest = ceil_div(panels, matrix.kernels().panels_per_task(rows));
     runs_ = std::min(panels, round_up(fewest, matrix.device().threads()));
   }
 

@@ -17,6 +17,14 @@ void for_each_row(Team& team, int64_t rows, Function function) {
   });
 }
 
+// `rows` ascend, so none is overwritten before it has moved.
+void move_to_front(const std::vector<int32_t>& rows, Grid<float> buffer) {
+  for (int64_t place = 0; place < int64_t(rows.size()); ++place) {
+    if (rows[place] != place)
+      std::copy_n(buffer.row(rows[place]), buffer.columns, buffer.row(place));
+  }
+}
+
 }  // namespace
 
 void Program::use(Grid<float> buffer, int64_t columns) {
@@ -44,19 +52,18 @@ void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {
     }
     return size_t(0);
   });
-  operations_.push_back([=, &panels, embed = device_.kernels().embed](Team& team, int64_t rows) {
+  operations_.push_back([=, &panels, embed = table.kernels().embed](Team& team, int64_t rows) {
     team.for_each(rows, [&](int64_t row) { embed(panels, tokens[row], y.row(row)); });
   });
 }
 
-void Program::quantise_operand(Grid<float> x, const Matrix& matrix, Grid<float> y) {
-  require(matrix.quantised(), "the matrix is not quantised");
+void Program::convert_operand(Grid<float> x, const Matrix& matrix, Grid<float> y) {
+  require(matrix.converts_inputs(), "the matrix takes its inputs as they are");
   use(x, matrix.panels().inputs);
   use(y, matrix.operand_size());
-  operations_.push_back(
-      [=, quantise = matrix.kernels().quantise_operand](Team& team, int64_t rows) {
-        for_each_row(team, rows, [&](int64_t row) { quantise(x.row(row), x.columns, y.row(row)); });
-      });
+  operations_.push_back([=, &matrix](Team& team, int64_t rows) {
+    for_each_row(team, rows, [&](int64_t row) { matrix.convert_operand(x.row(row), y.row(row)); });
+  });
 }
 
 void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {
@@ -92,7 +99,11 @@ void Program::mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
     const Panels &first = gate_up[expert]->panels(), &second = down[expert]->panels();
     require(first.outputs == gate_up[0]->panels().outputs && first.outputs == second.inputs &&
                 first.inputs == second.outputs && first.type == second.type &&
-                first.type == gate_up[0]->panels().type && gate_up[expert]->nodes() == 1 &&
+                first.type == gate_up[0]->panels().type &&
+                first.padded_inputs == gate_up[0]->panels().padded_inputs &&
+                second.padded_inputs == down[0]->panels().padded_inputs &&
+                &gate_up[expert]->kernels() == &down[0]->kernels() &&
+                &down[expert]->kernels() == &down[0]->kernels() && gate_up[expert]->nodes() == 1 &&
                 down[expert]->nodes() == 1,
             "the experts' matrices do not fit each other");
     use(*gate_up[expert]);
@@ -123,7 +134,7 @@ void Program::add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, S
 
 void Program::attention(Grid<float> qkv, KvCache& cache, int index, int window,
                         std::optional<Span<float>> query_norm, std::optional<Span<float>> key_norm,
-                        float eps, Grid<float> y) {
+                        float eps, std::optional<Grid<float>> residual, Grid<float> y) {
   AttentionLayer layer = cache.layer(index);
   require(&cache.device() == &device_, "the cache belongs to another device");
   require(window >= 0, "a window cannot be negative");
@@ -132,6 +143,7 @@ void Program::attention(Grid<float> qkv, KvCache& cache, int index, int window,
   }
   use(qkv, int64_t(layer.heads + 2 * layer.kv_heads) * layer.head_dim);
   use(y, int64_t(layer.heads) * layer.head_dim);
+  if (residual) use(*residual, residual->columns);
   layer.window = window;
   layer.query_norm = query_norm ? query_norm->data : nullptr;
   layer.key_norm = key_norm ? key_norm->data : nullptr;
@@ -140,18 +152,24 @@ void Program::attention(Grid<float> qkv, KvCache& cache, int index, int window,
     require(cache.planned_rows() == rows, "the cache was planned for another number of rows");
     return cache.scratch_bytes();
   });
-  operations_.push_back(
-      [=, &cache](Team& team, int64_t) { cache.attend(team, layer, qkv, y.data); });
+  operations_.push_back([=, &cache](Team& team, int64_t& rows) {
+    cache.attend(team, layer, qkv, residual.has_value(), y.data);
+    if (!residual) return;
+    move_to_front(cache.selected_rows(), y);
+    move_to_front(cache.selected_rows(), *residual);
+    rows = cache.selected_rows().size();
+  });
 }
 
-void Program::run(int64_t rows) {
+int64_t Program::run(int64_t rows) {
   require(rows >= 0 && rows <= max_rows_, "the buffers hold fewer rows");
-  if (rows == 0) return;
+  if (rows == 0) return 0;
   size_t scratch_bytes = 0;
   for (const auto& check : checks_) scratch_bytes = std::max(scratch_bytes, check(rows));
   device_.team().run(scratch_bytes, [&](Team& team) {
     for (const auto& operation : operations_) operation(team, rows);
   });
+  return rows;
 }
 
 }  // namespace rollout

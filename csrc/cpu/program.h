@@ -21,8 +21,8 @@ class Program {
   explicit Program(Device& device) : device_(device) {}
 
   void embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y);
-  // What a quantised matrix takes, in rows of its operand_size().
-  void quantise_operand(Grid<float> x, const Matrix& matrix, Grid<float> y);
+  // For a matrix that converts its inputs, in rows of its operand_size().
+  void convert_operand(Grid<float> x, const Matrix& matrix, Grid<float> y);
   void linear(Grid<float> x, const Matrix& matrix, Grid<float> y);
   void route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Grid<float> weights);
   void mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
@@ -30,11 +30,14 @@ class Program {
            const SumTree& tree, Grid<float> workspace, Grid<float> y);
   void add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,
                     float eps, Grid<float> y);
+  // Given the `residual`, it moves the cache's selected rows to the front of that and of `y`, and
+  // the operations that follow take only those rows.
   void attention(Grid<float> qkv, KvCache& cache, int layer, int window,
                  std::optional<Span<float>> query_norm, std::optional<Span<float>> key_norm,
-                 float eps, Grid<float> y);
+                 float eps, std::optional<Grid<float>> residual, Grid<float> y);
 
-  void run(int64_t rows);
+  // Returns how many rows the last operation left.
+  int64_t run(int64_t rows);
 
  private:
   void use(Grid<float> buffer, int64_t columns);
@@ -44,7 +47,7 @@ class Program {
   int64_t max_rows_ = std::numeric_limits<int32_t>::max();
   // Checks of what changes between runs. Each returns the scratch that its operation needs.
   std::vector<std::function<size_t(int64_t rows)>> checks_;
-  std::vector<std::function<void(Team&, int64_t rows)>> operations_;
+  std::vector<std::function<void(Team&, int64_t& rows)>> operations_;
 };
 
 }  // namespace rollout

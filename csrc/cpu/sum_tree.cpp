@@ -24,7 +24,8 @@ SumTree::SumTree(const std::vector<int>& edges, const std::vector<int>& fanouts)
       additions += child > 0;
       if (child < *fanout - 1) break;
     }
-    leaves_.push_back({edges[leaf], edges[leaf + 1], additions});
+    leaves_.push_back({edges[leaf], edges[leaf + 1], additions, padded_terms_});
+    padded_terms_ += round_up(edges[leaf + 1] - edges[leaf], kBfloat16Run);
   }
 }
 

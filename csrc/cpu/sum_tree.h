@@ -16,13 +16,14 @@ class SumTree {
   SumTree(const std::vector<int>& edges, const std::vector<int>& fanouts);
 
   int terms() const { return leaves_.back().end; }
+  int padded_terms() const { return padded_terms_; }
   int nodes() const { return leaves_.size() / leaves_of_node_; }
   Node node(int index) const { return {&leaves_[index * leaves_of_node_], leaves_of_node_}; }
   const std::vector<Leaf>& leaves() const { return leaves_; }
 
  private:
   std::vector<Leaf> leaves_;
-  int leaves_of_node_ = 1;
+  int leaves_of_node_ = 1, padded_terms_ = 0;
 };
 
 }  // namespace rollout

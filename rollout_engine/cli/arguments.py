@@ -90,6 +90,7 @@ ENGINE: Flags = {
     "backend": {"help": "auto, cpu, cuda or reference"},
     "dtype": {"help": "float32, bfloat16, float16, fp8 or int8 (default: the checkpoint's)"},
     "kv_dtype": {"metavar": "DTYPE", "help": "type of the KV cache, from the same but int8"},
+    "compute_dtype": {"metavar": "DTYPE", "help": "bfloat16 rounds the inputs of a CPU's products"},
     "memory_fraction": _float("size of the KV cache, as a share of the device's memory"),
     "device_fraction": _float(
         "share of the device's memory for the whole engine: vLLM's gpu_memory_utilization"

@@ -21,7 +21,14 @@ if TYPE_CHECKING:
 Settings = dict[str, str]
 
 PROMPTS, TOKENS, MODEL = "prompts", "tokens", "model"
-_ENGINE_OPTIONS = ("backend", "dtype", "kv_dtype", "max_model_len", "batch_invariant")
+_ENGINE_OPTIONS = (
+    "backend",
+    "dtype",
+    "kv_dtype",
+    "compute_dtype",
+    "max_model_len",
+    "batch_invariant",
+)
 _MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "*.safetensors")
 _LONGEST_VALUE = 40  # every line of a partial file repeats the settings
 
@@ -47,7 +54,6 @@ def engine_settings(engine: RolloutEngine, model: str, token_digest: str) -> Set
         processor = torch.cuda.get_device_name(engine.config.device)
     else:
         processor = describe()["instruction set"]
-        options["tensor_parallel_size"] = engine.config.tensor_parallel_size
     return {
         MODEL: _model_digest(model),
         TOKENS: token_digest,

@@ -77,6 +77,7 @@ class EngineCore:
             dtype_name(model.config.dtype),
             dtype_name(model.kv_dtype),
             model.auto_dtype,
+            model.compute_dtype,
         )
 
     def check_open(self) -> None:

@@ -19,10 +19,15 @@ class ModelState:
     """Whoever changes any of it holds the engine's lock."""
 
     def __init__(
-        self, executor: Executor, config: ModelConfig, auto_dtype: bool, base_weights: BaseWeights
+        self,
+        executor: Executor,
+        config: ModelConfig,
+        auto_dtype: bool,
+        compute_dtype: str,
+        base_weights: BaseWeights,
     ) -> None:
         self.config, self.auto_dtype, self.base_weights = config, auto_dtype, base_weights
-        self.kv_dtype = executor.device_info.kv_dtype
+        self.kv_dtype, self.compute_dtype = executor.device_info.kv_dtype, compute_dtype
         self.warned_of_narrowing = False
         self.asleep = False
         self._executor: Executor | None = executor

@@ -119,7 +119,9 @@ class RolloutEngine:
         scheduler, stepper = self._new_scheduler(
             executor, model_config, limits, history, vocabulary
         )
-        model = ModelState(executor, model_config, weights.auto_dtype, base_weights)
+        model = ModelState(
+            executor, model_config, weights.auto_dtype, config.compute_dtype, base_weights
+        )
         self._core = EngineCore(model, scheduler, stepper, history, EngineLock(in_this_process))
         capacity = Capacity(
             context, limits, spec.hidden_size, spec.route_shape if config.routed_experts else None

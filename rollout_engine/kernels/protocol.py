@@ -85,6 +85,19 @@ class KVCache(Attention, Protocol):
         """
 
 
+class HostCache(KVCache, Protocol):
+    """Most rows of a prefill are never sampled, so the last layer need not finish them."""
+
+    def select_rows(self, rows: Ints) -> None:
+        """Chooses some of the planned rows, in ascending order. A new plan selects them all."""
+
+    def narrowing(self, residual: Tensor) -> Attention:
+        """Attention that moves the selected rows to the front of its result and of `residual`.
+
+        The rows behind them are undefined from then on, and a captured function skips them.
+        """
+
+
 class Operations(Protocol):
     """What a model is made of. The methods that end in `_operand` are for a result that only a
     product in a layer reads: under FP8, it may come quantised."""
@@ -176,6 +189,8 @@ class Kernels(Operations, Protocol):
 
 class HostKernels(Kernels, Protocol):
     """Its steps go from arrays to arrays: on cold caches, calls of torch are slow."""
+
+    def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> HostCache: ...
 
     def copy_matrix(self, source: Matrix, target: Matrix) -> None:
         """The weights, without the bias, into a matrix of the same shape. Neither is quantised."""

@@ -1,6 +1,7 @@
 """The kernels in plain torch: slow, short, and not batch-invariant. The others are tested on it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -75,7 +76,13 @@ class ReferenceCache:
         self.pages = torch.empty(size, dtype=torch.float32)
 
     def plan(self, layout: AttentionMetadata) -> None:
-        self._layout = layout
+        self._layout, self.selected = layout, torch.arange(len(layout.positions))
+
+    def select_rows(self, rows: Ints) -> None:
+        self.selected = torch.from_numpy(rows)
+
+    def narrowing(self, residual: Tensor) -> "_Narrowing":
+        return _Narrowing(self, residual)
 
     def copy_pages(self, copies: Ints) -> None:
         for source, target in copies.tolist():
@@ -122,12 +129,24 @@ class ReferenceCache:
         return torch.stack(outputs).flatten(1)
 
 
+@dataclass(frozen=True)
+class _Narrowing:
+    cache: ReferenceCache
+    residual: Tensor
+
+    def attention(self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None) -> Tensor:
+        attended, selected = self.cache.attention(layer, qkv, window, norm), self.cache.selected
+        for rows in (attended, self.residual):
+            rows[: len(selected)] = rows[selected]
+        return attended
+
+
 class ReferenceKernels(HostKernels):
     device = torch.device("cpu")
     operand_dtype = torch.float32
 
-    def __init__(self, kv_dtype: torch.dtype = torch.float32) -> None:
-        self.kv_dtype = kv_dtype
+    def __init__(self, kv_dtype: torch.dtype = torch.float32, rounds_inputs: bool = False) -> None:
+        self.kv_dtype, self._rounds_inputs = kv_dtype, rounds_inputs
         self._tensors: dict[Memory, list[Tensor]] = {"weights": [], "cache": []}
 
     def new_matrix(self, spec: MatrixSpec) -> ReferenceMatrix:
@@ -168,6 +187,8 @@ class ReferenceKernels(HostKernels):
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, ReferenceMatrix)
         x, weight = plain(x), matrix.weight.float()
+        if self._rounds_inputs:
+            x = rounded(x, torch.bfloat16)
         if scales := matrix.scales:
             x = QUANTISERS[matrix.weight.dtype].activations(x).dequantise()
             weight = Quantised(matrix.weight, scales.table[scales.rows], GROUPS).dequantise()

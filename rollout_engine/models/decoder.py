@@ -1,5 +1,7 @@
 """A decoder-only transformer: the embedding, a family's layers, the last norm and the head."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -47,14 +49,23 @@ class Decoder:
         layers, per_token = self.spec.route_shape
         return torch.zeros(layers, rows, per_token, dtype=torch.int32, device=self.kernels.device)
 
-    def forward(self, tokens: Tensor, cache: Attention, routes: Tensor) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        cache: Attention,
+        routes: Tensor,
+        last_attention: Callable[[Tensor], Attention] | None = None,
+    ) -> Tensor:
         """[rows] -> [rows, hidden], at the positions that `cache` was planned for.
 
-        The first rows of `routes` get the experts that were chosen.
+        The first rows of `routes` get the experts that were chosen. `last_attention` takes the
+        residual, and replaces `cache` in the last layer, as `HostCache.narrowing` does.
         """
         step = ForwardContext(self.kernels, cache, iter(routes[:, : len(tokens)]), self._peers)
         residual, change = self.kernels.embed(tokens, self.embedding), None
         for layer in self.layers:
+            if last_attention and layer is self.layers[-1]:
+                step = replace(step, cache=last_attention(residual))
             change = layer.forward(step, residual, change)
         return self.kernels.add_rms_norm(change, residual, self.norm, self.spec.norm_eps)
 

@@ -94,6 +94,7 @@ class GroupState:
             dtype=policy.dtype,
             kv_dtype=policy.kv_dtype,
             auto_dtype=policy.auto_dtype,
+            compute_dtype=policy.compute_dtype,
         )
 
     def build_rollout(self, sequence: Sequence, version: int) -> Rollout:

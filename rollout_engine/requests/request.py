@@ -19,6 +19,7 @@ class Policy(NamedTuple):
     dtype: str
     kv_dtype: str
     auto_dtype: bool
+    compute_dtype: str
 
 
 class Review(NamedTuple):

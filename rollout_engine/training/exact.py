@@ -18,6 +18,7 @@ def exact_logprobs(
     dtype: str | torch.dtype = "auto",
     *,
     kv_dtype: str | torch.dtype | None = None,
+    compute_dtype: str | torch.dtype | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """The log-probabilities of a batch from `to_tensors()`, or of bare ids, with 0 in the padding.
@@ -36,7 +37,15 @@ def exact_logprobs(
         _check_batch(batch, attention_mask)
         input_ids, attention_mask = batch.input_ids, batch.attention_mask
         columns = batch.completion_ids.shape[1]
-    scorer = Scorer(model, batch, temperature, dtype=dtype, kv_dtype=kv_dtype, backend=backend)
+    scorer = Scorer(
+        model,
+        batch,
+        temperature,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        compute_dtype=compute_dtype,
+        backend=backend,
+    )
     spec = scorer.spec
     packed = Packed.of(input_ids, attention_mask, spec, columns)
 

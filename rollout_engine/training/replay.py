@@ -18,6 +18,7 @@ def episode_logprobs(
     dtype: str | torch.dtype = "auto",
     *,
     kv_dtype: str | torch.dtype | None = None,
+    compute_dtype: str | torch.dtype | None = None,
 ) -> Tensor:
     """[workers, longest], like `episode.to_tensors().tempered_logprobs`, and differentiable.
 
@@ -27,7 +28,9 @@ def episode_logprobs(
     if not isinstance(episode, Episode):
         raise wrong_type("episode", "an Episode", episode)
     batch = episode.to_tensors()
-    scorer = Scorer(model, batch, temperature, dtype=dtype, kv_dtype=kv_dtype)
+    scorer = Scorer(
+        model, batch, temperature, dtype=dtype, kv_dtype=kv_dtype, compute_dtype=compute_dtype
+    )
     spec, views = scorer.spec, Views.of(episode.passes)
     real = batch.completion_mask.bool()
     targets = batch.completion_ids[real]

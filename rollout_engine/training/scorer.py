@@ -34,6 +34,7 @@ class Scorer:
         model: nn.Module,
         sampled: GroupTensors | None,
         temperature: float | None,
+        compute_dtype: object,
         **options: object,
     ) -> None:
         self._model = model
@@ -41,6 +42,14 @@ class Scorer:
         self.spec = source.spec
         options |= {"device": str(_device_of(model)), "threads": torch.get_num_threads()}
         self._config = EngineConfig.from_keywords(options)
+        if (
+            compute_dtype is None
+            and sampled is not None
+            and self._config.dtype in ("auto", sampled.dtype)
+        ):
+            compute_dtype = sampled.compute_dtype
+        if compute_dtype is not None:
+            self._config = EngineConfig.from_keywords(options | {"compute_dtype": compute_dtype})
         if self._config.backend == "reference":
             raise ArgumentError(
                 "backend='reference' is not batch-invariant, so it has no exact mode"

@@ -89,8 +89,11 @@ class HostBackend:
     def __init__(self, name: str, config: EngineConfig, spec: ModelSpec) -> None:
         self.name, self._records_routes = name, config.routed_experts
         kv_dtype, threads = cache_dtype(config, torch.float32), config.threads or usable_cores()
+        rounds_inputs = config.compute_dtype == "bfloat16"
         self.kernels: HostKernels = (
-            CpuKernels(threads, kv_dtype) if name == "cpu" else ReferenceKernels(kv_dtype)
+            CpuKernels(threads, kv_dtype, rounds_inputs)
+            if name == "cpu"
+            else ReferenceKernels(kv_dtype, rounds_inputs)
         )
         self.memory = MemoryBudget.of_host(usable_memory(), spec.cache_shape.token_bytes(kv_dtype))
 

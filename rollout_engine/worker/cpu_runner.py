@@ -53,15 +53,16 @@ class CpuModelRunner:
         hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")
         routes = model.new_routes(len(tokens))
         self._routes = routes.numpy()
-        self._forward = kernels.capture(lambda tokens: model.forward(tokens, cache, routes), tokens)
+        forward = partial(model.forward, cache=cache, routes=routes, last_attention=cache.narrowing)
+        self._forward = kernels.capture(forward, tokens)
         self._logits = kernels.capture(model.logits, hidden)
 
     def forward(self, batch: ForwardBatch) -> None:
         self._batch = batch
 
     def sample(self, metadata: SamplingMetadata) -> PendingSamples:
-        rows, samples = self._batch.sample_rows, Samples.empty(metadata)
-        hidden = self._kernels.keep_threads(partial(self._run, metadata, samples))
+        samples = Samples.empty(metadata)
+        hidden, rows = self._kernels.keep_threads(partial(self._run, metadata, samples))
         # Both are copied, since the next step may run before they are read.
         if metadata.watched:
             samples = replace(samples, hidden_states=hidden[rows[metadata.watched]])
@@ -73,12 +74,17 @@ class CpuModelRunner:
     def synchronize(self) -> None:
         """There is nothing to wait for."""
 
-    def _run(self, metadata: SamplingMetadata, samples: Samples) -> NDArray[np.float32]:
-        """Fills `samples`, and returns the last hidden state of every row."""
+    def _run(
+        self, metadata: SamplingMetadata, samples: Samples
+    ) -> tuple[NDArray[np.float32], Ints]:
+        """Fills `samples`, and returns the last hidden states, with each draw's row among them."""
         rows = self._batch.sample_rows
         each_row_draws = rows.tolist() == list(range(len(self._batch.tokens)))
         with phase("forward"):
-            hidden = self._forward(self._prepare(self._batch))
+            tokens = self._prepare(self._batch)
+            if not (each_row_draws or self._records_routes):  # routes are recorded for every row
+                rows = self._select(rows)
+            hidden = self._forward(tokens)
         with phase("sample"):
             if 0 < len(rows) <= _LOGIT_ROWS:
                 self._draw(hidden if each_row_draws else hidden[rows], metadata, samples)
@@ -90,7 +96,13 @@ class CpuModelRunner:
                         replace(metadata, rows=metadata.rows[part]),
                         samples[part],
                     )
-        return hidden
+        return hidden, rows
+
+    def _select(self, rows: Ints) -> Ints:
+        """Has the last layer finish only these rows, and returns where each of them will be."""
+        selected = np.unique(rows) if len(rows) else np.zeros(1, np.int32)  # kernels need a row
+        self._cache.select_rows(selected)
+        return np.searchsorted(selected, rows).astype(np.int32)
 
     def _prepare(self, batch: ForwardBatch) -> Ints:
         """Brings the cache up to date, plans its attention, and returns the rows' tokens."""

@@ -24,12 +24,12 @@ template <class Row>
 class BlockProduct {
  public:
   BlockProduct(const Panels& weights, const float* x)
-      : weights_(weights), x_(x), stride_(operand_size(weights.type, weights.inputs)) {}
+      : weights_(weights), x_(x), stride_(weights.operand_stride) {}
 
   void multiply(PanelSet panels, int rows, float* y) const {
     if (rows <= kStreamedRows) {
       return with_streamed_shape(rows, panels.count, [&](auto height, auto count) {
-        stream_panels<height.value, count.value>(panels, y);
+        stream_panels<decltype(height)::value, decltype(count)::value>(panels, y);
       });
     }
     for (int p = 0; p < panels.count; ++p) multiply_panel(panel_at(panels, p), rows, y);

@@ -1,8 +1,8 @@
 // How a panel holds FP8 weights, and how a tile multiplies them. A step takes kInputs inputs.
 #pragma once
 
+#include "cpu/simd/bfloat16_row.h"
 #include "cpu/simd/fp8.h"
-#include "cpu/simd/tile.h"
 
 namespace rollout {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 // Two vectors of outputs, interleaved, so that shifts and masks separate them.
 template <>
 struct PanelRow<ElementType::kFp8> : Fused {
-  static constexpr int kVectors = 2, kBytes = 2 * kLanes, kInputs = 1;
+  static constexpr int kVectors = 2, kBytes = 2 * kLanes;
   static constexpr float kUnit = kFp8Unit;
 
   static ROLLOUT_INLINE void read(const char* row, Floats* out) {
@@ -40,8 +40,8 @@ struct PanelRow<ElementType::kFp8> : Fused {
 // Every code is a bfloat16, and so are the activations. Their products are exact in fp32, and one
 // instruction makes two for each lane. Tables widen the codes, subnormals included.
 template <>
-struct PanelRow<ElementType::kFp8> {
-  static constexpr int kVectors = 2, kBytes = 4 * kLanes, kInputs = 2;
+struct PanelRow<ElementType::kFp8> : Bfloat16Row {
+  static constexpr int kBytes = 4 * kLanes;
   static constexpr float kUnit = 1;
 
   struct Tables {
@@ -68,16 +68,6 @@ struct PanelRow<ElementType::kFp8> {
     const __m512i high = look_up(kTables.bytes[1]) | (codes & _mm512_set1_epi8(-128));
     out[0] = Floats(_mm512_unpacklo_epi8(low, high));
     out[1] = Floats(_mm512_unpackhi_epi8(low, high));
-  }
-
-  static ROLLOUT_INLINE Floats broadcast(const float* pair) {
-    return Floats(_mm512_set1_epi32(load<int32_t>(pair)));
-  }
-
-  static ROLLOUT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
-    Floats result = sum;
-    asm("vdpbf16ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
-    sum = result;
   }
 
   // In the order that `read` unpacks: the two vectors take turns, eight bytes at a time.
@@ -131,7 +121,10 @@ struct Fp8Row : PanelRow<ElementType::kFp8> {
   static ROLLOUT_INLINE Floats value_of(Floats sum, const float*) { return sum; }
 };
 
-void quantise_fp8_operand(const float* x, int size, float* y) {
+int64_t fp8_operand_size(int inputs) { return inputs + ceil_div(inputs, kScaleBlock); }
+
+void quantise_fp8_operand(const Panels& weights, const float* x, float* y) {
+  const int size = weights.inputs;
   for (int first = 0; first < size; first += kScaleBlock) {
     const int width = min(kScaleBlock, size - first);
     uint8_t codes[kScaleBlock];

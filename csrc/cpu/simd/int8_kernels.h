@@ -52,7 +52,13 @@ void pack_int8(const Panels& weights, const LaneRun& run) {
   (run.type == kSingle ? pack_int8_from<kSingle> : pack_int8_from<kBrain>)(run, weights.inputs);
 }
 
-void quantise_int8_operand(const float* x, int size, float* y) {
+int64_t int8_operand_size(const Panels& weights) {
+  return Int8Row::scales_start(weights.inputs) +
+         Int8Row::kScaleWords * ceil_div(weights.inputs, kScaleBlock);
+}
+
+void quantise_int8_operand(const Panels& weights, const float* x, float* y) {
+  const int size = weights.inputs;
   float* scale = y + Int8Row::scales_start(size);
   for (int first = 0; first < size; first += kScaleBlock, scale += Int8Row::kScaleWords) {
     const int count = min(kScaleBlock, size - first);
@@ -69,7 +75,8 @@ void matmul_int8(const Panels& weights, PanelSet panels, const float* x, int row
   BlockProduct<Int8Row>(weights, x).multiply(panels, rows, y);
 }
 
-constexpr ProductKernels kInt8Products = {pack_int8, quantise_int8_operand, matmul_int8};
+constexpr ProductKernels kInt8Products = {
+    pack_int8, nullptr, int8_operand_size, quantise_int8_operand, panels_per_task, matmul_int8};
 
 }  // namespace
 }  // namespace rollout

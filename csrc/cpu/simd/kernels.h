@@ -13,12 +13,23 @@ namespace rollout {
 namespace {
 
 constexpr KernelTable make_table(const char* name) {
-  return {name,          kLanes,          {pack, quantise_fp8_operand, matmul},
-          kInt8Products, panels_per_task, embed,
-          add_rms_norm,  quantise,        dequantise,
-          store_kv,      move_kv,         attend_scratch_bytes,
-          partial_size,  attend,          fold_partials,
-          peak,          sum_exp,         noisy_argmax};
+  return {name,
+          kLanes,
+          {pack, embed, operand_size, quantise_fp8_operand, panels_per_task, matmul},
+          kInt8Products,
+          {pack, embed, operand_size, round_operand, panels_per_task, matmul},
+          add_rms_norm,
+          quantise,
+          dequantise,
+          store_kv,
+          move_kv,
+          attend_scratch_bytes,
+          partial_size,
+          attend,
+          fold_partials,
+          peak,
+          sum_exp,
+          noisy_argmax};
 }
 
 }  // namespace

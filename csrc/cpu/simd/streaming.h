@@ -10,8 +10,13 @@ namespace rollout {
 namespace {
 
 constexpr int kStreamedRows = 3;
+constexpr int kMostStreams = 6;  // more are no faster
 
-constexpr int streamed_panels(int rows) { return kMatmulRows / rows < 6 ? kMatmulRows / rows : 6; }
+constexpr int streamed_panels(int rows) {
+  return kMatmulRows / rows < kMostStreams ? kMatmulRows / rows : kMostStreams;
+}
+
+int panels_per_task(int rows) { return rows <= kStreamedRows ? streamed_panels(rows) : kMostRuns; }
 
 // Calls function(Constant<rows>, Constant<panels>).
 template <class Function>

@@ -10,6 +10,7 @@ namespace rollout {
 namespace {
 
 struct Fused {
+  static constexpr int kInputs = 1;  // that one step multiplies
   static ROLLOUT_INLINE Floats broadcast(const float* factor) { return splat(*factor); }
   static ROLLOUT_INLINE void add_product(Floats& sum, Floats a, Floats b) { fma_into(sum, a, b); }
 };
@@ -48,7 +49,7 @@ struct PanelRow<ElementType::kBFloat16> : Fused {
 
 // A row from each of `Runs` operands, side by side, so that a broadcast serves more products.
 template <class Row, int Runs>
-struct MultiPanelReader : Fused {
+struct MultiPanelReader : Row {
   static constexpr int kVectors = Runs * Row::kVectors, kBytes = Row::kBytes;
   ptrdiff_t apart;
 
@@ -73,6 +74,15 @@ struct Lookahead {
   ROLLOUT_INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
     address += step;
+  }
+
+  // For a reader that takes `bytes` at once. It asks for each line only once.
+  ROLLOUT_INLINE void advance_over(int bytes) {
+    const uintptr_t end = address + bytes / kCacheLine * step;
+    for (; address < end; address += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    }
+    address = end;
   }
 };
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar, cast
 
@@ -32,7 +32,7 @@ from rollout_engine.kernels.protocol import (
     RowFunction,
     TorchFunction,
 )
-from rollout_engine.kernels.quantised import BLOCKS, FP8, INT8, QUANTISED, Operand, plain
+from rollout_engine.kernels.quantised import BLOCKS, FP8, INT8, Operand, plain
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, summed, top_depth
 from rollout_engine.kernels.weight_scales import WeightScales
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens
@@ -111,46 +111,55 @@ class CpuMatrix:
         self.native.write_bias(first_row, bias.to("cpu", torch.float32).contiguous().numpy())
 
 
+@dataclass(frozen=True)
 class CpuCache:
-    def __init__(self, native: _native.KvCache, shape: CacheShape, launcher: Launcher) -> None:
-        self._native = native
-        self._width = shape.heads * shape.head_dim
-        self._launcher = launcher
+    native: _native.KvCache
+    shape: CacheShape
+    launcher: Launcher
+    narrowed_residual: Tensor | None = None
 
     def plan(self, layout: AttentionMetadata) -> None:
-        self._native.plan(
+        self.native.plan(
             layout.positions, layout.slots, layout.pages, layout.segments, layout.shifts
         )
+
+    def select_rows(self, rows: Ints) -> None:
+        self.native.select_rows(rows)
+
+    def narrowing(self, residual: Tensor) -> "CpuCache":
+        return replace(self, narrowed_residual=residual)
 
     def attention(self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None) -> Tensor:
         qkv = summed(qkv)
         norms = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
-        arguments = (qkv, self._native, layer, window or 0, *norms)
-        return self._launcher.launch(_native.Program.attention, (len(qkv), self._width), *arguments)
+        arguments = (qkv, self.native, layer, window or 0, *norms, self.narrowed_residual)
+        shape = (len(qkv), self.shape.heads * self.shape.head_dim)
+        return self.launcher.launch(_native.Program.attention, shape, *arguments)
 
     def copy_pages(self, copies: Ints) -> None:
-        self._native.copy_pages(copies)
+        self.native.copy_pages(copies)
 
     def move_keys(self, moves: Ints) -> None:
-        self._native.move_keys(moves)
+        self.native.move_keys(moves)
 
 
 class CpuKernels(HostKernels):
     device = torch.device("cpu")
     operand_dtype = torch.float32
 
-    def __init__(self, threads: int, kv_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, threads: int, kv_dtype: torch.dtype = torch.float32, rounds_inputs: bool = False
+    ) -> None:
+        """With `rounds_inputs`, every matrix is in bf16, and its products take bf16 too."""
         self._device = native_device(threads)
-        self.kv_dtype = kv_dtype
+        self.kv_dtype, self._rounds_inputs = kv_dtype, rounds_inputs
         self._arenas: dict[Memory, Arena] = {"weights": Arena(), "cache": Arena()}
         self._launcher = Launcher(self._device, self._arenas["cache"])
 
     def new_matrix(self, spec: MatrixSpec) -> CpuMatrix:
         parts, tree, dtype, gated = spec.parts, spec.tree, spec.weight_format.dtype, spec.gated
         outputs = sum(parts) // (2 if gated else 1)
-        native = _native.Matrix(
-            self._device, outputs, _native_tree(tree), _native_type(dtype), gated
-        )
+        native = self._native_matrix(outputs, tree, dtype, gated)
         storage = self._arenas["weights"].zeros((native.storage_bytes,), np.uint8)
         native.bind(storage)
         scales = None
@@ -267,21 +276,27 @@ class CpuKernels(HostKernels):
         if out.masks is not None:
             fill_masks(out.masks, draws.rows["sampling_mask"], bits)
 
+    def _native_matrix(
+        self, outputs: int, tree: SumTree, dtype: torch.dtype, gated: bool
+    ) -> _native.Matrix:
+        layout = (_native_tree(tree), _native_type(dtype), gated, self._rounds_inputs)
+        return _native.Matrix(self._device, outputs, *layout)
+
     def _as_table(self, matrix: Matrix) -> CpuMatrix:
         """The same storage as an ungated matrix, whose rows `embed` reads in the panels' order."""
         assert isinstance(matrix, CpuMatrix)
         tree, dtype, storage = SumTree(len(matrix.tree.terms)), matrix.dtype, matrix.storage
         rows = len(storage) // (tree.size * dtype.itemsize)
-        native = _native.Matrix(self._device, rows, _native_tree(tree), _native_type(dtype), False)
+        native = self._native_matrix(rows, tree, dtype, gated=False)
         native.bind(storage)
         return CpuMatrix(native, rows, tree, dtype, None, storage)
 
     def _operand(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
-        if matrix.dtype not in QUANTISED:
+        if not matrix.native.converts_inputs:
             return x
         shape = (len(x), matrix.native.operand_size)
-        return self._launcher.launch(_native.Program.quantise_operand, shape, x, matrix.native)
+        return self._launcher.launch(_native.Program.convert_operand, shape, x, matrix.native)
 
 
 def _natives(matrices: Sequence[Matrix]) -> tuple[_native.Matrix, ...]:

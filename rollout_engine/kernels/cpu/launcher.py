@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ class _Recording:
 
     def __init__(self, device: _native.Device, arena: Arena) -> None:
         self.program = _native.Program(device)
-        self.stages: list[Callable[[int], None]] = [self.program.run]  # each takes the rows
+        # Each stage takes a number of rows, and returns how many go on to the next.
+        self.stages: list[Callable[[int], int]] = [self.program.run]
         self._arena = arena
         self._dropped: defaultdict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
 
@@ -58,12 +60,8 @@ class Launcher:
         """Ends the program that is being recorded, and begins another."""
         y = self.buffer((len(x), columns))
         if recording := self._recording:
-            result, source, recording.program = (
-                y.detach(),
-                x.detach(),
-                _native.Program(self._device),
-            )
-            recording.stages.append(lambda rows: function(result[:rows], source[:rows]))
+            recording.program = _native.Program(self._device)
+            recording.stages.append(partial(_call_on_rows, function, y.detach(), x.detach()))
             recording.stages.append(recording.program.run)
         else:
             function(y, x)
@@ -82,7 +80,12 @@ class Launcher:
             rows = len(x)
             inputs[:rows] = x
             for stage in stages:
-                stage(rows)
+                rows = stage(rows)
             return outputs[:rows]
 
         return replay
+
+
+def _call_on_rows(function: TorchFunction, y: Tensor, x: Tensor, rows: int) -> int:
+    function(y[:rows], x[:rows])
+    return rows
