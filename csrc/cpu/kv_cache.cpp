@@ -141,10 +141,8 @@ bool KvCache::fills_threads(int64_t pieces) const {
 // Fails if there is nothing to spread, or if the partial results would take too much memory.
 bool KvCache::spread_splits() {
   constexpr int64_t kMostFloats = 16 << 20;
-  first_pieces_.clear();
   int64_t floats = 0;
   for (int tile = 0; tile < int(tiles_.size()); ++tile) {
-    first_pieces_.push_back(pieces_.size());
     const int64_t size = device_.kernels().partial_size(layer(0), tiles_[tile]);
     for (int split = 0; split < split_counts_[tile]; ++split, floats += size) {
       pieces_.push_back({tile, split, floats});
@@ -251,7 +249,9 @@ void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, b
   team.for_each(tiles * kv_heads_, [&](int64_t task) {
     const int tile = task % tiles, head = task / tiles;
     if (skips(tile)) return;
-    float* first = &partials_[head * head_floats + pieces_[first_pieces_[tile]].partial];
+    const auto piece = std::partition_point(pieces_.begin(), pieces_.end(),
+                                            [&](const Piece& p) { return p.tile < tile; });
+    float* first = &partials_[head * head_floats + piece->partial];
     kernels.fold_partials(layer, tiles_[tile], head, first, split_counts_[tile], y);
   });
 }

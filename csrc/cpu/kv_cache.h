@@ -67,10 +67,9 @@ class KvCache {
     int tile, split;
     int64_t partial;  // where its result starts among those of one KV head
   };
-  std::vector<int> split_counts_;     // of each tile
-  std::vector<Piece> pieces_;         // by tile, and empty if tiles are taken whole
-  std::vector<size_t> first_pieces_;  // of each tile
-  std::vector<float> partials_;       // [KV head][the results of its pieces]
+  std::vector<int> split_counts_;  // of each tile
+  std::vector<Piece> pieces_;      // by tile, and empty if tiles are taken whole
+  std::vector<float> partials_;    // [KV head][the results of its pieces]
 };
 
 }  // namespace rollout

@@ -92,7 +92,7 @@ void matmul_amx(const Panels& weights, PanelSet panel, const float* x, int rows,
                               data + int64_t(leaf.padded_begin / kBfloat16Run) * kRunBytes,
                               ceil_div(leaf.end - leaf.begin, kBfloat16Run), lookahead, sums);
     };
-    TreeSums<2 * kAmxRows>(weights, panel, height, sum_leaf)
+    TreeSums<1, kAmxRows>(weights, panel, height, sum_leaf)
         .finish(y + first * weights.result_stride);
   }
   amx::release();  // the thread is torch's too, and a switch of context would save 8 kB of tiles

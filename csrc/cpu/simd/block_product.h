@@ -66,23 +66,23 @@ class BlockProduct {
 
   template <int Rows, int Count>
   void stream_panels(PanelSet panels, float* y) const {
-    constexpr int kSums = Count * 2 * Rows;
-    TreeSums<kSums>(weights_, panels, Rows, [&](Leaf leaf, Floats* totals) {
+    const auto sum_leaf = [&](Leaf leaf, Floats* totals) {
       ROLLOUT_UNROLL
-      for (int i = 0; i < kSums; ++i) totals[i] = Floats{};
+      for (int i = 0; i < Count * 2 * Rows; ++i) totals[i] = Floats{};
       for (int start = leaf.begin; start < leaf.end; start += kScaleBlock) {
         const Block first = block_at(panels.first, leaf, start);
-        Floats sums[Count][2 * Rows];
+        Floats sums[Count * 2 * Rows];
         stream_steps<Rows, Count, Row>(x_ + first.index * kBlockSteps, stride_, first.codes,
-                                       panels.step * weights_.panel_bytes, first.steps, sums[0]);
+                                       panels.step * weights_.panel_bytes, first.steps, sums);
         for (int p = 0; p < Count; ++p) {
-          const auto add =
-              adding_to(totals + p * 2 * Rows, block_at(panel_at(panels, p), leaf, start), x_);
+          const Block block = block_at(panel_at(panels, p), leaf, start);
+          const auto add = adding_to(totals + p * 2 * Rows, block, x_);
           ROLLOUT_UNROLL
-          for (int i = 0; i < 2 * Rows; ++i) add(sums[p][i], i / 2, i % 2);
+          for (int i = 0; i < 2 * Rows; ++i) add(sums[p * 2 * Rows + i], i / 2, i % 2);
         }
       }
-    }).finish(y);
+    };
+    TreeSums<Count, Rows>(weights_, panels, Rows, sum_leaf).finish(y);
   }
 
   // Rows for several tiles share the widening of each block. One tile widens it in registers.
@@ -96,14 +96,16 @@ class BlockProduct {
     const int height = ceil_div(rows, ceil_div(rows, kMostRows));
     for (int first = 0; first < rows; first += height) {
       const int count = min(height, rows - first);
-      TreeSums<2 * kMostRows>(weights_, {panel, 1, 1}, count, [&](Leaf leaf, Floats* totals) {
+      const auto sum_leaf = [&](Leaf leaf, Floats* totals) {
         memset(totals, 0, 2 * count * sizeof(Floats));
         for (int start = leaf.begin; start < leaf.end; start += kScaleBlock) {
           const Block block = block_at(panel, leaf, start);
           widens ? add_widened_block(block, first, count, lookahead, totals)
                  : add_block<Row>(block, first, count, lookahead, totals);
         }
-      }).finish(y + first * weights_.result_stride);
+      };
+      TreeSums<1, kMostRows>(weights_, {panel, 1, 1}, count, sum_leaf)
+          .finish(y + first * weights_.result_stride);
     }
   }
 

@@ -35,14 +35,14 @@ void finish_tile(const Panels& weights, int panel, const Floats* sums, int rows,
 }
 
 // Adds up a product's leaves in the order of its tree, for a tile of [panel][row][2] sums.
-// `sum_leaf(leaf, sums)` computes one leaf.
-template <int MostSums>
+// `Count` is that of the panels, and `sum_leaf(leaf, sums)` computes one leaf.
+template <int Count, int MostRows>
 class TreeSums {
  public:
   template <class SumLeaf>
   ROLLOUT_INLINE TreeSums(const Panels& weights, PanelSet panels, int rows, SumLeaf sum_leaf)
       : weights_(weights), panels_(panels), rows_(rows) {
-    const int count = panels.count * rows * 2;
+    const int count = Count * rows * 2;
     for (int index = 0, top = 0; index < weights.node.count; ++index, ++top) {
       const Leaf leaf = weights.node.leaves[index];
       sum_leaf(leaf, stack_[top]);
@@ -55,14 +55,14 @@ class TreeSums {
 
   // `y` is the tile's first row of results.
   ROLLOUT_INLINE void finish(float* y) const {
-    for (int p = 0; p < panels_.count; ++p) {
+    for (int p = 0; p < Count; ++p) {
       finish_tile(weights_, panel_at(panels_, p), stack_[0] + p * 2 * rows_, rows_, y);
     }
   }
 
  private:
   void add_bias() {
-    for (int p = 0; p < panels_.count; ++p) {
+    for (int p = 0; p < Count; ++p) {
       const float* bias = weights_.bias + panel_at(panels_, p) * 2 * kLanes;
       for (int i = 0; i < 2 * rows_; ++i)
         stack_[0][2 * p * rows_ + i] += load(bias + i % 2 * kLanes);
@@ -72,7 +72,7 @@ class TreeSums {
   const Panels& weights_;
   const PanelSet panels_;
   const int rows_;
-  Floats stack_[kMostPendingSums][MostSums];
+  Floats stack_[kMostPendingSums][Count * MostRows * 2];
 };
 
 }  // namespace

@@ -27,7 +27,7 @@ void stream_panels(const Panels& weights, PanelSet panels, const float* x, float
                                       data + steps.first * Reader::kBytes,
                                       panels.step * weights.panel_bytes, steps.count, sums);
   };
-  TreeSums<Count * 2 * Rows>(weights, panels, Rows, sum_leaf).finish(y);
+  TreeSums<Count, Rows>(weights, panels, Rows, sum_leaf).finish(y);
 }
 
 // `sums` is [panel][row][2]. Not inlined, so that the register allocator sees this loop alone.
@@ -59,7 +59,7 @@ void multiply_panels(const Panels& weights, PanelSet panels, const float* x, int
                            data + steps.first * Reader::kBytes, steps.count, reader, lookahead,
                            sums);
     };
-    TreeSums<Runs * 2 * kRows>(weights, panels, kRows, sum_leaf)
+    TreeSums<Runs, kRows>(weights, panels, kRows, sum_leaf)
         .finish(y + first * weights.result_stride);
   });
 }
