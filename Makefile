@@ -77,7 +77,8 @@ test-flashinfer: .venv/.dev build/flashinfer-python-$(FLASHINFER)
 	ROLLOUT_ENGINE_FLASHINFER_SOURCE=$(lastword $^)/flashinfer $(BIN)/pytest -q tests/test_cuda_flashinfer.py
 
 # The 16-lane kernels in plain vector code, on any x86 processor. The same build tries the
-# threads that serve without OpenMP, and runs under the sanitizers.
+# threads that serve without OpenMP, and runs under the sanitizers. It names the newest set, so
+# that a build which has left that set out fails.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 test-avx512-emulated: .venv/.dev
 	rm -rf build/emulated
@@ -85,7 +86,7 @@ test-avx512-emulated: .venv/.dev
 		CPPFLAGS="$(SANITIZE)" LDFLAGS="$(SANITIZE)" \
 		$(BIN)/python setup.py -q build --force --build-base build/emulated \
 		--build-lib build/emulated/lib
-	cd build/emulated/lib && ASAN_OPTIONS=detect_leaks=0 \
+	cd build/emulated/lib && ROLLOUT_ENGINE_ISA=avx512-amx ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(CURDIR)/$(BIN)/python -m pytest -o pythonpath= --capture=sys \
 		$(addprefix $(CURDIR)/tests/test_,kernels.py sum_trees.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py int8.py compute_dtype.py hogwild.py experts.py) \

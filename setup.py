@@ -73,19 +73,20 @@ class BuildNative(build_ext):
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             ext.extra_objects = list(pool.map(compile_for, sets))
         if not os.environ.get("ROLLOUT_ENGINE_NO_OPENMP") and self.can_build(
-            OPENMP_PROBE, ["-fopenmp"]
+            OPENMP_PROBE, ["-fopenmp"], link=True
         ):
             ext.extra_compile_args.append("-fopenmp")
             ext.extra_link_args.append("-fopenmp")
         super().build_extension(ext)
 
-    def can_build(self, source: str, flags: list[str]) -> bool:
+    def can_build(self, source: str, flags: list[str], link: bool = False) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.c")
             probe.write_text(source)
             try:
                 objects = self.compiler.compile([str(probe)], folder, extra_postargs=flags)
-                self.compiler.link_executable(objects, "probe", folder, extra_postargs=flags)
+                if link:
+                    self.compiler.link_executable(objects, "probe", folder, extra_postargs=flags)
             except (CompileError, LinkError):
                 return False
         return True

@@ -196,7 +196,8 @@ def _dtype(name: str, value: Any, names: tuple[str, ...]) -> str:
 def _beside_bfloat16_inputs(name: str, value: str) -> str:
     if value not in ("auto", "bfloat16"):
         raise ArgumentError(
-            f"compute_dtype='bfloat16' needs weights of that type, but {name} is {value!r}"
+            f"compute_dtype='bfloat16' needs weights of that type, but {name} is {value!r}; pass "
+            f"{name}='bfloat16' too, or leave compute_dtype out"
         )
     return "bfloat16"
 

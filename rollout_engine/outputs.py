@@ -85,7 +85,7 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
     dtype: str | None = None
     kv_dtype: str | None = None
     auto_dtype: bool = False
-    compute_dtype: str = "auto"
+    compute_dtype: str | None = None
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._keys():
@@ -153,7 +153,7 @@ class Group:
     kv_dtype: str | None = field(default=None, compare=False)
     auto_dtype: bool = field(default=False, compare=False)
     """Whether the engine chose `dtype` itself, which leaves wider norms and biases unrounded."""
-    compute_dtype: str = field(default="auto", compare=False)
+    compute_dtype: str | None = field(default=None, compare=False)
 
     def __len__(self) -> int:
         return len(self.rollouts)

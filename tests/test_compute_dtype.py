@@ -11,7 +11,7 @@ from test_int8 import check_the_one_rule, errors_against
 from test_kernels import filled_matrix, randn
 from tiny import make_model, random_ids
 
-from rollout_engine import ArgumentError, EngineConfig, NumericalError, RolloutEngine
+from rollout_engine import ArgumentError, EngineConfig, NumericalError, RolloutEngine, to_tensors
 from rollout_engine.kernels.cpu import CpuKernels
 from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.sum_tree import SumTree, add_in_tree
@@ -125,6 +125,14 @@ def test_types_that_are_passed_replace_those_of_the_batch():
         scores = exact_logprobs(model, batch, **types)
         assert scores.equal(exact_logprobs(model, unrounded, **types))
         assert not scores.equal(batch.tempered_logprobs)
+
+
+def test_a_batch_whose_groups_differ_in_it_is_refused(model):
+    engines = (RolloutEngine.from_model(model, **o) for o in (ROUNDING, {"dtype": "bfloat16"}))
+    batch = to_tensors([engine.generate_group([1, 2], max_new_tokens=2) for engine in engines])
+    with pytest.raises(ArgumentError, match="differ in compute_dtype"):
+        exact_logprobs(model, batch)
+    assert exact_logprobs(model, batch, **ROUNDING)[0].equal(batch.tempered_logprobs[0])
 
 
 @torch.no_grad()

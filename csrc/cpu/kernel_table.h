@@ -61,7 +61,7 @@ struct Panels {
   const int32_t* first_scales;  // [panel][2 * lanes]: where each output's start; they never fall
   Node node;                    // the inputs that a product sums. The first leaf gets the bias
   Node all_leaves;              // of every node
-  int padded_inputs;            // their total, if each is padded
+  int padded_inputs;            // the inputs, with each leaf padded to whole runs
   int64_t operand_stride;       // the floats from one row of activations to the next
   int64_t result_stride;        // the floats from one row's results to the next row's
 };

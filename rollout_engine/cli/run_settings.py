@@ -21,14 +21,7 @@ if TYPE_CHECKING:
 Settings = dict[str, str]
 
 PROMPTS, TOKENS, MODEL = "prompts", "tokens", "model"
-_ENGINE_OPTIONS = (
-    "backend",
-    "dtype",
-    "kv_dtype",
-    "compute_dtype",
-    "max_model_len",
-    "batch_invariant",
-)
+_ENGINE_OPTIONS = ("backend", "dtype", "kv_dtype", "max_model_len", "batch_invariant")
 _MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "*.safetensors")
 _LONGEST_VALUE = 40  # every line of a partial file repeats the settings
 
@@ -48,6 +41,8 @@ def engine_settings(engine: RolloutEngine, model: str, token_digest: str) -> Set
     from rollout_engine.kernels.cpu import describe
 
     options = {name: getattr(engine.config, name) for name in _ENGINE_OPTIONS}
+    if engine.config.compute_dtype != "auto":
+        options["compute_dtype"] = engine.config.compute_dtype
     if engine.config.backend == "cuda":
         import torch
 

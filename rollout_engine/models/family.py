@@ -31,6 +31,9 @@ class ForwardContext:
 
 class DecoderLayer(Protocol):
     cache_kind: CacheKind
+    may_drop_rows: bool
+    """Whether it reads no earlier tensor but the residual once it has attended. If so, attention
+    may move some rows to the front of the residual and of its own result, and drop the others."""
 
     def forward(self, step: ForwardContext, residual: Tensor, change: Sums | None) -> Sums:
         """Adds the last layer's `change` to `residual` in place, and returns its own change.

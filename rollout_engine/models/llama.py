@@ -41,6 +41,8 @@ def self_attention(
 class LlamaLayer:
     """h += attention(norm(h)), and then h += mlp(norm(h))."""
 
+    may_drop_rows = True
+
     def __init__(
         self, spec: ModelSpec, trees: SumTrees, parameters: Parameters, index: int
     ) -> None:

@@ -47,6 +47,8 @@ def _read_experts(config: Any) -> Experts | None:
 class SparseLayer:
     """h += attention(norm(h)), and then h += the weighted sum of the chosen experts(norm(h))."""
 
+    may_drop_rows = True
+
     def __init__(
         self, spec: ModelSpec, trees: SumTrees, parameters: Parameters, index: int
     ) -> None:

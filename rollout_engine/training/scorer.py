@@ -42,12 +42,8 @@ class Scorer:
         self.spec = source.spec
         options |= {"device": str(_device_of(model)), "threads": torch.get_num_threads()}
         self._config = EngineConfig.from_keywords(options)
-        if (
-            compute_dtype is None
-            and sampled is not None
-            and self._config.dtype in ("auto", sampled.dtype)
-        ):
-            compute_dtype = sampled.compute_dtype
+        if compute_dtype is None and sampled is not None:
+            compute_dtype = _compute_dtype_of(sampled, self._config.dtype)
         if compute_dtype is not None:
             self._config = EngineConfig.from_keywords(options | {"compute_dtype": compute_dtype})
         if self._config.backend == "reference":
@@ -122,6 +118,17 @@ def _temperature(given: float | None, sampled: GroupTensors | None) -> float:
             )
         given = sampled.temperature
     return SamplingParams.from_keywords({"temperature": given}).temperature
+
+
+def _compute_dtype_of(sampled: GroupTensors, dtype: str) -> str | None:
+    """It goes with weights in bf16, so a caller who names another `dtype` does not get it."""
+    if sampled.dtype != "bfloat16" or dtype not in ("auto", "bfloat16"):
+        return None
+    if sampled.compute_dtype is None:
+        raise ArgumentError(
+            "this batch's groups differ in compute_dtype. Score each kind on its own, or pass it"
+        )
+    return sampled.compute_dtype
 
 
 def _head(

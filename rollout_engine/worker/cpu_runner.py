@@ -51,6 +51,8 @@ class CpuModelRunner:
         spec, kernels, cache = model.spec, self._kernels, self._cache
         tokens = torch.zeros(self._max_step_tokens, dtype=torch.int32, device="cpu")
         hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")
+        # Routes are recorded for every row, and so need the whole last layer.
+        self._drops_rows = model.layers[-1].may_drop_rows and not self._records_routes
         routes = model.new_routes(len(tokens))
         self._routes = routes.numpy()
         forward = partial(model.forward, cache=cache, routes=routes, last_attention=cache.narrowing)
@@ -82,7 +84,7 @@ class CpuModelRunner:
         each_row_draws = rows.tolist() == list(range(len(self._batch.tokens)))
         with phase("forward"):
             tokens = self._prepare(self._batch)
-            if not (each_row_draws or self._records_routes):  # routes are recorded for every row
+            if self._drops_rows and not each_row_draws:
                 rows = self._select(rows)
             hidden = self._forward(tokens)
         with phase("sample"):

@@ -1,6 +1,6 @@
 // Products in bfloat16 on AMX, for up to 32 rows and one panel at a time.
 //
-// AMX rounds its sums otherwise than the vector instructions do. So even a single row goes through
+// AMX rounds its sums differently from the vector instructions. So even a single row goes through
 // the tiles, or its bits would depend on the size of its batch.
 #pragma once
 
