@@ -175,7 +175,7 @@ def test_ctrl_c_at_any_line_leaks_nothing(model):
 def test_closing_frees_the_model_at_once(model):
     with RolloutEngine.from_model(model) as engine:
         engine.generate_group(PROMPT, **SHORT)
-        cache = weakref.ref(core_of(engine).model.executor.runner._cache._native)
+        cache = weakref.ref(core_of(engine).model.executor.runner._cache.native)
     assert cache() is None
     engine.close()
     with pytest.raises(EngineStateError, match="closed"):
