@@ -90,7 +90,8 @@ test-avx512-emulated: .venv/.dev
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(CURDIR)/$(BIN)/python -m pytest -o pythonpath= --capture=sys \
 		$(addprefix $(CURDIR)/tests/test_,kernels.py sum_trees.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py int8.py compute_dtype.py hogwild.py experts.py) \
-		-k "not rare and not smollm2 and not counts_fit and not (test_the_one_rule and not avx512)"
+		-k "not rare and not smollm2 and not counts_fit and not (test_the_one_rule and not avx512) \
+		and not ((test_fp8 or test_int8) and (avx512-amx or avx512-bf16))"
 
 # The Arm build and its tests, under qemu. It needs qemu-aarch64, aarch64-linux-gnu-g++ and mmdebstrap.
 test-arm: build/arm/.pins
