@@ -101,10 +101,6 @@ struct MultiPanelLookahead {
   }
 };
 
-struct NoLookahead {
-  void advance() {}
-};
-
 template <int Rows, class Reader>
 struct Tile {
   static constexpr int kVectors = Reader::kVectors;
