@@ -4,9 +4,11 @@
 #include <pybind11/stl.h>
 
 #include "attention_plan.h"
+#include "cpu/attention_backward.h"
 #include "cpu/fp8.h"
 #include "cpu/program.h"
 #include "cpu/sampler.h"
+#include "cpu/training.h"
 #include "sampling_mask.h"
 #include "suffix_index.h"
 
@@ -111,6 +113,17 @@ void bind_program(py::module_& module) {
   def_keeping<2, 3, 6, 7, 9, 10>(program, "attention", &Program::attention);
 }
 
+void bind_training(py::module_& module) {
+  module.def("multiply_borrowed", multiply_borrowed, WithoutGil());
+  module.def("swiglu", swiglu, WithoutGil());
+  module.def("swiglu_backward", swiglu_backward, WithoutGil());
+  module.def("rms_norm_backward", rms_norm_backward, WithoutGil());
+  py::class_<AttentionBackward>(module, "AttentionBackward")
+      .def(py::init<Device&, ElementType, Grid<float>, int, int, Span<int32_t>>(),
+           py::keep_alive<1, 2>(), py::keep_alive<1, 4>())
+      .def("run", &AttentionBackward::run, WithoutGil());
+}
+
 template <class T>
 py::array_t<T> to_array(const std::vector<T>& values) {
   return py::array_t<T>(values.size(), values.data());
@@ -192,6 +205,7 @@ PYBIND11_MODULE(_native, module) {
       .def("copy_pages", &KvCache::copy_pages, WithoutGil());
 
   bind_program(module);
+  bind_training(module);
   bind_attention_plan(module);
   module.def("pair_size", &Mixture::pair_size);
   def_conversion(module, "quantise", quantise);

@@ -149,3 +149,32 @@ class SuffixIndex:
     def draft(
         self, context: list[int], limit: int, floor: float
     ) -> tuple[list[int], list[float]]: ...
+
+class AttentionBackward:
+    def __init__(
+        self,
+        device: Device,
+        type: ElementType,
+        rotary: _Array,
+        heads: int,
+        kv_heads: int,
+        positions: _Array,
+        /,
+    ) -> None: ...
+    def run(self, window: int, qkv: _Array, dy: _Array, dqkv: _Array, /) -> None: ...
+
+def multiply_borrowed(
+    matrix: Matrix, parts: Sequence[tuple[_Array, ElementType]], x: _Array, y: _Array, /
+) -> None: ...
+def swiglu(device: Device, halves: _Array, y: _Array, /) -> None: ...
+def swiglu_backward(device: Device, halves: _Array, dy: _Array, dhalves: _Array, /) -> None: ...
+def rms_norm_backward(
+    device: Device,
+    eps: float,
+    x: _Array,
+    weight: _Array,
+    dy: _Array,
+    dx: _Array,
+    dweight: _Array,
+    /,
+) -> None: ...

@@ -17,7 +17,7 @@ from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.registry import model_spec
 from rollout_engine.training import exact_logprobs
-from rollout_engine.worker.backends import open_backend, open_kernels
+from rollout_engine.worker.backends import open_backend, open_training_kernels
 from rollout_engine.worker.tuning import cache, first_run
 from rollout_engine.worker.tuning.driver import driver_version
 
@@ -59,7 +59,7 @@ def test_an_engine_and_exact_mode_share_one_run(model, runs, monkeypatch):
     model_config = ModelConfig(model_spec(model.config), torch.float32, False)
     assert open_backend(CONFIG, model_config).kernels.target.choices == CHOICES
     monkeypatch.delattr(cache, "key_for")  # within a process, the file is not read again
-    kernels = open_kernels(CONFIG, model_spec(model.config), torch.float32, 7)
+    kernels = open_training_kernels(CONFIG, model_spec(model.config), torch.float32, 7).forward
     assert kernels.target.choices == CHOICES and len(runs) == 1
 
 
@@ -171,5 +171,9 @@ def test_writers_that_start_together_tear_and_lose_nothing(tmp_path):
 def test_threads_that_start_together_share_one_run(model, runs):
     spec = model_spec(model.config)
     with ThreadPoolExecutor(4) as pool:
-        opened = list(pool.map(lambda _: open_kernels(CONFIG, spec, torch.float32, 1), range(4)))
+        opened = list(
+            pool.map(
+                lambda _: open_training_kernels(CONFIG, spec, torch.float32, 1).forward, range(4)
+            )
+        )
     assert len(runs) == 1 and all(kernels.target.choices == CHOICES for kernels in opened)

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import make_model, random_ids
 
 from rollout_engine import NumericalError, RolloutEngine
-from rollout_engine.training import convert_to_fp8, exact_logprobs, scorer
+from rollout_engine.training import convert_to_fp8, exact_logprobs, head
 
 MODELS = {
     "llama": {"tie_word_embeddings": True, "mlp_bias": True, "attention_bias": True},
@@ -123,7 +123,7 @@ def test_nothing_to_score_has_a_gradient_of_zero(shape):
 def test_logits_in_several_parts(monkeypatch):
     model = make_model()
     whole = exact_logprobs(model, IDS, MASK)
-    monkeypatch.setattr(scorer, "_LOGITS_AT_ONCE", 258 * 7)
+    monkeypatch.setitem(head.LOGITS_AT_ONCE, "cpu", 258 * 7)
     parts = exact_logprobs(model, IDS, MASK)
     with torch.inference_mode():
         assert exact_logprobs(model, IDS, MASK).equal(whole)

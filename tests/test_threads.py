@@ -52,9 +52,9 @@ def test_one_long_sequence_is_spread_over_many_threads():
     """Four key heads would be four tasks. Each of their eight splits is a task instead."""
     kernels, shape = CpuKernels(64), CacheShape(1, 8, 4, 16)
     layer, layout = OneLayer(kernels, shape), sequence_layout(range(128), 2047, 2048)
-    kernels._device.start_trace()
+    kernels.native.start_trace()
     layer.attend(random_qkv(1, shape), layout)
-    writes, splits, folds = (tasks for tasks, _ in kernels._device.end_trace())
+    writes, splits, folds = (tasks for tasks, _ in kernels.native.end_trace())
     assert (writes, splits, folds) == (4, 32, 4)
 
 

@@ -23,6 +23,7 @@ struct Grid {
   int64_t columns = 0;
 
   T* row(int64_t index) const { return data + index * columns; }
+  bool has_shape(int64_t height, int64_t width) const { return rows == height && columns == width; }
 };
 
 }  // namespace rollout

@@ -132,6 +132,20 @@ struct SplitRange {
   int begin, end;
 };
 
+// Consecutive rows of trees of tokens, in depth-first order, for attention's backward pass.
+struct BackwardTask {
+  const float* qkv;  // like the next two, it has every row
+  const float* dy;
+  float* dqkv;
+  float* of_ancestors;  // [position][key | value]: what these rows add to the gradients of earlier
+                        // ones
+  const int32_t* positions;
+  const int32_t* ancestors;  // of the first row, by position
+  int first_row, end_row;
+  int kv_head;
+  int longest;  // no position reaches it
+};
+
 // A layout of panels, and the kernels that write and read it.
 struct ProductKernels {
   // float32 and bfloat16 convert to each other and to int8. The other types go only to themselves.
@@ -181,6 +195,15 @@ struct KernelTable {
   double (*sum_exp)(const float* logits, int size, float peak, float scale);
   int (*noisy_argmax)(const float* logits, int size, float peak, float scale, uint64_t key,
                       uint32_t position);
+
+  // For a trainer's pass. `halves` has `size` sums of the gate, and as many of the up projection.
+  void (*swiglu)(const float* halves, int size, float* y);
+  void (*swiglu_backward)(const float* halves, const float* dy, int size, float* dhalves);
+  // It adds to `dweight`.
+  void (*rms_norm_backward)(const float* x, const float* weight, const float* dy, int size,
+                            float eps, float* dx, float* dweight);
+  size_t (*attention_backward_scratch_bytes)(const AttentionLayer& layer, int longest);
+  void (*attention_backward)(const AttentionLayer& layer, const BackwardTask& task, char* scratch);
 };
 
 extern const KernelTable kPortableKernels;

@@ -23,32 +23,34 @@ int splits_of(const RowTile& tile, Span<int32_t> positions) {
 
 }  // namespace
 
-KvCache::KvCache(Device& device, Grid<uint8_t> storage, ElementType type, Grid<float> rotary,
-                 int heads, int kv_heads)
-    : device_(device),
-      storage_(storage),
-      type_(type),
-      rotary_(rotary),
-      heads_(heads),
-      kv_heads_(kv_heads) {
+AttentionLayer attention_layer(ElementType type, Grid<float> rotary, int heads, int kv_heads) {
   require(type != ElementType::kInt8, "the cache cannot hold int8");
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "kv_heads must divide heads");
   require(rotary.columns > 0 && rotary.columns % 2 == 0 && rotary.columns <= kMaxHeadDim,
           "head_dim must be even and at most 1024");
-  page_bytes_ = kv_heads * head_bytes(rotary.columns, type);
-  page_count_ = storage.columns / page_bytes_;
+  AttentionLayer layer{};
+  layer.rotary = rotary.data;
+  layer.head_bytes = KvCache::head_bytes(rotary.columns, type);
+  layer.type = type;
+  layer.heads = heads;
+  layer.kv_heads = kv_heads;
+  layer.head_dim = rotary.columns;
+  return layer;
 }
+
+KvCache::KvCache(Device& device, Grid<uint8_t> storage, ElementType type, Grid<float> rotary,
+                 int heads, int kv_heads)
+    : device_(device),
+      storage_(storage),
+      shape_(attention_layer(type, rotary, heads, kv_heads)),
+      context_(rotary.rows),
+      page_bytes_(kv_heads * shape_.head_bytes),
+      page_count_(storage.columns / page_bytes_) {}
 
 AttentionLayer KvCache::layer(int index) const {
   require(index >= 0 && index < storage_.rows, "the cache has no such layer");
-  AttentionLayer layer{};
+  AttentionLayer layer = shape_;
   layer.pages = reinterpret_cast<char*>(storage_.row(index));
-  layer.rotary = rotary_.data;
-  layer.head_bytes = head_bytes(rotary_.columns, type_);
-  layer.type = type_;
-  layer.heads = heads_;
-  layer.kv_heads = kv_heads_;
-  layer.head_dim = rotary_.columns;
   return layer;
 }
 
@@ -57,7 +59,7 @@ void KvCache::plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> p
   positions_.clear();  // a refused plan leaves nothing to run
   require(slots.size == positions.size, "each row needs one position and one slot");
   for (int32_t position : positions) {
-    require(position >= 0 && position < rotary_.rows, "a position lies outside the context");
+    require(position >= 0 && position < context_, "a position lies outside the context");
   }
   for (int32_t slot : slots) {
     require(slot >= 0 && slot / kPageSize < page_count_, "a slot lies outside the cache");
@@ -67,14 +69,13 @@ void KvCache::plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> p
   for (const Segment& segment : segments) check_segment(segment, positions, pages);
 
   choose_tasks(positions, pages, segments);
-  const AttentionLayer shape = layer(0);
   size_t partial_bytes = 0;
   partial_offset_ = 0;
   for (const RowTile& tile : tiles_) {
     partial_offset_ =
-        std::max(partial_offset_, device_.kernels().attend_scratch_bytes(shape, tile));
+        std::max(partial_offset_, device_.kernels().attend_scratch_bytes(shape_, tile));
     partial_bytes = std::max<size_t>(partial_bytes,
-                                     device_.kernels().partial_size(shape, tile) * sizeof(float));
+                                     device_.kernels().partial_size(shape_, tile) * sizeof(float));
   }
   scratch_bytes_ = partial_offset_ + partial_bytes;
   positions_.assign(positions.begin(), positions.end());
@@ -102,7 +103,7 @@ void KvCache::check_segment(const Segment& segment, Span<int32_t> positions,
   const int64_t count = ceil_div(segment.length, kPageSize);
   require(segment.rows > 0 && within(segment.first_row, segment.rows, positions.size),
           "a segment's rows lie outside the step");
-  require(within(segment.first_position, segment.length, rotary_.rows),
+  require(within(segment.first_position, segment.length, context_),
           "a segment's keys lie outside the context");
   require(within(segment.first_page, count, pages.size), "a segment runs past the list of pages");
   for (int64_t i = 0; i < count; ++i) {
@@ -113,7 +114,7 @@ void KvCache::check_segment(const Segment& segment, Span<int32_t> positions,
           "a segment runs past the list of shifts");
   for (int row = 0; row < segment.rows; ++row) {
     const int64_t position = positions[segment.first_row + row];
-    require(std::abs(position - shifts_[segment.first_shift + row]) < rotary_.rows,
+    require(std::abs(position - shifts_[segment.first_shift + row]) < context_,
             "a shifted position lies outside the context");
   }
 }
@@ -122,7 +123,8 @@ void KvCache::check_segment(const Segment& segment, Span<int32_t> positions,
 // threads idle, the tiles' splits are spread over them, and only then do the tiles get shorter.
 void KvCache::choose_tasks(Span<int32_t> positions, Span<int32_t> pages, Span<Segment> segments) {
   constexpr int kTileQueries = 48;  // enough to hide the read of a page behind its arithmetic
-  for (int height = std::max(1, kTileQueries * kv_heads_ / heads_);; height = (height + 1) / 2) {
+  for (int height = std::max(1, kTileQueries * shape_.kv_heads / shape_.heads);;
+       height = (height + 1) / 2) {
     cut_tiles(positions.size, segments, height);
     assign_segments(segments, pages);
     split_counts_.clear();
@@ -134,7 +136,7 @@ void KvCache::choose_tasks(Span<int32_t> positions, Span<int32_t> pages, Span<Se
 }
 
 bool KvCache::fills_threads(int64_t pieces) const {
-  const int64_t tasks = pieces * kv_heads_;
+  const int64_t tasks = pieces * shape_.kv_heads;
   return 8 * tasks >= 7 * round_up(tasks, device_.threads());
 }
 
@@ -143,13 +145,13 @@ bool KvCache::spread_splits() {
   constexpr int64_t kMostFloats = 16 << 20;
   int64_t floats = 0;
   for (int tile = 0; tile < int(tiles_.size()); ++tile) {
-    const int64_t size = device_.kernels().partial_size(layer(0), tiles_[tile]);
+    const int64_t size = device_.kernels().partial_size(shape_, tiles_[tile]);
     for (int split = 0; split < split_counts_[tile]; ++split, floats += size) {
       pieces_.push_back({tile, split, floats});
     }
   }
-  if (pieces_.size() == tiles_.size() || floats * kv_heads_ > kMostFloats) pieces_.clear();
-  if (!pieces_.empty()) partials_.resize(floats * kv_heads_);
+  if (pieces_.size() == tiles_.size() || floats * shape_.kv_heads > kMostFloats) pieces_.clear();
+  if (!pieces_.empty()) partials_.resize(floats * shape_.kv_heads);
   return !pieces_.empty();
 }
 
@@ -221,14 +223,14 @@ void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, b
   const auto skips = [&](int tile) { return selected_only && !has_selected_row(tiles_[tile]); };
   // Tasks go head by head, so a thread reads the keys that it wrote and has just read.
   const int64_t tiles = tiles_.size();
-  team.for_each(tiles * kv_heads_, [&](int64_t task) {
+  team.for_each(tiles * shape_.kv_heads, [&](int64_t task) {
     const RowTile& tile = tiles_[task % tiles];
     for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
       kernels.store_kv(layer, qkv.row(row), task / tiles, positions_[row], slots_[row]);
     }
   });
   if (pieces_.empty()) {
-    return team.for_each_with_scratch(tiles * kv_heads_, [&](int64_t task, char* scratch) {
+    return team.for_each_with_scratch(tiles * shape_.kv_heads, [&](int64_t task, char* scratch) {
       const int tile = task % tiles, head = task / tiles;
       if (skips(tile)) return;
       float* partial = reinterpret_cast<float*>(scratch + partial_offset_);
@@ -237,8 +239,8 @@ void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, b
       kernels.fold_partials(layer, tiles_[tile], head, partial, 1, y);
     });
   }
-  const int64_t pieces = pieces_.size(), head_floats = partials_.size() / kv_heads_;
-  team.for_each_with_scratch(pieces * kv_heads_, [&](int64_t task, char* scratch) {
+  const int64_t pieces = pieces_.size(), head_floats = partials_.size() / shape_.kv_heads;
+  team.for_each_with_scratch(pieces * shape_.kv_heads, [&](int64_t task, char* scratch) {
     const Piece& piece = pieces_[task % pieces];
     const int head = task / pieces;
     if (skips(piece.tile)) return;
@@ -246,7 +248,7 @@ void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, b
                    positions_.data(), qkv.data, &partials_[head * head_floats + piece.partial],
                    scratch);
   });
-  team.for_each(tiles * kv_heads_, [&](int64_t task) {
+  team.for_each(tiles * shape_.kv_heads, [&](int64_t task) {
     const int tile = task % tiles, head = task / tiles;
     if (skips(tile)) return;
     const auto piece = std::partition_point(pieces_.begin(), pieces_.end(),
@@ -279,14 +281,14 @@ void KvCache::move_keys(Grid<int32_t> moves) {
     for (int32_t slot : {move[0], move[1]}) {
       require(slot >= 0 && slot / kPageSize < page_count_, "a slot lies outside the cache");
     }
-    require(move[2] >= 0 && move[2] < rotary_.rows, "a distance lies outside the context");
+    require(move[2] >= 0 && move[2] < context_, "a distance lies outside the context");
   }
   device_.team().run(0, [&](Team& team) {
-    team.for_each(storage_.rows * kv_heads_, [&](int64_t task) {
-      const AttentionLayer shape = layer(task / kv_heads_);
+    team.for_each(storage_.rows * shape_.kv_heads, [&](int64_t task) {
+      const AttentionLayer shape = layer(task / shape_.kv_heads);
       for (int64_t i = 0; i < moves.rows; ++i) {
         const int32_t* move = moves.row(i);
-        device_.kernels().move_kv(shape, task % kv_heads_, move[0], move[1], move[2]);
+        device_.kernels().move_kv(shape, task % shape_.kv_heads, move[0], move[1], move[2]);
       }
     });
   });

@@ -9,6 +9,9 @@
 
 namespace rollout {
 
+// Checks the sizes, and gives a layer without pages, norms or a window.
+AttentionLayer attention_layer(ElementType type, Grid<float> rotary, int heads, int kv_heads);
+
 class KvCache {
  public:
   static int64_t head_bytes(int head_dim, ElementType type) {
@@ -52,9 +55,8 @@ class KvCache {
 
   Device& device_;
   Grid<uint8_t> storage_;
-  ElementType type_;
-  Grid<float> rotary_;
-  int heads_, kv_heads_;
+  AttentionLayer shape_;
+  int64_t context_;
   int64_t page_bytes_, page_count_;
 
   std::vector<int32_t> positions_, slots_, pages_, shifts_, selected_;

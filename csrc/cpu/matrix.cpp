@@ -88,8 +88,7 @@ void Matrix::check_rows(int first_row, int64_t count) const {
   require(first_row >= 0 && first_row + count <= weight_rows(), "the rows lie outside the matrix");
 }
 
-void Matrix::write_rows(int first_row, Grid<uint8_t> rows, ElementType type) {
-  require(storage_, "the matrix has no storage");
+void Matrix::check_source(Grid<uint8_t> rows, ElementType type) const {
   const auto converts = [](ElementType t) {
     return t == ElementType::kFloat32 || t == ElementType::kBFloat16;
   };
@@ -98,33 +97,45 @@ void Matrix::write_rows(int first_row, Grid<uint8_t> rows, ElementType type) {
           "only float32 and bfloat16 convert, to each other and to int8");
   require(rows.columns == int64_t(panels_.inputs) * bytes_of(type),
           "the rows have the wrong length");
+}
+
+void Matrix::write_rows(int first_row, Grid<uint8_t> rows, ElementType type) {
+  require(storage_, "the matrix has no storage");
+  check_source(rows, type);
   check_rows(first_row, rows.rows);
   // Each of a gated matrix's halves starts at lane 0, and both write to the same panels.
   const int end = first_row + rows.rows;
   const int middle = std::clamp(panels_.outputs, first_row, end);
   device_.team().run(0, [&](Team& team) {
-    pack_rows(team, first_row, middle - first_row, rows.row(0), type);
-    pack_rows(team, middle, end - middle, rows.row(middle - first_row), type);
+    pack_in_tasks(team, first_row, middle - first_row, rows.row(0), type);
+    pack_in_tasks(team, middle, end - middle, rows.row(middle - first_row), type);
   });
 }
 
 // A task for each panel, as its two vectors may share their words.
-void Matrix::pack_rows(Team& team, int first_row, int count, const uint8_t* source,
-                       ElementType type) const {
+void Matrix::pack_in_tasks(Team& team, int first_row, int count, const uint8_t* source,
+                           ElementType type) const {
   const int rows_per_panel = panels_.gated ? lanes_ : 2 * lanes_;
   const int before = first_row % panels_.outputs % rows_per_panel;  // in the first panel
   const int64_t row_bytes = int64_t(panels_.inputs) * bytes_of(type);
   team.for_each(ceil_div(before + count, rows_per_panel), [&](int64_t task) {
     const int end = std::min<int64_t>(count, (task + 1) * rows_per_panel - before);
-    for (int row = std::max<int64_t>(0, task * rows_per_panel - before); row < end;) {
-      const int64_t column = column_of(first_row + row);
-      const int lane = column % lanes_, rows = std::min(end - row, lanes_ - lane);
-      uint8_t* panel = storage_ + column / (2 * lanes_) * panels_.panel_bytes;
-      kernels_.pack(panels_,
-                    {source + row * row_bytes, type, rows, panel, int(column / lanes_ % 2), lane});
-      row += rows;
-    }
+    const int row = std::max<int64_t>(0, task * rows_per_panel - before);
+    pack_rows(first_row + row, end - row, source + row * row_bytes, type, storage_);
   });
+}
+
+void Matrix::pack_rows(int first_row, int count, const uint8_t* source, ElementType type,
+                       uint8_t* storage) const {
+  const int64_t row_bytes = int64_t(panels_.inputs) * bytes_of(type);
+  for (int row = 0, rows; row < count; row += rows) {
+    const int64_t column = column_of(first_row + row);
+    const int lane = column % lanes_;
+    rows = std::min(count - row, lanes_ - lane);
+    uint8_t* panel = storage + column / (2 * lanes_) * panels_.panel_bytes;
+    kernels_.pack(panels_,
+                  {source + row * row_bytes, type, rows, panel, int(column / lanes_ % 2), lane});
+  }
 }
 
 void Matrix::write_bias(int first_row, Span<float> bias) {

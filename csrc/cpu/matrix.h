@@ -1,6 +1,7 @@
 // A weight matrix, packed into the panels that the matmul reads (see Panels).
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "cpu/buffer.h"
@@ -8,6 +9,9 @@
 #include "cpu/sum_tree.h"
 
 namespace rollout {
+
+// The raw bytes of rows of weights, and their type.
+using WeightRows = std::pair<Grid<uint8_t>, ElementType>;
 
 class Matrix {
  public:
@@ -32,7 +36,12 @@ class Matrix {
   void write_rows(int first_row, Grid<uint8_t> rows, ElementType type);
   void write_bias(int first_row, Span<float> bias);
 
-  const Device& device() const { return device_; }
+  void check_source(Grid<uint8_t> rows, ElementType type) const;
+  // On this thread, into zeroed panels at `storage`. The rows must not straddle a gate's halves.
+  void pack_rows(int first_row, int count, const uint8_t* source, ElementType type,
+                 uint8_t* storage) const;
+
+  Device& device() const { return device_; }
   const ProductKernels& kernels() const { return kernels_; }
   const Panels& panels() const { return panels_; }
   // A row's results are those of each of the tree's nodes, side by side.
@@ -45,8 +54,8 @@ class Matrix {
   int64_t weight_rows() const { return int64_t(panels_.outputs) * (panels_.gated ? 2 : 1); }
   int64_t column_of(int row) const;
   void check_rows(int first_row, int64_t count) const;
-  void pack_rows(Team& team, int first_row, int count, const uint8_t* source,
-                 ElementType type) const;
+  void pack_in_tasks(Team& team, int first_row, int count, const uint8_t* source,
+                     ElementType type) const;
 
   Device& device_;
   const ProductKernels& kernels_;

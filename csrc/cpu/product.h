@@ -11,13 +11,17 @@ class Product {
  public:
   // `x` has rows of the matrix's operand_size(), and `y` of its result_size().
   Product(const Matrix& matrix, const float* x, int64_t rows, float* y)
-      : matrix_(&matrix), x_(x), y_(y), rows_(rows) {
-    // Rows go in blocks whose inputs stay in L2 while the panels stream past.
-    constexpr int64_t kBlockBytes = 256 << 10, kMinRows = 64;
-    const int64_t row_bytes = matrix.operand_size() * sizeof(float), panels = matrix.panel_count();
-    blocks_ = ceil_div(rows, std::max(kMinRows, kBlockBytes / row_bytes));
+      : matrix_(&matrix), x_(x), y_(y), rows_(rows), blocks_(row_blocks(matrix, rows)) {
+    const int64_t panels = matrix.panel_count();
     const int64_t fewest = ceil_div(panels, matrix.kernels().panels_per_task(rows));
     runs_ = std::min(panels, round_up(fewest, matrix.device().threads()));
+  }
+
+  // Rows go in blocks whose inputs stay in L2 while the panels stream past.
+  static int64_t row_blocks(const Matrix& matrix, int64_t rows) {
+    constexpr int64_t kBlockBytes = 256 << 10, kMinRows = 64;
+    const int64_t row_bytes = matrix.operand_size() * sizeof(float);
+    return ceil_div(rows, std::max(kMinRows, kBlockBytes / row_bytes));
   }
 
   int64_t tasks() const { return blocks_ * runs_; }

@@ -7,16 +7,6 @@
 namespace rollout {
 namespace {
 
-// Row-wise work is too brief to hand out a row at a time.
-template <class Function>
-void for_each_row(Team& team, int64_t rows, Function function) {
-  constexpr int64_t kRowsPerTask = 4;
-  team.for_each(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
-    const int64_t end = std::min(rows, (task + 1) * kRowsPerTask);
-    for (int64_t row = task * kRowsPerTask; row < end; ++row) function(row);
-  });
-}
-
 // `rows` ascend, so none is overwritten before it has moved.
 void move_to_front(const std::vector<int32_t>& rows, Grid<float> buffer) {
   for (int64_t place = 0; place < int64_t(rows.size()); ++place) {

@@ -5,6 +5,7 @@
 // system has descheduled holds nobody up, unless it is in the middle of a task.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -100,5 +101,15 @@ class Team {
   alignas(kCacheLine) std::atomic<int64_t> unfinished_tasks_{0};
   WaitingRoom helpers_, leader_;
 };
+
+// Row-wise work is too brief to hand out a row at a time.
+template <class Function>
+void for_each_row(Team& team, int64_t rows, Function function) {
+  constexpr int64_t kRowsPerTask = 4;
+  team.for_each(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
+    const int64_t end = std::min(rows, (task + 1) * kRowsPerTask);
+    for (int64_t row = task * kRowsPerTask; row < end; ++row) function(row);
+  });
+}
 
 }  // namespace rollout

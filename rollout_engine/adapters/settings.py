@@ -46,7 +46,7 @@ class Settings:
         if self.config.dtype == "int8":
             raise ArgumentError(
                 "dtype is 'int8', which this trainer's forward pass cannot follow, so it would "
-                "learn from another policy's rollouts. Use 'fp8', or train on exact_logprobs"
+                "learn from another policy's rollouts. Use 'fp8', or train in exact mode"
             )
         if self.config.dtype == "fp8" and not (trainer_is_converted or self._allow_fp8_mismatch):
             raise ArgumentError(

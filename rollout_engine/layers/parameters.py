@@ -135,6 +135,10 @@ class Parameters:
         self._writers[name](weight)
         self._kernels.wait()  # its owner may change it next, on another stream
 
+    def hand_over(self, name: str, rows: object) -> None:
+        """Gives `rows` to a matrix as they are, for a back end that takes more than tensors."""
+        self._writers[name](rows)
+
     def _table(self, module: str, rows: range, tree: SumTree, stored_as: WeightFormat) -> Matrix:
         table = self._new_matrix(MatrixSpec((len(rows),), tree, stored_as))
         self.matrices.append(table)

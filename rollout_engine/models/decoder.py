@@ -11,14 +11,14 @@ from rollout_engine.kernels.peers import Peers, join_columns
 from rollout_engine.kernels.protocol import Attention, Operations
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.layers.parameters import Parameters
-from rollout_engine.models.family import ForwardContext
+from rollout_engine.models.family import ForwardContext, MakeLayer
 from rollout_engine.models.registry import family_of
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
 
 
 class Decoder:
-    """For a shard of a model, `peers` hold the other shards."""
+    """For a shard of a model, `peers` hold the other shards. `make_layer` replaces the family's."""
 
     def __init__(
         self,
@@ -27,13 +27,14 @@ class Decoder:
         dtype: torch.dtype,
         tied: bool,
         peers: Peers | None = None,
+        make_layer: MakeLayer | None = None,
     ) -> None:
         self._peers = peers
         self.spec = spec
         self.kernels = kernels
         parameters = self.parameters = Parameters(kernels, dtype)
         hidden, trees = SumTree(spec.hidden_size), SumTrees.of(spec, dtype)
-        make_layer = family_of(spec.model_type).make_layer
+        make_layer = make_layer or family_of(spec.model_type).make_layer
         self.embedding = parameters.table("model.embed_tokens", range(spec.vocab_size), hidden)
         self.layers = [
             make_layer(spec, trees, parameters, i) for i in range(spec.cache_shape.layers)

@@ -42,7 +42,10 @@ class DecoderLayer(Protocol):
         """
 
 
+MakeLayer = Callable[[ModelSpec, SumTrees, Parameters, int], DecoderLayer]
+
+
 class ModelFamily(NamedTuple):
     read_spec: Callable[[Any], ModelSpec]
     """Takes a transformers config, and refuses the settings that the family does not handle."""
-    make_layer: Callable[[ModelSpec, SumTrees, Parameters, int], DecoderLayer]
+    make_layer: MakeLayer

@@ -1,16 +1,36 @@
 """Differentiable log-probabilities with the bits of the engine's."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rollout_engine.errors import ArgumentError
 from rollout_engine.outputs import NO_EPISODE_INPUT, EpisodeTensors, GroupTensors
-from rollout_engine.training.differentiable import Differentiable, DifferentiableCache
 from rollout_engine.training.packing import Packed
-from rollout_engine.training.scorer import Scorer
+from rollout_engine.training.routing import replayed_routes
+from rollout_engine.training.scorer import ExactOutput, Scorer
+from rollout_engine.training.sequences import Sequences
+from rollout_engine.training.tree_attention import TreeAttention
+from rollout_engine.validation import boolean
 
 
 def exact_logprobs(
+    model: nn.Module,
+    input_ids: Tensor | GroupTensors,
+    attention_mask: Tensor | None = None,
+    temperature: float | None = None,
+    dtype: str | torch.dtype = "auto",
+    **options: Any,
+) -> Tensor:
+    """The `logprobs` of `exact_forward`, whose keywords it takes."""
+    return exact_forward(model, input_ids, attention_mask, temperature, dtype, **options).logprobs
+
+
+def exact_forward(
     model: nn.Module,
     input_ids: Tensor | GroupTensors,
     attention_mask: Tensor | None = None,
@@ -20,7 +40,12 @@ def exact_logprobs(
     kv_dtype: str | torch.dtype | None = None,
     compute_dtype: str | torch.dtype | None = None,
     backend: str = "auto",
-) -> Tensor:
+    loss_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    routed_experts: Sequence[NDArray[Any] | Tensor] | None = None,
+    entropy: bool = False,
+    router_loss: bool = False,
+) -> ExactOutput:
     """The log-probabilities of a batch from `to_tensors()`, or of bare ids, with 0 in the padding.
 
     For a batch, they have the shape of its `tempered_logprobs`, and the temperature and the types
@@ -29,7 +54,11 @@ def exact_logprobs(
 
     The engine's kernels run on the model's parameters as they are now, so the result is bit-equal
     to the `tempered_logprobs` of an engine with those weights and options, on the same kind of
-    device. The backward pass starts from the activations of those kernels.
+    device. Sequences that begin alike share that part, forwards and backwards.
+
+    `loss_mask` has the result's shape, and where it is 0 nothing is scored. Where `position_ids`
+    returns to 0, another sequence begins in the same row. `routed_experts` has each sequence's
+    `Rollout.routed_experts`, to be replayed. `entropy` and `router_loss` ask for those results.
     """
     batch, columns = None, None
     if isinstance(input_ids, GroupTensors):
@@ -46,15 +75,19 @@ def exact_logprobs(
         compute_dtype=compute_dtype,
         backend=backend,
     )
-    spec = scorer.spec
-    packed = Packed.of(input_ids, attention_mask, spec, columns)
+    spec, routes = scorer.spec, None
+    sequences = Sequences.of(input_ids, attention_mask, position_ids, loss_mask, columns, spec)
+    if routed_experts is not None:
+        routes = replayed_routes(routed_experts, sequences.lengths, spec)
+    balances = boolean("router_loss", router_loss) and spec.experts is not None
+    packed = Packed.of(sequences, routes, boolean("entropy", entropy), balances)
+    result = scorer.run(packed.rows, partial(TreeAttention, spec, packed.tree))
 
-    def attention(recorder: Differentiable) -> DifferentiableCache:
-        rotary = spec.rope.table(max(packed.lengths))
-        return DifferentiableCache(recorder, spec.cache_shape, rotary, packed.layout())
+    def unpack(values: Tensor) -> Tensor:
+        return sequences.unpack(values[packed.result_of])
 
-    logprobs = scorer.logprobs(packed.tokens, attention, packed.targets, packed.scoring_rows)
-    return packed.unpack(logprobs)
+    entropies = None if result.entropies is None else unpack(result.entropies)
+    return ExactOutput(unpack(result.logprobs), entropies, result.router_loss)
 
 
 def _check_batch(batch: GroupTensors, attention_mask: object) -> None:

@@ -1,4 +1,4 @@
-"""A linear layer's three products, at one precision: its result and its two gradients."""
+"""A linear layer's products in a trainer, at one precision."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ class LinearProducts(Protocol):
 
     def save(self, x: Operand) -> Saved: ...
 
-    def result(self, x: Saved, weight: Tensor) -> Tensor: ...
+    def restore(self, x: Saved) -> Tensor: ...
 
     def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor: ...
 
@@ -36,6 +36,9 @@ class Fp8Products:
         quantised = self.arithmetic.quantise(x, GROUPS) if isinstance(x, Tensor) else x
         return quantised.codes, quantised.scales
 
+    def restore(self, x: Saved) -> Tensor:
+        return self.arithmetic.dequantise(_in_groups(x))
+
     def result(self, x: Saved, weight: Tensor) -> Tensor:
         return self.arithmetic.product(_in_groups(x), self._in_blocks(weight))
 
@@ -44,7 +47,7 @@ class Fp8Products:
         return self.arithmetic.product(self.arithmetic.quantise(dy, GROUPS), blocks)
 
     def weight_gradient(self, dy: Tensor, x: Saved) -> Tensor:
-        inputs = self.arithmetic.dequantise(_in_groups(x))
+        inputs = self.restore(x)
         a, b = (self.arithmetic.quantise(t, TOKEN_GROUPS).transposed() for t in (dy, inputs))
         return self.arithmetic.product(a, b)
 
@@ -62,14 +65,21 @@ class PlainProducts:
         assert isinstance(x, Tensor)
         return (x,)
 
-    def result(self, x: Saved, weight: Tensor) -> Tensor:
-        return (x[0].to(self.computed) @ self._rounded(weight).T).float()
+    def restore(self, x: Saved) -> Tensor:
+        return x[0]
 
     def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
         return (dy.to(self.computed) @ self._rounded(weight)).float()
 
     def weight_gradient(self, dy: Tensor, x: Saved) -> Tensor:
         return dy.to(self.computed).T @ x[0].to(self.computed)
+
+    def add_weight_gradient(self, total: Tensor | None, dy: Tensor, x: Tensor) -> Tensor:
+        """In fp32, and in place if there is a `total` already."""
+        if total is not None and self.computed == torch.float32:
+            return total.addmm_(dy.T, x.float())
+        part = self.weight_gradient(dy, (x,))
+        return part.float() if total is None else total.add_(part)
 
     def _rounded(self, weight: Tensor) -> Tensor:
         return weight.to(self.stored).to(self.computed)

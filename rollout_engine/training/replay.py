@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from rollout_engine.errors import ArgumentError
+from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.outputs import Episode
-from rollout_engine.training.differentiable import Differentiable
-from rollout_engine.training.scorer import Scorer
+from rollout_engine.training.scorer import Rows, Scorer
 from rollout_engine.training.views import ViewAttention, Views
 from rollout_engine.validation import wrong_type
 
@@ -44,9 +44,9 @@ def episode_logprobs(
     if (largest := int(torch.cat([views.tokens, targets]).max())) >= spec.vocab_size:
         raise ArgumentError(f"episode holds {largest}, outside the vocabulary of {spec.vocab_size}")
 
-    def attention(recorder: Differentiable) -> ViewAttention:
-        rotary = spec.rope.table(len(views.tokens)).to(recorder.device)
-        return ViewAttention(views, spec.cache_shape, rotary, recorder.kernels.kv_dtype)
+    def attention(kernels: TrainingKernels) -> ViewAttention:
+        rotary = spec.rope.table(len(views.tokens)).to(kernels.forward.device)
+        return ViewAttention(views, spec.cache_shape, rotary, kernels.forward.kv_dtype)
 
-    logprobs = scorer.logprobs(views.tokens, attention, targets, targets.new_tensor(rows))
+    logprobs = scorer.run(Rows(views.tokens, targets.new_tensor(rows), targets), attention).logprobs
     return logprobs.new_zeros(real.shape).masked_scatter(real.to(logprobs.device), logprobs)

@@ -1,29 +1,55 @@
 """Runs the engine's decoder and sampler on a trainer's live parameters, under autograd."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 from rollout_engine.config import EngineConfig, SamplingParams
-from rollout_engine.errors import ArgumentError, NumericalError
+from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.formats import dtype_name
-from rollout_engine.kernels.protocol import Attention, Kernels
+from rollout_engine.kernels.protocol import Attention
+from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.outputs import GroupTensors
 from rollout_engine.requests.sampling_setup import inverse_temperature
-from rollout_engine.sampling.metadata import DRAW, INVALID_TOKEN, Samples, SamplingMetadata
-from rollout_engine.training.differentiable import Differentiable
-from rollout_engine.training.operations import Logprobs
+from rollout_engine.training.differentiable import Differentiable, LiveMatrix
+from rollout_engine.training.head import Head
+from rollout_engine.training.layers import LayerSetup, LiveLayer
+from rollout_engine.training.live_weights import LiveWeights
+from rollout_engine.training.routing import Routing, router_loss
 from rollout_engine.weights.checkpoint import Checkpoint, Weights
-from rollout_engine.worker.backends import choose_backend, open_kernels
+from rollout_engine.weights.modules import checkpoints_layers
+from rollout_engine.worker.backends import choose_backend, open_training_kernels
 
-_LOGITS_AT_ONCE = 2**26
+# A plain tuple of ExactOutput's fields, in which DDP can find the tensors.
+_Tensors = tuple[Tensor, Tensor | None, Tensor | None]
+
+
+@dataclass(frozen=True)
+class ExactOutput:
+    """What `exact_forward` returns. Every tensor is differentiable."""
+
+    logprobs: Tensor
+    entropies: Tensor | None = None
+    """Of the tempered distribution that each token came from, in the shape of `logprobs`."""
+    router_loss: Tensor | None = None
+    """transformers' `aux_loss`, without its coefficient. None for a model without experts."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What one pass computes."""
+
+    tokens: Tensor
+    scoring_rows: Tensor  # [targets]: the row that predicts each target
+    targets: Tensor
+    entropies: bool = False
+    routing: Routing = field(default_factory=Routing)
 
 
 class Scorer:
@@ -68,44 +94,31 @@ class Scorer:
                 return own
         return source.weights(sampled.dtype)
 
-    def logprobs(
-        self,
-        tokens: Tensor,
-        attention: Callable[[Differentiable], Attention],
-        targets: Tensor,
-        rows: Tensor,
-    ) -> Tensor:
-        """Of each target, after the row of `tokens` that `rows` names for it."""
-        forward = partial(self._forward, tokens, attention, targets, rows)
-        return _inside_ddp(self._model, forward, tokens)
+    def run(self, rows: Rows, attention: Callable[[TrainingKernels], Attention]) -> ExactOutput:
+        """The result has a value for each target."""
+        forward = partial(self._forward, rows, attention)
+        return ExactOutput(*_inside_ddp(self._model, forward, rows.tokens))
 
-    def _forward(
-        self,
-        tokens: Tensor,
-        attention: Callable[[Differentiable], Attention],
-        targets: Tensor,
-        rows: Tensor,
-    ) -> Tensor:
-        weights = self._weights
-        kernels = open_kernels(self._config, self.spec, weights.dtype, len(tokens))
-        recorder = Differentiable(kernels, weights.dtype, _padding_id(self._model))
-        with torch.autocast(kernels.device.type, enabled=False):
-            decoder = Decoder(self.spec, recorder, weights.dtype, weights.model_config.tied)
-            weights.load(decoder.parameters.write)
-            routes = decoder.new_routes(len(tokens))
-            hidden = decoder.forward(tokens.to(kernels.device), attention(recorder), routes)[rows]
-            recorder.free_buffers()
-
-            # Logits outweigh all else, so those of all but the last rows are computed again.
-            head = partial(_head, decoder, kernels, self._scale)
-            size = max(1, _LOGITS_AT_ONCE // self.spec.vocab_size)
-            *early, last = zip(
-                hidden.split(size), targets.to(kernels.device).split(size), strict=True
+    def _forward(self, rows: Rows, attention: Callable[[TrainingKernels], Attention]) -> _Tensors:
+        spec, dtype, tied = self.spec, self._weights.dtype, self._weights.model_config.tied
+        kernels = open_training_kernels(self._config, spec, dtype, len(rows.tokens))
+        weights, device = LiveWeights(self._weights, self._model), kernels.forward.device
+        setup = LayerSetup(kernels, weights, rows.routing, checkpoints_layers(self._model))
+        loads: list[Tensor] = []
+        recorder = Differentiable(kernels, padding_id=_padding_id(self._model))
+        with torch.autocast(device.type, enabled=False):
+            decoder = Decoder(
+                spec, recorder, dtype, tied, make_layer=partial(LiveLayer, setup, loads)
             )
-            parts = [
-                checkpoint(head, *p, use_reentrant=False, preserve_rng_state=False) for p in early
-            ]
-            return torch.cat([*parts, head(*last)])
+            weights.load_whole(decoder.parameters)
+            hidden = decoder.forward(
+                rows.tokens.to(device), attention(kernels), decoder.new_routes(0)
+            )
+            weights.guard(hidden)
+            matrix = cast(LiveMatrix, decoder.head)
+            head = Head(kernels, matrix.spec, self._scale, rows.entropies)
+            scores = head.score(matrix.weights[0].value, hidden[rows.scoring_rows], rows.targets)
+            return *scores, router_loss(loads)
 
 
 def _temperature(given: float | None, sampled: GroupTensors | None) -> float:
@@ -131,31 +144,6 @@ def _compute_dtype_of(sampled: GroupTensors, dtype: str) -> str | None:
     return sampled.compute_dtype
 
 
-def _head(
-    decoder: Decoder, kernels: Kernels, scale: float, hidden: Tensor, targets: Tensor
-) -> Tensor:
-    kernel = partial(_score, kernels, targets, scale)
-    logprobs: Tensor = Logprobs.apply(kernel, decoder.logits(hidden), targets, scale or 1.0)
-    return logprobs
-
-
-def _score(kernels: Kernels, targets: Tensor, scale: float, logits: Tensor) -> Tensor:
-    """As the engine scores: the sampler is forced to take each target."""
-    rows, nothing = np.zeros(len(targets), DRAW), np.zeros(0, np.int32)
-    rows["inverse_temperature"], rows["top_p"], rows["repetition_penalty"] = scale, 1, 1
-    rows["try_reuse"], rows["reuse_token"], rows["accept_threshold"] = (
-        1,
-        targets.cpu().numpy(),
-        -np.inf,
-    )
-    draws = SamplingMetadata(rows, {}, nothing)
-    samples = Samples.empty(draws)
-    kernels.sample(logits.detach(), draws, nothing, samples)
-    if (samples.tokens == INVALID_TOKEN).any():
-        raise NumericalError("the model's logits hold NaN or infinity; check its weights")
-    return torch.tensor(samples.logprobs[:, 2], device=logits.device)
-
-
 def _padding_id(model: nn.Module) -> int | None:
     """Its embedding does not learn. Trainers often change the config's, which then has no say."""
     return next(m.padding_idx for m in model.modules() if isinstance(m, nn.Embedding))
@@ -174,7 +162,7 @@ def _device_of(model: nn.Module) -> torch.device:
     return devices.pop()
 
 
-def _inside_ddp(model: nn.Module, forward: Callable[[], Tensor], ids: Tensor) -> Tensor:
+def _inside_ddp(model: nn.Module, forward: Callable[[], _Tensors], ids: Tensor) -> _Tensors:
     """DDP averages the gradients only of what its own `forward` has returned."""
     wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
     if wrapper is None:
@@ -183,7 +171,7 @@ def _inside_ddp(model: nn.Module, forward: Callable[[], Tensor], ids: Tensor) ->
     own = attributes.get("forward")
     attributes["forward"] = lambda _: forward()
     try:
-        result: Tensor = wrapper(ids)
+        result: _Tensors = wrapper(ids)
         return result
     finally:
         del attributes["forward"]

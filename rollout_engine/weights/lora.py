@@ -102,7 +102,7 @@ def merge_products(
     for name, own in products.items():
         base = tensors[name]
         if name not in already_merged:
-            base = StoredTensor(base.shape, base.dtype, partial(_merged, base, own), merged=True)
+            base = replace(base, read=partial(_merged, base, own), merged=True, read_quantised=None)
         tensors[name] = replace(base, products=tuple(own))
 
 

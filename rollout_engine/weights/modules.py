@@ -14,7 +14,14 @@ from torch.nn import Module
 from rollout_engine.errors import WeightError
 from rollout_engine.weights.block_fp8 import merge_scales
 from rollout_engine.weights.lora import is_factor, merge_products, take_products
-from rollout_engine.weights.names import EMBEDDING, HEAD, checkpoint_name, is_adapted, unwrapped
+from rollout_engine.weights.names import (
+    CHECKPOINT_WRAPPER,
+    EMBEDDING,
+    HEAD,
+    checkpoint_name,
+    is_adapted,
+    unwrapped,
+)
 from rollout_engine.weights.packed_experts import unpacked
 from rollout_engine.weights.tensors import StoredTensor
 
@@ -28,6 +35,14 @@ def transformers_model(module: Module) -> Any:
 def is_converted_to_fp8(module: Module) -> bool:
     """Whether `training.convert_to_fp8` has changed its layers, which then carry this mark."""
     return any(getattr(layer, "multiplies_in_fp8", False) for layer in module.modules())
+
+
+def checkpoints_layers(module: Module) -> bool:
+    """Whether transformers' gradient checkpointing is on, or torch's wrapper is around a layer."""
+    return any(
+        getattr(layer, "gradient_checkpointing", False) or name.endswith(CHECKPOINT_WRAPPER)
+        for name, layer in module.named_modules()
+    )
 
 
 def adapters_break_tie(module: Module) -> bool:

@@ -3,12 +3,13 @@
 import re
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
 
 _WRAPPERS = {
     "module",  # DDP, DeepSpeed
     "_fsdp_wrapped_module",
     "_orig_mod",  # torch.compile
-    "_checkpoint_wrapped_module",
+    CHECKPOINT_WRAPPER,
     "base_layer",  # PEFT
 }
 _PEFT_ROOT = "base_model.model."

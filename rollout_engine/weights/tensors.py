@@ -30,6 +30,7 @@ class StoredTensor:
     merged: bool = False  # with an adapter: it is read in fp32, and `dtype` is its base's
     read_quantised: Callable[[], Quantised] | None = None  # in FP8, where `read` widens it
     products: "tuple[LoraProduct, ...]" = ()  # those that `read` includes, whoever merged them
+    learns: bool = False  # whether a gradient reaches the tensor itself, apart from its adapters
 
     @classmethod
     def of(cls, name: str, tensor: Any, live: bool = False) -> "StoredTensor":
@@ -45,7 +46,12 @@ class StoredTensor:
         if _is_freed(tensor):
             raise WeightError(f"{name} has no values: its storage was freed, as offloading does")
         read = partial(_whole, tensor if live else tensor.detach())
-        stored = cls(tuple(tensor.shape), dtype_name(tensor.dtype), read)
+        stored = cls(
+            tuple(tensor.shape),
+            dtype_name(tensor.dtype),
+            read,
+            learns=live and tensor.requires_grad,
+        )
         stored.check_dtype(name)
         return stored
 

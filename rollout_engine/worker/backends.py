@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from packaging.version import Version
@@ -12,8 +13,10 @@ from rollout_engine.config import EngineConfig
 from rollout_engine.errors import ArgumentError, needing_extra
 from rollout_engine.host import usable_cores, usable_memory
 from rollout_engine.kernels.cpu import CpuKernels
-from rollout_engine.kernels.protocol import HostKernels, Kernels
+from rollout_engine.kernels.cpu.training import CpuTrainingKernels
+from rollout_engine.kernels.protocol import HostKernels
 from rollout_engine.kernels.reference import ReferenceKernels
+from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
@@ -57,11 +60,13 @@ def open_backend(config: EngineConfig, model_config: ModelConfig) -> Backend:
     return backend
 
 
-def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows: int) -> Kernels:
-    """Those that an engine would have, for steps of `rows` without a scheduler."""
+def open_training_kernels(
+    config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows: int
+) -> TrainingKernels:
+    """Their forward kernels are those that an engine would have, for one pass over `rows`."""
     name, device = choose_backend(config)
     if name != "cuda":
-        return HostBackend(name, config, spec).kernels
+        return CpuTrainingKernels(cast(CpuKernels, HostBackend(name, config, spec).kernels))
     with needing_the_cuda_extra():
         from rollout_engine.worker.cuda_backend import cuda_kernels, open_target
         from rollout_engine.worker.tuning.first_run import check_and_tune
@@ -69,7 +74,7 @@ def open_kernels(config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, rows
         target = open_target(torch.device(device), for_trainer=True)
         kernels = cuda_kernels(target, config, dtype, rows)
     check_and_tune(target, config, spec, dtype, exact_mode=True)
-    return kernels
+    return TrainingKernels(kernels)
 
 
 @contextmanager

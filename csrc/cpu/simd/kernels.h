@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cpu/simd/attention.h"
+#include "cpu/simd/attention_backward.h"
+#include "cpu/simd/backward.h"
 #include "cpu/simd/fp8.h"
 #include "cpu/simd/int8_kernels.h"
 #include "cpu/simd/logits.h"
@@ -29,7 +31,12 @@ constexpr KernelTable make_table(const char* name) {
           fold_partials,
           peak,
           sum_exp,
-          noisy_argmax};
+          noisy_argmax,
+          swiglu,
+          swiglu_backward,
+          rms_norm_backward,
+          attention_backward_scratch_bytes,
+          attention_backward};
 }
 
 }  // namespace

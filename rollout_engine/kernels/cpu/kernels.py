@@ -38,6 +38,7 @@ from rollout_engine.kernels.weight_scales import WeightScales
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens
 
 _Result = TypeVar("_Result")
+NativeRows = tuple[NDArray[np.uint8], _native.ElementType]
 
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
 _COPIED_ROWS = 1024
@@ -66,7 +67,7 @@ def native_device(threads: int) -> _native.Device:
     return _native.Device(instruction_set(), threads)
 
 
-def _native_type(dtype: torch.dtype) -> _native.ElementType:
+def native_type(dtype: torch.dtype) -> _native.ElementType:
     element_type: _native.ElementType = getattr(_native.ElementType, dtype_name(dtype))
     return element_type
 
@@ -101,11 +102,15 @@ class CpuMatrix:
     storage: NDArray[np.uint8]
 
     def write_rows(self, first_row: int, rows: Operand) -> None:
+        self.native.write_rows(first_row, *self.native_rows(first_row, rows))
+
+    def native_rows(self, first_row: int, rows: Operand) -> NativeRows:
+        """In a type that can be packed. If that means quantising them, their scales are kept."""
         rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
         dtype = torch.bfloat16 if self.dtype == INT8 else self.dtype  # packing quantises it
         converts = {rows.dtype, dtype} <= {torch.float32, torch.bfloat16}
         rows = rows.to("cpu", rows.dtype if converts else dtype).contiguous()
-        self.native.write_rows(first_row, rows.view(torch.uint8).numpy(), _native_type(rows.dtype))
+        return rows.view(torch.uint8).numpy(), native_type(rows.dtype)
 
     def write_bias(self, first_row: int, bias: Tensor) -> None:
         self.native.write_bias(first_row, bias.to("cpu", torch.float32).contiguous().numpy())
@@ -151,22 +156,27 @@ class CpuKernels(HostKernels):
         self, threads: int, kv_dtype: torch.dtype = torch.float32, rounds_inputs: bool = False
     ) -> None:
         """With `rounds_inputs`, every matrix is in bf16, and its products take bf16 too."""
-        self._device = native_device(threads)
+        self.native = native_device(threads)
         self.kv_dtype, self._rounds_inputs = kv_dtype, rounds_inputs
         self._arenas: dict[Memory, Arena] = {"weights": Arena(), "cache": Arena()}
-        self._launcher = Launcher(self._device, self._arenas["cache"])
+        self._launcher = Launcher(self.native, self._arenas["cache"])
 
     def new_matrix(self, spec: MatrixSpec) -> CpuMatrix:
+        layout = self.new_layout(spec)
+        storage = self._arenas["weights"].zeros((layout.native.storage_bytes,), np.uint8)
+        layout.native.bind(storage)
+        return replace(layout, storage=storage)
+
+    def new_layout(self, spec: MatrixSpec) -> CpuMatrix:
+        """A matrix without storage."""
         parts, tree, dtype, gated = spec.parts, spec.tree, spec.weight_format.dtype, spec.gated
         outputs = sum(parts) // (2 if gated else 1)
         native = self._native_matrix(outputs, tree, dtype, gated)
-        storage = self._arenas["weights"].zeros((native.storage_bytes,), np.uint8)
-        native.bind(storage)
         scales = None
         if dtype == FP8:  # an int8 matrix has its scales in its panels
-            scales = WeightScales(spec, self.device, partial(quantise, self._device, tiling=BLOCKS))
+            scales = WeightScales(spec, self.device, partial(quantise, self.native, tiling=BLOCKS))
             native.bind_scales(scales.table.numpy(), scales.rows.numpy())
-        return CpuMatrix(native, outputs, tree, dtype, scales, storage)
+        return CpuMatrix(native, outputs, tree, dtype, scales, np.zeros(0, np.uint8))
 
     def copy_matrix(self, source: Matrix, target: Matrix) -> None:
         table, copy = self._as_table(source), self._as_table(target)
@@ -176,11 +186,11 @@ class CpuKernels(HostKernels):
             copy.write_rows(int(rows[0]), self.embed(rows, table))
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CpuCache:
-        kv_type = _native_type(self.kv_dtype)
+        kv_type = native_type(self.kv_dtype)
         page_bytes = shape.kv_heads * _native.KvCache.head_bytes(shape.head_dim, kv_type)
         storage = self._arenas["cache"].zeros((shape.layers, pages * page_bytes), np.uint8)
         native = _native.KvCache(
-            self._device, storage, kv_type, rotary.numpy(), shape.heads, shape.kv_heads
+            self.native, storage, kv_type, rotary.numpy(), shape.heads, shape.kv_heads
         )
         return CpuCache(native, shape, self._launcher)
 
@@ -211,10 +221,18 @@ class CpuKernels(HostKernels):
 
     def linear_parts(self, x: Operand, matrix: Matrix) -> Sums:
         assert isinstance(matrix, CpuMatrix)
-        x = self._operand(plain(x), matrix)
+        x = self.operand(plain(x), matrix)
         shape = (len(x), matrix.native.result_size)
         y = self._launcher.launch(_native.Program.linear, shape, x, matrix.native)
         return _sums(y, matrix.tree)
+
+    def operand(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`x` in the form that the matrix multiplies."""
+        assert isinstance(matrix, CpuMatrix)
+        if not matrix.native.converts_inputs:
+            return x
+        shape = (len(x), matrix.native.operand_size)
+        return self._launcher.launch(_native.Program.convert_operand, shape, x, matrix.native)
 
     def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
         shape = (len(chosen), chosen.shape[1])
@@ -233,7 +251,7 @@ class CpuKernels(HostKernels):
         size = chosen.shape[1] * _native.pair_size(first[0], second[0])
         workspace = self._launcher.buffer((len(x), size))
         experts = (first, second, tree.terms.start, _native_tree(tree))
-        arguments = (self._operand(x, gate_up[0]), chosen, weights, *experts, workspace)
+        arguments = (self.operand(x, gate_up[0]), chosen, weights, *experts, workspace)
         shape = (len(x), x.shape[1] * tree.nodes(top_depth(tree.fanouts, tree.ranks)))
         return _sums(self._launcher.launch(_native.Program.mix, shape, *arguments), tree)
 
@@ -247,7 +265,7 @@ class CpuKernels(HostKernels):
         return self._launcher.capture(function, example)
 
     def keep_threads(self, calls: Callable[[], _Result]) -> _Result:
-        return self._device.keep_threads(calls)
+        return self.native.keep_threads(calls)
 
     def sample(
         self,
@@ -261,7 +279,7 @@ class CpuKernels(HostKernels):
             bits = np.zeros((len(logits), ceil_div(logits.shape[1], 32)), np.uint32)
         seen_rows = draws.rows["seen_row"].tolist() if draws.seen_tokens else []
         _native.sample(
-            self._device,
+            self.native,
             np.asarray(logits),
             draws.rows,
             [draws.seen_tokens.get(row, _NOTHING_SEEN) for row in seen_rows],
@@ -279,8 +297,8 @@ class CpuKernels(HostKernels):
     def _native_matrix(
         self, outputs: int, tree: SumTree, dtype: torch.dtype, gated: bool
     ) -> _native.Matrix:
-        layout = (_native_tree(tree), _native_type(dtype), gated, self._rounds_inputs)
-        return _native.Matrix(self._device, outputs, *layout)
+        layout = (_native_tree(tree), native_type(dtype), gated, self._rounds_inputs)
+        return _native.Matrix(self.native, outputs, *layout)
 
     def _as_table(self, matrix: Matrix) -> CpuMatrix:
         """The same storage as an ungated matrix, whose rows `embed` reads in the panels' order."""
@@ -290,13 +308,6 @@ class CpuKernels(HostKernels):
         native = self._native_matrix(rows, tree, dtype, gated=False)
         native.bind(storage)
         return CpuMatrix(native, rows, tree, dtype, None, storage)
-
-    def _operand(self, x: Tensor, matrix: Matrix) -> Tensor:
-        assert isinstance(matrix, CpuMatrix)
-        if not matrix.native.converts_inputs:
-            return x
-        shape = (len(x), matrix.native.operand_size)
-        return self._launcher.launch(_native.Program.convert_operand, shape, x, matrix.native)
 
 
 def _natives(matrices: Sequence[Matrix]) -> tuple[_native.Matrix, ...]:

@@ -1,0 +1,80 @@
+"""The TrainingKernels of the native extension."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollout_engine import _native
+from rollout_engine.kernels.cpu.kernels import CpuKernels, CpuMatrix, NativeRows, native_type
+from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.protocol import CacheShape, Matrix
+from rollout_engine.kernels.quantised import Operand, plain
+from rollout_engine.kernels.training import AttentionBackward, TrainingKernels, TreeMask
+
+
+@dataclass(frozen=True)
+class BorrowedMatrix:
+    """Reads a trainer's rows where they lie. A packed copy would cost memory and could go stale."""
+
+    layout: CpuMatrix  # which has no storage
+    parts: dict[int, NativeRows] = field(default_factory=dict)
+
+    def write_rows(self, first_row: int, rows: Operand) -> None:
+        self.parts[first_row] = self.layout.native_rows(first_row, rows)
+
+    def write_bias(self, first_row: int, bias: Tensor) -> None:
+        self.layout.write_bias(first_row, bias)
+
+
+@dataclass(frozen=True)
+class CpuTrainingKernels(TrainingKernels):
+    forward: CpuKernels
+
+    def new_matrix(self, spec: MatrixSpec) -> BorrowedMatrix:
+        return BorrowedMatrix(self.forward.new_layout(spec))
+
+    def linear(self, x: Operand, matrix: Matrix) -> Tensor:
+        assert isinstance(matrix, BorrowedMatrix)
+        x = self.forward.operand(plain(x), matrix.layout)
+        y = x.new_empty((len(x), matrix.layout.outputs))
+        parts = [matrix.parts[first_row] for first_row in sorted(matrix.parts)]
+        _native.multiply_borrowed(matrix.layout.native, parts, *_arrays(x, y))
+        return y
+
+    def swiglu(self, halves: Tensor) -> Tensor:
+        y = halves.new_empty((len(halves), halves.shape[1] // 2))
+        _native.swiglu(self.forward.native, *_arrays(halves, y))
+        return y
+
+    def swiglu_backward(self, halves: Tensor, dy: Tensor) -> Tensor:
+        gradient = halves.new_empty(halves.shape)
+        _native.swiglu_backward(self.forward.native, *_arrays(halves, dy, gradient))
+        return gradient
+
+    def rms_norm_backward(
+        self, x: Tensor, weight: Tensor, eps: float, dy: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        dx, dweight = x.new_empty(x.shape), weight.new_empty(weight.shape)
+        _native.rms_norm_backward(self.forward.native, eps, *_arrays(x, weight, dy, dx, dweight))
+        return dx, dweight
+
+    def plan_attention_backward(
+        self, shape: CacheShape, rotary: Tensor, mask: TreeMask
+    ) -> AttentionBackward:
+        kv_type, heads = native_type(self.forward.kv_dtype), (shape.heads, shape.kv_heads)
+        plan = _native.AttentionBackward(
+            self.forward.native, kv_type, rotary.numpy(), *heads, mask.positions
+        )
+
+        def backward(qkv: Tensor, dy: Tensor, window: int | None) -> Tensor:
+            gradient = qkv.new_empty(qkv.shape)
+            plan.run(window or 0, *_arrays(qkv, dy, gradient))
+            return gradient
+
+        return backward
+
+
+def _arrays(*tensors: Tensor) -> list[NDArray[np.float32]]:
+    return [tensor.detach().contiguous().numpy() for tensor in tensors]

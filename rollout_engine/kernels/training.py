@@ -1,0 +1,107 @@
+"""What a back end adds for a trainer's pass. The defaults, in plain torch, are the definitions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.functional import vjp
+from torch.nn import functional
+
+from rollout_engine.arrays import Ints
+from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix
+from rollout_engine.kernels.quantised import Operand
+from rollout_engine.kernels.reference import rotate, split_heads
+from rollout_engine.kernels.rounding import rounded
+
+
+class TreeMask(NamedTuple):
+    """Rows that form trees of tokens, in depth-first order, and attend to their ancestors.
+
+    Row `q` sees row `k` if `k <= q < subtree_ends[k]`. A root has position 0.
+    """
+
+    positions: Ints
+    subtree_ends: Ints
+
+
+# From `qkv` after any norm of its heads, the gradient of attention's result, and the window, it
+# gives the gradient of `qkv`. All are in fp32. Keys and values are rounded as in the cache.
+AttentionBackward = Callable[[Tensor, Tensor, int | None], Tensor]
+
+
+@dataclass(frozen=True)
+class TrainingKernels:
+    """Only the forward kernels promise the engine's bits. Gradients come and go in fp32."""
+
+    forward: Kernels
+
+    @property
+    def backward_dtype(self) -> torch.dtype:
+        """Of the backward pass's products.
+
+        bf16 keeps them on a GPU's tensor cores, and has the range that fp16 lacks.
+        """
+        narrow = self.forward.device.type == "cuda" and self.forward.operand_dtype != torch.float32
+        return torch.bfloat16 if narrow else torch.float32
+
+    def new_matrix(self, spec: MatrixSpec) -> Matrix:
+        """For `linear`, without an epilogue. It may go on reading the tensors that it is given."""
+        return self.forward.new_matrix(spec)
+
+    def linear(self, x: Operand, matrix: Matrix) -> Tensor:
+        return self.forward.linear(x, matrix)
+
+    def swiglu(self, halves: Tensor) -> Operand:
+        """What a gated matrix's `linear_operand` gives, from its sums as [rows, gate and up]."""
+        gate, up = halves.chunk(2, dim=1)
+        return (functional.silu(gate) * up).to(self.forward.operand_dtype)
+
+    def swiglu_backward(self, halves: Tensor, dy: Tensor) -> Tensor:
+        """`halves` is in `backward_dtype`."""
+        gate, up = halves.float().chunk(2, dim=1)
+        opening = gate.sigmoid()
+        silu = gate * opening
+        return torch.cat([dy * up * (opening + silu * (1 - opening)), dy * silu], dim=1)
+
+    def rms_norm_backward(
+        self, x: Tensor, weight: Tensor, eps: float, dy: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `x` and of `weight`."""
+        scale = torch.rsqrt(x.square().mean(1, keepdim=True) + eps)
+        unit, scaled = x * scale, dy * weight
+        along = (scaled * unit).mean(1, keepdim=True)
+        return (scaled - unit * along) * scale, (dy * unit).sum(0)
+
+    def plan_attention_backward(
+        self, shape: CacheShape, rotary: Tensor, mask: TreeMask
+    ) -> AttentionBackward:
+        """Once for all layers. `rotary` is on the host, as `Kernels.new_cache` takes it."""
+        attend = partial(_tree_attention, shape, rotary, self.forward.kv_dtype, mask)
+        return lambda qkv, dy, window: vjp(partial(attend, window), qkv, dy)[1]
+
+
+def _tree_attention(
+    shape: CacheShape,
+    rotary: Tensor,
+    kv_dtype: torch.dtype,
+    mask: TreeMask,
+    window: int | None,
+    qkv: Tensor,
+) -> Tensor:
+    positions, ends = (torch.from_numpy(array).to(qkv.device) for array in mask)
+    angles, rows = rotary.to(qkv.device)[positions], torch.arange(len(qkv), device=qkv.device)
+    visible = (rows <= rows[:, None]) & (rows[:, None] < ends)
+    if window:
+        visible &= positions[:, None] - positions < window
+    q, k, v = split_heads(qkv, shape, None)
+    k, v = (
+        rounded(x, kv_dtype).repeat_interleave(shape.heads // shape.kv_heads, dim=1)
+        for x in (rotate(k, angles), v)
+    )
+    scores = torch.einsum("qhd,khd->hqk", rotate(q, angles), k) * shape.head_dim**-0.5
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(2)
+    return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)

@@ -1,0 +1,78 @@
+"""The decoder's layers in a trainer's pass. Each is built and given its weights as it runs."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rollout_engine.cache.kinds import CacheKind, FullAttention
+from rollout_engine.kernels.protocol import Attention
+from rollout_engine.kernels.sum_tree import Sums, summed
+from rollout_engine.kernels.training import TrainingKernels
+from rollout_engine.layers.parameters import Parameters
+from rollout_engine.models.family import ForwardContext
+from rollout_engine.models.registry import family_of
+from rollout_engine.models.spec import ModelSpec
+from rollout_engine.models.sum_trees import SumTrees
+from rollout_engine.training.differentiable import Differentiable
+from rollout_engine.training.live_weights import LiveWeights
+from rollout_engine.training.routing import LayerRouting, Routing
+
+
+@dataclass(frozen=True)
+class LayerSetup:
+    """What the layers of one pass share."""
+
+    kernels: TrainingKernels
+    weights: LiveWeights
+    routing: Routing
+    checkpoints: bool  # whether only a layer's input is kept, and the layer runs again backwards
+
+
+class LiveLayer:
+    cache_kind: CacheKind = FullAttention()
+    may_drop_rows = False
+
+    def __init__(
+        self,
+        setup: LayerSetup,
+        loads: list[Tensor],
+        spec: ModelSpec,
+        trees: SumTrees,
+        _: Parameters,
+        index: int,
+    ) -> None:
+        """A layer with experts appends its load to `loads`, if the router's loss is wanted."""
+        self._checkpoints, self._loads = setup.checkpoints, loads
+        # The graph keeps this function, so it must not refer to `loads`, which is in the graph.
+        self._run = partial(_run_layer, setup, spec, trees, index)
+
+    def forward(self, step: ForwardContext, residual: Tensor, change: Sums | None) -> Sums:
+        run = partial(self._run, step.cache)
+        if self._checkpoints and torch.is_grad_enabled():
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+        own_change, total, load = run(
+            residual.clone() if change is None else residual + summed(change)
+        )
+        residual.copy_(total)
+        if load is not None:
+            self._loads.append(load)
+        return own_change
+
+
+def _run_layer(
+    setup: LayerSetup, spec: ModelSpec, trees: SumTrees, index: int, cache: Attention, x: Tensor
+) -> tuple[Sums, Tensor, Tensor | None]:
+    routing = LayerRouting()
+    if spec.experts and index in spec.experts.layers:
+        routing = setup.routing.of_layer(spec.experts.layers.index(index), x.device)
+    recorder = Differentiable(setup.kernels, routing)
+    parameters = Parameters(recorder, setup.weights.dtype)
+    layer = family_of(spec.model_type).make_layer(spec, trees, parameters, index)
+    setup.weights.load_layer(parameters)
+    chosen = x.new_empty((len(x), spec.route_shape[1]), dtype=torch.int32)
+    residual = x.clone()  # the layer changes it in place
+    change = layer.forward(ForwardContext(recorder, cache, iter([chosen]), None), residual, None)
+    return change, residual, routing.load

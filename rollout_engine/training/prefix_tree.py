@@ -1,0 +1,83 @@
+"""Sequences that begin alike, as trees in which each shared token is one row."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from rollout_engine.arrays import NO_INTS, Ints
+from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, AttentionMetadata, pages_for
+from rollout_engine.kernels.training import TreeMask
+
+
+class PagedRows(NamedTuple):
+    """A tree as the engine's attention reads it.
+
+    A page holds fixed positions of one sequence, and the engine's bits depend on that. So a branch
+    that leaves its parent inside a page writes the start of that page again, in rows of its own.
+    """
+
+    layout: AttentionMetadata
+    page_count: int
+    sources: Ints  # for each row of the layout, its row of the tree
+    originals: Ints  # for each row of the tree, its first row in the layout
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    """Its rows are in depth-first order. A branch is the rows that one sequence adds."""
+
+    row_of: Ints  # for each token of the sequences, laid end to end
+    token_of: Ints  # for each row, one of the tokens that it stands for
+    mask: TreeMask
+    branches: list[tuple[int, Ints]]  # how many rows each shares, and then its whole path
+
+    @classmethod
+    def of(cls, keys: Ints, lengths: list[int]) -> "PrefixTree":
+        """`keys` is [tokens, fields]. Tokens are shared as far as all their fields agree."""
+        spans = [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
+        row_of, token_of, positions, ends = np.empty((4, len(keys)), np.int32)
+        branches, path, previous, rows = [], NO_INTS, keys[:0], 0
+        # In sorted order, no earlier sequence shares more with a sequence than the last one does.
+        for span in sorted(spans, key=lambda span: keys[span].tobytes()):
+            own = keys[span]
+            shared = _common_length(own, previous)
+            new = np.arange(rows, rows + len(own) - shared, dtype=np.int32)
+            positions[new] = np.arange(shared, len(own))
+            token_of[new] = span.start + positions[new]
+            ends[path[shared:]] = rows
+            row_of[span] = path = np.concatenate([path[:shared], new])
+            previous, rows = own, rows + len(new)
+            if len(new):
+                branches.append((shared, path))
+        ends[path] = rows
+        return cls(row_of, token_of[:rows], TreeMask(positions[:rows], ends[:rows]), branches)
+
+    def in_pages(self) -> PagedRows:
+        """Each branch is one segment, whose first pages are those that its ancestors fill."""
+        segments = np.zeros(len(self.branches), SEGMENT)
+        sources, slots, tables, table = [], [], [], NO_INTS
+        page_count = listed = rows = 0
+        for index, (shared, path) in enumerate(self.branches):
+            inherited = shared // PAGE_SIZE
+            first, new = inherited * PAGE_SIZE, pages_for(len(path)) - inherited
+            table = np.concatenate([table[:inherited], page_count + np.arange(new, dtype=np.int32)])
+            segments[index] = listed, 0, len(path), rows, len(path) - first, NO_SHIFT
+            sources.append(path[first:])
+            slots.append(page_count * PAGE_SIZE + np.arange(len(path) - first, dtype=np.int32))
+            tables.append(table)
+            page_count, listed = page_count + new, listed + len(table)
+            rows += len(path) - first
+        source = np.concatenate(sources)
+        layout = AttentionMetadata(
+            self.mask.positions[source], np.concatenate(slots), np.concatenate(tables), segments
+        )
+        originals = np.unique(source, return_index=True)[1].astype(np.int32)
+        return PagedRows(layout, page_count, source, originals)
+
+
+def _common_length(a: Ints, b: Ints) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero((a[:length] != b[:length]).any(1))
+    return int(differences[0]) if len(differences) else length

@@ -1,0 +1,75 @@
+"""The engine's attention over a prefix tree, with its backward pass."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rollout_engine.kernels.protocol import CacheShape, HeadNorm
+from rollout_engine.kernels.quantised import Operand, Quantised
+from rollout_engine.kernels.reference import split_heads
+from rollout_engine.kernels.sum_tree import Sums, summed
+from rollout_engine.kernels.training import AttentionBackward, TrainingKernels
+from rollout_engine.models.spec import ModelSpec
+from rollout_engine.training.operations import record, with_value
+from rollout_engine.training.prefix_tree import PrefixTree
+
+
+class TreeAttention:
+    """For one pass. All layers take turns in one layer's pages."""
+
+    def __init__(self, spec: ModelSpec, tree: PrefixTree, kernels: TrainingKernels) -> None:
+        shape, paged, device = spec.cache_shape, tree.in_pages(), kernels.forward.device
+        rotary = spec.rope.table(int(tree.mask.positions.max()) + 1)
+        self._cache = kernels.forward.new_cache(replace(shape, layers=1), paged.page_count, rotary)
+        self._cache.plan(paged.layout)
+        backward = kernels.plan_attention_backward(shape, rotary, tree.mask)
+        self._backward = partial(_gradients, kernels, shape, backward)
+        self._columns = shape.heads * shape.head_dim
+        self._repeats_rows = len(paged.sources) > len(paged.originals)
+        self._sources = torch.from_numpy(paged.sources).to(device)
+        self._originals = torch.from_numpy(paged.originals).to(device)
+
+    def attention(
+        self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None
+    ) -> Operand:
+        qkv, weights = summed(qkv), (norm.query, norm.key) if norm else ()
+        backward = partial(self._backward, window, norm.eps if norm else 0.0)
+        stand_in = record(backward, self._columns, qkv, *weights)
+        with torch.no_grad():
+            value = self._attend(qkv.detach(), window, norm)
+        return with_value(stand_in, value)
+
+    def _attend(self, qkv: Tensor, window: int | None, norm: HeadNorm | None) -> Operand:
+        if not self._repeats_rows:
+            return self._cache.attention(0, qkv, window, norm)
+        y = self._cache.attention(0, qkv.index_select(0, self._sources), window, norm)
+        if not isinstance(y, Quantised):
+            return y.index_select(0, self._originals)
+        codes = y.codes.view(torch.uint8).index_select(0, self._originals).view(y.codes.dtype)
+        return Quantised(codes, y.scales.index_select(0, self._originals), y.tiling)
+
+
+def _gradients(
+    kernels: TrainingKernels,
+    shape: CacheShape,
+    backward: AttentionBackward,
+    window: int | None,
+    eps: float,
+    qkv: Tensor,
+    *norms_and_dy: Tensor,
+) -> list[Tensor]:
+    *norms, dy = norms_and_dy
+    if not norms:
+        return [backward(qkv, dy, window)]
+    normed = torch.cat(split_heads(qkv, shape, HeadNorm(norms[0], norms[1], eps)), dim=1)
+    gradients = [backward(normed.flatten(1), dy, window)]
+    before, after = split_heads(qkv, shape, None), split_heads(gradients[0], shape, None)
+    for x, gradient, weight in zip(before, after, norms, strict=False):
+        dx, dweight = kernels.rms_norm_backward(
+            x.flatten(0, 1), weight, eps, gradient.flatten(0, 1)
+        )
+        gradient.copy_(dx.view_as(gradient))
+        gradients.append(dweight)
+    return gradients
