@@ -1,4 +1,4 @@
-"""GRPO: the engine samples, transformers learns, and the new weights go back after every step.
+"""GRPO: the engine samples, the model learns in exact mode, and the new weights go back.
 
 python examples/grpo.py                  # SmolLM2-135M-Instruct on word problems
 python examples/grpo.py --model small    # a model that it first trains itself, on long sums
@@ -124,7 +124,7 @@ def learn(
     optimizer: torch.optim.Optimizer,
     groups: list[Group],
     rewards: Tensor,
-    logprobs_of: Callable[[nn.Module, GroupTensors], Tensor] = completion_logprobs,
+    logprobs_of: Callable[[nn.Module, GroupTensors], Tensor] = exact_logprobs,
 ) -> Mismatch:
     """One optimiser step. Returns how far the trainer was from the engine before it."""
     tokens = sum(len(r.token_ids) / r.survival_probability for g in groups for r in g.survivors())

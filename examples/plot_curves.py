@@ -47,7 +47,8 @@ def draw(runs: list[Run], path: Path) -> None:
         rewards.set(title=title, ylabel="reward", ylim=(0, 1))
         rewards.legend(loc="lower right", frameon=False)
         lengths.set(ylabel="mean length", ylim=(0, None))
-        gaps.set(ylabel="log-prob. gap", yscale="log", xlabel="step")
+        gaps.set_yscale("symlog", linthresh=1e-8)  # in exact mode the gap is 0
+        gaps.set(ylabel="log-prob. gap", xlabel="step", ylim=(0, None))
         gaps.axhline(1e-4, color="grey", linestyle="--", linewidth=1)
         gaps.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.supxlabel(

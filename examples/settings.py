@@ -32,7 +32,7 @@ class Settings:
     detect_at: int
     oversample: float = 1
     fp8: bool = False
-    exact: bool = False
+    exact: bool = True
     no_drafts: bool = False
     transformers: bool = False
     until: float | None = None
@@ -90,7 +90,11 @@ def parse(arguments: Sequence[str] | None = None) -> Settings:
     add("--prune", choices=("head", "random"), help="end half of each group early")
     add("--oversample", type=_real(1, 3), help="groups in flight for each one trained on")
     add("--fp8", action="store_true", help="quantise the rollouts and the trainer alike")
-    add("--exact", action="store_true", help="train through the engine's kernels")
+    add(
+        "--exact",
+        action=argparse.BooleanOptionalAction,
+        help="train through the engine's kernels (the default)",
+    )
     add("--no-drafts", action="store_true", help="turn speculation off")
     add("--transformers", action="store_true", help="train on transformers' rollouts instead")
     add("--until", type=_real(0, 1), metavar="REWARD", help="stop when an evaluation reaches it")
@@ -100,8 +104,10 @@ def parse(arguments: Sequence[str] | None = None) -> Settings:
     add("--timeline", type=_picture, metavar="FILE", help="draw the first step's rollouts (.png)")
     flags = vars(parser.parse_args(arguments))
     of_the_engine = {"refresh", "lenience", "prune", "oversample", "fp8", "exact", "timeline"}
-    if "transformers" in flags and (given := of_the_engine & flags.keys()):
-        parser.error(f"--transformers does not go with --{min(given)}")
+    if "transformers" in flags:
+        flags.setdefault("exact", False)
+        if given := {name for name in of_the_engine if flags.get(name, False) is not False}:
+            parser.error(f"--transformers does not go with --{min(given)}")
     return replace(DEFAULTS[flags["model"]], **flags)
 
 

@@ -26,5 +26,5 @@ left_out="$left_out or update or published or reference or fits_16_bits or two_r
 python neoverse-n1 -m pytest -q -o pythonpath= \
     "$checkout"/tests/test_kernels.py "$checkout"/tests/test_sum_trees.py \
     "$checkout"/tests/test_noise.py "$checkout"/tests/test_int8.py "$checkout"/tests/test_fp8.py \
-    "$checkout"/tests/test_compute_dtype.py \
+    "$checkout"/tests/test_compute_dtype.py "$checkout"/tests/test_training_kernels.py \
     -k "not ($left_out)"

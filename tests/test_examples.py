@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from tiny import make_model, random_ids
 
 from rollout_engine import RolloutEngine
+from rollout_engine.training import exact_logprobs
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
@@ -86,10 +87,9 @@ def test_scratchpad():
     assert written(1, 1) in ("a7=6,#6", "a7=8,#8")
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-def test_a_step_follows_the_plain_formula(attention):
+@pytest.mark.parametrize("logprobs_of", [exact_logprobs, completion_logprobs])
+def test_a_step_follows_the_plain_formula(logprobs_of):
     model = make_model()
-    model.config._attn_implementation = attention  # the one way that every version has
     prompts = [random_ids(length, seed=length) for length in (1, 9, 5)]
     with RolloutEngine.from_model(model) as engine:
         groups = engine.generate_groups(
@@ -100,7 +100,7 @@ def test_a_step_follows_the_plain_formula(attention):
 
     terms = []
     for group, row in zip(groups, rewards, strict=True):
-        packed = completion_logprobs(model, group.to_tensors())
+        packed = logprobs_of(model, group.to_tensors())
         for rollout, value, got in zip(group, row, packed, strict=True):
             ids = rollout.token_ids
             logits = model(torch.tensor([group.prompt_ids + ids])).logits[0, -len(ids) - 1 : -1]
@@ -111,7 +111,9 @@ def test_a_step_follows_the_plain_formula(attention):
     gradient = torch.cat([part.flatten() for part in gradient])
 
     before = torch.nn.utils.parameters_to_vector(model.parameters())
-    gap = grpo.learn(model, torch.optim.SGD(model.parameters(), lr=1.0), groups, rewards)
+    gap = grpo.learn(
+        model, torch.optim.SGD(model.parameters(), lr=1.0), groups, rewards, logprobs_of
+    )
     moved = before - torch.nn.utils.parameters_to_vector(model.parameters())
     torch.testing.assert_close(moved, gradient / gradient.norm().clamp(min=1), atol=1e-5, rtol=1e-3)
     assert gap.tokens == len(torch.cat(terms))
@@ -130,7 +132,7 @@ def test_a_short_run(tmp_path, monkeypatch):
     records = [json.loads(line) for line in log.read_text().splitlines()]
     assert [r["kind"] for r in records] == ["settings", "evaluation", *["step"] * 3, "evaluation"]
     assert all(record["format_version"] == 1 for record in records)
-    assert all(0 < record["mean_gap"] < 1e-4 for record in records[2:5])
+    assert all(record["max_gap"] == 0 for record in records[2:5])
     assert timeline.read_bytes().startswith(b"\x89PNG")
 
     (cached,) = (tmp_path / "rollout_engine").iterdir()
@@ -157,7 +159,7 @@ def test_a_run_with_every_method(tmp_path, monkeypatch):
     assert 0 < last["auc"] < 1
 
 
-@pytest.mark.parametrize(("flags", "bound"), [(["--fp8"], 0.01), (["--fp8", "--exact"], 0)])
+@pytest.mark.parametrize(("flags", "bound"), [(["--fp8", "--no-exact"], 0.01), (["--fp8"], 0)])
 def test_a_run_in_fp8(tmp_path, monkeypatch, flags, bound):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(small_model, "RECIPE", replace(BRIEF, steps=1))

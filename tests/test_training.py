@@ -82,3 +82,19 @@ def test_the_report_tells_agreement_from_a_stale_policy(engine, model, trained):
 def test_bad_arguments_are_named(arguments, options, named):
     with pytest.raises((ValueError, TypeError), match=named):
         importance_weights(*arguments, **options)
+
+
+def test_weights_for_whole_sequences():
+    ratios = torch.tensor([[1.5, 1.2, 9.0], [4.0, 1.0, 1.0], [2.0, 2.0, 2.0]])
+    mask = torch.tensor([[1, 1, 0], [1, 1, 1], [0, 0, 0]])
+    for keywords, by_row in [
+        ({"level": "sequence"}, [1.8, 2, 0]),
+        ({"level": "sequence", "mode": "mask"}, [1.8, 0, 0]),
+        ({"level": "geometric"}, [1.8 ** (1 / 2), 4 ** (1 / 3), 0]),
+    ]:
+        weights = importance_weights(ratios.log() - 3, torch.full((3, 3), -3.0), mask, **keywords)
+        torch.testing.assert_close(weights, torch.tensor(by_row)[:, None] * mask)
+    with pytest.raises(ValueError, match="both 0 and infinity"):
+        importance_weights([-torch.inf, 0], [0, -torch.inf], level="sequence")
+    with pytest.raises(ValueError, match="level"):
+        importance_weights([0], [0], level="batch")

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 from rollout_engine import RolloutEngine
 from rollout_engine.training import convert_to_fp8, exact_logprobs
+from rollout_engine.weights import tensors
 
 
 def sample(engine):
@@ -57,20 +60,45 @@ def exact_loss(model, ids):
     return -exact_logprobs(model, ids, dtype="fp8").mean()
 
 
+def trained(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def check_training(wrap, loss_of, model):
-    """Each rank has its own batch. Their gradients are averaged, for two steps."""
-    batches = [torch.tensor([random_ids(9 + rank, rank)]) for rank in range(2)]
+    """Each rank has its own batch. Their gradients are averaged, for two steps.
+
+    The first batch is so short that it leaves some of a mixture's experts idle.
+    """
+    batches = [torch.tensor([random_ids(2 + 9 * rank, rank)]) for rank in range(2)]
     wrapped, rank = wrap(copy.deepcopy(model)), distributed.get_rank()
     losses = [loss_of(model, ids) for ids in batches]
-    expected = torch.autograd.grad(sum(losses) / 2, list(model.parameters()))
+    expected = torch.autograd.grad(sum(losses) / 2, trained(model))
     for _ in range(2):
         wrapped.zero_grad()
         loss = loss_of(wrapped, batches[rank])
         assert loss == losses[rank]
         loss.backward()
-        for parameter, gradient in zip(wrapped.parameters(), expected, strict=True):
+        for parameter, gradient in zip(trained(wrapped), expected, strict=True):
             got = parameter.grad.full_tensor() if wrap is fsdp2 else parameter.grad
             torch.testing.assert_close(got, gradient)
+
+
+def check_one_layer_is_whole_at_a_time(checkpoints):
+    model, gathered, most = fsdp2(make_model(num_hidden_layers=4)), [], 0
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+
+    def watched(tensor, gather=tensors._whole):
+        nonlocal most
+        whole = gather(tensor)
+        if whole.ndim == 2:
+            gathered.append(StorageWeakRef(whole.untyped_storage()))
+            most = max(most, sum(not storage.expired() for storage in gathered))
+        return whole
+
+    with mock.patch.object(tensors, "_whole", watched):
+        exact_logprobs(model, torch.tensor([random_ids(9)])).sum().backward()
+    assert len(gathered) >= 2 + 4 * 7 and most == 2 + 7  # the embedding and the head stay
 
 
 def main(store, rank):
@@ -84,9 +112,15 @@ def main(store, rank):
         check(wrap, adapted)
     for wrap in (DistributedDataParallel, *newer):
         model = make_model("qwen2", tie_word_embeddings=True).train()
-        check_training(wrap, exact_loss, model)
+        for each in (model, adapted, make_model("qwen3_moe")):
+            check_training(wrap, exact_loss, each)
+            each.gradient_checkpointing_enable({"use_reentrant": False})
+            check_training(wrap, exact_loss, each)
+            each.gradient_checkpointing_disable()
         model.gradient_checkpointing_enable({"use_reentrant": False})
         check_training(wrap, converted_loss, convert_to_fp8(model))
+    for checkpoints in (False, True) if newer else ():
+        check_one_layer_is_whole_at_a_time(checkpoints)
     with pytest.raises(ValueError, match="FSDP1"):
         exact_loss(fsdp1(make_model()), torch.tensor([[1, 2]]))
     distributed.destroy_process_group()

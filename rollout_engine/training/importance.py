@@ -16,18 +16,27 @@ def importance_weights(
     mask: Tensor | Sequence[int] | None = None,
     *,
     mode: Literal["truncate", "mask"] = "truncate",
+    level: Literal["token", "sequence", "geometric"] = "token",
     lower: float = 0.0,
     upper: float = 2.0,
 ) -> Tensor:
     """Each token's probability under the trainer over that under the rollout, without gradient.
 
-    A ratio outside [lower, upper] is moved to the bound ("truncate") or becomes 0 ("mask").
-    Padding gets 0.
+    With `level="sequence"`, each token gets the product of the ratios along the last axis, and with
+    "geometric" their geometric mean. A ratio outside [lower, upper] is moved to the bound
+    ("truncate") or becomes 0 ("mask"). Padding gets 0.
     """
     choice("mode", mode, ("truncate", "mask"))
+    choice("level", level, ("token", "sequence", "geometric"))
     upper = min(real("upper", upper, 0, float("inf"), above=True), finfo(float32).max)
     lower = real("lower", lower, 0, upper)
     logs, kept = log_ratios(trainer_logprobs, rollout_logprobs, mask)
+    if level != "token":
+        logs = logs.sum(-1, keepdim=True)
+        if count := int(logs.isnan().sum()):
+            raise ArgumentError(f"{count} sequences have ratios of both 0 and infinity")
+    if level == "geometric":
+        logs = logs / kept.sum(-1, keepdim=True).clamp(min=1)
     ratios = logs.exp()
     if mode == "mask":
         kept = kept & (ratios >= lower) & (ratios <= upper)

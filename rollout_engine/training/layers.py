@@ -28,7 +28,7 @@ class LayerSetup:
     kernels: TrainingKernels
     weights: LiveWeights
     routing: Routing
-    checkpoints: bool  # whether only a layer's input is kept, and the layer runs again backwards
+    checkpointed: set[int]  # these layers keep only their inputs, and run again on the way back
 
 
 class LiveLayer:
@@ -45,7 +45,7 @@ class LiveLayer:
         index: int,
     ) -> None:
         """A layer with experts appends its load to `loads`, if the router's loss is wanted."""
-        self._checkpoints, self._loads = setup.checkpoints, loads
+        self._checkpoints, self._loads = index in setup.checkpointed, loads
         # The graph keeps this function, so it must not refer to `loads`, which is in the graph.
         self._run = partial(_run_layer, setup, spec, trees, index)
 

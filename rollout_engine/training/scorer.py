@@ -23,7 +23,7 @@ from rollout_engine.training.layers import LayerSetup, LiveLayer
 from rollout_engine.training.live_weights import LiveWeights
 from rollout_engine.training.routing import Routing, router_loss
 from rollout_engine.weights.checkpoint import Checkpoint, Weights
-from rollout_engine.weights.modules import checkpoints_layers
+from rollout_engine.weights.modules import checkpointed_layers
 from rollout_engine.worker.backends import choose_backend, open_training_kernels
 
 # A plain tuple of ExactOutput's fields, in which DDP can find the tensors.
@@ -103,7 +103,7 @@ class Scorer:
         spec, dtype, tied = self.spec, self._weights.dtype, self._weights.model_config.tied
         kernels = open_training_kernels(self._config, spec, dtype, len(rows.tokens))
         weights, device = LiveWeights(self._weights, self._model), kernels.forward.device
-        setup = LayerSetup(kernels, weights, rows.routing, checkpoints_layers(self._model))
+        setup = LayerSetup(kernels, weights, rows.routing, checkpointed_layers(self._model))
         loads: list[Tensor] = []
         recorder = Differentiable(kernels, padding_id=_padding_id(self._model))
         with torch.autocast(device.type, enabled=False):

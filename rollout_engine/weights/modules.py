@@ -20,6 +20,7 @@ from rollout_engine.weights.names import (
     HEAD,
     checkpoint_name,
     is_adapted,
+    layer_index,
     unwrapped,
 )
 from rollout_engine.weights.packed_experts import unpacked
@@ -37,12 +38,14 @@ def is_converted_to_fp8(module: Module) -> bool:
     return any(getattr(layer, "multiplies_in_fp8", False) for layer in module.modules())
 
 
-def checkpoints_layers(module: Module) -> bool:
-    """Whether transformers' gradient checkpointing is on, or torch's wrapper is around a layer."""
-    return any(
-        getattr(layer, "gradient_checkpointing", False) or name.endswith(CHECKPOINT_WRAPPER)
-        for name, layer in module.named_modules()
+def checkpointed_layers(module: Module) -> set[int]:
+    """Those with transformers' gradient checkpointing on, or with torch's wrapper around a part."""
+    names = (
+        name
+        for name, part in module.named_modules()
+        if getattr(part, "gradient_checkpointing", False) or name.endswith(CHECKPOINT_WRAPPER)
     )
+    return {layer for name in names if (layer := layer_index(name)) is not None}
 
 
 def adapters_break_tie(module: Module) -> bool:

@@ -13,6 +13,7 @@ _WRAPPERS = {
     "base_layer",  # PEFT
 }
 _PEFT_ROOT = "base_model.model."
+_LAYER = re.compile(r"model\.layers\.(\d+)")
 _TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 
 
@@ -20,6 +21,12 @@ def unwrapped(name: str) -> str:
     """Of a module or a tensor. The names of PEFT's adapters stay in it."""
     parts = (part for part in name.split(".") if part not in _WRAPPERS)
     return ".".join(parts).removeprefix(_PEFT_ROOT)
+
+
+def layer_index(name: str) -> int | None:
+    """Of the decoder's layer that a module is or belongs to."""
+    match = _LAYER.match(unwrapped(name))
+    return int(match[1]) if match else None
 
 
 def is_adapted(name: str) -> bool:
