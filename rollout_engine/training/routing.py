@@ -47,7 +47,7 @@ def router_loss(loads: list[Tensor]) -> Tensor | None:
         return None
     taken, probabilities = torch.stack(loads).sum(0)
     tokens = probabilities.detach().sum().clamp(min=1)
-    return torch.sum(taken * probabilities) * len(taken) / tokens.square()
+    return torch.dot(taken / tokens, probabilities / tokens) * len(taken)
 
 
 def replayed_routes(routed_experts: Any, lengths: list[int], spec: ModelSpec) -> Ints:
