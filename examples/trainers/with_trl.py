@@ -39,5 +39,5 @@ def make_trainer(model: Any = MODEL, prompts: int = 64, **changes: Any) -> GRPOT
 
 if __name__ == "__main__":
     trainer = make_trainer()
-    use_rollout_engine(trainer)
+    use_rollout_engine(trainer, exact=True)  # every importance ratio in the logs is 1
     trainer.train()

@@ -1,8 +1,6 @@
 """TRL's own GRPOTrainer through the adapter."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ from datasets import Dataset
 from manual import run_samples
 from peft import LoraConfig
 from sums import problems
-from trl_runs import MISMATCH, completions, small_trainer, tiny_trainer, train
+from trl_runs import MISMATCH, completions, in_two_processes, small_trainer, tiny_trainer, train
 
 from rollout_engine import ArgumentError, ArgumentTypeError, Pruner
 from rollout_engine.adapters.trl import use_rollout_engine
@@ -123,10 +121,7 @@ def test_adapters_and_sleep(tmp_path, changes):
 
 @pytest.mark.slow
 def test_two_processes_share_whole_groups(tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", "--no-python", sys.executable, "-c"]
-    code = f"import sys; sys.path[:0] = {sys.path}; import test_trl as t; t.as_a_rank('{tmp_path}')"
-    subprocess.run([*command, code], check=True, timeout=200)
+    in_two_processes(as_a_rank, str(tmp_path))
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first["sizes"] == second["sizes"] == [[8, 8, 8]] * 3
     assert first["generated"] > 0 < second["generated"] and first["pruned"] > 0

@@ -8,10 +8,16 @@ from datasets import Dataset
 from peft import LoraConfig
 from sums import problems
 from tiny import EOS, TOLERANCE, make_model, make_tokenizer, oracle_logits, picked
-from trl import RLOOConfig, RLOOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
-from trl_runs import MISMATCH, completions, tiny_trainer, train
-from with_trl import make_trainer, rewards
+from trl_runs import (
+    MISMATCH,
+    completions,
+    tiny_rloo_trainer,
+    tiny_trainer,
+    train,
+    trainer_with_a_tool,
+)
+from with_trl import make_trainer
 
 from rollout_engine import ArgumentError, Pruner
 from rollout_engine.adapters.trl import use_rollout_engine
@@ -185,23 +191,8 @@ def test_a_script_that_asks_for_vllm_runs(tmp_path):
 
 @pytest.mark.parametrize("use_vllm", [False, True])
 def test_rloo(tmp_path, use_vllm):
-    config = RLOOConfig(
-        str(tmp_path),
-        use_cpu=True,
-        bf16=False,
-        use_vllm=use_vllm,
-        vllm_mode="colocate",
-        num_generations=4,
-        max_completion_length=8,
-        learning_rate=1e-2,
-        beta=0.0,
-        max_steps=2,
-        logging_steps=1,
-        report_to="none",
-    )
-    model = make_model(eos_token_id=EOS, pad_token_id=EOS)
-    data = Dataset.from_list(problems(2))
-    trainer = RLOOTrainer(model, rewards, config, data, processing_class=make_tokenizer())
+    trainer = tiny_rloo_trainer(tmp_path, use_vllm=use_vllm, vllm_mode="colocate")
+    model = trainer.model
     with pytest.raises(ArgumentError, match="a pruner with RLOOTrainer"):
         use_rollout_engine(trainer, pruner=Pruner())
     engine, errors = use_rollout_engine(trainer), []
@@ -233,40 +224,8 @@ def test_the_fingerprint_sees_one_bit_and_a_swap(dtype):
     assert len(set(map(repr, seen))) == 4
 
 
-def add(a: int) -> int:
-    """Adds one.
-
-    Args:
-        a: The number.
-    """
-    return a + 1
-
-
 def test_a_turn_after_a_tool_call_agrees_too(tmp_path, monkeypatch):
-    """A random model calls no tool, so every first turn is read as a call."""
-    from trl.chat_template_utils import qwen3_chat_template
-
-    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
-    turns = iter([{"tool_calls": [call]}] * 8)
-    monkeypatch.setattr(
-        "trl.trainer.grpo_trainer.parse_response",
-        lambda _, ids, *a, **k: {"role": "assistant", "content": "x" * ids[0]} | next(turns, {}),
-    )
-    tokenizer = make_tokenizer()
-    tokenizer.chat_template = qwen3_chat_template
-    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
-    trainer = make_trainer(
-        make_model(vocab_size=len(tokenizer), max_position_embeddings=2048),
-        processing_class=tokenizer,
-        tools=[add],
-        output_dir=str(tmp_path),
-        per_device_train_batch_size=8,
-        max_completion_length=200,
-        generation_kwargs={"max_tokens": 6},
-        top_k=5,
-        max_steps=1,
-        vllm_enable_sleep_mode=True,
-    )
+    trainer = trainer_with_a_tool(tmp_path, monkeypatch, top_k=5, vllm_enable_sleep_mode=True)
     engine = use_rollout_engine(trainer)
     run = train(trainer)
     assert run["tools/call_frequency"] == [1] and engine.stats().generated_tokens == 2 * 8 * 6

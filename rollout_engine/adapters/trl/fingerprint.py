@@ -24,13 +24,16 @@ def fingerprint(model: Module) -> tuple[object, ...]:
         if values.device not in generators:
             generators[values.device] = torch.Generator(values.device).manual_seed(0)
         sums.setdefault(values.device, []).append(_checksum(values, generators[values.device]))
+    return [torch.stack(part).tolist() for part in sums.values()], adapter_state(model)
+
+
+def adapter_state(model: Module) -> list[str]:
     layers = (layer for layer in model.modules() if hasattr(type(layer), "disable_adapters"))
-    adapters = [
+    return [
         repr([getattr(layer, name, None) for name in _ADAPTER_STATE])
         for layer in layers
         if not callable(layer.disable_adapters)  # a transformers model has a method of that name
     ]
-    return [torch.stack(part).tolist() for part in sums.values()], adapters
 
 
 def _local_values(parameter: Any) -> Tensor:

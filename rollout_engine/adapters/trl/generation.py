@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from itertools import groupby
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
@@ -11,11 +11,10 @@ from trl.generation.vllm_generation import VLLMGeneration
 
 from rollout_engine import Group, Pruner, Rollout, RolloutEngine
 from rollout_engine.adapters.noise import NoiseLedger, digest
-from rollout_engine.adapters.settings import refuse
+from rollout_engine.adapters.settings import Settings, refuse
 from rollout_engine.adapters.trl.translation import (
     SAMPLING_SETTINGS,
     TRL_HAS_SAMPLING_MASK,
-    engine_settings,
     sampling_of,
 )
 from rollout_engine.adapters.trl.weight_sync import WeightSync
@@ -23,8 +22,18 @@ from rollout_engine.adapters.trl.weight_sync import WeightSync
 Wanted = dict[int, tuple[list[int], int]]  # a prompt and its count, by its place in the batch
 
 
+class Sampled(NamedTuple):
+    """The rows of a batch that are this process's. A tool's tokens have a log-probability of 0."""
+
+    prompts: list[list[int]]
+    completions: list[list[int]]
+    logprobs: list[list[float]]
+
+
 class Generation(VLLMGeneration, TrainerCallback):
-    def __init__(self, trainer: Any, pruner: Pruner | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self, trainer: Any, pruner: Pruner | None, settings: Settings, exact: bool
+    ) -> None:
         super().__init__(
             trainer.model,
             trainer.accelerator,
@@ -33,16 +42,17 @@ class Generation(VLLMGeneration, TrainerCallback):
             generation_kwargs=trainer.args.generation_kwargs,
             **{name: getattr(trainer, name) for name in SAMPLING_SETTINGS},
         )
-        sampling_of(self, trainer)  # a refusal comes before the weights are copied
-        self._trainer, self._pruner = trainer, pruner
+        self._trainer, self._pruner, self._settings, self._exact = trainer, pruner, settings, exact
         self._rank = self.accelerator.process_index
-        self._settings = engine_settings(trainer, options)
         self._runs = 0  # calls of `train` that have ended
         self._ledgers = self._new_ledgers()
-        self._weights = WeightSync(trainer, self._settings.config, self._iter_named_params)
+        # TRL's walk merges adapters in their own type, which rounds differently from exact mode.
+        gather = None if exact else self._iter_named_params
+        self._weights = WeightSync(trainer, settings.config, gather)
         self.engine: RolloutEngine = self._weights.engine
         self.groups: list[Group] = []
         """Of the last batch, from all processes, in its order."""
+        self.sampled = Sampled([], [], [])
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=self.engine.config))
         self._tool_loop = trainer._tool_call_loop if getattr(trainer, "tools", None) else None
         self._in_tool_loop = False
@@ -75,7 +85,7 @@ class Generation(VLLMGeneration, TrainerCallback):
     ) -> tuple[Any, ...]:
         """One completion for each prompt. TRL has repeated them."""
         refuse({"images": images and any(images)})
-        sampling = sampling_of(self, self._trainer)
+        sampling = sampling_of(self, self._trainer, self._exact)
         if not self._in_tool_loop:
             self.sync_weights()
         RolloutEngine.wake(self.engine)  # without checking the weights again
@@ -88,10 +98,13 @@ class Generation(VLLMGeneration, TrainerCallback):
         self.groups = [group for _, group in sorted(groups.items())]
         mine = [rollout for group in self.groups for rollout in group][first:][: len(prompts)]
         masks = [list(r.sampling_mask or ()) for r in mine] if sampling["sampling_mask"] else None
+        turn = Sampled(prompts, [r.token_ids for r in mine], list(map(_as_trl_computes, mine)))
+        if not self._in_tool_loop:
+            self.sampled = turn
         return (
             prompts,
-            [rollout.token_ids for rollout in mine],
-            [[[logprob] for logprob in _as_trl_computes(rollout)] for rollout in mine],
+            turn.completions,
+            [[[logprob] for logprob in logprobs] for logprobs in turn.logprobs],
             [[[token] for token in rollout.token_ids] for rollout in mine],
             *([masks] if TRL_HAS_SAMPLING_MASK else []),
         )
@@ -101,7 +114,10 @@ class Generation(VLLMGeneration, TrainerCallback):
         assert self._tool_loop
         self._in_tool_loop = True
         try:
-            return self._tool_loop(*arguments, **keywords)
+            result = self._tool_loop(*arguments, **keywords)
+            _, _, completions, logprobs, *_ = result
+            self.sampled = Sampled(self.sampled.prompts, completions, logprobs)
+            return result
         finally:
             self._in_tool_loop = False
             self._sleep(level=2)

@@ -7,8 +7,9 @@ from accelerate.utils import DistributedType
 from trl import GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 
-from rollout_engine import Pruner, SamplingParams
+from rollout_engine import EngineConfig, Pruner, SamplingParams
 from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
+from rollout_engine.adapters.trl.exact_limits import obstacles_to_exact_mode
 from rollout_engine.adapters.trl.lazy_vllm import SERVER_MODE, LazyVLLM
 from rollout_engine.training import is_converted_to_fp8
 
@@ -19,7 +20,9 @@ SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penal
 _MOST_MASK_ENTRIES = 2**29
 
 
-def refuse_unsupported(trainer: Any, pruner: Pruner | None) -> None:
+def refuse_unsupported(
+    trainer: Any, pruner: Pruner | None, config: EngineConfig, exact: bool
+) -> None:
     args, backend = trainer.args, getattr(trainer, "vllm_generation", None)
     replaceable = backend is None or (isinstance(backend, LazyVLLM) and not backend.started)
     server = args.use_vllm and args.vllm_mode == "server"
@@ -31,13 +34,20 @@ def refuse_unsupported(trainer: Any, pruner: Pruner | None) -> None:
         SERVER_MODE: server,
         "vllm_model_impl": args.use_vllm and args.vllm_model_impl not in ("auto", "vllm"),
         "vllm_structured_outputs_regex": args.vllm_structured_outputs_regex,
+        "tensor parallelism under several TRL processes": (
+            config.tensor_parallel_size > 1 and args.world_size > 1
+        ),
     }
+    sampling = SamplingParams(**_keywords(trainer, args.generation_kwargs or {}))
+    in_use |= _obstacles_in_sampling(trainer, sampling, exact)
+    if exact:
+        in_use |= obstacles_to_exact_mode(trainer, config)
     if isinstance(trainer, GRPOTrainer):
         loss, per_sequence = trainer.loss_type, "sequence" in args.vllm_importance_sampling_mode
         in_use |= {
             "rollout_func, which would bypass it": trainer.rollout_func,
             "loss_type='vespo' with a vllm_importance_sampling_mode for sequences": (
-                loss == "vespo" and _corrects(trainer) and per_sequence
+                loss == "vespo" and _corrects(trainer) and per_sequence and not exact
             ),
             f"a pruner with loss_type={loss!r}": pruner and loss in ("bnpo", "vespo"),
             "a pruner with tools": pruner and trainer.tools,
@@ -47,7 +57,7 @@ def refuse_unsupported(trainer: Any, pruner: Pruner | None) -> None:
     refuse(in_use)
 
 
-def engine_settings(trainer: Any, options: dict[str, Any]) -> Settings:
+def engine_settings(trainer: Any, options: dict[str, Any], exact: bool) -> Settings:
     args, converted = trainer.args, is_converted_to_fp8(trainer.model)
     device = trainer.accelerator.device
     settings = Settings(
@@ -61,30 +71,43 @@ def engine_settings(trainer: Any, options: dict[str, Any]) -> Settings:
             "seed": args.seed,
         },
     )
-    settings.check_quantisation(converted, "Call convert_to_fp8(trainer.model) first")
-    sharded = settings.config.tensor_parallel_size > 1
-    refuse({"tensor parallelism under several TRL processes": sharded and args.world_size > 1})
+    if not exact:
+        remedy = "Pass exact=True, call convert_to_fp8(trainer.model) first"
+        settings.check_quantisation(converted, remedy)
     return settings
 
 
-def sampling_of(generation: VLLMGeneration, trainer: Any) -> dict[str, Any]:
+def sampling_of(generation: VLLMGeneration, trainer: Any, exact: bool) -> dict[str, Any]:
     """From `generation`'s attributes, which scripts change between steps as they do for vLLM."""
-    params = {name: getattr(generation, name) for name in SAMPLING_SETTINGS}
-    params["max_new_tokens"] = generation.max_completion_length
-    keywords = sampling_keywords(params | generation.generation_kwargs)
+    keywords = _keywords(generation, generation.generation_kwargs)
     checked = SamplingParams(**keywords)
-    compares = _corrects(trainer) or getattr(trainer, "off_policy_mask_threshold", None) is not None
-    refuse(
-        {
-            f"sampling at temperature {checked.temperature} while TRL's importance sampling "
-            f"assumes {trainer.temperature}; set the config's temperature, and none in "
-            "generation_kwargs": compares and checked.temperature != trainer.temperature,
-        }
-    )
+    refuse(_obstacles_in_sampling(trainer, checked, exact))
     eos_ids = [] if checked.ignore_eos else trainer.eos_token_ids
     keywords["stop_token_ids"] = [*checked.stop_token_ids, *(t for t in eos_ids if t is not None)]
-    keywords["sampling_mask"] = _takes_sampling_mask(trainer, checked)
+    keywords["sampling_mask"] = _corrects(trainer) and _can_take_mask(trainer, checked)
     return keywords
+
+
+def _keywords(owner: Any, generation_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`owner` is the trainer or its generation, which name these settings alike."""
+    params = {name: getattr(owner, name) for name in SAMPLING_SETTINGS}
+    params["max_new_tokens"] = owner.max_completion_length
+    return sampling_keywords(params | generation_kwargs)
+
+
+def _obstacles_in_sampling(trainer: Any, params: SamplingParams, exact: bool) -> dict[str, object]:
+    masks_off_policy = getattr(trainer, "off_policy_mask_threshold", None) is not None
+    compares = exact or _corrects(trainer) or masks_off_policy
+    return {
+        f"sampling at temperature {params.temperature} while TRL's importance sampling "
+        f"assumes {trainer.temperature}; set the config's temperature, and none in "
+        "generation_kwargs": compares and params.temperature != trainer.temperature,
+        # Exact mode switches the trainer's correction off, so the config says what was asked for.
+        "exact=True with top_k, top_p or min_p while TRL trains the truncated policy; set "
+        "vllm_importance_sampling_correction=False to train the whole one": (
+            exact and _corrects(trainer.args) and _can_take_mask(trainer, params)
+        ),
+    }
 
 
 def _compute_dtype(trainer: Any) -> Any:
@@ -96,18 +119,18 @@ def _compute_dtype(trainer: Any) -> Any:
     return "float16" if accelerator.mixed_precision == "fp16" else "bfloat16"
 
 
-def _corrects(trainer: Any) -> bool:
-    return bool(getattr(trainer, "vllm_importance_sampling_correction", False))
+def _corrects(trainer_or_config: Any) -> bool:
+    return bool(getattr(trainer_or_config, "vllm_importance_sampling_correction", False))
 
 
-def _takes_sampling_mask(trainer: Any, params: SamplingParams) -> bool:
+def _can_take_mask(trainer: Any, params: SamplingParams) -> bool:
     """Whether TRL can recompute the sampled distribution from the ids that truncation kept."""
     args, top_k = trainer.args, max(params.top_k or 0, 0)
     truncated = params.temperature > 0 and (top_k > 0 or params.top_p < 1 or params.min_p > 0)
     penalised = (
         params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
     )
-    if not (TRL_HAS_SAMPLING_MASK and _corrects(trainer) and truncated) or penalised:
+    if not (TRL_HAS_SAMPLING_MASK and truncated) or penalised:
         return False
     # Without top-k, a single flat distribution widens the whole batch's mask to the vocabulary.
     # The worst case decides, so that the objective does not change from one batch to the next.

@@ -19,13 +19,13 @@ from rollout_engine.adapters.trl.fingerprint import fingerprint
 from rollout_engine.weights.checkpoint import Checkpoint
 from rollout_engine.weights.pretrained import open_pretrained
 
+Gather = Callable[[], Iterator[tuple[str, Tensor]]]  # TRL's walk over a sharded model's weights
+
 
 class WeightSync(TrainerCallback):
-    """Owns the engine. `gather` is TRL's walk over the whole weights of a sharded model."""
+    """Owns the engine. Without `gather`, it reads even a sharded model as a module."""
 
-    def __init__(
-        self, trainer: Any, config: EngineConfig, gather: Callable[[], Iterator[tuple[str, Tensor]]]
-    ) -> None:
+    def __init__(self, trainer: Any, config: EngineConfig, gather: Gather | None) -> None:
         backend = DistributedBackend(trainer.accelerator)
         self._trainer, self._gather = trainer, gather
         self._sharded = backend.is_fsdp or backend.is_zero3
@@ -79,11 +79,12 @@ class WeightSync(TrainerCallback):
 
     def _update(self) -> None:
         model, self._fingerprint = self._trainer.model, None
-        if self._sharded:  # TRL's gather merges the adapters, whether they are on or off
+        gather = self._gather if self._sharded else None
+        if gather:  # TRL's gather merges the adapters, whether they are on or off
             refuse({"a sharded model whose adapters are off": _adapters_are_off(model)})
         with (
             profiling_context(self._trainer, "sync_weights"),
-            nullcontext(self._gather()) if self._sharded else _readable(model) as source,
+            nullcontext(gather()) if gather else _readable(model) as source,
         ):
             self.engine.update_weights(source, self._trainer.state.global_step, staged=False)
         self._updates = self.engine.stats().weight_updates
@@ -104,7 +105,7 @@ def _readable(model: Any) -> Iterator[Any]:
     """Merges only if it must, since unmerging leaves rounding errors in the frozen weights."""
     with ExitStack() as stack:
         merged = any(getattr(layer, "merged_adapters", None) for layer in model.modules())
-        if _needs_merging(model) and not (merged or _adapters_are_off(model)):
+        if needs_merging(model) and not (merged or _adapters_are_off(model)):
             model.merge_adapter()
             stack.callback(model.unmerge_adapter)
         yield model
@@ -114,7 +115,7 @@ def _adapters_are_off(model: Any) -> bool:
     return any(getattr(layer, "disable_adapters", None) is True for layer in model.modules())
 
 
-def _needs_merging(model: Any) -> bool:
+def needs_merging(model: Any) -> bool:
     """Whether it has adapters other than plain LoRA, such as DoRA, which only PEFT can apply."""
     if not is_peft_model(model):
         return False
