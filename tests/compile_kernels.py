@@ -1,7 +1,8 @@
 """Compiles every kernel that models launch: `python compile_kernels.py ARCH MODEL:DTYPE[:WAY]...`.
 
-WAY is a number of tensor-parallel ranks, or "tuned" for every candidate configuration. It prints a
-JSON line for each launch, and needs TRITON_INTERPRET unset and the project's folder on the path.
+WAY is a number of tensor-parallel ranks, "tuned" for every candidate configuration, or "exact" for
+what exact mode adds. It prints a JSON line for each launch, and needs TRITON_INTERPRET unset and
+the project's folder on the path.
 """
 
 import json
@@ -16,10 +17,12 @@ from bench.shapes import SHAPES, one_layer
 from rollout_engine.distributed.sharding import Shard
 from rollout_engine.kernels.cuda.draws import pack_banned
 from rollout_engine.kernels.cuda.sampler import warm_up
-from rollout_engine.kernels.formats import named_dtype
+from rollout_engine.kernels.cuda.training import CudaTrainingKernels
+from rollout_engine.kernels.formats import MatrixSpec, named_dtype
 from rollout_engine.kernels.quantised import FP8
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.selftest.attention_checks import ints
+from rollout_engine.selftest.training_checks import forest
 from rollout_engine.training.fp8_arithmetic import TritonArithmetic
 from rollout_engine.training.linear_products import Fp8Products
 
@@ -54,8 +57,32 @@ def the_rest(compiler, spec, dtype):
     return [(None, launch) for launch in compiler.launches[first:]]
 
 
+def exact_mode(compiler, spec, dtype):
+    kernels = CudaTrainingKernels(OneLayer(compiler, spec, dtype).kernels)
+    first, shape, mask = len(compiler.launches), spec.cache_shape, forest(40)
+    rows, hidden, inner = len(mask.positions), spec.hidden_size, spec.intermediate_size
+    gate = kernels.new_matrix(MatrixSpec.of([inner], hidden, dtype))
+    gate.write_rows(0, torch.empty(inner, hidden, dtype=kernels.forward.operand_dtype))
+    kernels.linear(torch.empty(4096, hidden, dtype=kernels.forward.operand_dtype), gate)
+    halves = torch.empty(1, 2 * inner)
+    kernels.swiglu(halves)
+    kernels.swiglu_backward(halves.to(kernels.backward_dtype), torch.empty(1, inner))
+    for size in (hidden, shape.head_dim):
+        kernels.rms_norm_backward(
+            torch.empty(1, size), torch.empty(size), 1e-6, torch.empty(1, size)
+        )
+    backward = kernels.plan_attention_backward(shape, spec.rope.table(1), mask)
+    qkv = torch.empty(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    for window in (None, 50):
+        backward(qkv, torch.empty(rows, shape.heads * shape.head_dim), window)
+    return [(None, launch) for launch in compiler.launches[first:]]
+
+
 def launches(compiler, name, dtype, way):
     spec = (SHAPES | UNUSUAL)[name]
+    if way == "exact":
+        yield from exact_mode(compiler, spec, dtype)
+        return
     if way == "tuned":
         for compiler.candidate in (2, 1, 0):
             yield from steps(compiler, spec, dtype, EVERY_CLASS)
@@ -80,6 +107,7 @@ if __name__ == "__main__":
             figures |= {"programs": launch.programs, "resident": binary.resident(arch)}
             if arch == 100 and binary.kernel in ("_store", "_add_results"):
                 figures["contracted"] = binary.contracted
-            examined = arch == 90 and name in EXAMINED and rows in SOME_CLASSES
+            examined = arch == 90 and name in EXAMINED and (rows in SOME_CLASSES or way == "exact")
             loop = binary.loop if examined or (binary.spilled and arch in (80, 90)) else None
-            print(json.dumps(about | figures | launch.constants | {"loop": loop and asdict(loop)}))
+            figures |= launch.constants | {"loop": loop and asdict(loop)}
+            print(json.dumps(about | figures, default=str))

@@ -26,15 +26,24 @@ RANKS = ["qwen3-8b:bfloat16:8", "qwen2.5-1.5b:bfloat16:6", f"{EXPERTS}:bfloat16:
 FP8 = ["qwen3-8b:fp8", f"{EXPERTS}:fp8"]
 INT8 = ["qwen3-8b:int8", f"{EXPERTS}:int8"]
 UNUSUAL = ["odd:bfloat16", "widest:float32", "widest:bfloat16"]
+EXACT = ["qwen3-8b:bfloat16:exact", "qwen2.5-0.5b:float16:exact"]
 CASES = {
     90: [
         *(f"{model}:bfloat16{':tuned' * (model in TARGETS)}" for model in SHAPES),
         *("qwen2.5-0.5b:float16", "smollm2-135m:fp8", *FP8, *INT8, *RANKS),
+        *(*EXACT, "qwen3-8b:fp8:exact"),
     ],
-    80: ["qwen3-8b:bfloat16", "qwen2.5-0.5b:float16", f"{EXPERTS}:bfloat16", RANKS[0], INT8[0]],
-    89: ["qwen3-8b:bfloat16", *FP8, *UNUSUAL],
-    100: ["qwen3-8b:bfloat16", f"{EXPERTS}:bfloat16", FP8[0]],
-    120: ["qwen3-8b:bfloat16"],
+    80: [
+        "qwen3-8b:bfloat16",
+        "qwen2.5-0.5b:float16",
+        f"{EXPERTS}:bfloat16",
+        RANKS[0],
+        INT8[0],
+        *EXACT,
+    ],
+    89: ["qwen3-8b:bfloat16", *FP8, *UNUSUAL, *(f"{case}:exact" for case in UNUSUAL)],
+    100: ["qwen3-8b:bfloat16", f"{EXPERTS}:bfloat16", FP8[0], EXACT[0]],
+    120: ["qwen3-8b:bfloat16", EXACT[0]],
 }
 PRODUCTS = ("_linear", "_grouped_linear")
 
@@ -94,6 +103,24 @@ def test_every_batch_takes_the_same_tensor_core_instruction(arch, family):
         instructions[re.search(r"e4m3|s8|bf16|\.f16", instruction)[0]].add(instruction)
     assert all(len(kinds) == 1 for kinds in instructions.values())
     assert ("e4m3" in instructions) == (arch > 80)
+
+
+@pytest.mark.parametrize(("arch", "family"), [(80, "mma"), (90, "wgmma")])
+def test_attentions_backward_pass_runs_on_the_tensor_cores_in_bfloat16(arch, family):
+    backward = [launch for launch in built(arch) if launch["kernel"].endswith("_gradients")]
+    assert {launch["kernel"] for launch in backward} == {"_query_gradients", "_key_gradients"}
+    for launch in backward:
+        [instruction] = launch["multiplies"]
+        assert instruction.startswith(f"{family}.") and "bf16" in instruction, launch
+        assert launch["pipelined"] and launch["resident"] >= 2, launch
+        assert all(layout.endswith("warpsPerCTA=1") for layout in launch["sums"]), launch
+        if launch["loop"]:
+            assert launch["loop"]["instructions"] <= 680 and launch["loop"]["barriers"] <= 2, launch
+
+
+def test_attentions_backward_pass_in_float32_stays_off_the_tensor_cores():
+    exact = [x for x in built(89) if (x["way"], x["dtype"]) == ("exact", "float32")]
+    assert exact and not any(launch["multiplies"] for launch in exact)
 
 
 @pytest.mark.parametrize("arch", CASES)

@@ -22,6 +22,7 @@ from rollout_engine.worker.tuning import cache, first_run
 from rollout_engine.worker.tuning.driver import driver_version
 
 CHOICES = {"linear of 16 rows": "Config(stages=4)"}
+EXACT_CHOICES = {"linear of 4096 rows": "Config(stages=3)"}
 CONFIG = EngineConfig(backend="cuda", device="cpu")
 
 
@@ -31,7 +32,7 @@ def runs(monkeypatch, tmp_path):
 
     def tune(*arguments):
         runs.append(arguments)
-        return SimpleNamespace(choices=CHOICES)
+        return SimpleNamespace(choices=EXACT_CHOICES if arguments[-1] else CHOICES)
 
     monkeypatch.setattr(first_run, "tune", tune)
     monkeypatch.setattr(first_run, "_known", {})
@@ -55,12 +56,14 @@ def start(model):
     return start
 
 
-def test_an_engine_and_exact_mode_share_one_run(model, runs, monkeypatch):
+def test_exact_mode_takes_an_engines_run_and_adds_its_own(model, runs, monkeypatch):
     model_config = ModelConfig(model_spec(model.config), torch.float32, False)
     assert open_backend(CONFIG, model_config).kernels.target.choices == CHOICES
-    monkeypatch.delattr(cache, "key_for")  # within a process, the file is not read again
-    kernels = open_training_kernels(CONFIG, model_spec(model.config), torch.float32, 7).forward
-    assert kernels.target.choices == CHOICES and len(runs) == 1
+    for _ in range(2):
+        kernels = open_training_kernels(CONFIG, model_config.spec, torch.float32, 7).forward
+        assert kernels.target.choices == CHOICES | EXACT_CHOICES
+        assert [exact_mode for *_, exact_mode in runs] == [False, True]
+        monkeypatch.setattr(cache, "key_for", None)  # within a process, no file is read again
 
 
 def test_a_failure_reaches_the_caller_every_time(model, monkeypatch, tmp_path):
@@ -176,4 +179,5 @@ def test_threads_that_start_together_share_one_run(model, runs):
                 lambda _: open_training_kernels(CONFIG, spec, torch.float32, 1).forward, range(4)
             )
         )
-    assert len(runs) == 1 and all(kernels.target.choices == CHOICES for kernels in opened)
+    assert len(runs) == 2  # an engine's, and exact mode's
+    assert all(kernels.target.choices == CHOICES | EXACT_CHOICES for kernels in opened)

@@ -66,6 +66,7 @@ def test_the_measurements_give_a_figure_for_every_target():
     assert len(rows) == len(targets.GOALS)
     assert all(row["worst"] > 0 and row["met"] is not None for row in rows)
     assert all(outcomes["speed/model/tiny"]["figures"]["kernel_ms"].values())
+    assert outcomes["speed/attention/tiny"]["figures"]["backward_microseconds"]["4 tokens"] > 0
 
 
 @pytest.mark.parametrize("name", ["setup/graphs", "setup/sleep", "bits/tiny-qwen2"])

@@ -17,6 +17,7 @@ from rollout_engine.kernels.cuda import cache as cuda_cache
 from rollout_engine.kernels.cuda import fp8 as cuda_fp8
 from rollout_engine.kernels.cuda.kernels import CudaKernels
 from rollout_engine.kernels.cuda.target import Interpreter
+from rollout_engine.kernels.cuda.training import CudaTrainingKernels
 from rollout_engine.kernels.fp8 import quantise
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import FP8, GROUPS, SIDE
@@ -50,13 +51,13 @@ def tiny_batches(monkeypatch):
 def run_probes(monkeypatch):
     """Tunes with only the probes that have one of some words in their name."""
 
-    def run(words, spec=MIXED, dtype=BF16, **options):
+    def run(words, spec=MIXED, dtype=BF16, exact_mode=False, **options):
         def some(*arguments):
             probes = suite.probes_for(*arguments)
             return {name: make for name, make in probes.items() if any(w in name for w in words)}
 
         monkeypatch.setattr(tuner, "probes_for", some)
-        return tuner.tune(Interpreter(), EngineConfig(**options), spec, dtype)
+        return tuner.tune(Interpreter(), EngineConfig(**options), spec, dtype, exact_mode)
 
     return run
 
@@ -97,6 +98,20 @@ def test_the_probes_of_int8_pass(run_probes):
     spec = replace(MIXED, experts=Experts((1,), 4, 2, 32, True))
     errors = run_probes(["quantis", "product", "mixture"], spec, dtype=torch.int8).errors
     assert len(errors) >= 7 and max(errors.values()) <= 0.55
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype", "words"),
+    [
+        (BF16, None, [""]),
+        (FP8, "fp8", ["mode's gate", "attention"]),
+        (torch.float32, "float16", ["attention"]),
+    ],
+)
+def test_the_probes_of_exact_mode_pass(run_probes, dtype, kv_dtype, words):
+    spec = replace(MIXED, windows=(None, 5))
+    errors = run_probes(words, spec, dtype, exact_mode=True, kv_dtype=kv_dtype).errors
+    assert "attention's gradient in a window" in errors and max(errors.values()) <= 0.55
 
 
 def test_the_probes_of_a_later_rank_pass(run_probes):
@@ -151,6 +166,10 @@ def from_right_to_left(right, kernels, x, *rest):
     return right(kernels, sum(x.nodes.flip(0)) if flat else x, *rest)
 
 
+def off_without_a_change(right, kernels, x, residual, weight, eps):
+    return right(kernels, x, residual, weight, eps) * (1 + 2.0**-7 * (x is None))
+
+
 def in_a_window(right, cache, layer, qkv, window, norm):
     return right(cache, layer, qkv, 18, norm)
 
@@ -183,6 +202,7 @@ FAULTS = [
     ("the embedding", CudaKernels, "embed", lambda f, k, ids, t: f(k, ids // 2, t), WRONG),
     ("the first norm", CudaKernels, "norm_operand", lambda f, *a: f(*a[:-1], 0.0), WRONG),
     ("the norm of the output sums", CudaKernels, "add_rms_norm", from_right_to_left, VARYING),
+    ("the norm of the output sums", CudaKernels, "add_rms_norm", off_without_a_change, "torch"),
     ("the router", CudaKernels, "route", lambda f, k, s, _, c: f(k, s, False, c), WRONG),
     ("the mixture of experts", CudaKernels, "mix", swapping_shares, WRONG),
     ("attention", cuda_cache.CudaCache, "attention", in_a_window, WRONG),
@@ -199,6 +219,34 @@ def test_a_planted_fault_is_named(monkeypatch, run_probes, probe, owner, name, c
     spoil(monkeypatch, owner, name, change)
     with pytest.raises(KernelError, match=fault) as caught:
         run_probes([probe], dtype=FP8 if "quantiser" in probe else BF16)
+    assert caught.value.probe == probe
+
+
+def gating_rounded_sums(right, kernels, halves):
+    return right(kernels, halves.bfloat16().float())
+
+
+def in_one_tree(right, kernels, shape, rotary, mask):
+    ends = mask.subtree_ends * 0 + len(mask.subtree_ends)
+    return right(kernels, shape, rotary, mask._replace(subtree_ends=ends))
+
+
+EXACT_FAULTS = [
+    ("exact mode's QKV product", "linear", lambda f, *a: f(*a) * (1 + 2.0**-22), "in exact mode"),
+    ("exact mode's gate and up product", "swiglu", gating_rounded_sums, "in exact mode"),
+    ("the gate and up gradient", "swiglu_backward", lambda f, *a: f(*a) * 1.001, WRONG),
+    ("the norm's gradient", "rms_norm_backward", lambda f, *a: f(*a[:3], 0.01, a[4]), WRONG),
+    ("attention's gradient", "plan_attention_backward", in_one_tree, WRONG),
+]
+
+
+@pytest.mark.parametrize(("probe", "name", "change", "fault"), EXACT_FAULTS)
+def test_a_planted_fault_in_exact_mode_is_named(
+    monkeypatch, run_probes, probe, name, change, fault
+):
+    spoil(monkeypatch, CudaTrainingKernels, name, change)
+    with pytest.raises(KernelError, match=fault) as caught:
+        run_probes([probe], exact_mode=True)
     assert caught.value.probe == probe
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from rollout_engine.cli.main import main
-from rollout_engine.selftest import fp8_checks, model_checks, sizes, supervisor, targets, timing
+from rollout_engine.selftest import exact_checks, model_checks, sizes, supervisor, targets, timing
 from rollout_engine.selftest.catalogue import checks
 from rollout_engine.selftest.entries import Entry, Stage
 from rollout_engine.selftest.models import random_model, shape_spec
@@ -196,7 +196,7 @@ def test_busy_time_counts_overlapping_kernels_once():
 )
 def test_the_gradient_check_notices_a_wrong_scale(monkeypatch, dtype, where, factor, message):
     """The fault changes no log-probability, and hardly the direction of the whole gradient."""
-    exact_logprobs = fp8_checks.exact_logprobs
+    exact_logprobs = exact_checks.exact_logprobs
 
     def faulty(model, *arguments, **keywords):
         logprobs, hooks = exact_logprobs(model, *arguments, **keywords), []
@@ -210,11 +210,11 @@ def test_the_gradient_check_notices_a_wrong_scale(monkeypatch, dtype, where, fac
                 hooks.append(parameter.register_hook(partial(scale_once, len(hooks))))
         return logprobs
 
-    monkeypatch.setattr(fp8_checks, "exact_logprobs", faulty)
-    small = fp8_checks.Case(Subject("cuda", "cpu"), torch.float32)
-    monkeypatch.setattr(fp8_checks, "Case", lambda *_, **__: small)
+    monkeypatch.setattr(exact_checks, "exact_logprobs", faulty)
+    small = exact_checks.Case(Subject("cuda", "cpu"), torch.float32)
+    monkeypatch.setattr(exact_checks, "Case", lambda *_, **__: small)
     with pytest.raises(AssertionError, match=f"{message} transformers' scale"):
-        fp8_checks.exact_mode(CPU, dtype)
+        exact_checks.exact_mode(CPU, dtype)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Attention alone: a prefill beside torch's, and decode with and without shared prompts."""
+"""Attention alone: a prefill beside torch's, its backward pass, and decode on shared prompts."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, AttentionMetadata, pages_for
 from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.kernels.training import TreeMask
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.selftest.attention_checks import ints, sequence_layout
 from rollout_engine.selftest.first_run import tuned
@@ -51,6 +52,11 @@ def attention(subject: Subject, shape: str) -> Iterator[Figures]:
         times[f"{tokens} tokens"] = {"ours": ours, "torch": theirs}
         yield {"prefill_over_torch": ratios, "prefill_microseconds": times}
 
+    backward = {}
+    for tokens in sizes.prefill_tokens:
+        backward[f"{tokens} tokens"] = _backward(timer, spec, tokens)
+        yield {"backward_microseconds": backward}
+
 
 def decode_layout(groups: int, n: int, prompt: int, shared: bool) -> AttentionMetadata:
     """Groups of `n` rollouts, each a thirty-second of its prompt's length into its completion."""
@@ -84,6 +90,21 @@ def _ours(timer: KernelTimer, spec: ModelSpec, layout: AttentionMetadata) -> Fig
     qkv = torch.randn(rows, features, device=timer.target.device)
     calls = [partial(cache.attention, layer, qkv, None, None) for layer in range(shape.layers)]
     return timer.candidates(calls, without=_CACHE_WRITE)
+
+
+def _backward(timer: KernelTimer, spec: ModelSpec, tokens: int) -> float:
+    """Exact mode's, over the sequence that the prefill takes."""
+    from rollout_engine.kernels.cuda.training import CudaTrainingKernels  # needs Triton
+
+    shape, mask = spec.cache_shape, TreeMask(ints(range(tokens)), ints([tokens] * tokens))
+    kernels, rotary = CudaTrainingKernels(timer.kernels), spec.rope.table(tokens)
+    qkv, dy = (
+        torch.randn(tokens, heads * shape.head_dim, device=timer.target.device)
+        for heads in (shape.heads + 2 * shape.kv_heads, shape.heads)
+    )
+    return timer.ours(
+        [partial(kernels.plan_attention_backward(shape, rotary, mask), qkv, dy, None)]
+    )
 
 
 def _torchs(timer: KernelTimer, shape: CacheShape, tokens: int) -> dict[str, float]:

@@ -14,7 +14,9 @@ from rollout_engine.selftest import engine_checks as engine
 from rollout_engine.selftest import fp8_checks as fp8
 from rollout_engine.selftest import int8_checks as int8
 from rollout_engine.selftest import sampler_checks as sampling
+from rollout_engine.selftest import training_checks as training
 from rollout_engine.selftest import tree_checks as tree
+from rollout_engine.selftest.exact_checks import exact_mode
 from rollout_engine.selftest.expert_checks import experts
 from rollout_engine.selftest.page_checks import page_moves
 from rollout_engine.selftest.subject import Check, Subject
@@ -78,6 +80,7 @@ def checks(subject: Subject) -> dict[str, Check]:
         found["kernels/pages"] = page_moves
         found["kernels/offsets"] = attention.past_32_bits
         found["kernels/cublas"] = partial(dense.linear, dtype=torch.bfloat16, batch_invariant=False)
+    found |= _training_checks(subject)
 
     for dtype in _DTYPES:
         check = partial(engine.against_transformers, dtype=dtype)
@@ -86,12 +89,42 @@ def checks(subject: Subject) -> dict[str, Check]:
     found |= {"engine/sleep": engine.sleep, "engine/speculation": engine.speculation}
     found["engine/pruning"] = engine.pruning_and_reuse
     found["engine/hogwild"] = engine.hogwild
-    found["engine/exact/bfloat16"] = partial(fp8.exact_mode, dtype="bfloat16")
-    found["engine/exact/int8"] = partial(fp8.exact_mode, dtype="int8")
+    found["engine/exact/bfloat16"] = partial(exact_mode, dtype="bfloat16")
+    found["engine/exact/int8"] = partial(exact_mode, dtype="int8")
     if subject.has_fp8:
-        found["engine/exact/fp8"] = partial(fp8.exact_mode, dtype="fp8", kv_dtype="fp8")
+        found["engine/exact/fp8"] = partial(exact_mode, dtype="fp8", kv_dtype="fp8")
     if subject.backend == "cuda":
         found["engine/graphs"] = engine.graphs_against_eager
         found["engine/overlap"] = engine.overlap_against_serial
         found["engine/libraries"] = engine.libraries  # last: FlashInfer may compile for minutes
+    return found
+
+
+def _training_checks(subject: Subject) -> dict[str, Check]:
+    found: dict[str, Check] = {}
+    for dtype in (torch.bfloat16, torch.float32):
+        found[f"kernels/backward/small/{dtype_name(dtype)}"] = partial(
+            training.small_gradients, dtype=dtype
+        )
+    for dtype in (*_DTYPES, INT8, *[FP8] * subject.has_fp8):
+        found[f"kernels/modules/{dtype_name(dtype)}"] = partial(training.products, dtype=dtype)
+    # For each type of cache: the model's type, the heads, a typical branch's length, and a window.
+    # In an fp32 model, no other rounding hides that of the cache.
+    caches = {
+        torch.bfloat16: (torch.bfloat16, CacheShape(1, 4, 2, 128), 70, None),
+        torch.float16: (torch.float16, CacheShape(1, 3, 1, 64), 70, 90),
+        torch.float32: (torch.float32, CacheShape(1, 6, 2, 10), 30, 23),
+        FP8: (torch.float32, CacheShape(1, 2, 2, 18), 30, None),
+    }
+    for kv_dtype, (dtype, shape, length, window) in caches.items():
+        if kv_dtype != FP8 or subject.has_fp8:
+            mask = training.forest(length // 2 if subject.interpreted else 2 * length)
+            found[f"kernels/backward/attention/{dtype_name(kv_dtype)}"] = partial(
+                training.attention_backward,
+                dtype=dtype,
+                shape=shape,
+                mask=mask,
+                window=window,
+                kv_dtype=kv_dtype,
+            )
     return found

@@ -1,4 +1,4 @@
-"""FP8: the quantisers against torch's cast, the products against `reference`, and exact mode."""
+"""FP8: the quantisers against torch's cast, and the products against `reference`."""
 
 import torch
 from torch import Tensor
@@ -17,19 +17,9 @@ from rollout_engine.kernels.quantised import (
 )
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.selftest.attention_checks import OneLayer, random_qkv, sequence_layout
-from rollout_engine.selftest.engine_checks import Case
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
-from rollout_engine.training import exact_logprobs
 from rollout_engine.training.fp8_arithmetic import Arithmetic
 from rollout_engine.training.linear_products import Fp8Products
-
-Gradients = dict[str, Tensor]
-
-# A gradient's least cosine with the one in fp32, and how far the ratio of their norms may be from
-# 1: as a whole, then for one parameter. Rounding alone takes up to about half of each margin,
-# but for most of the first in FP8.
-_BFLOAT16_BOUNDS = (0.999, 0.01), (0.995, 0.03)
-_FP8_BOUNDS = (0.98, 0.04), (0.9, 0.15)
 
 
 def codes_and_ties() -> Tensor:
@@ -132,53 +122,6 @@ def training_products(subject: Subject) -> Figures:
     require(nothing.shape == (0, outputs), "no tokens give no results")
     pairs = zip(ours, all_three(Fp8Products(Arithmetic()), *tensors), strict=True)
     return {"error": max(error_within(*pair, _tolerance(subject)) for pair in pairs)}
-
-
-def exact_mode(subject: Subject, dtype: str, kv_dtype: str | None = None) -> Figures:
-    """It has another batch than the rollouts had, so it tests the one rule too."""
-    case = Case(subject, torch.float32, tiny="tiny-int8" if dtype == "int8" else "tiny")
-    with subject.engine(case.model, dtype=dtype, kv_dtype=kv_dtype) as engine:
-        group = engine.generate_group(case.prompts[1], n=case.n, temperature=0.8, **case.keywords)
-    batch = group.to_tensors()
-    logprobs = exact_logprobs(
-        case.model, batch.input_ids, None, 0.8, dtype, kv_dtype=kv_dtype, backend=subject.backend
-    )[:, -case.new_tokens :]
-    require(logprobs.cpu().equal(batch.tempered_logprobs), "the trainer has the rollout's bits")
-
-    ids = batch.input_ids.to(subject.device)
-    logits = case.model(ids).logits[:, -case.new_tokens - 1 : -1] / 0.8
-    expected = logits.log_softmax(-1).gather(2, ids[:, -case.new_tokens :, None])[..., 0]
-    ours, theirs = (_gradients(case.model, values) for values in (logprobs, expected))
-    figures = compare_gradients(ours, theirs, dtype == "fp8")
-    return figures | {"mean_error": float((logprobs - expected).detach().abs().mean())}
-
-
-def compare_gradients(ours: Gradients, theirs: Gradients, in_fp8: bool) -> Figures:
-    """In direction and length: as a whole, and for each parameter, which the whole would hide."""
-    whole, each = _FP8_BOUNDS if in_fp8 else _BFLOAT16_BOUNDS
-    joined = (torch.cat(list(gradients.values())) for gradients in (ours, theirs))
-    cosine, scale = _compare("the gradient", next(joined), next(joined), *whole)
-    scales = [_compare(f"{name}'s gradient", ours[name], theirs[name], *each)[1] for name in theirs]
-    return {"cosine": cosine, "scale": scale, "scales_of_parameters": [min(scales), max(scales)]}
-
-
-def _compare(
-    name: str, ours: Tensor, theirs: Tensor, least_cosine: float, scale_error: float
-) -> tuple[float, float]:
-    cosine = float(ours @ theirs / ours.norm() / theirs.norm())
-    scale = float(ours.norm() / theirs.norm())
-    claim = f"{name} has a cosine of {least_cosine} with transformers', not {cosine:.3f}"
-    require(cosine >= least_cosine, claim)
-    require(
-        abs(scale - 1) <= scale_error, f"{name} has transformers' scale, not {scale:.3f} times it"
-    )
-    return cosine, scale
-
-
-def _gradients(model: torch.nn.Module, logprobs: Tensor) -> Gradients:
-    names, parameters = zip(*model.named_parameters(), strict=True)
-    parts = torch.autograd.grad(logprobs.sum(), parameters)
-    return {name: part.flatten().double() for name, part in zip(names, parts, strict=True)}
 
 
 def _tolerance(subject: Subject) -> float:

@@ -10,8 +10,10 @@ from torch import Tensor
 from rollout_engine.engine.sync_engine import RolloutEngine
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.cpu import CpuKernels
+from rollout_engine.kernels.cpu.training import CpuTrainingKernels
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.quantised import FP8, unquantised_dtype
+from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.training.fp8_arithmetic import Arithmetic, TritonArithmetic, arithmetic_on
 
 if TYPE_CHECKING:
@@ -50,6 +52,15 @@ class Subject:
         if self.backend == "cuda":
             return self.cuda_kernels(dtype, kv_dtype=kv_dtype)
         return CpuKernels(usable_cores(), kv_dtype or torch.float32)
+
+    def training_kernels(
+        self, dtype: torch.dtype, kv_dtype: torch.dtype | None = None
+    ) -> TrainingKernels:
+        if self.backend != "cuda":
+            return CpuTrainingKernels(CpuKernels(usable_cores(), kv_dtype or torch.float32))
+        from rollout_engine.kernels.cuda.training import CudaTrainingKernels
+
+        return CudaTrainingKernels(self.cuda_kernels(dtype, kv_dtype=kv_dtype))
 
     def fp8_arithmetic(self) -> Arithmetic:
         if self.interpreted:

@@ -49,7 +49,7 @@ _MOST_COLUMNS = 128  # of the values in one program, whose registers hold two se
 _NARROW_PROGRAMS = 2  # that fit on a multiprocessor
 _MOST_WAVES = 4
 _GUESSED_SPLITS = 16  # of a row in a graph
-_NO_WINDOW = 2**30
+NO_WINDOW = 2**30
 
 PAGE_SIZE, SPLIT = tl.constexpr(layout.PAGE_SIZE), tl.constexpr(attention_plan.SPLIT)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that folding two empty results gives no NaN
@@ -160,7 +160,7 @@ def attend(
             *(*queries, scratch, plan.rows, plan.work, plan.page_table, rotary, pages),
             *(partials.values, partials.scales),
             *pointers(y),
-            min(window or _NO_WINDOW, _NO_WINDOW),
+            min(window or NO_WINDOW, NO_WINDOW),
             SCALE=math.log2(math.e) / math.sqrt(head_dim),
             KV_HEADS=kv_heads,
             SLOTS=pages.shape[3],

@@ -83,13 +83,9 @@ class CudaCache:
         self._shape = shape
         self._output_dtype = output_dtype
         self._rotary = rotary.to(target.device)
-        allocate = partial(target.allocate, "cache")
         page = page_shape(shape, options.dtype)
-        self.pool = allocate((shape.layers, pages, *page), options.dtype)
-        self._partials = Partials(
-            allocate((options.partials, shape.heads, shape.head_dim), torch.float32),
-            allocate((options.partials, shape.heads, 2), torch.float32),
-        )
+        self.pool = target.allocate("cache", (shape.layers, pages, *page), options.dtype)
+        self._partials = self._new_partials(options.partials)
         self.tile_sizes = tile_sizes(target, shape, options.dtype)
         self._library = None
         if not options.batch_invariant and FlashInferAttention.can_serve(shape, options.dtype):
@@ -114,7 +110,10 @@ class CudaCache:
             self._library.start_step()
 
     def plan(self, layout: AttentionMetadata) -> None:
-        plan = self.prepare(layout, len(layout.positions))
+        count = len(layout.positions)
+        if count > len(self._partials.values):  # exact mode repeats some rows for each branch
+            self._partials = self._new_partials(count)
+        plan = self.prepare(layout, count)
         rows, work, page_table = map(self._send, (*plan, layout.pages))
         self.bind(DevicePlan(rows, work, page_table, plan.tiles), self.library_levels(layout))
 
@@ -157,6 +156,11 @@ class CudaCache:
     def move_sent_keys(self, moves: Tensor) -> None:
         if moves.numel():
             move_keys(self._target, moves, self._rotary, self.pool)
+
+    def _new_partials(self, count: int) -> Partials:
+        allocate, heads = partial(self._target.allocate, "cache"), self._shape.heads
+        sizes = (self._shape.head_dim, 2)
+        return Partials(*(allocate((count, heads, size), torch.float32) for size in sizes))
 
     def _send(self, array: Ints) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array, np.int32)).to(self._target.device)

@@ -275,7 +275,8 @@ def _grouped_linear(
         )
     if GATED:
         total = apply_gate(total)
-    store_tile(total, y, y_scales, pair, place + tl.arange(0, ROWS) < length, output_tile, outputs)
+    real = place + tl.arange(0, ROWS) < length
+    store_tile(total, y, y_scales, pair, real, output_tile, outputs, outputs)
 
 
 @triton.jit

@@ -37,7 +37,7 @@ class CudaKernels(Kernels):
         self.device = target.device
         self.cache_options = cache
         self.operand_dtype = unquantised_dtype(dtype)
-        self._result_dtype = result_dtype(dtype)
+        self.result_dtype = result_dtype(dtype)
         self.kv_dtype = cache.dtype
 
     def new_matrix(self, spec: MatrixSpec) -> CudaMatrix:
@@ -48,7 +48,7 @@ class CudaKernels(Kernels):
         return [experts.CudaExpert(stack, index * sum(spec.parts)) for index in range(count)]
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CudaCache:
-        return CudaCache(self.target, shape, pages, rotary, self.cache_options, self._result_dtype)
+        return CudaCache(self.target, shape, pages, rotary, self.cache_options, self.result_dtype)
 
     def release(self, memory: Memory) -> None:
         self.target.release(memory)
@@ -82,7 +82,7 @@ class CudaKernels(Kernels):
 
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand:
         assert isinstance(matrix, CudaMatrix)
-        return self._gated(x, matrix, self._result_dtype)
+        return self._gated(x, matrix, self.result_dtype)
 
     def linear_parts(self, x: Operand, matrix: Matrix) -> Sums:
         assert isinstance(matrix, CudaMatrix)
@@ -115,7 +115,7 @@ class CudaKernels(Kernels):
         return plain(add_rms_norm(self.target, x, residual, weight, eps, self.operand_dtype))
 
     def norm_operand(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Operand:
-        return add_rms_norm(self.target, x, residual, weight, eps, self._result_dtype)
+        return add_rms_norm(self.target, x, residual, weight, eps, self.result_dtype)
 
     def sample(
         self, logits: Tensor, draws: SamplingMetadata, always_banned: Ints, out: Samples

@@ -6,6 +6,7 @@ loads the start of the next while it stores the last.
 """
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -27,7 +28,7 @@ from rollout_engine.kernels.cuda.matmul_tile import (
 )
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.quantised import FP8, Operand, Quantised, plain
+from rollout_engine.kernels.quantised import FP8, Operand, Quantised
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree, top_depth
 
 _ENOUGH_PROGRAMS = 96  # to draw a large GPU's whole bandwidth
@@ -53,6 +54,18 @@ def linear_parts(
     return PartialSums(nodes, tree.fanouts[:depth])
 
 
+def linear_by_module(
+    target: Target, x: Operand, modules: Sequence[tuple[Operand, Tensor | None]], tree: SumTree
+) -> PartialSums:
+    """As `linear_parts`, for weights and biases that lie apart. Each fills its own columns."""
+    rows, outputs = len(pointers(x)[0]), [len(pointers(weight)[0]) for weight, _ in modules]
+    depth = depth_for(tree, rows, sum(outputs))
+    nodes = target.empty((tree.nodes(depth), rows, sum(outputs)), torch.float32)
+    for (weight, bias), columns in zip(modules, nodes.split(outputs, dim=2), strict=True):
+        _multiply_by_weight(target, x, weight, bias, tree, columns, depth)
+    return PartialSums(nodes, tree.fanouts[:depth])
+
+
 def depths_of(tree: SumTree) -> range:
     """Those whose nodes a program can compute."""
     leaves = len(tree.fanouts)
@@ -71,12 +84,11 @@ def depth_for(tree: SumTree, rows: int, outputs: int) -> int:
 def fp8_product(target: Target, a: Quantised, b: Quantised) -> Tensor:
     """a @ b.T in fp32, for a trainer. `a` is in groups, and `b` in groups or blocks."""
     left, right = (_aligned(x.codes) for x in (a, b))
-    rows = torch.arange(len(right), dtype=torch.int32, device=right.device) // b.tiling[0]
     x = Quantised(left, a.scales.contiguous(), a.tiling)
-    matrix = CudaMatrix(right, SumTree(right.shape[1]), len(right))
-    y = new_operand(target, (len(left), len(right)), torch.float32)
-    _multiply(target, x, matrix, b.scales.contiguous(), rows, y, depth=0)
-    return plain(y)
+    weight = Quantised(right, b.scales.contiguous(), b.tiling)
+    y = target.empty((len(left), len(right)), torch.float32)
+    _multiply_by_weight(target, x, weight, None, SumTree(right.shape[1]), y, depth=0)
+    return y
 
 
 def _aligned(codes: Tensor) -> Tensor:
@@ -84,6 +96,23 @@ def _aligned(codes: Tensor) -> Tensor:
     if spare := -codes.shape[1] % step_of(FP8):
         codes = functional.pad(codes.view(torch.uint8), (0, spare)).view(FP8)
     return codes.contiguous()
+
+
+def _multiply_by_weight(
+    target: Target,
+    x: Operand,
+    weight: Operand,
+    bias: Tensor | None,
+    tree: SumTree,
+    y: Tensor,
+    depth: int,
+) -> None:
+    (values, scales), scale_rows = pointers(weight), None
+    if isinstance(weight, Quantised):
+        rows = torch.arange(len(values), dtype=torch.int32, device=values.device)
+        scale_rows = rows // weight.tiling[0]
+    matrix = CudaMatrix(values, tree, len(values), bias=bias)
+    _multiply(target, x, matrix, scales, scale_rows, y, depth)
 
 
 def _multiply(
@@ -116,7 +145,8 @@ def _multiply(
         TensorDescriptor.from_tensor(values, [config.rows, step]) if config.tma else values,
         x_scales,
         TensorDescriptor.from_tensor(weight, [config.width, step]) if config.tma else weight,
-        *(scales, scale_rows, matrix.bias, *pointers(y), rows, len(weight), outputs, inputs),
+        *(scales, scale_rows, matrix.bias, *pointers(y), pointers(y)[0].stride(-2)),
+        *(rows, len(weight), outputs, inputs),
         *(ceil_div(tree.size, tree.unit), tree.unit, tree.all_leaves, tree.rank * tree.leaves),
         max(1, *(ceil_div(end - start, step) for start, end in pairwise(edges))),
         LEAVES=math.prod(below),
@@ -153,6 +183,7 @@ def _linear(
     bias: Pointer,
     y: Pointer,
     y_scales: Pointer,
+    y_stride: Scalar,  # between its rows
     rows: Scalar,
     height: Scalar,  # the rows of `weight`
     outputs: Scalar,
@@ -176,7 +207,7 @@ def _linear(
     row_tiles, output_tiles = (rows + ROWS - 1) // ROWS, (height + WIDTH - 1) // WIDTH
     own_tiles = (row_tiles * output_tiles - program + programs - 1) // programs
     origin = first_leaf * units // all_leaves * unit
-    y += node.to(tl.int64) * rows * outputs
+    y += node.to(tl.int64) * rows * y_stride
 
     # A job is one leaf of one tile. All the jobs' steps share one loop, so that the loads never
     # pause between them, and a shorter leaf ends in steps that add nothing.
@@ -216,7 +247,7 @@ def _linear(
                 if LEAVES > SIBLINGS:
                     result += grandparent
                 row = first_row + tl.arange(0, ROWS)
-                store_tile(result, y, y_scales, row, row < rows, output_tile, outputs)
+                store_tile(result, y, y_scales, row, row < rows, output_tile, outputs, y_stride)
                 parent, grandparent = zeros, zeros
             elif LEAVES > SIBLINGS and (job + 1) % SIBLINGS == 0:
                 parent, grandparent = zeros, grandparent + result

@@ -109,6 +109,7 @@ def store_tile(
     real_row: Block,
     output_tile: Scalar,
     outputs: Scalar,
+    row_stride: Scalar,
 ) -> None:
     """If the result is quantised, the tile's outputs must be one whole group."""
     OUTPUTS: tl.constexpr = total.shape[0]
@@ -120,4 +121,4 @@ def store_tile(
         results, scale = quantise_results(total, output < outputs, 0)
         groups = (outputs + OUTPUTS - 1) // OUTPUTS
         tl.store(y_scales + row * groups + output_tile, scale, real_row)
-    tl.store(y + row * outputs + output, results, real_row & (output < outputs))
+    tl.store(y + row * row_stride + output, results, real_row & (output < outputs))

@@ -32,7 +32,15 @@ def check_and_tune(
     """Gives `target` its choices, or raises `KernelError`. Only a pass is remembered."""
     if not _is_wanted(target.device):
         return
-    exact_mode &= spec.experts is not None  # otherwise it has an engine's kernels
+    choices = _choices(target, config, spec, dtype, exact_mode=False)
+    if exact_mode:  # which has an engine's kernels, and some more
+        choices = _choices(target, config, spec, dtype, exact_mode=True) | choices
+    target.choices = choices
+
+
+def _choices(
+    target: Target, config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, exact_mode: bool
+) -> dict[str, str]:
     kv_dtype = cache_dtype(config, unquantised_dtype(dtype))
     model = (dtype, kv_dtype, config.batch_invariant, exact_mode, _sizes(spec))
     if (target.device, model) not in _known:
@@ -43,7 +51,7 @@ def check_and_tune(
                 choices = tune(target, config, spec, dtype, exact_mode).choices
                 cache.store(key, choices)
             _known[target.device, model] = choices
-    target.choices = _known[target.device, model]
+    return _known[target.device, model]
 
 
 def _sizes(spec: ModelSpec) -> tuple[Hashable, ...]:

@@ -1,7 +1,7 @@
 """Probes of what reads a matrix: a product, the embedding and a mixture of experts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.quantised import FP8, INT8, QUANTISED, SIDE, Operand
 from rollout_engine.kernels.quantised import spread as spread_scales
 from rollout_engine.kernels.sum_tree import SumTree
+from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.models.spec import Experts
 from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes, batch_of
 from rollout_engine.worker.tuning.random_matrix import RandomMatrix
@@ -72,6 +73,29 @@ class ProductProbe(Probe):
         unit = max(torch.finfo(self._shape.dtype).eps, _TF32_UNIT) if self._by_cublas else 0
         sums = self._weights.product(self._x[rows], self._bias, 4 * unit)
         return [sums.gated() if self._shape.gated else sums]
+
+
+class ExactProductProbe(ProductProbe):
+    """The first batch is the engine's. Exact mode's kernels must then give its bits."""
+
+    def __init__(self, kernels: TrainingKernels, sizes: Sizes, shape: MatrixShape) -> None:
+        super().__init__(kernels.forward, sizes, shape, batch_invariant=True)
+        spec = MatrixSpec.of(shape.parts, len(shape.tree.terms), shape.dtype, tree=shape.tree)
+        self._training, self._modules = kernels, kernels.new_matrix(spec)
+        for (first_row, weight), rows in zip(self._weights.whole_parts(), shape.parts, strict=True):
+            self._modules.write_rows(first_row, weight)
+            if self._bias is not None:
+                self._modules.write_bias(first_row, self._bias[first_row : first_row + rows])
+
+    def batches(self) -> Iterator[Batch]:
+        yield next(super().batches())
+        for rows in self.selections(self._shape.most_rows):
+            batch = batch_of(rows, partial(self._run_modules, self._x[rows]))
+            yield replace(batch, description=f"{batch.description} in exact mode")
+
+    def _run_modules(self, x: Tensor) -> Operand:
+        sums = self._training.linear(x, self._modules)
+        return self._training.swiglu(sums) if self._shape.gated else sums
 
 
 class EmbeddingProbe(Probe):

@@ -14,6 +14,7 @@ from rollout_engine.kernels.quantised import (
     SIDE,
     Operand,
     Quantised,
+    plain,
 )
 from rollout_engine.kernels.reference import QUANTISERS
 from rollout_engine.worker.tuning.tolerances import Expected, sum_error
@@ -30,17 +31,18 @@ class RandomMatrix:
     seed: int = 1
 
     def write(self, matrix: Matrix) -> None:
-        held: list[Quantised] = []  # a quantised matrix takes a whole part at a time
-        edges = list(accumulate(self.parts, initial=0))
-        for start, end, weight in self._runs():
-            if isinstance(weight, Tensor):
-                matrix.write_rows(start, weight)
-                continue
+        """A quantised matrix takes a whole part at a time. Runs need less memory."""
+        runs = ((start, weight) for start, _, weight in self._runs())
+        for start, weight in self.whole_parts() if self.dtype in QUANTISED else runs:
+            matrix.write_rows(start, weight)
+
+    def whole_parts(self) -> Iterator[tuple[int, Operand]]:
+        """Each with its first row."""
+        edges, held = list(accumulate(self.parts, initial=0)), []
+        for _, end, weight in self._runs():
             held.append(weight)
             if end in edges:
-                codes = torch.cat([run.codes.view(torch.uint8) for run in held]).view(self.dtype)
-                scales = torch.cat([run.scales for run in held])
-                matrix.write_rows(end - len(codes), replace(weight, codes=codes, scales=scales))
+                yield edges[edges.index(end) - 1], _joined(held)
                 held.clear()
 
     def product(self, x: Tensor, bias: Tensor | None = None, more_error: float = 0) -> Expected:
@@ -90,3 +92,12 @@ class RandomMatrix:
         # The scales of random blocks are nearly equal, and would hide the use of a wrong one.
         factors = torch.empty_like(blocks.scales).uniform_(0.5, 1.5, generator=generator)
         return replace(blocks, scales=blocks.scales * factors)
+
+
+def _joined(runs: Sequence[Operand]) -> Operand:
+    quantised = [run for run in runs if isinstance(run, Quantised)]
+    if not quantised:
+        return torch.cat(list(map(plain, runs)))
+    codes = torch.cat([run.codes.view(torch.uint8) for run in quantised])
+    scales = torch.cat([run.scales for run in quantised])
+    return replace(quantised[0], codes=codes.view(quantised[0].codes.dtype), scales=scales)

@@ -60,10 +60,16 @@ class NormProbe(Probe):
     def batches(self) -> Iterator[Batch]:
         alone = ((rows, None) for rows in self.selections())
         for rows, x in self._change.at_every_depth(self.selections()) if self._change else alone:
-            yield Batch(f"a batch of {len(rows)}", rows, partial(self._run, rows, x))
+            yield Batch(
+                f"a batch of {len(rows)}", rows, partial(self._run, self._residual, rows, x)
+            )
+        if self._change:
+            rows, total = next(self.selections()), self._residual + self._change.totals
+            run = partial(self._run, total, rows, None)
+            yield Batch("a sum that torch has added, as in exact mode", rows, run)
 
-    def _run(self, rows: Tensor, x: Sums | None) -> Sequence[Operand]:
-        residual = self._residual[rows]
+    def _run(self, residuals: Tensor, rows: Tensor, x: Sums | None) -> Sequence[Operand]:
+        residual = residuals[rows]
         return self._norm(x, residual, self._weight, self._eps), residual
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:

@@ -9,16 +9,24 @@ import torch
 from rollout_engine.config import EngineConfig
 from rollout_engine.kernels.cuda.flashinfer_attention import FlashInferAttention
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.cuda.training import CudaTrainingKernels
 from rollout_engine.kernels.quantised import FP8, QUANTISED, unquantised_dtype
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.layers.parameters import head_dtype
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
 from rollout_engine.worker.cuda_backend import cuda_kernels
+from rollout_engine.worker.cuda_sampling import LOGIT_ROWS
 from rollout_engine.worker.tuning.attention_probe import AttentionProbe
+from rollout_engine.worker.tuning.gradient_probes import (
+    AttentionBackwardProbe,
+    NormBackwardProbe,
+    SwigluBackwardProbe,
+)
 from rollout_engine.worker.tuning.probe import Probe, Sizes
 from rollout_engine.worker.tuning.product_probes import (
     EmbeddingProbe,
+    ExactProductProbe,
     ExpertsProbe,
     MatrixShape,
     ProductProbe,
@@ -35,7 +43,7 @@ from rollout_engine.worker.tuning.sums import SumsShape
 Probes = dict[str, Callable[[], Probe]]
 
 _RESIDUAL_CHANGES = ("output", "down", "experts'")
-_MOST_LOGITS = 1 << 26  # that exact mode computes at once. An engine computes fewer
+_MOST_LOGITS = 1 << 28  # that exact mode computes at once
 
 
 def probes_for(
@@ -45,7 +53,9 @@ def probes_for(
     sizes, trees = Sizes.for_device(target.device), SumTrees.of(spec, dtype)
     kernels = cuda_kernels(target, config, dtype, sizes.context)
     on, hidden, invariant = (kernels, sizes), spec.hidden_size, config.batch_invariant
-    matrices = _matrices(spec, dtype, trees, exact_mode)
+    matrices = _matrices(spec, dtype, trees)
+    if exact_mode:
+        return _added_by_exact_mode(CudaTrainingKernels(kernels), sizes, spec, dtype, matrices)
     sums = {name: matrix.sums(invariant) for name, matrix in matrices.items()}
     if spec.experts:
         sums["experts'"] = SumsShape(hidden, trees.experts.fanouts, torch.float32)
@@ -84,18 +94,46 @@ def probes_for(
     return probes
 
 
-def _matrices(
-    spec: ModelSpec, dtype: torch.dtype, trees: SumTrees, exact_mode: bool
-) -> dict[str, MatrixShape]:
+def _added_by_exact_mode(
+    kernels: CudaTrainingKernels,
+    sizes: Sizes,
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    engines_matrices: dict[str, MatrixShape],
+) -> Probes:
+    """A matrix of one module takes an engine's launches, but the head takes more rows at once."""
+    matrices = {name: shape for name, shape in engines_matrices.items() if len(shape.parts) > 1}
+    head = engines_matrices["head's"]
+    matrices["head's"] = replace(head, most_rows=_MOST_LOGITS // spec.vocab_size)
+    on, hidden = (kernels, sizes), spec.hidden_size
+    if spec.experts:  # it runs one expert after another
+        inner = spec.experts.intermediate_size
+        matrices["expert's gate and up"] = MatrixShape((inner, inner), SumTree(hidden), dtype, True)
+        matrices["expert's down"] = MatrixShape((hidden,), SumTree(inner), dtype)
+    probes: Probes = {}
+    for name, matrix in matrices.items():
+        probes[f"exact mode's {name} product"] = partial(ExactProductProbe, *on, matrix)
+        if matrix.gated:
+            probes[f"the {name} gradient"] = partial(SwigluBackwardProbe, *on, matrix.parts[0])
+    norm = partial(NormBackwardProbe, *on, eps=spec.norm_eps)
+    probes["the norm's gradient"] = partial(norm, hidden)
+    if spec.head_norm:
+        probes["the gradient of the heads' norm"] = partial(norm, spec.cache_shape.head_dim)
+    for window in dict.fromkeys(spec.windows):
+        name = "attention's gradient in a window" if window else "attention's gradient"
+        probes[name] = partial(AttentionBackwardProbe, *on, spec, window)
+    return probes
+
+
+def _matrices(spec: ModelSpec, dtype: torch.dtype, trees: SumTrees) -> dict[str, MatrixShape]:
     shape, hidden, inner = spec.cache_shape, spec.hidden_size, spec.intermediate_size
     q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     plain, unsplit = unquantised_dtype(dtype), SumTree(hidden)
-    logit_rows = max(_MOST_LOGITS // spec.vocab_size, 256)
     matrices = {
         "QKV": MatrixShape((q, kv, kv), trees.qkv, dtype, bias=spec.qkv_bias),
         "output": MatrixShape((hidden,), trees.output, dtype, bias=spec.output_bias),
         "head's": MatrixShape(
-            (len(spec.head_rows),), unsplit, head_dtype(dtype), most_rows=logit_rows
+            (len(spec.head_rows),), unsplit, head_dtype(dtype), most_rows=LOGIT_ROWS
         ),
     }
     if spec.route_shape[0] < shape.layers:
@@ -103,10 +141,6 @@ def _matrices(
         matrices["down"] = MatrixShape((hidden,), trees.down, dtype, bias=spec.mlp_bias)
     if experts := spec.experts:
         matrices["router's"] = MatrixShape((experts.count,), trees.router, plain)
-    if experts and exact_mode:  # which runs one expert after another
-        inner = experts.intermediate_size
-        matrices["expert's gate and up"] = MatrixShape((inner, inner), unsplit, dtype, gated=True)
-        matrices["expert's down"] = MatrixShape((hidden,), SumTree(inner), dtype)
     return matrices
 
 

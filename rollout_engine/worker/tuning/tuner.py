@@ -64,6 +64,7 @@ def tune(
     """For weights of `dtype`. It leaves `target` as it is, and raises `KernelError` on a fault.
 
     Of `config`, it reads `kv_dtype` and `batch_invariant`. In the interpreter its batches are tiny.
+    With `exact_mode`, it takes only the kernels that exact mode adds to an engine's.
     """
     try:
         with _plain_torch(target.device):
