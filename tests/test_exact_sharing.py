@@ -226,6 +226,7 @@ def test_lora_needs_no_gradient_of_a_whole_weight(base_learns, monkeypatch):
         "second", LoraConfig(r=3, target_modules=["up_proj"], init_lora_weights=False)
     )
     model.base_model.set_adapter(["default", "second"])
+    model.gradient_checkpointing_enable()
     if base_learns:
         model.requires_grad_()
     else:
@@ -243,6 +244,24 @@ def test_the_router_s_loss_is_transformers():
     assert ours.logprobs.equal(exact_logprobs(model, IDS, MASK) * (WEIGHTS > 1))
     assert exact_forward(model, IDS, 0 * MASK, router_loss=True).router_loss == 0
     assert exact_forward(make_model(), IDS, router_loss=True).router_loss is None
+
+
+def test_only_a_change_to_a_weight_that_was_read_stops_the_backward_pass():
+    model = get_peft_model(make_model("qwen3_moe"), LoraConfig(target_modules=["q_proj"]))
+    model.add_adapter("idle", LoraConfig(target_modules=["q_proj"]))
+    output = exact_forward(model, IDS, MASK, router_loss=True)
+    factors = model.get_decoder().layers[1].self_attn.q_proj.lora_A
+    factors["idle"].weight.detach().add_(1)
+    output.router_loss.backward(retain_graph=True)
+    factors["default"].weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        output.router_loss.backward()
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-30])
+def test_entropies_at_the_lowest_temperatures_are_finite(model, temperature):
+    entropies = exact_forward(model, IDS, MASK, temperature, entropy=True).entropies
+    assert all(part.isfinite().all() for part in (entropies, *gradient(model, entropies)))
 
 
 def test_replaying_the_rollouts_own_routes_keeps_their_bits():

@@ -97,8 +97,22 @@ def check_one_layer_is_whole_at_a_time(checkpoints):
         return whole
 
     with mock.patch.object(tensors, "_whole", watched):
-        exact_logprobs(model, torch.tensor([random_ids(9)])).sum().backward()
+        loss = exact_logprobs(model, torch.tensor([random_ids(9)])).sum()
+        loss.backward()
+    assert all(storage.expired() for storage in gathered)  # although the loss is still held
     assert len(gathered) >= 2 + 4 * 7 and most == 2 + 7  # the embedding and the head stay
+
+
+def check_a_rank_that_does_less(checkpoints):
+    """Rank 0 has nothing to score. Only the last layer's experts learn."""
+    model, ids = make_model("qwen3_moe"), torch.tensor([random_ids(9)])
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("layers.1.mlp.experts" in name)
+    expected = torch.autograd.grad(exact_logprobs(model, ids).sum() / 2, trained(model))
+    exact_logprobs(fsdp2(model), ids[: distributed.get_rank()]).sum().backward()
+    torch.testing.assert_close([p.grad.full_tensor() for p in trained(model)], list(expected))
 
 
 def main(store, rank):
@@ -121,6 +135,7 @@ def main(store, rank):
         check_training(wrap, converted_loss, convert_to_fp8(model))
     for checkpoints in (False, True) if newer else ():
         check_one_layer_is_whole_at_a_time(checkpoints)
+        check_a_rank_that_does_less(checkpoints)
     with pytest.raises(ValueError, match="FSDP1"):
         exact_loss(fsdp1(make_model()), torch.tensor([[1, 2]]))
     distributed.destroy_process_group()

@@ -49,9 +49,18 @@ class LiveMatrix:
         self.biases[first_row] = bias
 
     @property
+    def parameters(self) -> list[Tensor | None]:
+        """As `Linear` takes them."""
+        return [
+            tensor
+            for row, weight in self.weights.items()
+            for tensor in (weight.value, self.biases.get(row), weight.lora_a, weight.lora_b)
+        ]
+
+    @property
     def learners(self) -> list[Tensor]:
-        of_weights = (tensor for weight in self.weights.values() for tensor in weight.learners)
-        return [*of_weights, *self.biases.values()]
+        present = (tensor for tensor in self.parameters if tensor is not None)
+        return [tensor for tensor in present if tensor.requires_grad and torch.is_grad_enabled()]
 
     def for_kernels(self, kernels: TrainingKernels) -> Matrix:
         """Without its epilogue, since the backward pass needs the sums that go into that."""
@@ -167,10 +176,9 @@ class Differentiable(Operations):
             products = Fp8Products(arithmetic_on(self.device))
         node = x.stand_in if isinstance(x, Tracked) else plain(x)
         values = x if isinstance(x, Tracked) else node.detach().to(self._forward.operand_dtype)
-        weights = matrix.weights.values()
-        learns = any(tensor.requires_grad for weight in weights for tensor in weight.learners)
-        saved = products.save(values) if torch.is_grad_enabled() and learns else ()
-        reads, low_rank = [w.read_again for w in weights], [bool(w.factors) for w in weights]
-        stack = Stack(products, matrix.spec.parts, reads, low_rank)
-        stand_in = Linear.apply(stack, saved, node, *matrix.learners)
+        saved = products.save(values) if matrix.learners else ()
+        stack = Stack(
+            products, matrix.spec.parts, [w.for_backward for w in matrix.weights.values()]
+        )
+        stand_in = Linear.apply(stack, saved, node, *matrix.parameters)
         return plain(with_value(stand_in, kernels.linear(values, matrix.for_kernels(kernels))))

@@ -23,6 +23,7 @@ from rollout_engine.training.operations import Gradients, in_full_precision
 # Each run passes over the head's whole gradient, which a GPU hides only behind many more rows.
 LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
 _BLOCKS_IN_A_RUN = 64  # torch's temporaries are a block's size, and stay in the cache
+_LOG_OF_ZERO = -110.0  # its exponential is 0 in fp32
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,12 @@ class Head:
         logprobs, entropies = _FusedHead.apply(self, targets, hidden, weight)
         return logprobs, entropies if self.with_entropies else None
 
+    @property
+    def scale(self) -> float:
+        return self.inverse_temperature or 1.0
+
     def runs(self, rows: int, share: int = 1) -> list[slice]:
+        """Each has at most one `share` of the logits that may exist at once."""
         logits = LOGITS_AT_ONCE[self.kernels.forward.device.type] // share
         size = max(1, logits // sum(self.spec.parts))
         return [slice(first, first + size) for first in range(0, rows, size)]
@@ -70,7 +76,7 @@ class Head:
         self, logits: Tensor, targets: Tensor, dlogprobs: Tensor, of_entropies: tuple[Tensor, ...]
     ) -> Tensor:
         """In place. `of_entropies` is their values and their gradients, if a loss used them."""
-        scale = self.inverse_temperature or 1.0
+        scale = self.scale
         for rows in self.runs(len(logits), _BLOCKS_IN_A_RUN):
             tempered, factor = self._tempered(logits[rows]), dlogprobs[rows, None] * -scale
             probabilities = torch.exp(tempered, out=logits[rows])
@@ -81,8 +87,10 @@ class Head:
         return logits.scatter_add_(1, targets[:, None], dlogprobs[:, None] * scale)
 
     def _tempered(self, logits: Tensor) -> Tensor:
-        scale = self.inverse_temperature or 1.0
-        return (logits if scale == 1 else logits * scale).log_softmax(1)
+        """Log-probabilities that stay finite at any temperature, so that 0 times one is 0."""
+        if self.scale != 1:
+            logits = (logits - logits.amax(1, keepdim=True)).mul_(self.scale)
+        return logits.log_softmax(1).clamp_(min=_LOG_OF_ZERO)
 
 
 class _FusedHead(torch.autograd.Function):
@@ -114,15 +122,17 @@ class _FusedHead(torch.autograd.Function):
         if dlogprobs is None:
             dlogprobs = torch.zeros_like(entropies)
         logits, context.logits, matrix = context.logits, None, None
-        dx, dweight = entropies.new_empty(x.shape), None
+        needs_dx, needs_dweight = context.needs_input_grad[2:]
+        dx, dweight = entropies.new_empty(x.shape) if needs_dx else None, None
         for rows in context.runs:
             if logits is None:
                 matrix = matrix or head.matrix(weight)
                 logits = head.kernels.linear(x[rows], matrix)
             of_entropies = () if dentropies is None else (entropies[rows], dentropies[rows])
             head.to_gradient(logits, context.targets[rows], dlogprobs[rows], of_entropies)
-            dx[rows] = products.input_gradient(logits, weight)
-            if context.needs_input_grad[3]:
+            if dx is not None:
+                dx[rows] = products.input_gradient(logits, weight)
+            if needs_dweight:
                 dweight = products.add_weight_gradient(dweight, logits, x[rows])
             logits = None
         return None, None, dx, dweight

@@ -45,18 +45,22 @@ class LiveLayer:
         index: int,
     ) -> None:
         """A layer with experts appends its load to `loads`, if the router's loss is wanted."""
-        self._checkpoints, self._loads = index in setup.checkpointed, loads
+        self._setup, self._index, self._loads = setup, index, loads
         # The graph keeps this function, so it must not refer to `loads`, which is in the graph.
         self._run = partial(_run_layer, setup, spec, trees, index)
 
     def forward(self, step: ForwardContext, residual: Tensor, change: Sums | None) -> Sums:
         run = partial(self._run, step.cache)
-        if self._checkpoints and torch.is_grad_enabled():
+        self._setup.weights.read(self._index)
+        if self._index in self._setup.checkpointed and torch.is_grad_enabled():
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
         own_change, total, load = run(
             residual.clone() if change is None else residual + summed(change)
         )
         residual.copy_(total)
+        for result in (own_change, load):
+            if result is not None and result.requires_grad:
+                result.register_hook(self._setup.weights.backward_hook(self._index))
         if load is not None:
             self._loads.append(load)
         return own_change
@@ -64,15 +68,15 @@ class LiveLayer:
 
 def _run_layer(
     setup: LayerSetup, spec: ModelSpec, trees: SumTrees, index: int, cache: Attention, x: Tensor
-) -> tuple[Sums, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     routing = LayerRouting()
     if spec.experts and index in spec.experts.layers:
-        routing = setup.routing.of_layer(spec.experts.layers.index(index), x.device)
+        routing = setup.routing.of_layer(spec.experts.layers.index(index))
     recorder = Differentiable(setup.kernels, routing)
     parameters = Parameters(recorder, setup.weights.dtype)
     layer = family_of(spec.model_type).make_layer(spec, trees, parameters, index)
-    setup.weights.load_layer(parameters)
+    setup.weights.load(parameters)
     chosen = x.new_empty((len(x), spec.route_shape[1]), dtype=torch.int32)
     residual = x.clone()  # the layer changes it in place
     change = layer.forward(ForwardContext(recorder, cache, iter([chosen]), None), residual, None)
-    return change, residual, routing.load
+    return summed(change), residual, routing.load

@@ -5,10 +5,9 @@ then puts the kernel's result in its place. So a result may be quantised, and a 
 that runs again stops before its last product, whose result no gradient needs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import islice
 from typing import Any
 
 import torch
@@ -104,49 +103,38 @@ class Stack:
     products: LinearProducts
     parts: Sequence[int]  # the outputs of each
     weights: Sequence[Callable[[], Tensor]]
-    low_rank: Sequence[bool]  # whether LoRA's two factors learn in place of the weight
 
 
 class Linear(torch.autograd.Function):
-    """`learners` are each part's weight or its two factors, and then any biases."""
+    """Each part has four `parameters`: a weight, a bias, and LoRA's A and B. Some may be None."""
 
     @staticmethod
-    def forward(context: Any, stack: Stack, saved: Saved, x: Tensor, *learners: Tensor) -> Tensor:
-        parts = _by_part(stack, iter(learners))
-        factors = [tensor for part in parts if len(part) == 2 for tensor in part]
-        context.stack, context.factor_count = stack, len(factors)
-        context.save_for_backward(*factors, *saved)
+    def forward(
+        context: Any, stack: Stack, saved: Saved, x: Tensor, *parameters: Tensor | None
+    ) -> Tensor:
+        context.stack = stack
+        context.save_for_backward(*parameters[2::4], *parameters[3::4], *saved)
         return _stand_in(x, sum(stack.parts))
 
     @staticmethod
     @in_full_precision
     def backward(context: Any, dy: Tensor) -> Gradients:
-        stack, tensors = context.stack, context.saved_tensors
-        factors, x = iter(tensors[: context.factor_count]), tensors[context.factor_count :]
-        products, dys = stack.products, dy.split(stack.parts, dim=1)
-        needs = iter(context.needs_input_grad[2:])
+        stack, tensors, count = context.stack, context.saved_tensors, len(context.stack.parts)
+        products, dys, x = stack.products, dy.split(stack.parts, dim=1), tensors[2 * count :]
+        needs_dx, *needs = context.needs_input_grad[2:]
         dx = None
-        if next(needs):
+        if needs_dx:
             weights = (read() for read in stack.weights)
             dx = reduce(Tensor.add_, map(products.input_gradient, dys, weights))
         gradients: list[Tensor | None] = []
-        for d, needed in zip(dys, _by_part(stack, needs), strict=True):
-            if len(needed) == 2:
-                a, b = islice(factors, 2)
-                gradients += (
-                    _low_rank(products.restore(x), a, b, d) if any(needed) else (None, None)
-                )
-            else:
-                gradients.append(products.weight_gradient(d, x) if needed[0] else None)
-        biases = (d.sum(0) if needed else None for d, needed in zip(dys, needs, strict=False))
-        return None, None, dx, *gradients, *biases
-
-
-def _by_part(stack: Stack, learners: Iterator[Any]) -> list[list[Any]]:
-    return [list(islice(learners, 1 + low_rank)) for low_rank in stack.low_rank]
-
-
-def _low_rank(x: Tensor, a: Tensor, b: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of `a` and `b` in a weight that includes `b @ a`."""
-    x = x.float()
-    return (dy @ b.float()).T @ x, dy.T @ (x @ a.float().T)
+        for part, d in enumerate(dys):
+            of_weight, of_bias, of_a, of_b = needs[4 * part : 4 * part + 4]
+            a, b = tensors[part], tensors[count + part]
+            inputs = products.restore(x).float() if of_a or of_b else None
+            gradients += [
+                products.weight_gradient(d, x) if of_weight else None,
+                d.sum(0) if of_bias else None,
+                (d @ b.float()).T @ inputs if of_a else None,
+                d.T @ (inputs @ a.float().T) if of_b else None,
+            ]
+        return None, None, dx, *gradients

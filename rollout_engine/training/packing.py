@@ -39,7 +39,7 @@ class Packed:
         pairs, result_of = np.unique(
             row_of[targets - 1] << 32 | tokens[targets], return_inverse=True
         )
-        if not len(pairs):
+        if not len(pairs):  # only the router's loss is wanted, but the head must join the graph
             pairs = np.zeros(1, np.int64)
         routing = Routing(
             None if routes is None else torch.from_numpy(routes[chosen]),

@@ -20,12 +20,12 @@ class Routing:
     replayed: Tensor | None = None  # [rows, layers with experts, choices], or OWN_CHOICE
     counts: Tensor | None = None  # [rows]: the tokens that each stands for, in the router's loss
 
-    def of_layer(self, layer: int, device: torch.device) -> "LayerRouting":
+    def to(self, device: torch.device) -> "Routing":
+        return Routing(*(None if t is None else t.to(device) for t in (self.replayed, self.counts)))
+
+    def of_layer(self, layer: int) -> "LayerRouting":
         """`layer` counts those that have experts."""
-        return LayerRouting(
-            None if self.replayed is None else self.replayed[:, layer].to(device),
-            None if self.counts is None else self.counts.to(device, torch.float32),
-        )
+        return LayerRouting(None if self.replayed is None else self.replayed[:, layer], self.counts)
 
 
 @dataclass

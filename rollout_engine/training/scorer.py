@@ -100,21 +100,23 @@ class Scorer:
         return ExactOutput(*_inside_ddp(self._model, forward, rows.tokens))
 
     def _forward(self, rows: Rows, attention: Callable[[TrainingKernels], Attention]) -> _Tensors:
-        spec, dtype, tied = self.spec, self._weights.dtype, self._weights.model_config.tied
+        spec, dtype = self.spec, self._weights.dtype
         kernels = open_training_kernels(self._config, spec, dtype, len(rows.tokens))
-        weights, device = LiveWeights(self._weights, self._model), kernels.forward.device
-        setup = LayerSetup(kernels, weights, rows.routing, checkpointed_layers(self._model))
+        weights, device = LiveWeights(self._weights), kernels.forward.device
+        setup = LayerSetup(
+            kernels, weights, rows.routing.to(device), checkpointed_layers(self._model)
+        )
         loads: list[Tensor] = []
         recorder = Differentiable(kernels, padding_id=_padding_id(self._model))
         with torch.autocast(device.type, enabled=False):
             decoder = Decoder(
-                spec, recorder, dtype, tied, make_layer=partial(LiveLayer, setup, loads)
+                spec, recorder, dtype, tied=False, make_layer=partial(LiveLayer, setup, loads)
             )
-            weights.load_whole(decoder.parameters)
+            weights.read(None)
+            weights.load(decoder.parameters)
             hidden = decoder.forward(
                 rows.tokens.to(device), attention(kernels), decoder.new_routes(0)
             )
-            weights.guard(hidden)
             matrix = cast(LiveMatrix, decoder.head)
             head = Head(kernels, matrix.spec, self._scale, rows.entropies)
             scores = head.score(matrix.weights[0].value, hidden[rows.scoring_rows], rows.targets)

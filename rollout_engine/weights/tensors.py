@@ -30,7 +30,7 @@ class StoredTensor:
     merged: bool = False  # with an adapter: it is read in fp32, and `dtype` is its base's
     read_quantised: Callable[[], Quantised] | None = None  # in FP8, where `read` widens it
     products: "tuple[LoraProduct, ...]" = ()  # those that `read` includes, whoever merged them
-    learns: bool = False  # whether a gradient reaches the tensor itself, apart from its adapters
+    source: Tensor | None = None  # a live one, which `read` gathers, merges or takes a piece of
 
     @classmethod
     def of(cls, name: str, tensor: Any, live: bool = False) -> "StoredTensor":
@@ -50,7 +50,7 @@ class StoredTensor:
             tuple(tensor.shape),
             dtype_name(tensor.dtype),
             read,
-            learns=live and tensor.requires_grad,
+            source=tensor if live else None,
         )
         stored.check_dtype(name)
         return stored
