@@ -1,40 +1,6 @@
 """verl's own trainer, through examples/trainers/with_verl.py, on SmolLM2."""
 
-import json
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
-
-from isolation import require_isolation
-
-require_isolation()
-
-EXAMPLE = Path(__file__).parents[2] / "examples/trainers/with_verl.py"
-OPTION = "+actor_rollout_ref.rollout.engine_kwargs.rollout_engine."
-MISMATCH = "training/rollout_probs_diff_max"
-
-
-def train(folder, *overrides):
-    """verl's metrics by step, and what the servers reported after each update."""
-    log = folder / "metrics.jsonl"
-    command = [sys.executable, EXAMPLE, "trainer.logger=[file]", "data.max_response_length=16"]
-    run = subprocess.run(
-        [*command, *overrides],
-        env=os.environ | {"VERL_FILE_LOGGER_PATH": str(log), "RAY_DEDUP_LOGS": "0"},
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    (folder / "output.txt").write_text(run.stdout + run.stderr)
-    assert run.returncode == 0, run.stderr[-6000:]
-    steps = [json.loads(line)["data"] for line in log.read_text().splitlines()]
-    reports = [json.loads(text) for text in re.findall(r"rollout_engine: (\{.*\})", run.stdout)]
-    print(*(f"{step[MISMATCH]:.1e}" for step in steps), reports[-1])
-    assert min(step["actor/grad_norm"] for step in steps) > 0
-    return steps, reports
+from verl_example import MISMATCH, OPTION, train
 
 
 def test_grpo_with_drafts_and_reuse(tmp_path):

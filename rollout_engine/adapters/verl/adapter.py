@@ -10,7 +10,14 @@ from verl.workers.rollout.base import BaseRollout
 
 from rollout_engine.adapters import buckets
 from rollout_engine.adapters.settings import refuse
-from rollout_engine.adapters.verl.config import FP8_LIBRARY, FP8_REMEDY, server_name, settings_of
+from rollout_engine.adapters.verl.config import (
+    EXACT_LIBRARY,
+    FP8_LIBRARY,
+    FP8_REMEDY,
+    server_name,
+    settings_of,
+    uses_library,
+)
 
 
 class Adapter(BaseRollout):
@@ -19,7 +26,8 @@ class Adapter(BaseRollout):
     ) -> None:
         super().__init__(config, model_config, device_mesh)
         settings = settings_of(self.config, self.model_config)
-        if device_mesh is not None:  # the trainer's model is in this process
+        holds_the_model = device_mesh is not None
+        if holds_the_model and not uses_library(self.model_config, EXACT_LIBRARY):
             converted = getattr(sys.modules.get(FP8_LIBRARY), "converted_models", ())
             settings.check_quantisation(bool(converted), FP8_REMEDY)
         replica, rank = divmod(int(os.environ["RANK"]), self.config.tensor_model_parallel_size)

@@ -13,6 +13,7 @@ from rollout_engine.adapters.settings import Settings, refuse, require_version
 
 require_version("verl", "0.9.1", "0.10")
 
+EXACT_LIBRARY = "rollout_engine.adapters.verl.exact"
 FP8_LIBRARY = "rollout_engine.adapters.verl.fp8"
 FP8_REMEDY = f"Set model.external_lib={FP8_LIBRARY} and actor.strategy=fsdp2"
 ROUTERS = {name: str(Path(__file__).with_name(f"router_{name}.yaml")) for name in ("home", "load")}
@@ -68,10 +69,9 @@ def settings_of(
     rollout: Any, model: Any, computed_in: str = "bfloat16", shares_devices: bool = True
 ) -> Settings:
     """From `actor_rollout_ref.rollout`, `actor_rollout_ref.model` and the `trainer_dtype`."""
-    options = dict(rollout.engine_kwargs.get("rollout_engine") or {})
-    refuse(_unsupported(rollout, model, options))
+    refuse(unsupported(rollout, model))
     given = {name: rollout_setting(rollout, name) for name in _SHARED_WITH_VLLM | _ONLY_OF_VLLM}
-    converted = FP8_LIBRARY in str(model.external_lib)
+    converted = uses_library(model, FP8_LIBRARY)
     # bfloat16 is verl's default for rollouts, whatever type its trainer has.
     dtype = computed_in if given["dtype"] in ("auto", "bfloat16") else given["dtype"]
     kv_dtype, step_tokens = given["kv_cache_dtype"], given["max_num_batched_tokens"]
@@ -89,13 +89,22 @@ def settings_of(
         "routed_experts": rollout.enable_rollout_routing_replay,
         "seed": given["seed"],
     }
-    settings = Settings(options, derived)
-    settings.check_quantisation(converted, FP8_REMEDY)
+    settings = Settings(own_options(rollout), derived)
+    if not uses_library(model, EXACT_LIBRARY):
+        settings.check_quantisation(converted, FP8_REMEDY)
     varies = rollout.full_determinism and not settings.config.batch_invariant
     refuse({"rollout.full_determinism with batch_invariant=False": varies})
     if rollout.agent.agent_loop_manager_class:
         refuse_without_numbering(rollout, settings)
     return settings
+
+
+def uses_library(model: Any, name: str) -> bool:
+    return name in str(model.external_lib)  # it is one name or a list
+
+
+def own_options(rollout: Any) -> dict[str, Any]:
+    return dict(rollout.engine_kwargs.get("rollout_engine") or {})
 
 
 def rollout_setting(rollout: Any, name: str) -> Any:
@@ -139,7 +148,7 @@ def _vllm_arguments(rollout: Any) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in arguments.items() if value is not None}
 
 
-def _unsupported(rollout: Any, model: Any, options: dict[str, Any]) -> dict[str, object]:
+def unsupported(rollout: Any, model: Any) -> dict[str, object]:
     """Each setting that we cannot obey, and whether it is in use."""
     vllm, in_use = _vllm_arguments(rollout), dict[str, object]()
     for field in fields(rollout):
@@ -179,6 +188,7 @@ def _unsupported(rollout: Any, model: Any, options: dict[str, Any]) -> dict[str,
         "model.mtp.enable_rollout": model.mtp.enable and model.mtp.enable_rollout,
         "LoRA without model.lora.merge=True": has_lora and not model.lora.get("merge"),
         "tensor_parallel_size in engine_kwargs; set rollout.tensor_model_parallel_size": (
-            "tensor_parallel_size" in options or vllm.get("tensor_parallel_size", ranks) != ranks
+            "tensor_parallel_size" in own_options(rollout)
+            or vllm.get("tensor_parallel_size", ranks) != ranks
         ),
     }
