@@ -16,11 +16,10 @@ from transformers import PrinterCallback, TrainerCallback
 from with_trl import make_trainer
 
 from bench import in_turns
-from bench.paired import spread
 from rollout_engine.adapters.trl import use_rollout_engine
 
 GROUP_SIZE, NEW_TOKENS = 8, 48
-SENTENCES = 19  # with the question and the chat template, they make about 300 tokens
+SENTENCES = 21  # with the question and the chat template, they make about 300 tokens
 PARTS = ("generation", "weight sync", "forward+backward", "optimiser")
 
 Step = dict[str, float]  # the seconds of each part
@@ -102,7 +101,8 @@ def report(steps: dict[str, list[Step]]) -> None:
         print(f"{part:<18}" + "".join(f"{seconds:12.2f}" for seconds in medians))
     for name in list(steps)[1:]:
         pairs = zip(stock, steps[name], strict=True)
-        print(f"speed-up, {name}: {spread([a['whole step'] / b['whole step'] for a, b in pairs])}")
+        gains = [theirs["whole step"] / ours["whole step"] for theirs, ours in pairs]
+        print(f"{name}: median speed-up {median(gains):.2f}, {min(gains):.2f} to {max(gains):.2f}")
 
 
 def main() -> None:

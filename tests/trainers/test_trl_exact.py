@@ -154,6 +154,15 @@ def test_a_batch_that_serves_two_steps_keeps_the_engines_as_its_old_ones(tmp_pat
     assert [log["clip_ratio/region_mean"] > 0 for log in logs] == [False, True] * 3
 
 
+def test_rloos_ratios_are_one_in_micro_batches_that_trl_has_trimmed(tmp_path):
+    settings = {"per_device_train_batch_size": 2, "steps_per_generation": 4, "max_steps": 16}
+    settings |= {"max_completion_length": 64, "learning_rate": 0.0, "epsilon": 1e-7}
+    trainer = tiny_rloo_trainer(tmp_path, tiny_model_that_stops(), **settings)
+    use_rollout_engine(trainer, exact=True)
+    trainer.train()
+    assert [log["clip_ratio/region_mean"] for log in trainer.state.log_history[:16]] == [0] * 16
+
+
 def test_evaluation_is_exact_and_leaves_the_training_batch_alone(tmp_path, watch):
     evaluating = {"eval_strategy": "steps", "eval_steps": 1, "num_iterations": 2}
     trainer = tiny_trainer(tmp_path, eval_dataset=Dataset.from_list(problems(1)), **evaluating)

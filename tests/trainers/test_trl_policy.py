@@ -21,6 +21,7 @@ from with_trl import make_trainer
 
 from rollout_engine import ArgumentError, Pruner
 from rollout_engine.adapters.trl import use_rollout_engine
+from rollout_engine.adapters.trl.fingerprint import fingerprint
 
 TRL_TAKES_MASKS = "return_sampling_mask" in inspect.signature(VLLMGeneration).parameters
 EVALUATION = {"eval_dataset": Dataset.from_list(problems(1))}
@@ -112,6 +113,19 @@ def test_the_engine_follows_the_model_after_training(tmp_path, lora):
     engine.update_weights(make_model(seed=1))
     trainer.evaluate()
     assert error(model, trainer.vllm_generation.groups) < TOLERANCE
+
+
+def test_a_training_step_syncs_once_and_takes_no_fingerprint(tmp_path, monkeypatch):
+    trainer, taken_at = tiny_trainer(tmp_path), []
+    engine = use_rollout_engine(trainer)
+
+    def watched(model):
+        taken_at.append(trainer.state.global_step)
+        return fingerprint(model)
+
+    monkeypatch.setattr("rollout_engine.adapters.trl.weight_sync.fingerprint", watched)
+    trainer.train()
+    assert taken_at == [0, 3] and engine.stats().weight_updates == 3
 
 
 def test_an_adapter_that_only_peft_can_apply(tmp_path):
@@ -210,8 +224,6 @@ def test_rloo(tmp_path, use_vllm):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_fingerprint_sees_one_bit_and_a_swap(dtype):
-    from rollout_engine.adapters.trl.fingerprint import fingerprint
-
     model = make_model().to(dtype)
     seen, weight = [fingerprint(model)], model.lm_head.weight.data
     assert fingerprint(model) == seen[0]

@@ -33,6 +33,7 @@ class WeightSync(TrainerCallback):
         self.engine.weight_sync = weakref.ref(self)
         self._updates = 0  # the engine's count after our last; another means the user made one
         self._fingerprint = None if self._sharded else self._take_fingerprint()
+        self._about_to_step = False
 
     def in_all_processes(self) -> None:
         """Every process calls it. All update if any is stale, since gathering is collective."""
@@ -62,6 +63,16 @@ class WeightSync(TrainerCallback):
         if level == 2:
             self._fingerprint = None
 
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        """The optimiser will change the weights, so a fingerprint of these would seldom be used.
+
+        Without one, a second use in the step updates again, which a sharded model cannot do alone.
+        """
+        self._about_to_step = not self._sharded
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._about_to_step = False
+
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Comes after `load_best_model_at_end`."""
         self.in_all_processes()
@@ -88,7 +99,8 @@ class WeightSync(TrainerCallback):
         ):
             self.engine.update_weights(source, self._trainer.state.global_step, staged=False)
         self._updates = self.engine.stats().weight_updates
-        self._fingerprint = self._take_fingerprint()
+        self._fingerprint = None if self._about_to_step else self._take_fingerprint()
+        self._about_to_step = False
 
     def _open_engine(self, config: EngineConfig) -> "SyncedEngine":
         model, tokenizer = self._trainer.model, self._trainer._tokenizer
