@@ -20,7 +20,7 @@ from rollout_engine.adapters.verl.config import (
 
 TYPES_KEY = "rollout_engine"  # in `fsdp_config.mixed_precision`, which takes any key
 
-# The others round the weights to bf16 on their way.
+# Others, such as mooncake, round the weights to bf16 on their way.
 _LOSSLESS_SYNCS = ("naive", "nccl", "nixl")
 
 
