@@ -212,6 +212,7 @@ def test_the_gradient_check_notices_a_wrong_scale(monkeypatch, dtype, where, fac
 
     monkeypatch.setattr(exact_checks, "exact_logprobs", faulty)
     small = exact_checks.Case(Subject("cuda", "cpu"), torch.float32)
+    small.keywords["seed"] = 4  # in so small a model, FP8's noise alone can take a whole margin
     monkeypatch.setattr(exact_checks, "Case", lambda *_, **__: small)
     with pytest.raises(AssertionError, match=f"{message} transformers' scale"):
         exact_checks.exact_mode(CPU, dtype)

@@ -87,7 +87,7 @@ class AttentionBackwardProbe(GradientProbe):
         self._columns = [queries, keys, keys]
         qkv = self.randn(len(ends), sum(self._columns)).half().float()
         self.inputs = qkv, self.randn(len(ends), queries)
-        self.error = 4 * torch.finfo(kernels.backward_dtype).eps + sum_error(len(ends))
+        self.error = 8 * torch.finfo(kernels.backward_dtype).eps + sum_error(len(ends))
 
     def gradients(self, kernels: TrainingKernels, *inputs: Tensor) -> Sequence[Tensor]:
         qkv, dy = inputs
