@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from bench import MODEL, in_turns
+from bench import MODEL, in_turns, keep_freed_memory
 from bench.workers.__main__ import peak_rss_mib
 from rollout_engine.training import exact_logprobs
 
@@ -130,6 +130,7 @@ def main() -> None:
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     arguments = parser.parse_args()
+    keep_freed_memory()  # but not in the processes that measure memory
     for name, measure in parts.items():
         if arguments.only in (None, name):
             measure(arguments.rounds)

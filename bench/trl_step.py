@@ -15,7 +15,7 @@ from sums import problems
 from transformers import PrinterCallback, TrainerCallback
 from with_trl import make_trainer
 
-from bench import in_turns
+from bench import in_turns, keep_freed_memory
 from rollout_engine.adapters.trl import use_rollout_engine
 
 GROUP_SIZE, NEW_TOKENS = 8, 48
@@ -111,6 +111,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="after one that is left out")
     parser.add_argument("--gradient-checkpointing", action="store_true")
     args = parser.parse_args()
+    keep_freed_memory()
     trainers = {
         name: trainer_of_one_step(args.prompts, args.gradient_checkpointing)
         for name in ("stock TRL", "engine", "exact")

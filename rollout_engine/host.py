@@ -1,5 +1,6 @@
 """This process: the cores and memory that it may use, container limits included."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -74,3 +75,9 @@ def _read(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def trim_heap() -> None:
+    """Gives the holes in glibc's heap back to the system. Other C libraries lack the call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

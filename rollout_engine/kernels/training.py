@@ -17,6 +17,10 @@ from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.reference import rotate, split_heads
 from rollout_engine.kernels.rounding import rounded
 
+# For a trainer's head. Each run of rows passes over the head's whole gradient, which a GPU hides
+# only behind many more rows.
+LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
+
 
 class TreeMask(NamedTuple):
     """Rows that form trees of tokens, in depth-first order, and attend to their ancestors.
@@ -41,12 +45,8 @@ class TrainingKernels:
 
     @property
     def backward_dtype(self) -> torch.dtype:
-        """Of the backward pass's products.
-
-        bf16 keeps them on a GPU's tensor cores, and has the range that fp16 lacks.
-        """
-        narrow = self.forward.device.type == "cuda" and self.forward.operand_dtype != torch.float32
-        return torch.bfloat16 if narrow else torch.float32
+        """Of the operands of the backward pass's products."""
+        return torch.float32
 
     def new_matrix(self, spec: MatrixSpec) -> Matrix:
         """For `linear`, without an epilogue. It may go on reading the tensors that it is given."""

@@ -15,13 +15,11 @@ from rollout_engine.errors import NumericalError
 from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.protocol import Matrix
 from rollout_engine.kernels.quantised import unquantised_dtype
-from rollout_engine.kernels.training import TrainingKernels
+from rollout_engine.kernels.training import LOGITS_AT_ONCE, TrainingKernels
 from rollout_engine.sampling.metadata import DRAW, INVALID_TOKEN, Samples, SamplingMetadata
 from rollout_engine.training.linear_products import PlainProducts
 from rollout_engine.training.operations import Gradients, in_full_precision
 
-# Each run passes over the head's whole gradient, which a GPU hides only behind many more rows.
-LOGITS_AT_ONCE = {"cpu": 2**25, "cuda": 2**28}
 _BLOCKS_IN_A_RUN = 64  # torch's temporaries are a block's size, and stay in the cache
 _LOG_OF_ZERO = -110.0  # its exponential is 0 in fp32
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollout_engine.cache.kinds import CacheKind, FullAttention
+from rollout_engine.host import trim_heap
 from rollout_engine.kernels.protocol import Attention
 from rollout_engine.kernels.sum_tree import Sums, summed
 from rollout_engine.kernels.training import TrainingKernels
@@ -19,6 +20,11 @@ from rollout_engine.models.sum_trees import SumTrees
 from rollout_engine.training.differentiable import Differentiable
 from rollout_engine.training.live_weights import LiveWeights
 from rollout_engine.training.routing import LayerRouting, Routing
+
+# glibc cannot fit an aligned block into the hole that one of the same size has left. So the heap
+# would grow by a layer's freed activations in every layer, and undo checkpointing. Under this size
+# of a layer's input, the waste is too small to pay for the page faults that follow a trim.
+_TRIM_FROM_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class LiveLayer:
 def _run_layer(
     setup: LayerSetup, spec: ModelSpec, trees: SumTrees, index: int, cache: Attention, x: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
+    if index in setup.checkpointed and x.is_cpu and x.nbytes >= _TRIM_FROM_BYTES:
+        trim_heap()
     routing = LayerRouting()
     if spec.experts and index in spec.experts.layers:
         routing = setup.routing.of_layer(spec.experts.layers.index(index))

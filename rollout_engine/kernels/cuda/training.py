@@ -49,7 +49,7 @@ class CudaTrainingKernels(TrainingKernels):
 
     @property
     def backward_dtype(self) -> torch.dtype:
-        """The interpreter takes a GPU's type too, so that it runs the same code."""
+        """bf16 keeps the products on the tensor cores, and has the range that fp16 lacks."""
         return torch.float32 if self.forward.operand_dtype == torch.float32 else torch.bfloat16
 
     def new_matrix(self, spec: MatrixSpec) -> BorrowedMatrix:

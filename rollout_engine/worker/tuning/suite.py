@@ -12,6 +12,7 @@ from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.training import CudaTrainingKernels
 from rollout_engine.kernels.quantised import FP8, QUANTISED, unquantised_dtype
 from rollout_engine.kernels.sum_tree import SumTree
+from rollout_engine.kernels.training import LOGITS_AT_ONCE
 from rollout_engine.layers.parameters import head_dtype
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
@@ -43,7 +44,6 @@ from rollout_engine.worker.tuning.sums import SumsShape
 Probes = dict[str, Callable[[], Probe]]
 
 _RESIDUAL_CHANGES = ("output", "down", "experts'")
-_MOST_LOGITS = 1 << 28  # that exact mode computes at once
 
 
 def probes_for(
@@ -104,7 +104,7 @@ def _added_by_exact_mode(
     """A matrix of one module takes an engine's launches, but the head takes more rows at once."""
     matrices = {name: shape for name, shape in engines_matrices.items() if len(shape.parts) > 1}
     head = engines_matrices["head's"]
-    matrices["head's"] = replace(head, most_rows=_MOST_LOGITS // spec.vocab_size)
+    matrices["head's"] = replace(head, most_rows=LOGITS_AT_ONCE["cuda"] // spec.vocab_size)
     on, hidden = (kernels, sizes), spec.hidden_size
     if spec.experts:  # it runs one expert after another
         inner = spec.experts.intermediate_size
