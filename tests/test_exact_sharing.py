@@ -236,7 +236,7 @@ def test_lora_needs_no_gradient_of_a_whole_weight(base_learns, monkeypatch):
 
 def test_the_router_s_loss_is_transformers():
     model = make_model("qwen3_moe", num_hidden_layers=3, mlp_only_layers=[1])
-    scores = model(IDS, use_cache=False, output_router_logits=True).router_logits
+    scores = model.model(IDS, use_cache=False, output_router_logits=True).router_logits
     theirs = load_balancing_loss_func(tuple(s for s in scores if s is not None), 7, 3, MASK)
     ours = exact_forward(model, IDS, MASK, loss_mask=WEIGHTS > 1, router_loss=True)
     torch.testing.assert_close(ours.router_loss, theirs)
