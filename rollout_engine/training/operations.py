@@ -72,7 +72,8 @@ class Derivative(torch.autograd.Function):
         *inputs: Tensor,
     ) -> Tensor:
         context.derivative = backward
-        context.save_for_backward(*(tensor.to(saved_dtype) for tensor in inputs))
+        if any(context.needs_input_grad):  # or the cast would copy them for nothing
+            context.save_for_backward(*(tensor.to(saved_dtype) for tensor in inputs))
         return _stand_in(inputs[0], columns)
 
     @staticmethod
@@ -126,11 +127,11 @@ class Linear(torch.autograd.Function):
         if needs_dx:
             weights = (read() for read in stack.weights)
             dx = reduce(Tensor.add_, map(products.input_gradient, dys, weights))
+        inputs = products.restore(x).float() if any(needs[2::4] + needs[3::4]) else None
         gradients: list[Tensor | None] = []
         for part, d in enumerate(dys):
             of_weight, of_bias, of_a, of_b = needs[4 * part : 4 * part + 4]
             a, b = tensors[part], tensors[count + part]
-            inputs = products.restore(x).float() if of_a or of_b else None
             gradients += [
                 products.weight_gradient(d, x) if of_weight else None,
                 d.sum(0) if of_bias else None,

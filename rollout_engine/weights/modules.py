@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Dropout, Module
 
 from rollout_engine.errors import WeightError
 from rollout_engine.weights.block_fp8 import merge_scales
@@ -36,6 +36,10 @@ def transformers_model(module: Module) -> Any:
 def is_converted_to_fp8(module: Module) -> bool:
     """Whether `training.convert_to_fp8` has changed its layers, which then carry this mark."""
     return any(getattr(layer, "multiplies_in_fp8", False) for layer in module.modules())
+
+
+def has_dropout(module: Module) -> bool:
+    return any(isinstance(layer, Dropout) and layer.p for layer in module.modules())
 
 
 def checkpointed_layers(module: Module) -> set[int]:

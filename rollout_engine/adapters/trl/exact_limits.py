@@ -3,12 +3,12 @@
 from typing import Any
 
 from accelerate.utils import DynamoBackend
-from torch import nn
 from trl import GRPOTrainer, RLOOTrainer
 from trl.distributed import DistributedBackend
 
 from rollout_engine import EngineConfig
 from rollout_engine.adapters.trl.weight_sync import needs_merging
+from rollout_engine.weights.modules import has_dropout
 from rollout_engine.worker.backends import choose_backend
 
 
@@ -39,9 +39,7 @@ def _in_the_pass(trainer: Any) -> dict[str, object]:
     args, model, state = trainer.args, trainer.model, trainer.accelerator.state
     replaced = ("_get_per_token_logps_and_entropies", "_prepare_inputs")
     return {
-        "dropout; set disable_dropout=True": any(
-            isinstance(module, nn.Dropout) and module.p for module in model.modules()
-        ),
+        "dropout; set disable_dropout=True": has_dropout(model),
         "attention_dropout": getattr(model.config, "attention_dropout", 0),
         "neftune_noise_alpha": args.neftune_noise_alpha,
         "cast_lm_head_to_fp32": getattr(args, "cast_lm_head_to_fp32", False),

@@ -17,7 +17,7 @@ from rollout_engine.adapters.settings import refuse
 from rollout_engine.adapters.verl.exact.batch import Batch
 from rollout_engine.adapters.verl.exact.siblings import Rows, groups_of, packed, split_into
 from rollout_engine.training import exact_forward
-from rollout_engine.weights.modules import module_tensors
+from rollout_engine.weights.modules import has_dropout, module_tensors
 
 DIFFERENCE = "rollout_log_probs_diff_max"
 
@@ -32,8 +32,7 @@ class ExactEngine(FSDPEngineWithLMHead):
         self._is_offload_param: bool = self._is_offload_param or self.engine_config.forward_only
 
     def _build_fsdp_module(self, module: nn.Module) -> Any:
-        drops = any(isinstance(layer, nn.Dropout) and layer.p for layer in module.modules())
-        refuse({"lora_dropout in model.lora_adapter_path in exact mode": drops})
+        refuse({"lora_dropout in model.lora_adapter_path in exact mode": has_dropout(module)})
         with patch.object(self.engine_config, "forward_only", False):
             return super()._build_fsdp_module(module)
 
