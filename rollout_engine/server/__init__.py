@@ -1,0 +1,1 @@
+"""The HTTP server that `rollout-engine serve` runs."""
