@@ -1,0 +1,119 @@
+"""What a trainer does to an engine that serves requests: pause, abort, sleep and update."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from rollout_engine.engine.async_engine import AsyncRolloutEngine, AsyncWeightUpdate
+from rollout_engine.engine.sync_engine import RolloutEngine
+from rollout_engine.outputs import Rollout
+
+
+class EngineControl:
+    """New requests wait while it is paused or asleep, or weights are written in place."""
+
+    def __init__(self, engine: RolloutEngine) -> None:
+        self.engine = AsyncRolloutEngine(engine)
+        self.unfinished = 0
+        self._holds: set[str] = set()
+        self._changed = asyncio.Event()
+        self._rejecting = False
+        self._update: AsyncWeightUpdate | None = None
+
+    @property
+    def paused(self) -> bool:
+        return "paused" in self._holds
+
+    @contextmanager
+    def in_flight(self) -> Iterator[None]:
+        """Around a whole request, with its wait for `admitted`."""
+        self.unfinished += 1
+        try:
+            yield
+        finally:
+            self.unfinished -= 1
+
+    async def admitted(self) -> bool:
+        """Waits until a request may start. False means that it is aborted instead."""
+        while self._holds and not self._rejecting:
+            self._changed.clear()
+            await self._changed.wait()
+        return not self._rejecting
+
+    async def pause(self) -> None:
+        """Running requests freeze too, and keep their tokens."""
+        self._holds.add("paused")
+        await self.engine.pause()
+
+    async def resume(self) -> None:
+        await self.engine.resume()
+        self._rejecting = False
+        self._release("paused")
+
+    async def abort(self, reject: bool = False) -> None:
+        """Pauses, and returns what each request has. Sent again with that, it goes on as it was.
+
+        With `reject`, those that wait or come later return at once, to be sent elsewhere.
+        """
+        self._rejecting = reject
+        self._changed.set()
+        await self.pause()
+        await self.engine.abort_all()
+
+    async def sleep(self, level: int) -> None:
+        self._holds.add("asleep")
+        await self.engine.sleep(level)
+
+    async def wake(self) -> None:
+        await self.engine.wake()
+        self._release("asleep")
+
+    async def add_weights(
+        self, tensors: Iterable[tuple[str, Tensor]], last: bool, version: int | None = None
+    ) -> None:
+        """A part of an update."""
+        update, self._update = self._update, None  # an error ends it
+        try:
+            update = update or await self._begin_update(version)
+            for name, tensor in tensors:
+                await update.add(name, tensor)
+            if last:
+                await update.commit()
+                self._weights_changed()
+            else:
+                self._update = update
+        finally:
+            if self._update is None:
+                if update:
+                    await update.abort()  # harmless after a commit
+                self._release("updating")
+
+    def _weights_changed(self) -> None:
+        """For a subclass that keeps something of the old weights."""
+
+    async def _begin_update(self, version: int | None) -> AsyncWeightUpdate:
+        """In place, so that it stays on the device, unless requests are to go on meanwhile."""
+        staged = self.unfinished > 0 and not self._holds
+        if not staged:
+            self._holds.add("updating")
+        return await self.engine.begin_update(version, staged=staged)
+
+    def _release(self, reason: str) -> None:
+        self._holds.discard(reason)
+        self._changed.set()
+
+
+def aborted_rollout(index: int = 0) -> Rollout:
+    """The answer to a request that was not admitted."""
+    return Rollout(
+        token_ids=[],
+        logprobs=[],
+        raw_logprobs=[],
+        tempered_logprobs=[],
+        versions=[],
+        text="",
+        finish_reason="aborted",
+        index=index,
+    )
