@@ -1,0 +1,41 @@
+"""The ASGI application: every route, behind the guard."""
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from rollout_engine.server import status
+from rollout_engine.server.control import EngineControl
+from rollout_engine.server.errors import ApiError, bad_field
+from rollout_engine.server.guard import Guard
+from rollout_engine.server.responses import error_response
+from rollout_engine.server.service import Service
+from rollout_engine.server.settings import ServerSettings
+
+# A request tries the routes in this order, so the busiest come first.
+GENERATION_ROUTERS = [status.router]
+CONTROL_ROUTERS: list[APIRouter] = []
+
+
+def create_app(control: EngineControl, settings: ServerSettings) -> FastAPI:
+    # Without the schema there are no docs pages, which would load scripts from the web.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.service = Service(control, settings)
+    for router in GENERATION_ROUTERS + (CONTROL_ROUTERS if settings.control_routes else []):
+        app.include_router(router)
+    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_exception_handler(RequestValidationError, _bad_parameter)
+    app.add_middleware(Guard, settings=settings)
+    return app
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    known = ApiError.of(error)
+    message = f"{request.method} {request.scope['path'][:200]}: {known}"
+    return error_response(ApiError(known.status, message, headers=known.headers))
+
+
+async def _bad_parameter(request: Request, error: Exception) -> Response:
+    assert isinstance(error, RequestValidationError)
+    first = error.errors()[0]
+    return error_response(bad_field(str(first["loc"][-1]), f"is not valid: {first['msg']}"))

@@ -1,0 +1,85 @@
+"""What every request passes before it reaches a route: who may ask, and how much."""
+
+import hmac
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rollout_engine.server.errors import ApiError, ClientDisconnectedError
+from rollout_engine.server.responses import error_response
+from rollout_engine.server.settings import ServerSettings, is_loopback
+
+_FORM_TYPES = ("text/plain", "multipart/form-data")
+
+
+class Guard:
+    """ASGI middleware. It also answers for any exception that a route raises."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app, self._settings = app, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        try:
+            headers = Headers(scope=scope)
+            if self._settings.api_key is None:
+                self._refuse_web_pages(headers)
+            elif scope["path"] != "/health":
+                _check_key(headers, self._settings.api_key)
+            self._check_size(int(headers.get("content-length", 0)))
+            await self._app(scope, self._limited(receive), send)
+        except ClientDisconnectedError:
+            pass
+        except Exception as error:
+            await error_response(error)(scope, receive, send)
+
+    def _refuse_web_pages(self, headers: Headers) -> None:
+        """A page in the operator's browser reaches the loopback address too."""
+        host = headers.get("host", "")
+        # A page whose own name was pointed at this address sends that name.
+        if not self._settings.allow_unauthenticated and not _names_loopback(host):
+            raise ApiError(403, f"the Host {host[:80]!r} is not a loopback address; set an API key")
+        # Browsers send Origin with every POST, and Sec-Fetch-Site with the GET of an image too.
+        if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
+            raise ApiError(403, "a request with a web page's Origin needs a server with an API key")
+        # A form can send these without asking first. Its third type is also curl's default.
+        if headers.get("content-type", "").lower().startswith(_FORM_TYPES):
+            raise ApiError(415, "the Content-Type must be application/json")
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._settings.max_body_bytes):
+            raise ApiError(413, f"the body exceeds the limit of {limit:,} bytes (max_body_bytes)")
+
+    def _limited(self, receive: Receive) -> Receive:
+        """A chunked body does not say how long it is."""
+        received = 0
+
+        async def limited() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            self._check_size(received)
+            return message
+
+        return limited
+
+
+def _check_key(headers: Headers, key: str) -> None:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    matches = hmac.compare_digest(given.strip().encode(), key.encode())
+    if not matches or scheme.lower() != "bearer":
+        raise ApiError(
+            401,
+            "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+            code="invalid_api_key",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
+
+
+def _names_loopback(host: str) -> bool:
+    try:
+        return "@" not in host and is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        return False

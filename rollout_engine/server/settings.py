@@ -1,0 +1,69 @@
+"""Options of a server, checked when they are made."""
+
+import ipaddress
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout_engine.config import MAX_ROLLOUTS_PER_CALL
+from rollout_engine.errors import ArgumentError
+from rollout_engine.validation import Checked, boolean, choice, integer, real, wrong_type
+
+LOGPROBS_MODES = ("processed_logprobs", "tempered_logprobs", "raw_logprobs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(Checked):
+    """docs/server.md defines each."""
+
+    served_model_name: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    allow_unauthenticated: bool = False
+    """Lets a server without a key listen beyond the loopback address. The command lacks it."""
+    control_routes: bool = True
+    logprobs_mode: str = "processed_logprobs"
+    max_body_bytes: int = 64 * 2**20
+    max_request_rollouts: int = 2**14
+    max_queued_rollouts: int = 2**16
+    drain_seconds: float = 30.0
+
+    def __post_init__(self) -> None:
+        self._check("served_model_name", _text)
+        self._check("host", _text)
+        self._check("port", integer, 0, 2**16 - 1)
+        self._check_optional("api_key", _key)
+        self._check("allow_unauthenticated", boolean)
+        self._check("control_routes", boolean)
+        self._check("logprobs_mode", choice, LOGPROBS_MODES)
+        self._check("max_body_bytes", integer, 1, 2**40)
+        self._check("max_request_rollouts", integer, 1, MAX_ROLLOUTS_PER_CALL)
+        self._check("max_queued_rollouts", integer, 1, MAX_ROLLOUTS_PER_CALL)
+        self._check("drain_seconds", real, 0, math.inf)
+        if not (is_loopback(self.host) or self.api_key or self.allow_unauthenticated):
+            raise ArgumentError(
+                f"the host {self.host!r} is not a loopback address, so it needs an API key: "
+                "whoever reaches the server can replace its weights"
+            )
+
+
+def is_loopback(host: str) -> bool:
+    """No name is looked up, since whoever owns a name chooses its address."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise wrong_type(name, "a string that is not empty", value)
+    return value
+
+
+def _key(name: str, value: Any) -> str:
+    """Its errors do not show it."""
+    if not isinstance(value, str) or not value or not all("!" <= c <= "~" for c in value):
+        raise ArgumentError(f"{name} must be printable ASCII without spaces, and not empty")
+    return value
