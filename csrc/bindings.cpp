@@ -59,6 +59,18 @@ struct type_caster<SeenTokens> {
   }
 };
 
+template <>
+struct type_caster<LogitBias> {
+  PYBIND11_TYPE_CASTER(LogitBias, const_name("LogitBias"));
+  bool load(handle source, bool) {
+    using Fields = std::tuple<Span<int32_t>, Span<float>>;
+    make_caster<Fields> fields;
+    if (!fields.load(source, false)) return false;
+    std::tie(value.tokens, value.values) = cast_op<Fields>(std::move(fields));
+    return true;
+  }
+};
+
 }  // namespace pybind11::detail
 
 namespace {
@@ -154,8 +166,8 @@ PYBIND11_MODULE(_native, module) {
   PYBIND11_NUMPY_DTYPE(Segment, first_page, first_position, length, first_row, rows, first_shift);
   PYBIND11_NUMPY_DTYPE(Draw, key, top_p, min_p, inverse_temperature, repetition_penalty,
                        presence_penalty, frequency_penalty, top_k, top_logprobs, position,
-                       prompt_length, seen_row, first_banned, banned_count, try_reuse, reuse_token,
-                       accept_threshold, sampling_mask, counted, distinct);
+                       prompt_length, seen_row, bitmask, bias, try_reuse, reuse_token,
+                       accept_threshold, sampling_mask, entropy, counted, distinct);
 
   module.attr("PAGE_SIZE") = kPageSize;
 #if defined(_OPENMP)
@@ -220,11 +232,12 @@ PYBIND11_MODULE(_native, module) {
   module.def(
       "sample",
       [](Device& device, Grid<float> logits, Span<Draw> draws,
-         const std::vector<SeenTokens>& seen_tokens, Span<int32_t> banned,
-         Span<int32_t> always_banned, Span<int32_t> tokens, Grid<float> logprobs,
-         Grid<int32_t> top_tokens, Grid<float> top_logprobs, Grid<uint32_t> mask_bits) {
-        sample(device, {logits, draws, seen_tokens, banned, always_banned, tokens, logprobs,
-                        top_tokens, top_logprobs, mask_bits});
+         const std::vector<SeenTokens>& seen_tokens, Grid<uint32_t> bitmasks,
+         const std::vector<LogitBias>& biases, Span<int32_t> always_banned, Span<int32_t> tokens,
+         Grid<float> logprobs, Grid<int32_t> top_tokens, Grid<float> top_logprobs,
+         Grid<uint32_t> mask_bits, Span<float> entropies) {
+        sample(device, {logits, draws, seen_tokens, bitmasks, biases, always_banned, tokens,
+                        logprobs, top_tokens, top_logprobs, mask_bits, entropies});
       },
       WithoutGil());
   module.def("mask_runs", [](Span<uint32_t> bits) { return to_array(mask_runs(bits)); });

@@ -118,13 +118,15 @@ def sample(
     logits: _Array,
     draws: _Array,
     seen_tokens: Sequence[tuple[int, _Array, _Array, _Array]],
-    banned: _Array,
+    bitmasks: _Array,
+    biases: Sequence[tuple[_Array, _Array]],
     always_banned: _Array,
     tokens: _Array,
     logprobs: _Array,
     top_tokens: _Array,
     top_logprobs: _Array,
     mask_bits: _Array,
+    entropies: _Array,
     /,
 ) -> None: ...
 def join_prefixes(segments: _Array, rows: int, /) -> tuple[_Array, _Array, _Array]: ...

@@ -1,9 +1,10 @@
 """Options of an engine and of a call, checked when they are made."""
 
+import json
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollout_engine.errors import ArgumentError
@@ -25,11 +26,14 @@ MAX_ROLLOUTS_PER_CALL = 2**22
 MAX_STOPS = 2**16
 MAX_STOP_CHARACTERS = 4096
 MAX_TOP_LOGPROBS = 1024
+MAX_LISTED_IDS = 2**22  # of logit_bias and allowed_token_ids
+MAX_CONSTRAINT_CHARACTERS = 2**20  # of a schema, of a regular expression, and of all choices
 MAX_SEED = 2**64 - 1
 FRESH_SEED_BITS = 53  # so that a seed that we draw survives any JSON reader
 MAX_SCALE = 1e6  # of temperatures and penalties: keeps fp32 logits finite
 
 DTYPES = ("float32", "bfloat16", "float16", "fp8")  # of a checkpoint's tensors, and of the cache
+CONSTRAINTS = ("json_schema", "regex", "choice")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +122,11 @@ class SamplingParams(Checked):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    allowed_token_ids: Sequence[int] | None = None
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
@@ -126,6 +135,7 @@ class SamplingParams(Checked):
     prefix: Sequence[int] = ()
     top_logprobs: int = 0
     sampling_mask: bool = False
+    entropy: bool = False
     epoch: int = 0
     refresh: float | None = None
     lenience: float | None = None
@@ -141,6 +151,13 @@ class SamplingParams(Checked):
         self._check("repetition_penalty", real, 1 / MAX_SCALE, MAX_SCALE)
         self._check("presence_penalty", real, -MAX_SCALE, MAX_SCALE)
         self._check("frequency_penalty", real, -MAX_SCALE, MAX_SCALE)
+        self._check_optional("logit_bias", _logit_bias)
+        self._check_optional("allowed_token_ids", _allowed_ids)
+        self._check_optional("json_schema", _schema_text)
+        self._check_optional("regex", _constraint_text)
+        self._check_optional("choice", _choices)
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise ArgumentError(f"{given[0]} and {given[1]} cannot both constrain the text")
         self._check("stop", _stop_strings)
         self._check("stop_token_ids", token_ids, MAX_STOPS)
         self._check("ignore_eos", boolean)
@@ -149,6 +166,7 @@ class SamplingParams(Checked):
         self._check("prefix", token_ids, 2**24)
         self._check("top_logprobs", integer, 0, MAX_TOP_LOGPROBS)
         self._check("sampling_mask", boolean)
+        self._check("entropy", boolean)
         self._check("epoch", integer, 0, 2**62)
         self._check_optional("refresh", real, 0, 1)
         self._check_optional("lenience", real, 0, math.inf, above=True)
@@ -213,3 +231,57 @@ def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
                 f"got {len(string):,}"
             )
     return tuple(strings)
+
+
+def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
+    if not isinstance(value, Mapping):
+        raise wrong_type(name, "a mapping from token ids to numbers", value)
+    ids = token_ids(name, list(value), MAX_LISTED_IDS)
+    biases = [real(f"a value in {name}", bias, -MAX_SCALE, MAX_SCALE) for bias in value.values()]
+    return dict(sorted(zip(ids, biases, strict=True))) or None
+
+
+def _allowed_ids(name: str, value: Any) -> tuple[int, ...]:
+    if not (ids := token_ids(name, value, MAX_LISTED_IDS)):
+        raise ArgumentError(f"{name} is empty; pass None to allow every token")
+    return ids
+
+
+def _schema_text(name: str, value: Any) -> str:
+    """As JSON text, which cannot change, and keeps the order of the properties."""
+    if not isinstance(value, Mapping | str):
+        raise wrong_type(name, "a mapping or JSON text", value)
+    try:
+        schema = json.loads(_constraint_text(name, value)) if isinstance(value, str) else {**value}
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except ArgumentError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise wrong_type(name, "a JSON object", schema)
+    return _constraint_text(name, text)
+
+
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    if not (strings := items(name, value, MAX_CONSTRAINT_CHARACTERS)):
+        raise ArgumentError(f"{name} is empty")
+    for string in strings:
+        if not isinstance(string, str):
+            raise wrong_type(name, "a list of strings", string)
+    _constraint_text(name, "".join(strings))
+    return tuple(strings)
+
+
+def _constraint_text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, "a string", value)
+    if len(value) > MAX_CONSTRAINT_CHARACTERS:
+        raise ArgumentError(
+            f"{name} has {len(value):,} characters; the limit is {MAX_CONSTRAINT_CHARACTERS:,}"
+        )
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ArgumentError(f"{name} has a lone surrogate") from None
+    return value

@@ -53,6 +53,10 @@ class NumericalError(RolloutEngineError, RuntimeError):
     """From `step` or `collect`: the `data` of the group that failed."""
 
 
+class ConstraintError(NumericalError):
+    """A rollout came to a point at which its constraint lets no token follow."""
+
+
 class KernelError(RolloutEngineError, RuntimeError):
     """A kernel failed its check on this GPU. `probe` says what it computed, and `fault` how."""
 

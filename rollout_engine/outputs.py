@@ -43,6 +43,8 @@ class Rollout:
     """If asked for: each position's likeliest ids, best first, with raw log-probabilities."""
     sampling_mask: SamplingMask | None = None
     """If asked for: for each token, the ids that top-k, top-p and min-p kept."""
+    entropies: list[float] | None = None
+    """If asked for: for each token, the entropy of the whole tempered distribution, in nats."""
     survival_probability: float = 1.0
     """With which a pruner let it go on past `detect_at`, whether it then did or not."""
     reused_tokens: int = 0
@@ -79,6 +81,8 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
     """Their raw log-probabilities. -inf in the padding."""
     group_index: torch.Tensor | None = None
     """[n]: the place of each row's group, in a batch that was made from a list of groups."""
+    entropies: torch.Tensor | None = None
+    """[n, longest], if the rollouts have them. 0 in the padding."""
     _: KW_ONLY
     temperature: float | None = None
     """None, like the types, if its groups differ in it, or if it was made from bare tensors."""
@@ -275,11 +279,13 @@ def _padded(groups: list[Group], with_inputs: bool) -> dict[str, Any]:
         "completion_mask": mask[:, start:].copy(),
     }
     shape = len(rollouts), longest
-    arrays |= {name: np.zeros(shape, np.float32) for name in _LOGPROBS}
+    has_entropies = any(rollout.entropies is not None for rollout in rollouts)
+    floats = (*_LOGPROBS, "entropies") if has_entropies else _LOGPROBS
+    arrays |= {name: np.zeros(shape, np.float32) for name in floats}
     arrays["versions"] = np.full(shape, -1, np.int64)
-    for name in (*_LOGPROBS, "versions"):
+    for name in (*floats, "versions"):
         for row, rollout in enumerate(rollouts):
-            values = getattr(rollout, name)
+            values = getattr(rollout, name) or []
             arrays[name][row, : len(values)] = values
     if any(rollout.top_logprobs is not None for rollout in rollouts):
         arrays["top_token_ids"], arrays["top_logprobs"] = _padded_top_logprobs(rollouts, longest)

@@ -193,6 +193,7 @@ struct KernelTable {
   // Below, z = (logits - peak) * scale.
   float (*peak)(const float* logits, int size);
   double (*sum_exp)(const float* logits, int size, float peak, float scale);
+  double (*sum_z_exp)(const float* logits, int size, float peak, float scale);
   int (*noisy_argmax)(const float* logits, int size, float peak, float scale, uint64_t key,
                       uint32_t position);
 

@@ -12,6 +12,7 @@ namespace rollout {
 namespace {
 
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
+constexpr int32_t kPenalised = -1;  // in place of a count, as a token may be listed again
 
 // softmax(logits * scale), held as the two numbers that normalise it.
 struct Softmax {
@@ -64,7 +65,7 @@ class RowSampler {
     const float scale = greedy ? 1 : draw_.inverse_temperature;
     const Softmax tempered = scale == 1 ? raw : softmax(logits, raw.peak, scale);
     Softmax processed = tempered;
-    if (is_penalised(draw_) || draw_.banned_count || batch_.always_banned.size) {
+    if (is_penalised(draw_) || draw_.bias || draw_.bitmask || batch_.always_banned.size) {
       edit(logits);
       processed = softmax(edited_, kernels_.peak(edited_, size_), scale);
       if (!processed.is_valid()) return;
@@ -81,23 +82,45 @@ class RowSampler {
     logprobs[1] = raw.logprob(choice.token);
     logprobs[2] = tempered.logprob(choice.token);
     if (draw_.top_logprobs) report_top(raw);
+    if (draw_.entropy) batch_.entropies[row_] = entropy(tempered);
+  }
+
+  // Neither term is negative, so nothing cancels.
+  float entropy(const Softmax& p) const {
+    return std::log(p.total) - kernels_.sum_z_exp(p.logits.data, size_, p.peak, p.scale) / p.total;
   }
 
   Softmax softmax(const float* logits, float peak, float scale) const {
     return {{logits, size_}, peak, scale, kernels_.sum_exp(logits, size_, peak, scale)};
   }
 
-  // Penalties, then masks, on a copy.
+  // The bias, then the penalties, then the masks, on a copy.
   void edit(const float* logits) const {
     std::copy_n(logits, size_, edited_);
-    if (is_penalised(draw_)) penalise(logits);
-    for (int i = 0; i < draw_.banned_count; ++i) {
-      edited_[batch_.banned[draw_.first_banned + i]] = kMasked;
-    }
+    if (draw_.bias) add_bias(batch_.biases[draw_.bias - 1]);
+    if (is_penalised(draw_)) penalise();
+    if (draw_.bitmask) apply_bitmask(batch_.bitmasks.row(draw_.bitmask - 1));
     for (int32_t token : batch_.always_banned) edited_[token] = kMasked;
   }
 
-  void penalise(const float* logits) const {
+  void add_bias(const LogitBias& bias) const {
+    for (int64_t i = 0; i < bias.tokens.size; ++i) edited_[bias.tokens[i]] += bias.values[i];
+  }
+
+  // Most words allow nearly all of their tokens, or none.
+  void apply_bitmask(const uint32_t* words) const {
+    for (int64_t first = 0; first < size_; first += 32) {
+      const int count = std::min<int64_t>(32, size_ - first);
+      uint32_t banned = ~words[first / 32] & ~0u >> (32 - count);
+      if (banned == ~0u) {
+        std::fill_n(edited_ + first, 32, kMasked);
+      } else {
+        for (; banned; banned &= banned - 1) edited_[first + __builtin_ctz(banned)] = kMasked;
+      }
+    }
+  }
+
+  void penalise() const {
     const SeenTokens& seen = batch_.seen_tokens[row_];
     const Span<int32_t> rest{seen.rest.data, uncounted(draw_, seen)};
     for (int32_t token : rest) counts_[token] = 0;
@@ -105,7 +128,11 @@ class RowSampler {
     const int64_t rest_of_prompt = std::max(draw_.prompt_length - seen.counted, 0);
     for (int64_t i = rest_of_prompt; i < rest.size; ++i) ++counts_[rest[i]];
     for (const Span<int32_t>& tokens : {seen.tokens, rest}) {
-      for (int32_t token : tokens) edited_[token] = penalised(logits[token], counts_[token]);
+      for (int32_t token : tokens) {
+        if (counts_[token] != kPenalised)
+          edited_[token] = penalised(edited_[token], counts_[token]);
+        counts_[token] = kPenalised;
+      }
     }
   }
 
@@ -218,6 +245,10 @@ void check(const SampleBatch& batch) {
               batch.top_tokens.columns == batch.top_logprobs.columns,
           "the sampler's arrays differ in shape");
   check_tokens(batch.always_banned);
+  for (const LogitBias& bias : batch.biases) {
+    require(bias.tokens.size == bias.values.size, "a bias has more tokens than values, or fewer");
+    check_tokens(bias.tokens);
+  }
   for (int64_t row = 0; row < rows; ++row) {
     const Draw& draw = batch.draws[row];
     require(draw.inverse_temperature >= 0 && std::isfinite(draw.inverse_temperature) &&
@@ -225,10 +256,12 @@ void check(const SampleBatch& batch) {
             "a sampling parameter is out of range");
     require(draw.top_logprobs >= 0 && draw.top_logprobs <= batch.top_tokens.columns,
             "top_logprobs exceeds its array");
-    require(draw.first_banned >= 0 && draw.banned_count >= 0 &&
-                int64_t(draw.first_banned) + draw.banned_count <= batch.banned.size,
-            "a draw runs past the list of banned tokens");
-    check_tokens({batch.banned.data + draw.first_banned, draw.banned_count});
+    require(draw.bitmask >= 0 && draw.bitmask <= batch.bitmasks.rows &&
+                (!draw.bitmask || batch.bitmasks.columns * 32 >= size),
+            "a draw runs past the bitmasks");
+    require(draw.bias >= 0 && draw.bias <= int64_t(batch.biases.size()),
+            "a draw runs past the biases");
+    require(!draw.entropy || batch.entropies.size == rows, "an entropy runs past its array");
     require(draw.reuse_token >= 0 && draw.reuse_token < size,
             "a token to reuse lies outside the vocabulary");
     require(!draw.sampling_mask ||

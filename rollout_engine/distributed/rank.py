@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout_engine.arrays import NO_INTS
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.distributed.rank_process import Channel, RankFailure
@@ -24,7 +23,7 @@ from rollout_engine.weights.tensors import wait_for
 from rollout_engine.worker.worker import Worker
 
 _PR_SET_PDEATHSIG = 1
-_NO_DRAWS = SamplingMetadata(np.zeros(0, DRAW), {}, NO_INTS)
+_NO_DRAWS = SamplingMetadata(np.zeros(0, DRAW), {})
 
 
 class Rank(Worker):

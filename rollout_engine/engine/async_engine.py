@@ -216,6 +216,19 @@ class AsyncRolloutEngine:
             partial(self._inputs.scores, prompts, completions, temperature, chat)
         )
 
+    async def score_top(
+        self,
+        prompt: Prompt,
+        completion_ids: TokenIds,
+        k: int,
+        *,
+        include_scored: bool = False,
+        **chat: Any,
+    ) -> list[dict[int, float]]:
+        return await self._run(
+            partial(self._inputs.top_scores, prompt, completion_ids, k, include_scored, chat)
+        )
+
     async def submit(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, **keywords: Any
     ) -> int:

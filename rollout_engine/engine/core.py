@@ -9,7 +9,7 @@ from typing import Any
 
 from rollout_engine.engine.lock import EngineLock
 from rollout_engine.engine.model_state import ModelState
-from rollout_engine.errors import EngineStateError, NumericalError
+from rollout_engine.errors import ConstraintError, EngineStateError, NumericalError
 from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.profiling import phase
 from rollout_engine.requests.events import (
@@ -314,9 +314,9 @@ class EngineCore:
         self._admit(request)
 
     def _fail(self, failed: set[Sequence]) -> None:
-        """Ends the requests that drew from NaN. The others take the step again."""
-        for request_id in _by_request(failed):
-            self._finish(self._requests[request_id], NumericalError(_NAN_LOGITS))
+        """Ends the requests that could draw no token. The others take the step again."""
+        for request_id, sequences in _by_request(failed).items():
+            self._finish(self._requests[request_id], _cause_of_failure(sequences[0]))
         self.restart()
 
     def _finish(self, request: Request[Any], error: BaseException | None = None) -> None:
@@ -359,6 +359,16 @@ class EngineCore:
             if not request.finished:
                 request.drop_partial_tokens()
         self._requeue_all()
+
+
+def _cause_of_failure(sequence: Sequence) -> NumericalError:
+    constraint, completion = sequence.rules.constraint, sequence.completion
+    if constraint and (reason := constraint.obstacle(completion)):
+        return ConstraintError(
+            f"{constraint.keyword} lets no token follow the first {len(completion)} of rollout "
+            f"{sequence.index}: {reason}"
+        )
+    return NumericalError(_NAN_LOGITS)
 
 
 def _by_request(sequences: Iterable[Sequence]) -> dict[int, list[Sequence]]:

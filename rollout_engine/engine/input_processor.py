@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rollout_engine.arrays import Ints
-from rollout_engine.config import SamplingParams
+from rollout_engine.config import MAX_TOP_LOGPROBS, SamplingParams
 from rollout_engine.engine.core import EngineCore
 from rollout_engine.errors import ArgumentError, PromptError, about_prompt, warn
 from rollout_engine.interrupts import interruptible
@@ -25,11 +25,11 @@ from rollout_engine.requests.arguments import (
 from rollout_engine.requests.generation import GenerationRequest, GroupState
 from rollout_engine.requests.request import ProgressCallback
 from rollout_engine.requests.sampling_setup import SamplingSetup, setup_key
-from rollout_engine.requests.scoring import ScoreRequest
+from rollout_engine.requests.scoring import ScoreRequest, TopScoreRequest
 from rollout_engine.requests.seeds import SeedSource, SeedWatch
 from rollout_engine.tokenization.prompts import Prompt, PromptEncoder, TokenIds, split_chat_keywords
 from rollout_engine.tokenization.vocabulary import Vocabulary
-from rollout_engine.validation import is_list
+from rollout_engine.validation import boolean, integer, is_list
 
 
 class InputProcessor:
@@ -108,9 +108,24 @@ class InputProcessor:
         chat: dict[str, Any],
     ) -> ScoreRequest:
         with self._processing():
-            return ScoreRequest(
-                prompts, completions, temperature, chat, self.vocabulary, self.capacity
+            params = SamplingParams.from_keywords({"temperature": temperature})
+            return ScoreRequest(prompts, completions, params, chat, self.vocabulary, self.capacity)
+
+    def top_scores(
+        self,
+        prompt: Prompt,
+        completion: TokenIds,
+        k: int,
+        include_scored: bool,
+        chat: dict[str, Any],
+    ) -> TopScoreRequest:
+        with self._processing():
+            params = SamplingParams(top_logprobs=integer("k", k, 1, MAX_TOP_LOGPROBS))
+            request = TopScoreRequest(
+                [prompt], [completion], params, chat, self.vocabulary, self.capacity
             )
+            request.include_scored = boolean("include_scored", include_scored)
+            return request
 
     def check_prompt(
         self,

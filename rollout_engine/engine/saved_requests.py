@@ -70,6 +70,7 @@ class GroupWriter:
             "versions": np.array(sequence.versions(self._version), np.int64),
             "top_logprobs": top and packed_top_logprobs(top),
             "sampling_mask": mask and (_lengths(mask), np.concatenate(mask)),
+            "entropies": np.array(details.get("entropy", ()), np.float32),
             "finish_reason": sequence.finish_reason,
             "reuse": reuse and (reuse.tokens, reuse.accept_thresholds, reuse.end),
             "hidden_state": sequence.hidden_state,
@@ -149,6 +150,8 @@ def _restore(sequence: Sequence, saved: Tree) -> None:
     if saved["sampling_mask"]:
         lengths, masks = saved["sampling_mask"]
         sequence.details["sampling_mask"] = np.split(masks, np.cumsum(lengths)[:-1])
+    if len(saved["entropies"]):
+        sequence.details["entropy"] = saved["entropies"].tolist()
 
 
 def packed_top_logprobs(top: list[dict[int, float]]) -> tuple[NDArray[Any], ...]:

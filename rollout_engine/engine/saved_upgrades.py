@@ -28,6 +28,13 @@ def _upgrade_version_2(tree: Tree) -> None:
             _upgrade_group_of_version_2(saved["group"])
 
 
+def _upgrade_version_3(tree: Tree) -> None:
+    submitted = (saved.get("group") or saved["episode"] for saved in tree["submitted"])
+    for saved in (*tree["groups"], *submitted):
+        for rollout in saved.get("rollouts") or saved["writers"]:
+            rollout["entropies"] = ()
+
+
 def _upgrade_group_of_version_1(saved: Tree) -> None:
     saved["cohort"] = None
     for rollout in saved["rollouts"]:
@@ -46,4 +53,4 @@ def _upgrade_rollouts_of_version_2(rollouts: list[Tree]) -> None:
         rollout["reuse"] = rollout.pop("offer")
 
 
-UPGRADES = {1: _upgrade_version_1, 2: _upgrade_version_2}
+UPGRADES = {1: _upgrade_version_1, 2: _upgrade_version_2, 3: _upgrade_version_3}

@@ -342,6 +342,24 @@ class RolloutEngine:
         with self._core.lock.hold():
             return self._core.run(self._inputs.scores(prompts, completions, temperature, chat))
 
+    def score_top(
+        self,
+        prompt: Prompt,
+        completion_ids: TokenIds,
+        k: int,
+        *,
+        include_scored: bool = False,
+        **chat: Any,
+    ) -> list[dict[int, float]]:
+        """The `top_logprobs` of a rollout with these tokens, from one prefill.
+
+        With `include_scored`, a token that is not among its `k` likeliest is added after them.
+        """
+        with self._core.lock.hold():
+            return self._core.run(
+                self._inputs.top_scores(prompt, completion_ids, k, include_scored, chat)
+            )
+
     @property
     def version(self) -> int:
         """Of the weights: 0 after loading, then one more for each update, or the one it gave."""

@@ -39,6 +39,7 @@ from rollout_engine.kernels.quantised import (
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
 from rollout_engine.kernels.weight_scales import WeightScales
+from rollout_engine.sampling.bitmask import allowed_flags
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens, is_penalised
 from rollout_engine.sampling.noise import token_noise
 
@@ -246,11 +247,14 @@ class ReferenceKernels(HostKernels):
         for row, draw in enumerate(draws.rows):
             scale = float(draw["inverse_temperature"])
             raw = logits[row].double().log_softmax(0)
+            edited = logits[row].clone()
+            if draw["bias"]:
+                bias = draws.biases[draw["bias"] - 1]
+                edited[bias.tokens] += torch.from_numpy(bias.values)
             if penalised[row]:
-                edited = _penalise(logits[row], draw, draws.seen_tokens[int(draw["seen_row"])])
-            else:
-                edited = logits[row].clone()
-            edited[draws.banned[draw["first_banned"] :][: draw["banned_count"]]] = -torch.inf
+                edited = _penalise(edited, draw, draws.seen_tokens[int(draw["seen_row"])])
+            if draw["bitmask"]:
+                edited[~allowed_flags(draws.bitmasks[draw["bitmask"] - 1], len(raw))] = -torch.inf
             edited[always_banned] = -torch.inf
             if raw.isnan().any() or not edited.max().isfinite():
                 continue
@@ -265,6 +269,8 @@ class ReferenceKernels(HostKernels):
             top = logits[row].argsort(descending=True, stable=True)[: draw["top_logprobs"]]
             out.top_tokens[row, : len(top)] = top.numpy()
             out.top_logprobs[row, : len(top)] = raw[top].numpy()
+            if out.entropies is not None and draw["entropy"]:
+                out.entropies[row] = torch.special.entr(tempered.exp()).sum()
             if out.masks is not None and draw["sampling_mask"]:
                 changes = np.diff((z > -torch.inf).numpy(), prepend=False, append=False)
                 out.masks[row] = np.flatnonzero(changes).astype(np.int32)

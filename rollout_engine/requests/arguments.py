@@ -13,7 +13,8 @@ from rollout_engine.tokenization.encodings import is_batch, is_encoding, rows
 from rollout_engine.tokenization.prompts import CHAT_KEYWORDS
 from rollout_engine.validation import is_list, one_for_each, wrong_type
 
-_LIST_KEYWORDS = ("stop", "stop_token_ids", "prefix")  # one prompt's value is a list already
+# One prompt's value is a list already.
+_LIST_KEYWORDS = ("stop", "stop_token_ids", "prefix", "allowed_token_ids", "choice")
 OTHER_KEYWORDS = (*CHAT_KEYWORDS, "pruner", "sampling_params")
 
 

@@ -110,6 +110,7 @@ class GroupState:
             finish_reason=sequence.finish_reason,
             index=sequence.index,
             top_logprobs=sequence.details.get("top_logprobs"),
+            entropies=sequence.details.get("entropy"),
             reused_tokens=sequence.reused,
         )
         if (masks := sequence.details.get("sampling_mask")) is not None:

@@ -1,14 +1,16 @@
 """Sampling parameters, checked against the model and turned into the scheduler's rules."""
 
+import hashlib
 from itertools import chain
 from operator import attrgetter
 
 import numpy as np
 
-from rollout_engine.config import SamplingParams
-from rollout_engine.errors import ArgumentError
+from rollout_engine.arrays import Records
+from rollout_engine.config import CONSTRAINTS, SamplingParams
+from rollout_engine.requests.logit_edits import constraint_of, fixed_bitmasks, logit_bias
 from rollout_engine.sampling.metadata import DRAW, TOKEN_DETAILS, is_penalised
-from rollout_engine.sampling.rules import NoEarlyStop, Rules
+from rollout_engine.sampling.rules import Distribution, Rules
 from rollout_engine.scheduler.sequence import Sequence
 from rollout_engine.tokenization.detokenizer import context_of, continuation
 from rollout_engine.tokenization.prompts import checked_ids
@@ -60,9 +62,14 @@ class SamplingSetup:
 
 
 GROUP_KEYWORDS = ("n", "seed", "max_new_tokens", "first_index")
-setup_key = attrgetter(
-    *(name for name in SamplingParams.field_names() if name not in GROUP_KEYWORDS)
+_hashable_keywords = attrgetter(
+    *(name for name in SamplingParams.field_names() if name not in (*GROUP_KEYWORDS, "logit_bias"))
 )
+_logit_edits = attrgetter("logit_bias", "allowed_token_ids", *CONSTRAINTS)
+
+
+def setup_key(params: SamplingParams) -> object:
+    return _hashable_keywords(params), tuple((params.logit_bias or {}).items())
 
 
 def _make_rules(
@@ -76,21 +83,32 @@ def _make_rules(
     draw["repetition_penalty"] = params.repetition_penalty
     draw["presence_penalty"] = params.presence_penalty
     draw["frequency_penalty"] = params.frequency_penalty
-    draw["top_logprobs"] = params.top_logprobs
-    draw["sampling_mask"] = params.sampling_mask
+    for name in TOKEN_DETAILS:
+        draw[name] = getattr(params, name)
     stop_ids = _stop_ids(params, vocabulary)
+    constraint = constraint_of(params, vocabulary, stop_ids)
+    early, late = (None, None) if constraint else fixed_bitmasks(params, vocabulary, stop_ids)
     return Rules(
         draw,
-        stop_ids,
+        stop_ids | constraint.end_ids if constraint else stop_ids,
         params.min_new_tokens,
         stop_strings,
-        distribution=tuple(float(draw[name]) for name in _DISTRIBUTION),
+        distribution=_distribution(params, draw),
         penalised=bool(is_penalised(draw)),
-        mask=NoEarlyStop(params.min_new_tokens, stop_ids)
-        if params.min_new_tokens and stop_ids
-        else None,
+        bias=logit_bias(params, vocabulary),
+        constraint=constraint,
+        bitmask=late,
+        early_bitmask=early,
         details=tuple(name for name in TOKEN_DETAILS if getattr(params, name)),
     )
+
+
+def _distribution(params: SamplingParams, draw: Records) -> Distribution:
+    numbers = tuple(float(draw[name]) for name in _DISTRIBUTION)
+    if all(edit is None for edit in _logit_edits(params)):
+        return numbers
+    digest = hashlib.blake2b(repr(_logit_edits(params)).encode(), digest_size=6).digest()
+    return (*numbers, int.from_bytes(digest, "little"))
 
 
 def inverse_temperature(temperature: float) -> float:
@@ -103,6 +121,4 @@ def _stop_ids(params: SamplingParams, vocabulary: Vocabulary) -> frozenset[int]:
         ids |= vocabulary.eos_ids
     # A special token never shows in the text, so naming it means its id.
     ids |= {vocabulary.special_ids[stop] for stop in params.stop if stop in vocabulary.special_ids}
-    if params.min_new_tokens and len(ids.union(vocabulary.unknown_ids.tolist())) == vocabulary.size:
-        raise ArgumentError("min_new_tokens cannot be met: every token is in stop_token_ids")
     return frozenset(ids)

@@ -1,4 +1,4 @@
-"""One call of `score_batch`."""
+"""One call of `score_batch` or `score_top`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from rollout_engine.config import SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
 from rollout_engine.requests.arguments import Capacity, as_list
-from rollout_engine.requests.request import Policy, Request
+from rollout_engine.requests.request import Policy, Request, Result
 from rollout_engine.requests.sampling_setup import SamplingSetup
 from rollout_engine.scheduler.sequence import Sequence
 from rollout_engine.tokenization.encodings import unpadded
@@ -15,21 +15,20 @@ from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.validation import is_list, wrong_type
 
 
-class ScoreRequest(Request[list[list[float]]]):
+class _Scoring(Request[Result]):
     spans_updates = False
 
     def __init__(
         self,
         prompts: Iterable[Any],
         completions: Any,
-        temperature: float,
+        params: SamplingParams,
         chat: dict[str, Any],
         vocabulary: Vocabulary,
         capacity: Capacity,
     ) -> None:
         self._vocabulary, self._capacity = vocabulary, capacity
         self._encoder = PromptEncoder(vocabulary, capacity.context, chat)
-        params = SamplingParams.from_keywords({"temperature": temperature})
         self._rules = SamplingSetup(params, vocabulary).rules
         listed = as_list(prompts, "prompts", "score")
         completions = as_list(completions, "completions", "score")
@@ -49,11 +48,8 @@ class ScoreRequest(Request[list[list[float]]]):
                 siblings.setdefault(sequence.prompt.tobytes(), []).append(sequence)
         return list(siblings.values())
 
-    def build_result(self, policy: Policy) -> list[list[float]]:
-        return [sequence.logprobs()[-1].tolist() for sequence in self.sequences()]
-
     def drop_partial_tokens(self) -> None:
-        """Scores are recorded in one assignment, so none is ever partial."""
+        """A score counts once its log-probabilities are recorded, which is one assignment."""
 
     def _new_sequence(self, prompt: Any, completion: Any) -> Sequence:
         context, limits = self._capacity.context, self._capacity.limits
@@ -73,3 +69,23 @@ class ScoreRequest(Request[list[list[float]]]):
             )
         given = checked_ids("the completion", completion, self._vocabulary).tolist()
         return Sequence(ids, self._rules, 0, len(given), given)
+
+
+class ScoreRequest(_Scoring[list[list[float]]]):
+    def build_result(self, policy: Policy) -> list[list[float]]:
+        return [sequence.logprobs()[-1].tolist() for sequence in self.sequences()]
+
+
+class TopScoreRequest(_Scoring[list[dict[int, float]]]):
+    """Of one completion."""
+
+    include_scored = False
+
+    def build_result(self, policy: Policy) -> list[dict[int, float]]:
+        [sequence] = self.sequences()
+        tops: list[dict[int, float]] = sequence.details["top_logprobs"]
+        if self.include_scored:
+            raw = sequence.logprobs()[1].tolist()
+            for top, token, logprob in zip(tops, sequence.completion, raw, strict=True):
+                top.setdefault(token, logprob)
+        return tops

@@ -1,13 +1,14 @@
 """What a sampler takes and returns. Plain arrays, the same for every back end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollout_engine.arrays import Ints, Records
+from rollout_engine.sampling.bitmask import NO_BITMASKS, Bitmask
 
 INVALID_TOKEN = -1  # drawn from logits that hold NaN or infinity
 LOGPROB_BYTES = 12  # of a row of Samples.logprobs
@@ -31,13 +32,14 @@ DRAW = np.dtype(
         ("position", np.int32),  # in the completion
         ("prompt_length", np.int32),
         ("seen_row", np.int32),  # key into SamplingMetadata.seen_tokens
-        ("first_banned", np.int32),  # index into SamplingMetadata.banned
-        ("banned_count", np.int32),
+        ("bitmask", np.int32),  # 0 is none, and 1 is the first of SamplingMetadata.bitmasks
+        ("bias", np.int32),  # likewise for SamplingMetadata.biases
         # With `try_reuse`, the draw is `reuse_token` if its log-probability reaches the threshold.
         ("try_reuse", np.int32),
         ("reuse_token", np.int32),
         ("accept_threshold", np.float32),
         ("sampling_mask", np.int32),  # 1 asks for the ids that it was drawn from
+        ("entropy", np.int32),  # 1 asks for that of the tempered distribution
         ("counted", np.int32),  # this and the next are filled in by the CUDA sampler's PackedDraws
         ("distinct", np.int32),
     ],
@@ -63,11 +65,19 @@ class SeenTokens(NamedTuple):
         return cls(counted, distinct, counts, tokens[counted:])
 
 
+class LogitBias(NamedTuple):
+    """It is added to the logits before the penalties."""
+
+    tokens: Ints  # distinct, in ascending order
+    values: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class SamplingMetadata:
     rows: Records
     seen_tokens: Mapping[int, SeenTokens]  # by `seen_row`; only penalised draws need one
-    banned: Ints
+    bitmasks: Bitmask = field(default_factory=lambda: NO_BITMASKS)  # [bitmasks, words]
+    biases: Sequence[LogitBias] = ()
     watched: Sequence[int] = ()  # the draws whose hidden states come back too
     has_details: bool = True  # False promises that no draw asks for any of TOKEN_DETAILS
 
@@ -79,6 +89,10 @@ class SamplingMetadata:
     def asks_for_masks(self) -> bool:
         return self.has_details and bool(self.rows["sampling_mask"].any())
 
+    @property
+    def asks_for_entropies(self) -> bool:
+        return self.has_details and bool(self.rows["entropy"].any())
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -87,6 +101,7 @@ class Samples:
     top_tokens: Ints  # [rows, largest top_logprobs], padded with INVALID_TOKEN
     top_logprobs: NDArray[np.float32]
     masks: Masks | None = None  # [rows], if any draw asks for its sampling mask
+    entropies: NDArray[np.float32] | None = None  # [rows], if any draw asks for its own
     hidden_states: NDArray[np.float32] | None = None  # a runner's, for the watched draws
     routes: Ints | None = None  # a runner's, for all rows, as `Decoder.new_routes` has them
 
@@ -104,6 +119,7 @@ class Samples:
             _invalid_tokens((rows, top)),
             np.zeros((rows, top), np.float32),
             np.full(rows, None) if draws.asks_for_masks else None,
+            np.zeros(rows, np.float32) if draws.asks_for_entropies else None,
             hidden_states,
             routes,
         )
@@ -122,6 +138,10 @@ class Samples:
         mask: Ints = self.masks[row]
         return mask
 
+    def entropy_of(self, row: int) -> float:
+        assert self.entropies is not None
+        return float(self.entropies[row])
+
     def __getitem__(self, rows: slice) -> "Samples":
         return Samples(
             self.tokens[rows],
@@ -129,6 +149,7 @@ class Samples:
             self.top_tokens[rows],
             self.top_logprobs[rows],
             None if self.masks is None else self.masks[rows],
+            None if self.entropies is None else self.entropies[rows],
         )
 
 
@@ -139,10 +160,11 @@ def _invalid_tokens(shape: tuple[int, ...]) -> Ints:
 
 
 # What a sequence can record for each token beside its log-probabilities. Each name is a keyword of
-# `SamplingParams` and a field of `Rollout`, and its function reads one draw's value.
+# `SamplingParams` and a field of `DRAW`, and its function reads one draw's value.
 TOKEN_DETAILS: dict[str, Callable[[Samples, int], Any]] = {
     "top_logprobs": Samples.top_of,
     "sampling_mask": Samples.mask_of,
+    "entropy": Samples.entropy_of,
 }
 
 

@@ -2,35 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 from rollout_engine.arrays import Ints, Records
+from rollout_engine.sampling.bitmask import Bitmask
+from rollout_engine.sampling.constraint import Constraint
+from rollout_engine.sampling.metadata import LogitBias
 
-Distribution = tuple[float, ...]  # the temperature, the truncations and the penalties
-
-
-class LogitMask(Protocol):
-    """Bans tokens, depending only on the completion so far, so that a sequence can restart.
-
-    It is asked after the forward pass has been submitted, so its time overlaps the device's.
-    """
-
-    @property
-    def until(self) -> int:
-        """The length of the completion from which it bans nothing."""
-
-    def banned(self, completion: Ints) -> frozenset[int]: ...
-
-
-@dataclass(frozen=True)
-class NoEarlyStop:
-    """The mask of `min_new_tokens`."""
-
-    until: int
-    stop_ids: frozenset[int]
-
-    def banned(self, completion: Ints) -> frozenset[int]:
-        return self.stop_ids
+# The temperature, the truncations and the penalties, and a digest of any bias or constraint.
+Distribution = tuple[float, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -41,5 +20,15 @@ class Rules:
     ends_in_stop_string: Callable[[Ints, list[int]], bool] | None = None
     distribution: Distribution = ()
     penalised: bool = False
-    mask: LogitMask | None = None
+    bias: LogitBias | None = None
+    constraint: Constraint | None = None  # if there is one, it includes the two bitmasks below
+    bitmask: Bitmask | None = None  # of `allowed_token_ids`
+    early_bitmask: Bitmask | None = None  # in its place below `min_new_tokens`
     details: tuple[str, ...] = ()  # the keys of TOKEN_DETAILS that are recorded
+
+    @property
+    def edits_every_draw(self) -> bool:
+        return bool(self.bias or self.constraint) or self.bitmask is not None
+
+    def bitmask_at(self, position: int) -> Bitmask | None:
+        return self.early_bitmask if position < self.min_new_tokens else self.bitmask

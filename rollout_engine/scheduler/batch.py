@@ -38,7 +38,8 @@ class Batch:
         self.hosts: dict[Sequence, None] = {}
         self.stop_ids: set[int] = set()  # of all its sequences, and perhaps of earlier ones
         self.has_details = False  # likewise, whether any of them records TOKEN_DETAILS
-        self.steered: set[Sequence] = set()  # those with a mask, a reuse candidate or a watch
+        self.steered: set[Sequence] = set()  # see `steered_until`
+        self.constrained = 0  # the count of those with a constraint
         self._order = array("i")
         self._as_array: tuple[int, Indices] = 0, np.zeros(0, np.intp)
         self._free_indices: list[int] = []
@@ -109,6 +110,9 @@ class Batch:
             self.steered.add(sequence)
         if sequence.script:
             self.hosts[sequence] = None
+        if rules.constraint:
+            sequence.matcher = rules.constraint.new_matcher()
+            self.constrained += 1
         if rules.penalised:
             self._token_counts[index] = TokenCounts(sequence)
 
@@ -120,7 +124,8 @@ class Batch:
         self._token_counts.pop(sequence.batch_index, None)
         self.hosts.pop(sequence, None)
         self.steered.discard(sequence)
-        sequence.batch_index = -1
+        self.constrained -= sequence.matcher is not None
+        sequence.batch_index, sequence.matcher = -1, None
         if not self.sequences:
             self.stop_ids.clear()
             self.has_details = False
@@ -237,10 +242,14 @@ class Batch:
 
 
 def steered_until(sequence: Sequence) -> int:
-    """The length of its completion from which no draw has a mask, a token to reuse or a watch."""
-    mask, reuse, watch_at = sequence.rules.mask, sequence.reuse, sequence.watch_at
+    """The length of its completion from which no draw has an edit, a token to reuse or a watch."""
+    rules, reuse, watch_at = sequence.rules, sequence.reuse, sequence.watch_at
+    if rules.edits_every_draw:
+        return NEVER
     return max(
-        mask.until if mask else 0, reuse.end if reuse else 0, watch_at if watch_at != NEVER else 0
+        rules.min_new_tokens if rules.early_bitmask is not None else 0,
+        reuse.end if reuse else 0,
+        watch_at if watch_at != NEVER else 0,
     )
 
 

@@ -1,10 +1,11 @@
 """Gives a step's samples to the sequences that they were drawn for."""
 
+from functools import partial
 from itertools import compress
 
 from rollout_engine.cache.page_pool import PagePool
 from rollout_engine.outputs import Stats
-from rollout_engine.sampling.metadata import INVALID_TOKEN, Samples
+from rollout_engine.sampling.metadata import INVALID_TOKEN, TOKEN_DETAILS, Samples
 from rollout_engine.scheduler.batch import Batch
 from rollout_engine.scheduler.drafts import accept_drafts
 from rollout_engine.scheduler.output import StepOutput
@@ -51,6 +52,9 @@ def append_samples(
     for sequence, draws in plan.scored:
         rows = slice(row, row := row + draws)
         if sequence not in plan.dropped:
+            for name, values in sequence.details.items():
+                read = partial(TOKEN_DETAILS[name], samples)
+                values[sequence.recorded :] = map(read, range(rows.start, rows.stop))
             sequence.packed_logprobs += samples.logprobs[rows].tobytes()
             totals.scored_tokens += draws
             if not sequence.unscored:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.page_pool import PagePool
 from rollout_engine.outputs import FinishReason
+from rollout_engine.sampling.grammar import Matcher
 from rollout_engine.sampling.metadata import LOGPROB_BYTES, TOKEN_DETAILS, Samples
 from rollout_engine.sampling.rules import Rules
 
@@ -97,6 +98,7 @@ class Sequence:
     probe: bool = False  # it runs ahead of its siblings, to tell their length
     arrival: int = 0
     batch_index: int = -1  # while it runs
+    matcher: Matcher | None = None  # of its constraint, while it runs
     children: "list[Sequence] | None" = None  # siblings that wait to fork from its prefill
 
     def __post_init__(self) -> None:
@@ -173,6 +175,8 @@ class Sequence:
             or (rules.ends_in_stop_string and rules.ends_in_stop_string(self.prompt, completion))
         ):
             self.finish_reason = "stop"
+        elif rules.constraint and completion and completion[-1] in rules.constraint.end_ids:
+            self.finish_reason = "stop"  # short of `min_new_tokens`, since its text cannot go on
         elif len(completion) >= self.max_new_tokens:
             self.finish_reason = "length"
         else:

@@ -1,4 +1,7 @@
-"""Drafts from a rollout's own earlier trajectory while that holds, and then from its siblings."""
+"""Drafts from a rollout's own earlier trajectory while that holds, and then from its siblings.
+
+Tokens that a constraint forces go before the siblings', as they are certain.
+"""
 
 import time
 from dataclasses import dataclass
@@ -81,6 +84,8 @@ class Speculator:
             return True
         if self._overlapped and not (self._off or self._cost.affordable):
             return False  # even a replay would make the device wait
+        if batch.constrained and not self._off:
+            return True
         if not self._replaying or self._replaying[0] != batch.version:
             self._replaying = (
                 batch.version,
@@ -95,11 +100,14 @@ class Speculator:
         floor = _ALWAYS_FLOOR if self._always else self._cost.break_even(rows, rows)
         guesses, left = [], room
         for sequence in sequences:
-            if left and sequence.drafting.replay and (guess := self._replay(sequence, floor, left)):
+            guess = left and sequence.drafting.replay and self._replay(sequence, floor, left)
+            if guess := guess or (left and not self._off and _forced(sequence, left)):
                 guesses.append(guess)
                 left -= len(guess.tokens)
         if left and (self._always or (not self._off and self._search_pays(rows))):
-            guesses += self._search([s for s in sequences if not s.drafting.replay], floor)
+            served = {guess.sequence for guess in guesses}
+            others = [s for s in sequences if not (s.drafting.replay or s in served)]
+            guesses += self._search(others, floor)
         drafts = self._choose(guesses, rows, room)
         self._step = _Step(time.perf_counter() - begun, rows, guesses, drafts)
         return drafts
@@ -178,3 +186,12 @@ class Speculator:
 
     def _search_pays(self, rows: int) -> bool:
         return self._cost.affordable and self._cost.break_even(rows, rows) < _MOST_USEFUL_CHANCE
+
+
+def _forced(sequence: Sequence, room: int) -> _Guess | None:
+    if not sequence.matcher:
+        return None
+    start = len(sequence.completion)
+    limit = min(room, sequence.max_new_tokens - start - 1)
+    tokens = sequence.matcher.forced_tokens(sequence.completion)[:limit]
+    return _Guess(sequence, start, tokens, [1.0] * len(tokens), []) if tokens else None

@@ -59,7 +59,7 @@ class Head:
         rows["inverse_temperature"] = self.inverse_temperature
         rows["top_p"] = rows["repetition_penalty"] = rows["try_reuse"] = 1
         rows["reuse_token"], rows["accept_threshold"] = targets.numpy(), -np.inf
-        draws = SamplingMetadata(rows, {}, nothing)
+        draws = SamplingMetadata(rows, {})
         samples = Samples.empty(draws)
         self.kernels.forward.sample(logits, draws, nothing, samples)
         if (samples.tokens == INVALID_TOKEN).any():

@@ -31,6 +31,7 @@ constexpr KernelTable make_table(const char* name) {
           fold_partials,
           peak,
           sum_exp,
+          sum_z_exp,
           noisy_argmax,
           swiglu,
           swiglu_backward,

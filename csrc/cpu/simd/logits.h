@@ -18,19 +18,31 @@ float peak(const float* logits, int size) {
 }
 
 // Sums blocks in floats and the blocks in doubles: a long float sum would drop the small terms.
-double sum_exp(const float* logits, int size, float peak, float scale) {
+template <class Term>
+ROLLOUT_INLINE double sum_over_z(const float* logits, int size, float peak, float scale,
+                                 Term term) {
   using Doubles = double __attribute__((vector_size(8 * kLanes)));
   Doubles totals{};
   for (int first = 0; first < size; first += kLogitBlock) {
     Floats block{};
     for (int i = first; i < min(size, first + kLogitBlock); i += kLanes) {
-      block += exp_nonpositive((load_some(logits + i, size - i, -kInfinity) - peak) * scale);
+      block += term((load_some(logits + i, size - i, -kInfinity) - peak) * scale);
     }
     totals += __builtin_convertvector(block, Doubles);
   }
   double total = 0;
   for (int i = 0; i < kLanes; ++i) total += totals[i];
   return total;
+}
+
+double sum_exp(const float* logits, int size, float peak, float scale) {
+  return sum_over_z(logits, size, peak, scale, [](Floats z) { return exp_nonpositive(z); });
+}
+
+// The sum of z * exp(z). The bound keeps an infinite z from turning its exp of 0 into NaN.
+double sum_z_exp(const float* logits, int size, float peak, float scale) {
+  return sum_over_z(logits, size, peak, scale,
+                    [](Floats z) { return max(z, splat(-128.f)) * exp_nonpositive(z); });
 }
 
 // The random words of a block of tokens.

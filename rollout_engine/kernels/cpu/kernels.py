@@ -13,7 +13,7 @@ from torch import Tensor
 
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine import _native
-from rollout_engine.arrays import Ints, ceil_div
+from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import AttentionMetadata
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.arena import Arena
@@ -35,6 +35,7 @@ from rollout_engine.kernels.protocol import (
 from rollout_engine.kernels.quantised import BLOCKS, FP8, INT8, Operand, plain
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, summed, top_depth
 from rollout_engine.kernels.weight_scales import WeightScales
+from rollout_engine.sampling.bitmask import NO_BITMASKS, bitmask_words
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens
 
 _Result = TypeVar("_Result")
@@ -43,7 +44,7 @@ NativeRows = tuple[NDArray[np.uint8], _native.ElementType]
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
 _COPIED_ROWS = 1024
 _NOTHING_SEEN = SeenTokens.of(np.zeros(0, np.int32))
-_NO_MASK_BITS = np.zeros((0, 0), np.uint32)
+_NO_ENTROPIES = np.zeros(0, np.float32)
 
 
 def instruction_set() -> str:
@@ -274,22 +275,24 @@ class CpuKernels(HostKernels):
         always_banned: Ints,
         out: Samples,
     ) -> None:
-        bits = _NO_MASK_BITS
+        bits = NO_BITMASKS
         if out.masks is not None:
-            bits = np.zeros((len(logits), ceil_div(logits.shape[1], 32)), np.uint32)
+            bits = np.zeros((len(logits), bitmask_words(logits.shape[1])), np.uint32)
         seen_rows = draws.rows["seen_row"].tolist() if draws.seen_tokens else []
         _native.sample(
             self.native,
             np.asarray(logits),
             draws.rows,
             [draws.seen_tokens.get(row, _NOTHING_SEEN) for row in seen_rows],
-            draws.banned,
+            draws.bitmasks,
+            draws.biases,
             always_banned,
             out.tokens,
             out.logprobs,
             out.top_tokens,
             out.top_logprobs,
             bits,
+            _NO_ENTROPIES if out.entropies is None else out.entropies,
         )
         if out.masks is not None:
             fill_masks(out.masks, draws.rows["sampling_mask"], bits)

@@ -10,7 +10,7 @@ import numpy as np
 
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import PAGE_SIZE
-from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, CollectOptions, SamplingParams
+from rollout_engine.config import CONSTRAINTS, MAX_ROLLOUTS_PER_CALL, CollectOptions, SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
 from rollout_engine.methods.hogwild.options import HogwildOptions, Text, fill, with_wording
 from rollout_engine.methods.hogwild.request import EpisodeState
@@ -81,7 +81,7 @@ class EpisodeInputs:
         keywords = overriding(keywords.pop("sampling_params", None), keywords)
         if isinstance(keywords.get("prefix"), tuple) and not keywords["prefix"]:
             del keywords["prefix"]  # the default of SamplingParams
-        for name in ("prefix", "lenience", "pruner"):
+        for name in ("prefix", "lenience", "pruner", *CONSTRAINTS):
             if keywords.get(name) is not None:
                 raise ArgumentError(f"{name} does not apply to Hogwild! episodes")
         if given := keywords.keys() & CollectOptions.field_names():
