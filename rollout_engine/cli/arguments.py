@@ -121,6 +121,39 @@ ENGINE: Flags = {
     "history_tokens": _int("cap on the earlier rollouts that are kept as drafts"),
 }
 
+SERVED_ENGINE = ENGINE | {
+    "routed_experts": {"action": "store_true", "help": "record the experts that each token used"},
+}
+
+API_KEY_VARIABLE = "ROLLOUT_ENGINE_API_KEY"
+SERVER: Flags = {
+    "host": {"help": "default: 127.0.0.1; any but a loopback address needs an API key"},
+    "port": _int("default: 8000; 0 takes a free one"),
+    "api_key": {"action": _Once, "metavar": "KEY", "help": f"default: ${API_KEY_VARIABLE}"},
+    "served_model_name": {"metavar": "NAME", "help": "what clients call it (default: MODEL)"},
+    "logprobs_mode": {
+        "metavar": "MODE",
+        "help": "processed_logprobs (the default), tempered_logprobs or raw_logprobs",
+    },
+    "control_routes": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "let clients pause the engine and replace its weights (default: on)",
+    },
+    "max_body_bytes": _int("of one request (default: 64 MiB)"),
+    "max_request_rollouts": _int("prompts times n, in one request (default: 16,384)"),
+    "max_queued_rollouts": _int("of all requests in flight (default: 65,536)"),
+    "drain_seconds": _float("for requests to finish after SIGTERM (default: 30)"),
+    "weight_timeout": _float("seconds for a trainer to join, or to send a tensor (default: 300)"),
+    "trainer_vllm_version": {
+        "metavar": "RELEASE",
+        "help": "of the vLLM beside the trainer, which decides how it packs weights",
+    },
+    "return_sampling_mask": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "in /inference/v1/generate, give the ids that truncation kept (default: on)",
+    },
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -144,13 +177,20 @@ def build_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     _add_hogwild_flags(hogwild)
+    serve = commands.add_parser(
+        "serve",
+        help="answer OpenAI's, vLLM's and SGLang's HTTP requests",
+        usage="%(prog)s --model MODEL [options]",
+        allow_abbrev=False,
+    )
+    _add_serve_flags(serve)
     info = commands.add_parser("info", help="show the back end, instruction set and versions")
     info.add_argument("--json", action="store_true", help="print a JSON object")
     selftest = commands.add_parser(
         "selftest", help="check and time a back end on random weights", allow_abbrev=False
     )
     _add_selftest_flags(selftest)
-    for command in (generate, hogwild, info, selftest):
+    for command in (generate, hogwild, serve, info, selftest):
         command.add_argument("--traceback", action="store_true", help="show where an error arose")
     return parser
 
@@ -226,6 +266,15 @@ def _add_hogwild_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--prompt", action=_Once, metavar="TEXT", required=True)
     _add_chat_flags(group)
     _add_keywords(parser, workers=HOGWILD, sampling=EPISODE_SAMPLING, engine=ENGINE)
+
+
+def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    _add_model_flags(group)
+    group.add_argument(
+        "--replicas", **_int("copies of the model, on Ray (default: 1, without Ray)")
+    )
+    _add_keywords(parser, server=SERVER, engine=SERVED_ENGINE)
 
 
 def _add_model_flags(group: argparse._ArgumentGroup) -> None:

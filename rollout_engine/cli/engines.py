@@ -9,9 +9,16 @@ if TYPE_CHECKING:
 
 
 def open_engine(
-    model: str, options: dict[str, Any], hf_overrides: dict[str, Any] | None
+    model: str,
+    options: dict[str, Any],
+    hf_overrides: dict[str, Any] | None,
+    replicas: int | None = None,
 ) -> "RolloutEngine":
     """No trainer runs beside a command, so its cache may fill a GPU."""
+    if replicas not in (None, 1):  # a pool knows whether its replicas have whole GPUs
+        return rollout_engine.ReplicaPool.from_pretrained(
+            model, hf_overrides=hf_overrides, **options | {"replicas": replicas}
+        )
     # These import torch, which --help and a mistyped flag should not wait for.
     from rollout_engine.worker.backends import choose_backend
     from rollout_engine.worker.memory import memory_fraction

@@ -13,6 +13,7 @@ from rollout_engine.cli.generate import generate
 from rollout_engine.cli.hogwild import hogwild
 from rollout_engine.cli.render import harmless
 from rollout_engine.cli.selftest import selftest
+from rollout_engine.cli.serve import serve
 from rollout_engine.errors import RolloutEngineError
 
 # What a shell reports for a program ended by SIGINT and by SIGPIPE.
@@ -54,6 +55,7 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int | None]] = {
     "hogwild": hogwild,
     "info": info,
     "selftest": selftest,
+    "serve": serve,
 }
 
 

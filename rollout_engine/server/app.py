@@ -4,7 +4,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from rollout_engine.server import status
+from rollout_engine.server import completions, status, tokenizer_routes
 from rollout_engine.server.control import EngineControl
 from rollout_engine.server.errors import ApiError, bad_field
 from rollout_engine.server.guard import Guard
@@ -13,13 +13,13 @@ from rollout_engine.server.service import Service
 from rollout_engine.server.settings import ServerSettings
 
 # A request tries the routes in this order, so the busiest come first.
-GENERATION_ROUTERS = [status.router]
+GENERATION_ROUTERS = [completions.router, tokenizer_routes.router, status.router]
 CONTROL_ROUTERS: list[APIRouter] = []
 
 
 def create_app(control: EngineControl, settings: ServerSettings) -> FastAPI:
-    # Without the schema there are no docs pages, which would load scripts from the web.
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    # Clients look routes up in /openapi.json. The docs pages would load scripts from the web.
+    app = FastAPI(title="rollout-engine", docs_url=None, redoc_url=None, redirect_slashes=False)
     app.state.service = Service(control, settings)
     for router in GENERATION_ROUTERS + (CONTROL_ROUTERS if settings.control_routes else []):
         app.include_router(router)

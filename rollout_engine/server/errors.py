@@ -10,6 +10,7 @@ from rollout_engine.errors import (
     ArgumentError,
     ArgumentTypeError,
     CheckpointError,
+    ConstraintError,
     EngineStateError,
     RolloutEngineError,
 )
@@ -40,7 +41,7 @@ class ApiError(RolloutEngineError):
             return error
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail, headers=error.headers)
-        if isinstance(error, ArgumentError | ArgumentTypeError | CheckpointError):
+        if isinstance(error, ArgumentError | ArgumentTypeError | CheckpointError | ConstraintError):
             return cls(400, str(error))
         if isinstance(error, EngineStateError):
             return cls(409, str(error))

@@ -34,21 +34,26 @@ class Generation:
         self._rollouts = 0
         self._closed = False
         # A long chat must hold up neither the event loop nor the engine's steps.
-        self._tokenizer_thread = ThreadPoolExecutor(1, thread_name_prefix="rollout_engine_tokenizer")
+        self._tokenizer_thread = ThreadPoolExecutor(
+            1, thread_name_prefix="rollout_engine_tokenizer"
+        )
 
-    @property
-    def idle(self) -> bool:
-        return not self._calls
+    @contextmanager
+    def place_in_queue(self, rollouts: int) -> Iterator[None]:
+        self._check_room(rollouts)
+        self._rollouts += rollouts
+        try:
+            yield
+        finally:
+            self._rollouts -= rollouts
 
     @contextmanager
     def call(self, rollouts: int, request_id: str | None = None) -> Iterator["Call"]:
         """Holds a place in the queue for each of a request's rollouts, until the block ends."""
-        self._check_room(rollouts)
         call = Call(self, request_id or uuid.uuid4().hex)
         self._calls.add(call)
-        self._rollouts += rollouts
         try:
-            with self.control.in_flight():
+            with self.place_in_queue(rollouts), self.control.in_flight():
                 yield call
             self.metrics.record_answer(call.arrival)
         except (asyncio.CancelledError, GeneratorExit):
@@ -56,7 +61,6 @@ class Generation:
             raise
         finally:
             self._calls.remove(call)
-            self._rollouts -= rollouts
 
     async def abort(self, request_id: str | None = None) -> int:
         """The requests with this id, or all, answer with what they have. Returns their number."""
@@ -127,7 +131,7 @@ class Call:
         """The events of `stream`, a few at a time. Use it in `contextlib.aclosing`."""
         if not await self._admitted(prompts, params):
             self._check_error()
-            yield _last_events(_aborted_groups(prompts, params))
+            yield last_events(_aborted_groups(prompts, params))
             return
         stream = self._engine.stream(prompts, **_keywords(params))
 
@@ -234,7 +238,7 @@ def _aborted_groups(prompts: Sequence[list[int]], params: Params) -> list[Group]
     ]
 
 
-def _last_events(groups: list[Group]) -> list[StreamEvent]:
+def last_events(groups: list[Group]) -> list[StreamEvent]:
     return [
         StreamEvent(
             prompt_index=prompt_index,

@@ -1,6 +1,8 @@
 """What every request passes before it reaches a route: who may ask, and how much."""
 
+import base64
 import hmac
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -67,15 +69,24 @@ class Guard:
 
 
 def _check_key(headers: Headers, key: str) -> None:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    matches = hmac.compare_digest(given.strip().encode(), key.encode())
-    if not matches or scheme.lower() != "bearer":
+    if not hmac.compare_digest(_given_key(headers.get("authorization", "")), key.encode()):
         raise ApiError(
             401,
             "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
             code="invalid_api_key",
             headers={"WWW-Authenticate": "Bearer"},
         )
+
+
+def _given_key(authorization: str) -> bytes:
+    scheme, _, credentials = authorization.encode().partition(b" ")
+    if scheme.lower() == b"bearer":
+        return credentials.strip()
+    # A client that has no option for a key can still put one in its URL, as the password.
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            return base64.b64decode(credentials).partition(b":")[2]
+    return b""
 
 
 def _names_loopback(host: str) -> bool:

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rollout_engine.outputs import Rollout
+from rollout_engine.outputs import Rollout, StreamEvent
 from rollout_engine.server.control import EngineControl
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
@@ -102,6 +102,6 @@ class Metrics(Collector):
             yield gauge
 
 
-def finish_reason(rollout: Rollout) -> str:
+def finish_reason(rollout: Rollout | StreamEvent) -> str | None:
     """As vLLM spells it."""
     return "abort" if rollout.finish_reason == "aborted" else rollout.finish_reason

@@ -10,6 +10,8 @@ from rollout_engine.server.errors import ApiError, bad_field
 from rollout_engine.server.fields import Fields, mapping, text
 from rollout_engine.validation import boolean, choice, integer
 
+MAX_TOKENS = 2**63 - 1
+
 _SAME_NAMES = (
     "n",
     "temperature",
@@ -65,7 +67,9 @@ def sampling_params(
     except (ArgumentError, ArgumentTypeError) as error:
         named = [word for word in re.findall(r"\w+", str(error)) if word in keywords]
         message = re.sub(r"\w+", lambda word: client_names.get(word[0], word[0]), str(error))
-        raise ApiError(400, message, client_names.get(named[0], named[0]) if named else None) from None
+        raise ApiError(
+            400, message, client_names.get(named[0], named[0]) if named else None
+        ) from None
 
 
 def _seed(name: str, value: Any) -> int | None:

@@ -8,6 +8,7 @@ from rollout_engine.server.fields import Fields, text
 from rollout_engine.server.generation import Generation
 from rollout_engine.server.metrics import Metrics
 from rollout_engine.server.settings import ServerSettings
+from rollout_engine.server.token_names import TokenNames
 
 
 class Service:
@@ -15,6 +16,7 @@ class Service:
         self.control, self.engine, self.settings = control, control.engine, settings
         self.metrics = Metrics(control, settings.served_model_name)
         self.generation = Generation(control, settings, self.metrics)
+        self.token_names = TokenNames(self.engine.tokenizer)
 
     def take_model(self, fields: Fields) -> None:
         """A request need not name the model, but may not name another."""

@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,9 @@ class ServerSettings(Checked):
     max_request_rollouts: int = 2**14
     max_queued_rollouts: int = 2**16
     drain_seconds: float = 30.0
+    weight_timeout: float = 300.0
+    trainer_vllm_version: str | None = None
+    return_sampling_mask: bool = True
 
     def __post_init__(self) -> None:
         self._check("served_model_name", _text)
@@ -41,6 +45,9 @@ class ServerSettings(Checked):
         self._check("max_request_rollouts", integer, 1, MAX_ROLLOUTS_PER_CALL)
         self._check("max_queued_rollouts", integer, 1, MAX_ROLLOUTS_PER_CALL)
         self._check("drain_seconds", real, 0, math.inf)
+        self._check("weight_timeout", real, 0, 24 * 3600, above=True)
+        self._check_optional("trainer_vllm_version", _release)
+        self._check("return_sampling_mask", boolean)
         if not (is_loopback(self.host) or self.api_key or self.allow_unauthenticated):
             raise ArgumentError(
                 f"the host {self.host!r} is not a loopback address, so it needs an API key: "
@@ -60,6 +67,12 @@ def _text(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise wrong_type(name, "a string that is not empty", value)
     return value
+
+
+def _release(name: str, value: Any) -> str:
+    if not re.match(r"\d+\.\d+", _text(name, value)):
+        raise ArgumentError(f"{name} must be a release such as 0.35.0, got {value!r}")
+    return str(value)
 
 
 def _key(name: str, value: Any) -> str:

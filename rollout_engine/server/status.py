@@ -12,6 +12,8 @@ from rollout_engine.server.responses import json_response
 from rollout_engine.server.service import Service, service_of
 
 router = APIRouter()
+# Of the protocol that we speak. Clients choose their routes and fields by it.
+VLLM_VERSION = "0.35.0"
 _STARTED = int(time.time())
 
 
@@ -25,7 +27,7 @@ async def health(request: Request) -> Response:
 
 @router.get("/version")
 async def version() -> Response:
-    return json_response({"version": rollout_engine.__version__})
+    return json_response({"version": VLLM_VERSION, "rollout_engine": rollout_engine.__version__})
 
 
 @router.get("/v1/models")

@@ -1,0 +1,241 @@
+"""Who may use a server, its limits, clients that leave, and how it stops."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+
+import httpx
+import openai
+import pytest
+from serving import MODEL, serving, wait_until
+from tiny import core_of, make_model
+
+from rollout_engine import RolloutEngine
+from rollout_engine.cli.main import main
+from rollout_engine.server.fields import MAX_JSON_DEPTH
+
+PATH, KEY = "/v1/completions", "secret"
+SHORT = {"prompt": [1, 2], "max_tokens": 3}
+ENDLESS = {"prompt": [1, 2], "ignore_eos": True, "max_tokens": 2**16, "seed": 0}
+
+
+@pytest.fixture(scope="module")
+def engine(tokenizer):
+    """Its context is so long that a request runs until a test ends it."""
+    model = make_model(max_position_embeddings=2**16)
+    with RolloutEngine.from_model(model, tokenizer, kv_cache_tokens=2**17) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def served(engine):
+    with serving(engine, max_body_bytes=10_000, max_queued_rollouts=4) as served:
+        yield served
+
+
+def send(port, body):
+    """A connection whose answer is still to be read."""
+    connection = HTTPConnection("127.0.0.1", port, timeout=60)
+    connection.request("POST", PATH, json.dumps(body))
+    return closing(connection)
+
+
+def answer_of(connection):
+    """The status, and the answer or the last chunk of a stream."""
+    response = connection.getresponse()
+    parts = response.read().decode().removesuffix("data: [DONE]\n\n").split("\n\ndata: ")
+    return response.status, json.loads(parts[-1].removeprefix("data: "))
+
+
+def wait_for_tokens(engine):
+    before = engine.stats().generated_tokens
+    wait_until(lambda: engine.stats().generated_tokens > before)
+
+
+def wait_until_idle(served):
+    wait_until(lambda: not served.control.unfinished and core_of(served.engine).idle)
+    assert served.engine.stats().kv_tokens_in_use == 0
+    core_of(served.engine).scheduler.audit()
+
+
+def test_the_key_guards_every_route_but_health(engine):
+    with serving(engine, api_key=KEY) as served:
+        paths = served.http.get("/openapi.json").json()["paths"]
+        routes = [(method, path) for path in paths for method in paths[path] if path != "/health"]
+        routes += [("get", path) for path in ("/openapi.json", "/docs", "/health/", "/nothing")]
+        assert ("post", PATH) in routes
+        for method, path in routes:
+            response = served.http.request(method, path, headers={"Authorization": ""})
+            assert response.status_code == 401, path
+        for wrong in (KEY, f"Bearer {KEY}x", "Bearer", "Basic !", "Bearer ü".encode()):
+            assert served.http.get("/version", headers={"Authorization": wrong}).status_code == 401
+        assert served.http.get("/health", headers={"Authorization": ""}).status_code == 200
+        assert served.http.get("/version", auth=("anyone", KEY)).status_code == 200
+        assert served.http.get("/version", headers={"Host": "node7:8000"}).status_code == 200
+        with served.openai(api_key="wrong") as client, pytest.raises(openai.AuthenticationError):
+            client.models.list()
+
+
+@pytest.mark.parametrize(
+    ("header", "value", "status"),
+    [
+        ("Host", "localhost:8000", 200),
+        ("Host", "[::1]:8000", 200),
+        ("Content-Type", "application/x-www-form-urlencoded", 200),  # as curl -d sends it
+        ("Host", "page.example:8000", 403),
+        ("Host", "127.0.0.1.page.example", 403),
+        ("Host", "0.0.0.0:8000", 403),
+        ("Origin", "http://page.example", 403),
+        ("Origin", "http://localhost:3000", 403),
+        ("Origin", "null", 403),
+        ("Sec-Fetch-Site", "cross-site", 403),
+        ("Content-Type", "text/plain", 415),
+    ],
+)
+def test_a_web_page_cannot_drive_a_server_without_a_key(served, header, value, status):
+    assert served.http.post(PATH, json=SHORT, headers={header: value}).status_code == status
+    assert served.http.get("/version", headers={header: value}).status_code == status
+
+
+def test_bodies_have_limits(served):
+    def error_of(content):
+        response = served.http.post(PATH, content=content)
+        return response.status_code, response.json()["error"]["message"]
+
+    assert error_of(b" " * 10_001)[0] == 413
+    assert error_of(iter([b" " * 4000] * 3))[0] == 413  # chunked
+    for broken in (b"{", b"[]", b"\xff", b'{"prompt": "a", "temperature": NaN}', b"9" * 5000):
+        assert error_of(broken)[0] == 400
+    deep = b'{"user": "\\\\", "a":' + b"[" * MAX_JSON_DEPTH + b"]" * MAX_JSON_DEPTH + b"}"
+    assert error_of(deep) == (400, f"the body is nested more than {MAX_JSON_DEPTH} levels deep")
+    assert served.post(PATH, prompt='"[' * 200, max_tokens=1)["choices"]
+    assert served.refusal("/nothing", 404)["message"] == "POST /nothing: Not Found"
+
+
+def test_a_full_queue_answers_429_until_a_place_is_free(served):
+    with send(served.port, ENDLESS | {"n": 4}):
+        wait_for_tokens(served.engine)
+        response = served.http.post(PATH, json=SHORT)
+        assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+        assert served.refusal(PATH, **SHORT, n=5)["param"] == "n"
+    wait_until_idle(served)
+    assert served.post(PATH, **SHORT, n=4)["choices"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("state", ["running", "frozen", "waiting"])
+def test_a_client_that_leaves_frees_its_pages(served, stream, state):
+    if state == "waiting":
+        served.run(served.control.pause())
+    with send(served.port, ENDLESS | {"n": 2, "stream": stream}):
+        wait_until(lambda: served.control.unfinished)
+        if state != "waiting":
+            wait_for_tokens(served.engine)
+        if state == "frozen":
+            served.run(served.control.pause())
+            assert served.engine.stats().kv_tokens_in_use
+    wait_until_idle(served)
+    served.run(served.control.resume())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("waiting", [False, True])
+def test_an_abort_by_id_ends_that_request_alone(served, stream, waiting):
+    generation = served.server.service.generation
+    body = ENDLESS | {"stream": stream, "stream_options": {"include_usage": False}}
+    if waiting:
+        served.run(served.control.pause())
+    with send(served.port, body | {"request_id": "a"}) as connection:
+        wait_until(lambda: served.control.unfinished)
+        if not waiting:
+            wait_for_tokens(served.engine)
+        with send(served.port, ENDLESS | {"request_id": "b"}):
+            wait_until(lambda: served.control.unfinished == 2)
+            assert served.run(generation.abort("a")) == 1
+            status, answer = answer_of(connection)
+            wait_until(lambda: served.control.unfinished == 1)
+    wait_until_idle(served)
+    served.run(served.control.resume())
+
+    assert (status, answer["choices"][0]["finish_reason"]) == (200, "abort")
+    if not stream:
+        assert bool(answer["usage"]["completion_tokens"]) != waiting
+
+
+def test_a_bad_request_is_refused_at_once_while_asleep(served):
+    served.run(served.control.sleep(1))
+    with send(served.port, SHORT) as connection:
+        assert "999" in served.refusal(PATH, prompt=[999])["message"]
+        served.run(served.control.wake())
+        assert answer_of(connection)[0] == 200
+
+
+def test_a_drain_lets_requests_finish(engine):
+    with serving(engine) as served, send(served.port, ENDLESS | {"max_tokens": 1000}) as connection:
+        wait_until(lambda: served.control.unfinished)
+        served.run(served.server.stop())
+        assert answer_of(connection)[1]["usage"]["completion_tokens"] == 1000
+        with pytest.raises(httpx.ConnectError):
+            served.http.get("/health")
+
+
+@pytest.mark.parametrize("state", ["paused", "asleep", "out of time"])
+def test_a_drain_that_cannot_finish_answers_with_errors(engine, state):
+    with serving(engine, drain_seconds=0 if state == "out of time" else 600) as served:
+        if state == "asleep":
+            served.run(served.control.sleep(1))
+        with (
+            send(served.port, ENDLESS) as whole,
+            send(served.port, ENDLESS | {"stream": True}) as streamed,
+            ThreadPoolExecutor() as threads,
+        ):
+            wait_until(lambda: served.control.unfinished == 2)
+            if state == "paused":
+                served.run(served.control.pause())
+            answers = threads.map(answer_of, (whole, streamed))
+            served.run(served.server.stop())
+            assert [answer["error"]["code"] for _, answer in answers] == ["shutting_down"] * 2
+        wait_until_idle(served)
+    engine.wake()
+
+
+def test_the_command_checks_its_address_before_it_loads_a_model(capsys, monkeypatch):
+    def error_of(*flags):
+        assert main(["serve", "--model", "/no/such/folder", *flags]) == 1
+        return capsys.readouterr().err
+
+    monkeypatch.delenv("ROLLOUT_ENGINE_API_KEY", raising=False)
+    for host in ("0.0.0.0", "::", "node7"):
+        assert "needs an API key" in error_of("--host", host)
+    assert "api_key must be" in error_of("--api-key", "")
+    assert "logprobs_mode" in error_of("--logprobs-mode", "logits")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in error_of("--port", str(taken.getsockname()[1]))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated")  # openai, of its completions
+def test_the_command_serves_until_sigterm(tiny_folder, monkeypatch):
+    monkeypatch.setenv("ROLLOUT_ENGINE_API_KEY", KEY)
+    command = [sys.executable, "-m", "rollout_engine.cli", "serve", "--model", tiny_folder]
+    command += ["--port", "0", "--served-model-name", MODEL]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().split()[-1]
+            assert httpx.get(f"{url}/v1/models", trust_env=False).status_code == 401
+            http = openai.DefaultHttpxClient(trust_env=False)
+            with openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, http_client=http) as client:
+                chunks = client.completions.create(
+                    model=MODEL, prompt="a", n=64, max_tokens=200, stream=True
+                )
+                process.send_signal(signal.SIGTERM)
+                reasons = [chunk.choices[0].finish_reason for chunk in chunks]
+            assert reasons.count("stop") + reasons.count("length") == 64
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
