@@ -18,6 +18,7 @@ class Vocabulary:
     pad_id: int
     unknown_ids: Ints  # rows of a padded embedding that the tokenizer has no token for
     special_ids: dict[str, int]  # of the tokens that decoding leaves out
+    model_type: str = ""  # by which transformers knows the format of a reply
     warnings_given: set[str] = field(default_factory=set)  # those that an engine gives only once
 
     @classmethod
@@ -39,6 +40,7 @@ class Vocabulary:
             pad_id=[*checkpoint.special_ids("pad_token_id"), *eos_ids, 0][0],
             unknown_ids=unknown.astype(np.int32),
             special_ids=special,
+            model_type=checkpoint.config.model_type,
         )
 
     @cached_property

@@ -1,0 +1,171 @@
+"""Finds the response template by which transformers parses a model's replies."""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+from types import SimpleNamespace
+from typing import Any
+
+from rollout_engine.errors import ArgumentError
+from rollout_engine.tokenization.vocabulary import Vocabulary
+from rollout_engine.validation import wrong_type
+
+TOOL_CALLS = "tool_calls"
+
+_NAME, _ARGUMENTS = "probe_function", {"probe_key": "probe value"}
+_PROBE_CALL = {"type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+_PROBE_CHAT: list[dict[str, Any]] = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "", TOOL_CALLS: [_PROBE_CALL | {"id": "call00001"}]},
+]
+
+
+@dataclass(frozen=True)
+class ToolCallFormat:
+    """A call is `before_name`, the name, `before_arguments`, a JSON object, `after_arguments`."""
+
+    before_name: str
+    before_arguments: str
+    after_arguments: str
+
+
+class ResponseTemplate:
+    """A template in transformers' format, with the tokenizer that it is for."""
+
+    def __init__(self, tokenizer: Any, spec: Mapping[str, Any]) -> None:
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        try:
+            self._compiled = load_response_template(dict(spec))
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(f"response_template is not valid: {error}") from None
+        self._tokenizer = tokenizer
+        self.fields: dict[str, dict[str, Any]] = spec["fields"]
+        self._spec = {key: value for key, value in spec.items() if key != "defaults"}
+        self.regions = load_response_template(
+            self._spec | {"fields": {name: self._as_text(name) for name in self.fields}}
+        )
+        """Only finds where each field starts and ends, so no reply can make it raise."""
+        calls_only = {name: field for name, field in self.fields.items() if name == TOOL_CALLS}
+        self._calls = calls_only and load_response_template(self._spec | {"fields": calls_only})
+
+    @classmethod
+    def find(cls, vocabulary: Vocabulary, given: Any) -> "ResponseTemplate | None":
+        """The given one, the tokenizer's, or the one that transformers has for the model's type."""
+        tokenizer = vocabulary.tokenizer
+        if given is not None and not isinstance(given, Mapping):
+            raise wrong_type("response_template", "a mapping in transformers' format", given)
+        if reason := why_nothing_parses(tokenizer):
+            if given is not None:
+                raise ArgumentError(f"response_template cannot be used: {reason}")
+            return None
+        if given is not None or (given := tokenizer.response_template) is not None:
+            return cls(tokenizer, given)
+
+        from transformers.cli.serving.utils import get_response_template
+
+        config: Any = SimpleNamespace(model_type=vocabulary.model_type)
+        if (spec := get_response_template(tokenizer, config)) is None:
+            return None
+        # A fine-tuned model may have another format than its type's, as R1's distillations do.
+        template = cls(tokenizer, spec)
+        if not template._compiled.start_anchor_re.search(template._probe[0]):
+            return None
+        if template._probe_call is None:
+            fields = {name: field for name, field in spec["fields"].items() if name != TOOL_CALLS}
+            return cls(tokenizer, spec | {"fields": fields})
+        return template
+
+    def tool_calls(self, text: str, tools: Sequence[Any] | None) -> list[dict[str, Any]]:
+        """Those of one region with its delimiters. There are none if any is malformed."""
+        try:
+            message = self._tokenizer.parse_response(text, self._calls, prefix="", tools=tools)
+            found = _flattened(message[TOOL_CALLS])
+            # JSON's escapes can spell a lone surrogate, and Python's parser reads NaN.
+            json.dumps(found, ensure_ascii=False, allow_nan=False).encode()
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            return []
+        calls = [_checked_call(call) for call in found]
+        return calls if all(calls) else []
+
+    @cached_property
+    def tool_call_format(self) -> ToolCallFormat | None:
+        """None unless the chat template writes a name and then the arguments as JSON."""
+        parts = (_NAME, json.dumps(_ARGUMENTS))
+        text = (self._probe_call or "").strip().removesuffix(self._tokenizer.eos_token or "")
+        match = re.fullmatch("(?s)(.*){}(.*){}(.*)".format(*map(re.escape, parts)), text)
+        return ToolCallFormat(*match.groups()) if match else None
+
+    @cached_property
+    def _probe(self) -> tuple[str, str]:
+        """A prompt, and a reply to it with a tool call, as the chat template writes them."""
+        prompt, render = "", self._tokenizer.apply_chat_template
+        try:
+            prompt = render(_PROBE_CHAT[:1], tokenize=False, add_generation_prompt=True)
+            whole = render(_PROBE_CHAT, tokenize=False)
+        except Exception:  # a template is a program, and may raise anything
+            return prompt, ""
+        start = len(commonprefix([prompt, whole]))
+        return prompt, whole[start:]
+
+    @cached_property
+    def _probe_call(self) -> str | None:
+        """The text of the probe's call, if parsing gives the call back."""
+        parser = self._tokenizer.get_response_parser(self.regions, prefix="")
+        for event in parser.feed(self._probe[1]) + parser.finalize()[1]:
+            if event["type"] == "region_close" and event["field"] == TOOL_CALLS:
+                text = "".join(event["value"])
+                if [call["function"] for call in self.tool_calls(text, None)] == [
+                    _PROBE_CALL["function"]
+                ]:
+                    return text
+        return None
+
+    def _as_text(self, name: str) -> dict[str, Any]:
+        """A region of tool calls gives its opening, its body and its closing."""
+        field = {"content": "text", "content_args": {"strip": False}, "repeats": True}
+        compiled = self._compiled.fields[name]
+        if name != TOOL_CALLS:
+            delimiters = ("open", "open_pattern", "close", "close_pattern")
+            own = {key: value for key, value in self.fields[name].items() if key in delimiters}
+            return field | own | {"transform": "{content}"}
+        if compiled.open_re is None:
+            raise ArgumentError(f"response_template needs an 'open' for its field {name!r}")
+        # The empty group stands for the closing of a region that never closes.
+        field["open_pattern"] = f"(?P<opening_text>{compiled.open_re.pattern})(?P<closing_text>)"
+        if compiled.close_re is not None:
+            field["close_pattern"] = f"(?P<closing_text>{compiled.close_re.pattern})"
+        return field | {"transform": ["{opening_text}", "{content}", "{closing_text}"]}
+
+
+def why_nothing_parses(tokenizer: Any) -> str | None:
+    if tokenizer is None:
+        return "this engine has no tokenizer"
+    parser = getattr(tokenizer, "get_response_parser", None)
+    if parser is None or "token_ids" not in inspect.signature(parser).parameters:
+        return "this version of transformers cannot parse replies from their ids, as 5.27 can"
+    return None if tokenizer.is_fast else "transformers parses ids only with a fast tokenizer"
+
+
+def _flattened(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        return [value]
+    return [call for item in value for call in _flattened(item)]
+
+
+def _checked_call(call: Any) -> dict[str, Any]:
+    """Empty unless it has a name, and arguments by name."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        return {}
+    name, arguments = function.get("name"), function.get("arguments", {})
+    if not isinstance(name, str) or not name or not isinstance(arguments, dict):
+        return {}
+    if "arguments" not in function and len(function) > 1:  # they are under another key
+        return {}
+    own_id = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
+    return own_id | {"type": "function", "function": {"name": name, "arguments": arguments}}
