@@ -135,6 +135,9 @@ SERVER: Flags = {
         "metavar": "MODE",
         "help": "processed_logprobs (the default), tempered_logprobs or raw_logprobs",
     },
+    "response_template": _mapping(
+        "transformers' format for parsing replies (default: the model's)"
+    ),
     "control_routes": {
         "action": argparse.BooleanOptionalAction,
         "help": "let clients pause the engine and replace its weights (default: on)",

@@ -29,7 +29,7 @@ class Completion(Exchange):
     id_prefix, answer_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, fields: Fields) -> None:
-        self._given = fields.require("prompt", _prompts)
+        self._given = fields.require("prompt", listed_prompts)
         self._add_special_tokens = fields.take("add_special_tokens", boolean, default=True)
         self._echo = fields.take("echo", boolean)
         self._logprobs = fields.take("logprobs", integer, 0, MAX_TOP_LOGPROBS)
@@ -107,7 +107,7 @@ class Completion(Exchange):
         ]
 
 
-def _prompts(name: str, value: Any) -> list[Any]:
+def listed_prompts(name: str, value: Any) -> list[Any]:
     several = isinstance(value, list) and value and isinstance(value[0], str | list)
     prompts: list[Any] = value if several else [value]
     for prompt in prompts:

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from rollout_engine.engine.replica_pool import ReplicaPool
 from rollout_engine.outputs import Rollout, StreamEvent
 from rollout_engine.server.control import EngineControl
 
@@ -88,7 +89,8 @@ class Metrics(Collector):
             total.add_metric([self._model_name], getattr(stats, field))
             yield total
         waiting = stats.waiting_sequences + self.held_rollouts
-        usage = stats.kv_tokens_in_use / engine._inputs.capacity.limits.pool_tokens
+        replicas = max(engine.replicas, 1) if isinstance(engine, ReplicaPool) else 1
+        usage = stats.kv_tokens_in_use / (replicas * engine._inputs.capacity.limits.pool_tokens)
         for name, description, value in (
             ("vllm:num_requests_running", "Sequences in the batch.", stats.running_sequences),
             ("vllm:num_requests_waiting", "Sequences that wait to run.", waiting),

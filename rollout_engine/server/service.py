@@ -9,6 +9,8 @@ from rollout_engine.server.generation import Generation
 from rollout_engine.server.metrics import Metrics
 from rollout_engine.server.settings import ServerSettings
 from rollout_engine.server.token_names import TokenNames
+from rollout_engine.tokenization.response_template import TOOL_CALLS, ResponseTemplate
+from rollout_engine.tokenization.responses import ResponseParser
 
 
 class Service:
@@ -17,6 +19,12 @@ class Service:
         self.metrics = Metrics(control, settings.served_model_name)
         self.generation = Generation(control, settings, self.metrics)
         self.token_names = TokenNames(self.engine.tokenizer)
+        vocabulary = self.generation.vocabulary
+        self.response_parser = ResponseParser(vocabulary, settings.response_template)
+        template = ResponseTemplate.find(vocabulary, settings.response_template)
+        self.replies_have_reasoning = bool(
+            template and {*template.fields} - {"content", TOOL_CALLS}
+        )
 
     def take_model(self, fields: Fields) -> None:
         """A request need not name the model, but may not name another."""

@@ -3,6 +3,7 @@
 import ipaddress
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ class ServerSettings(Checked):
     """Lets a server without a key listen beyond the loopback address. The command lacks it."""
     control_routes: bool = True
     logprobs_mode: str = "processed_logprobs"
+    response_template: Mapping[str, Any] | None = None
     max_body_bytes: int = 64 * 2**20
     max_request_rollouts: int = 2**14
     max_queued_rollouts: int = 2**16
