@@ -320,6 +320,9 @@ class StreamEvent:
     """The `index` of the rollout."""
     token_ids: list[int]
     logprobs: list[float]
+    raw_logprobs: list[float] = field(default_factory=list)
+    tempered_logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] | None = None
     text: str | None
     """Text that a later token could still change waits for a later event."""
     finish_reason: FinishReason | None
