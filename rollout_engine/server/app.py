@@ -1,10 +1,20 @@
 """The ASGI application: every route, behind the guard."""
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from rollout_engine.server import completions, status, tokenizer_routes
+from rollout_engine.server import (
+    chat,
+    completions,
+    sglang_control,
+    sglang_generate,
+    status,
+    tokenizer_routes,
+    vllm_control,
+    vllm_generate,
+    vllm_weights,
+)
 from rollout_engine.server.control import EngineControl
 from rollout_engine.server.errors import ApiError, bad_field
 from rollout_engine.server.guard import Guard
@@ -13,8 +23,15 @@ from rollout_engine.server.service import Service
 from rollout_engine.server.settings import ServerSettings
 
 # A request tries the routes in this order, so the busiest come first.
-GENERATION_ROUTERS = [completions.router, tokenizer_routes.router, status.router]
-CONTROL_ROUTERS: list[APIRouter] = []
+GENERATION_ROUTERS = [
+    completions.router,
+    chat.router,
+    vllm_generate.router,
+    sglang_generate.router,
+    tokenizer_routes.router,
+    status.router,
+]
+CONTROL_ROUTERS = [vllm_control.router, vllm_weights.router, sglang_control.router]
 
 
 def create_app(control: EngineControl, settings: ServerSettings) -> FastAPI:

@@ -1,7 +1,7 @@
 """What a trainer does to an engine that serves requests: pause, abort, sleep and update."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -16,9 +16,9 @@ class EngineControl:
 
     def __init__(self, engine: RolloutEngine) -> None:
         self.engine = AsyncRolloutEngine(engine)
-        self.unfinished = 0
+        self.unfinished = self._waiting = 0
         self._holds: set[str] = set()
-        self._changed = asyncio.Event()
+        self._changed, self._fewer_running = asyncio.Event(), asyncio.Event()
         self._rejecting = False
         self._update: AsyncWeightUpdate | None = None
 
@@ -34,18 +34,32 @@ class EngineControl:
             yield
         finally:
             self.unfinished -= 1
+            self._fewer_running.set()
 
     async def admitted(self) -> bool:
         """Waits until a request may start. False means that it is aborted instead."""
-        while self._holds and not self._rejecting:
-            self._changed.clear()
-            await self._changed.wait()
+        self._waiting += 1
+        self._fewer_running.set()
+        try:
+            await _until(self._changed, lambda: not self._holds or self._rejecting)
+        finally:
+            self._waiting -= 1
         return not self._rejecting
 
     async def pause(self) -> None:
         """Running requests freeze too, and keep their tokens."""
         self._holds.add("paused")
         await self.engine.pause()
+
+    async def pause_when_idle(self) -> None:
+        """Running requests finish first, unless they are frozen already."""
+        if not self.paused:
+            self._holds.add("paused")
+            await _until(
+                self._fewer_running, lambda: self.unfinished <= self._waiting or not self.paused
+            )
+        if self.paused:
+            await self.engine.pause()
 
     async def resume(self) -> None:
         await self.engine.resume()
@@ -62,8 +76,11 @@ class EngineControl:
         await self.pause()
         await self.engine.abort_all()
 
-    async def sleep(self, level: int) -> None:
+    async def sleep(self, level: int, abort: bool = False) -> None:
+        """Running requests finish first, or with `abort` return what they have."""
         self._holds.add("asleep")
+        if abort:
+            await self.engine.abort_all()
         await self.engine.sleep(level)
 
     async def wake(self) -> None:
@@ -103,6 +120,13 @@ class EngineControl:
     def _release(self, reason: str) -> None:
         self._holds.discard(reason)
         self._changed.set()
+        self._fewer_running.set()
+
+
+async def _until(event: asyncio.Event, condition: Callable[[], bool]) -> None:
+    while not condition():
+        event.clear()
+        await event.wait()
 
 
 def aborted_rollout(index: int = 0) -> Rollout:

@@ -20,6 +20,7 @@ from rollout_engine.adapters.openrlhf.training_run import TrainingRun
 from rollout_engine.adapters.samples import Sample, SampleNumbering, drawing, next_turn
 from rollout_engine.adapters.server import Server
 from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
+from rollout_engine.server.rollout_text import rollout_text
 
 _OF_THE_OUTPUT = ("logprobs", "skip_special_tokens", "include_stop_str_in_output")
 
@@ -155,15 +156,11 @@ class RolloutActor:
         await self._server.add_weights([(name, tensor)], last, version)
 
     def _text(self, rollout: Rollout, params: dict[str, Any]) -> str:
-        """As vLLM has it: without what ended the rollout, unless that is asked for."""
-        decode = partial(
-            self._engine.tokenizer.decode, skip_special_tokens=params["skip_special_tokens"]
+        stops = params.get("stop") or []
+        return rollout_text(
+            rollout,
+            self._engine.tokenizer,
+            [stops] if isinstance(stops, str) else stops,
+            skip_special_tokens=params["skip_special_tokens"],
+            keep_stop=params.get("include_stop_str_in_output", False),
         )
-        text: str = decode(rollout.token_ids)
-        if rollout.finish_reason != "stop":
-            return text
-        stops, keep = params.get("stop") or [], params.get("include_stop_str_in_output", False)
-        found = [(text.find(s), s) for s in ([stops] if isinstance(stops, str) else stops)]
-        if first := min((place for place in found if place[0] >= 0), default=None):
-            return text[: first[0] + keep * len(first[1])]
-        return text if keep else str(decode(rollout.token_ids[:-1]))

@@ -1,0 +1,185 @@
+"""SGLang's `/generate`."""
+
+import asyncio
+import base64
+from dataclasses import replace
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+
+from rollout_engine.config import MAX_TOP_LOGPROBS
+from rollout_engine.outputs import Rollout
+from rollout_engine.server.completions import listed_prompts
+from rollout_engine.server.control import aborted_rollout
+from rollout_engine.server.errors import bad_field
+from rollout_engine.server.exchange import Json
+from rollout_engine.server.fields import Fields, read_fields, text
+from rollout_engine.server.generation import Call
+from rollout_engine.server.logprobs import Scored, finite
+from rollout_engine.server.responses import json_response, until_disconnected
+from rollout_engine.server.rollout_text import first_stop, rollout_text
+from rollout_engine.server.sampling_fields import MAX_TOKENS, sampling_keywords, sampling_params
+from rollout_engine.server.service import Service, service_of
+from rollout_engine.server.token_details import check_mask_size, has_alternatives, truncates
+from rollout_engine.server.weight_receiver import WeightReceiver, receiver_of
+from rollout_engine.validation import MAX_INT32, boolean, integer
+
+router = APIRouter()
+
+_DEFAULT_MAX_NEW_TOKENS = 128  # SGLang's
+_OWN_NAMES = {
+    "sampling_seed": "seed",
+    **{name: name for name in ("min_new_tokens", "json_schema", "regex")},
+}
+# Each with the values that ask for nothing.
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("image_data", "video_data", "audio_data", "token_ids_logprob"), ([],)),
+    **dict.fromkeys(("input_embeds", "lora_path", "custom_logit_processor", "session_params"), ()),
+    **dict.fromkeys(("stream", "return_hidden_states", "return_text_in_logprobs"), (False,)),
+    **dict.fromkeys(("return_sampling_mask", "return_entropy"), (False,)),
+    "priority": (0,),
+}
+
+
+@router.post("/generate")
+async def generate(request: Request) -> Response:
+    exchange = _Generate(service_of(request), await read_fields(request), receiver_of(request))
+    return await until_disconnected(request.receive, exchange.answer())
+
+
+class _Generate:
+    def __init__(self, service: Service, fields: Fields, receiver: WeightReceiver) -> None:
+        self._service, self._receiver = service, receiver
+        for name, neutral in _REFUSED.items():
+            fields.refuse(name, *neutral)
+        fields.ignore("log_metrics", "no_logs", "routing_key", "cache_salt", "extra_key")
+        if "text" in fields and "input_ids" in fields:
+            raise bad_field("text", "cannot be combined with input_ids")
+        name = "text" if "text" in fields else "input_ids"
+        given = fields.require(name)
+        self._prompts = listed_prompts(name, given)
+        self._is_batch = self._prompts is given
+        self._request_id = fields.take("rid", text)
+        self._take_sampling(fields.nested("sampling_params"))
+        self._logprobs = fields.take("return_logprob", boolean)
+        self._scored_from = fields.take("logprob_start_len", integer, -1, MAX_INT32, default=-1)
+        top = fields.take("top_logprobs_num", integer, 0, MAX_TOP_LOGPROBS, default=0)
+        self._params = replace(self._params, top_logprobs=top)
+        if top and not has_alternatives(self._params, self._mode):
+            raise bad_field("top_logprobs_num", "cannot be combined with return_top_p_token_ids")
+        self._experts = fields.take("return_routed_experts", boolean)
+        self._experts_from = fields.take(
+            "routed_experts_start_len", integer, 0, MAX_INT32, default=0
+        )
+        if self._experts and not service.engine.config.routed_experts:
+            raise bad_field("return_routed_experts", "needs a server started with --routed-experts")
+        fields.finish()
+
+    def _take_sampling(self, sampling: Fields) -> None:
+        self._skip_special = sampling.take("skip_special_tokens", boolean, default=True)
+        self._keep_stop = sampling.take("no_stop_trim", boolean, default=False)
+        for name in ("stop_regex", "ebnf", "structural_tag"):
+            sampling.refuse(name)
+        wants_mask = sampling.nested("custom_params").take("return_top_p_token_ids", boolean)
+        self._max_tokens = sampling.take(
+            "max_new_tokens", integer, 0, MAX_TOKENS, default=_DEFAULT_MAX_NEW_TOKENS
+        )
+        own = {ours: sampling.take(name) for name, ours in _OWN_NAMES.items() if name in sampling}
+        keywords = sampling_keywords(sampling) | own | {"max_new_tokens": self._max_tokens or None}
+        params = sampling_params(keywords, {"seed": "sampling_seed"})
+        self._params = replace(params, sampling_mask=bool(wants_mask) and truncates(params))
+        # SGLang's have the temperature alone, unless slime asks for the ids that top-p kept.
+        self._mode = "processed_logprobs" if self._params.sampling_mask else "tempered_logprobs"
+
+    async def answer(self) -> Response:
+        generation, n = self._service.generation, self._params.n
+        with generation.call(len(self._prompts) * n, self._request_id) as call:
+            prompts = await call.encode(self._prompts)
+            scores = await self._score(call, prompts)
+            if self._max_tokens:
+                groups = [group.rollouts for group in await call.generate(prompts, self._params)]
+            else:
+                groups = [[replace(aborted_rollout(), finish_reason="length")] * n] * len(prompts)
+
+            def respond() -> Response:
+                check_mask_size(chain(*groups))
+                outputs = [
+                    self._output(call.request_id, prompt, rollout, scored)
+                    for prompt, group, scored in zip(prompts, groups, scores, strict=True)
+                    for rollout in group
+                ]
+                return json_response(outputs if self._is_batch or n > 1 else outputs[0])
+
+            return await generation.tokenizing(respond)
+
+    async def _score(self, call: Call, prompts: list[list[int]]) -> list[Json]:
+        """The prompts' raw log-probabilities. The first token of the span has none."""
+        engine, top = self._service.engine, self._params.top_logprobs
+        start = self._scored_from
+        if not self._logprobs or start < 0:
+            return [{}] * len(prompts)
+
+        async def score(prompt: list[int]) -> Json:
+            context, rest = prompt[: start + 1], prompt[start + 1 :]
+            first = [[None, token, None] for token in context[start:]]
+            values = finite(await engine.score(context, rest)) if rest else []
+            scored: Json = {"input_token_logprobs": first + _triples(rest, values)}
+            if top:
+                tops = await engine.score_top(context, rest, top) if rest else []
+                scored["input_top_logprobs"] = [None] * len(first) + _top_triples(tops)
+            return scored
+
+        return await call.score(lambda: asyncio.gather(*map(score, prompts)))
+
+    def _output(self, request_id: str, prompt: list[int], rollout: Rollout, scored: Json) -> Json:
+        engine, ids = self._service.engine, rollout.token_ids
+        meta: Json = {
+            "id": request_id,
+            "finish_reason": self._finish_reason(rollout),
+            "prompt_tokens": len(prompt),
+            "completion_tokens": len(ids),
+            "weight_version": self._receiver.label((rollout.versions or [engine.version])[-1]),
+            **scored,
+        }
+        if self._logprobs:
+            sampled = Scored.sampled(rollout, self._params, self._mode)
+            meta["output_token_logprobs"] = _triples(ids, sampled.logprobs)
+            if self._params.top_logprobs:
+                meta["output_top_logprobs"] = _top_triples(sampled.tops)
+        if self._params.sampling_mask:
+            kept = list(rollout.sampling_mask or ())
+            meta["top_p_token_ids"] = _int32(list(chain(*kept)))
+            meta["top_p_token_offsets"] = _int32(list(accumulate(map(len, kept), initial=0)))
+        if self._experts and rollout.routed_experts is not None:
+            meta["routed_experts"] = _int32(rollout.routed_experts[self._experts_from :])
+            meta["routed_experts_start_len"] = self._experts_from
+        text = ""
+        if engine.tokenizer is not None:
+            stops = self._params.stop
+            text = rollout_text(
+                rollout, engine.tokenizer, stops, self._skip_special, self._keep_stop
+            )
+        return {"text": text, "output_ids": ids, "meta_info": meta}
+
+    def _finish_reason(self, rollout: Rollout) -> Json:
+        ids, stops = rollout.token_ids, self._params.stop
+        if rollout.finish_reason == "length":
+            return {"type": "length", "length": len(ids)}
+        if rollout.finish_reason == "aborted":  # AReaL looks for the second message
+            return {"type": "abort", "message": "Aborted" if ids else "Abort before prefill"}
+        string = stops and first_stop(self._service.engine.tokenizer.decode(ids), stops)
+        return {"type": "stop", "matched": string or ids[-1]}
+
+
+def _triples(token_ids: list[int], logprobs: list[float]) -> list[list[Any]]:
+    return [[logprob, token, None] for token, logprob in zip(token_ids, logprobs, strict=True)]
+
+
+def _top_triples(tops: list[dict[int, float]]) -> list[Any]:
+    return [_triples([*top], finite([*top.values()])) for top in tops]
+
+
+def _int32(values: Any) -> str:
+    return base64.b64encode(np.asarray(values, "<i4").tobytes()).decode()
