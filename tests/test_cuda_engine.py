@@ -3,6 +3,7 @@
 import gc
 import inspect
 import os
+import re
 import subprocess
 import sys
 import weakref
@@ -21,6 +22,7 @@ from rollout_engine import (
     NumericalError,
     RolloutEngine,
 )
+from rollout_engine.kernels.cuda.sampler import Sampler
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.models.decoder import Decoder
@@ -150,11 +152,51 @@ def test_graphs_follow_a_buffer_that_grows_and_large_steps_do_without(
 def test_draws_never_move_what_a_graph_reads(one_layer, calls, monkeypatch):
     """Only the first tensor-parallel rank has draws, and it must not capture alone."""
     monkeypatch.setattr(cuda_runner, "_UPLOAD_WORDS", 200)
-    monkeypatch.setattr(cuda_sampling, "_DRAW_WORDS", 0)
+    monkeypatch.setattr(cuda_sampling, "_upload_words", lambda vocabulary: 0)
     engine = interpreted(one_layer)
-    for bans in ([], range(200)):
-        engine.generate_group([1], max_new_tokens=1, min_new_tokens=1, stop_token_ids=[*bans])
+    for biased in (1, 200):
+        engine.generate_group([1], max_new_tokens=1, logit_bias=dict.fromkeys(range(biased), 1))
     assert calls["capture"] == 1 + 2  # only the graph of sampling is captured again
+
+
+def test_a_constrained_run_stays_in_graphs_and_drafts_change_nothing(tokenizer, monkeypatch):
+    model = make_model(num_hidden_layers=1, num_key_value_heads=1, eos_token_id=256)
+    call = {"n": 2, "max_new_tokens": 8, "temperature": 2, "seed": 0, "entropy": True}
+    call |= {"regex": "[a-z]=no[0-9]", "logit_bias": {tokenizer.vocab["7"]: 3}}
+    plain = interpreted(model, tokenizer, cuda_graphs=False).generate_group([1, 2], **call)
+    on_cpu = RolloutEngine.from_model(model, tokenizer).generate_group([1, 2], **call)
+    for ours, theirs in zip(plain, on_cpu, strict=True):
+        assert re.fullmatch(call["regex"], ours.text) and ours.token_ids == theirs.token_ids
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=TOLERANCE)
+        assert ours.entropies == pytest.approx(theirs.entropies, abs=TOLERANCE)
+
+    monkeypatch.setattr(Sampler, "unpack", lambda *_: pytest.fail("a step ran without a graph"))
+    engine = interpreted(model, tokenizer, speculation="always", async_scheduling=True)
+    assert engine.generate_group([1, 2], **call) == plain
+    assert engine.stats().accepted_tokens
+
+
+def test_more_bitmasks_than_graphs_have_room_for_move_no_buffer(one_layer, calls, monkeypatch):
+    def run(engine, allowed):
+        tickets = [engine.submit([1], max_new_tokens=1, allowed_token_ids=[id]) for id in allowed]
+        groups = drain(engine)
+        assert [groups[ticket][0].token_ids[0] for ticket in tickets] == allowed
+
+    monkeypatch.setattr(cuda_sampling, "_GRAPH_DRAWS", 1)
+    monkeypatch.setattr(cuda_sampling, "LOGIT_ROWS", 2)
+    engine = interpreted(one_layer)
+    calls.clear()
+    for allowed in ([5], [6, 7, 8], [9]):
+        run(engine, allowed)
+    assert calls["capture"] == 2 + 1 and not calls["wait"]
+
+
+def test_top_scores_that_take_several_parts_are_the_rollouts(one_layer, monkeypatch):
+    monkeypatch.setattr(cuda_sampling, "LOGIT_ROWS", 2)
+    engine = interpreted(one_layer)
+    [rollout] = engine.generate_group([1, 2], max_new_tokens=3, top_logprobs=1024, seed=0)
+    assert engine.score_top([1, 2], rollout.token_ids, 1024) == rollout.top_logprobs
+    assert len(rollout.top_logprobs[0]) == one_layer.config.vocab_size
 
 
 def test_graphs_captured_on_padding_serve_every_later_step(one_layer, calls):
@@ -213,6 +255,7 @@ def test_no_kernel_compiles_after_the_warm_up(binaries, kind, options):
         engine.clear_cache()
         engine.generate_group([1] * rows, n=min(rows, 256), **call)
     engine.generate_group([1], n=3, top_k=3, top_p=0.5, presence_penalty=1, top_logprobs=2, **call)
+    engine.generate_group([1], allowed_token_ids=[0], logit_bias={0: 1}, entropy=True, **call)
     assert binaries - warm == set()
 
 

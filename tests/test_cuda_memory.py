@@ -254,6 +254,8 @@ def test_a_gpus_side_stream_starts_behind_the_step(monkeypatch):
     stream.submit(lambda: log.append(f"{current[-1].name} copies"))
     stream.join()
     assert log == ["side waits for step", "side copies", "step waits for side"]
+    stream.submit_ahead(lambda: log.append(f"{current[-1].name} copies"))
+    assert log[3:] == ["side copies"]
 
 
 @pytest.fixture

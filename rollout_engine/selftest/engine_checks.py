@@ -169,12 +169,19 @@ def hogwild(subject: Subject) -> Figures:
 
 def graphs_against_eager(subject: Subject) -> Figures:
     case = Case(subject)
-    results = []
+    size, results = case.model.config.vocab_size, []
+    calls: list[dict[str, Any]] = [
+        {"n": [2, 1], "allowed_token_ids": range(0, size, 2)},
+        {"n": [1, 3], "allowed_token_ids": range(1, size, 2)},
+    ]
     for graphs in (True, False):
         with subject.engine(case.model, cuda_graphs=graphs) as engine:
             # Three rows and then four share a graph, whose padding row must leave no trace.
-            results.append([case.run(engine, n=sizes) for sizes in ([2, 1], [1, 3])])
+            results.append([case.run(engine, entropy=True, **call) for call in calls])
     require(results[0] == results[1], "graphs give the bits of eager steps")
+    for call, groups in zip(calls, results[0], strict=True):
+        drawn = {token for group in groups for rollout in group for token in rollout.token_ids}
+        require(drawn <= set(call["allowed_token_ids"]), "each step reads its own bitmasks")
     return {}
 
 
@@ -187,7 +194,7 @@ def overlap_against_serial(subject: Subject) -> Figures:
             for _ in range(2):
                 engine.step()
             engine.cancel(dropped)  # while its next step is in flight
-            results.append(case.run(engine, n=[2, 1], repetition_penalty=1.2))
+            results.append(case.run(engine, n=[2, 1], repetition_penalty=1.2, logit_bias={5: 3}))
     require(results[0] == results[1], "steps that are planned ahead give the bits of serial steps")
     return {}
 

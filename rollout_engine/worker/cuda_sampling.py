@@ -1,6 +1,6 @@
 """The second half of a step on a GPU: the model's head, and the sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -10,22 +10,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout_engine.arrays import NO_INTS, Ints
-from rollout_engine.kernels.cuda.draws import PackedDraws, pack_banned, unpack_results
+from rollout_engine.arrays import Ints
+from rollout_engine.config import MAX_TOP_LOGPROBS
+from rollout_engine.kernels.cuda.bitmask_upload import BitmaskUpload
+from rollout_engine.kernels.cuda.draws import RESULT_WORDS, PackedDraws, pack_banned, unpack_results
 from rollout_engine.kernels.cuda.sampler import Sampler, warm_up
 from rollout_engine.kernels.cuda.target import Step, Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.models.decoder import Decoder
+from rollout_engine.sampling.bitmask import bitmask_words
 from rollout_engine.sampling.metadata import DRAW, Samples, SamplingMetadata, SeenTokens
 from rollout_engine.worker.cuda_graphs import GraphCache, bucket, buckets
 
 LOGIT_ROWS = 256  # at a time. From here on the head is bound by arithmetic, so more gain nothing
 _GRAPH_DRAWS = 1024
 _DRAW_WORDS = 1 << 20  # ample, since the graphs are captured again if the buffer grows
+_WHOLE_BIASES = 4  # it has room for so many biases of the whole vocabulary too
 
 
 class _Launches(Enum):
-    """The sampler's kernels that a graph holds. Each also serves the draws of those before it."""
+    """The sampler's kernels that a graph holds. Each also serves the draws of those before it.
+
+    All of them read bitmasks and compute entropies.
+    """
 
     PLAIN = auto()
     TRUNCATING = auto()
@@ -51,7 +58,9 @@ class SamplingRunner:
         self._always_banned = pack_banned(always_banned)
         self._most_rows, self._graph_hidden = most_rows, graph_hidden
         self._graph_draws = 0 if graph_hidden is None else min(most_rows, _GRAPH_DRAWS)
-        self._upload, self._graphs = Upload(target, _DRAW_WORDS), GraphCache(target)
+        vocabulary = model.spec.vocab_size
+        self._upload, self._graphs = Upload(target, _upload_words(vocabulary)), GraphCache(target)
+        self._bitmasks = BitmaskUpload(target, vocabulary, min(most_rows, _GRAPH_DRAWS))
         self.last_tokens = target.empty((most_rows,), torch.int32).zero_()
         """The last step's draws, from which a step that was planned ahead takes its tokens."""
 
@@ -61,10 +70,14 @@ class SamplingRunner:
         """Draws from these rows of `hidden`. The result reads the draws once the device is done."""
         packed = PackedDraws.of(metadata, self._always_banned)
         details = metadata.most_top_logprobs or metadata.asks_for_masks
-        if in_graph and 0 < len(rows) <= self._graph_draws and not details:
+        bitmasks = self._bitmasks.send(packed.bitmasks)
+        fits = 0 < len(rows) <= self._graph_draws and bitmasks is self._bitmasks.buffer
+        if in_graph and fits and not details:
             results = to_host(self._replay(rows, packed))[: len(rows)]
             return partial(unpack_results, results, packed.rows)
-        sampler = self._launch(hidden, packed, *self._upload.send([rows, *packed.arrays]))
+        draws, lists, _ = packed.arrays
+        sent = self._upload.send([rows, draws, lists])
+        sampler = self._launch(hidden, packed, sent, bitmasks)
         return partial(sampler.unpack, to_host(sampler.results))
 
     def warm_up(self, hidden: Tensor) -> None:
@@ -81,10 +94,10 @@ class SamplingRunner:
         warm_up(self._target, self._model.spec.vocab_size, self._always_banned)
 
     def _launch(
-        self, hidden: Tensor, packed: PackedDraws, rows: Tensor, draws: Tensor, lists: Tensor
+        self, hidden: Tensor, packed: PackedDraws, sent: Sequence[Tensor], bitmasks: Tensor
     ) -> Sampler:
-        target = self._target
-        sampler = Sampler(target, packed, draws, lists)
+        target, (rows, draws, lists) = self._target, sent
+        sampler = Sampler(target, packed, draws, lists, bitmasks)
         for start in range(0, len(rows), LOGIT_ROWS):
             part = slice(start, start + LOGIT_ROWS)
             selected = target.empty((len(rows[part]), hidden.shape[1]), hidden.dtype)
@@ -99,7 +112,7 @@ class SamplingRunner:
 
     def _replay(self, rows: Ints, packed: PackedDraws) -> Tensor:
         size, launches = bucket(len(rows)), _launches_for(packed)
-        draws, lists = packed.arrays
+        draws, lists, _ = packed.arrays
         if size > len(rows):  # the padding repeats the last draw, so it needs no other kernel
             places = np.arange(size)
             rows, draws = (
@@ -112,7 +125,7 @@ class SamplingRunner:
             hidden, example = self._graph_hidden, self._example(size, launches)
             assert hidden is not None
             sent = buffer[:size], buffer[starts[1] : starts[1] + draws.size], buffer[starts[2] :]
-            return lambda: self._launch(hidden, example, *sent).results
+            return lambda: self._launch(hidden, example, sent, self._bitmasks.buffer).results
 
         return self._graphs.run((size, launches), [buffer], make_step)
 
@@ -123,7 +136,19 @@ class SamplingRunner:
         rows["repetition_penalty"] = 2 if launches is _Launches.EDITING else 1
         rows["inverse_temperature"] = rows["prompt_length"] = 1
         seen = {0: SeenTokens.of(np.zeros(1, np.int32))}
-        return PackedDraws.of(SamplingMetadata(rows, seen, NO_INTS), self._always_banned)
+        return PackedDraws.of(SamplingMetadata(rows, seen), self._always_banned)
+
+
+def draw_bytes(vocabulary: int, most_rows: int) -> int:
+    """A bound on a step's draws and their results on the device."""
+    kept = min(most_rows, _GRAPH_DRAWS)
+    bitmasks = kept + (most_rows if most_rows > kept else 0)
+    results = most_rows * (RESULT_WORDS + 2 * MAX_TOP_LOGPROBS)
+    return 4 * (_upload_words(vocabulary) + bitmasks * bitmask_words(vocabulary) + results)
+
+
+def _upload_words(vocabulary: int) -> int:
+    return _DRAW_WORDS + _WHOLE_BIASES * 2 * vocabulary
 
 
 def _launches_for(packed: PackedDraws) -> _Launches:

@@ -6,7 +6,7 @@ from rollout_engine.config import EngineConfig
 from rollout_engine.kernels.cuda.sampler import SCRATCH_BYTES_PER_LOGIT
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.worker.cuda_graphs import GRAPH_ROWS, bucket
-from rollout_engine.worker.cuda_sampling import LOGIT_ROWS
+from rollout_engine.worker.cuda_sampling import LOGIT_ROWS, draw_bytes
 from rollout_engine.worker.memory import context_length
 
 # A product that is split along K returns an fp32 result for each part.
@@ -28,6 +28,7 @@ def working_bytes(spec: ModelSpec, operand: torch.dtype, config: EngineConfig, r
     sampling = min(rows, LOGIT_ROWS) * spec.vocab_size * bytes_per_logit
     if config.cuda_graphs and ranks == 1:  # the sampler has graphs too
         sampling *= 2
+    sampling += draw_bytes(spec.vocab_size, rows)
     rotary = 4 * context_length(config, spec) * spec.cache_shape.head_dim
     nccl = _NCCL_BYTES + ranks * _NCCL_BYTES_PER_RANK if ranks > 1 else 0
     return activations + sampling + rotary + nccl + _SLACK_BYTES

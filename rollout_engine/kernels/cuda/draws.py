@@ -27,13 +27,13 @@ TOP_K, TOP_P, MIN_P = word(DRAW, "top_k"), word(DRAW, "top_p"), word(DRAW, "min_
 REPETITION = word(DRAW, "repetition_penalty")
 PRESENCE, FREQUENCY = word(DRAW, "presence_penalty"), word(DRAW, "frequency_penalty")
 PROMPT_LENGTH, SEEN = word(DRAW, "prompt_length"), word(DRAW, "seen_row")
-FIRST_BANNED, BANNED_COUNT = word(DRAW, "first_banned"), word(DRAW, "banned_count")
+BITMASK, BIAS = word(DRAW, "bitmask"), word(DRAW, "bias")
 COUNTED, DISTINCT = word(DRAW, "counted"), word(DRAW, "distinct")
-SAMPLING_MASK = word(DRAW, "sampling_mask")
+SAMPLING_MASK, ENTROPY = word(DRAW, "sampling_mask"), word(DRAW, "entropy")
 
-# A result is the token, its three log-probabilities, and the raw softmax's peak and log-total.
-# The top tokens and their logits follow.
-RESULT_WORDS = 6
+# A result is the token, its three log-probabilities, the raw softmax's peak and log-total, and the
+# entropy. The top tokens and their logits follow.
+RESULT_WORDS = 7
 
 
 # `lists` starts with the ids that are always banned: a range, then how many others, then those.
@@ -42,20 +42,26 @@ BANNED_FROM, BANNED_UNTIL, OTHERS_BANNED, FIRST_OTHER = map(tl.constexpr, range(
 
 @dataclass(frozen=True)
 class PackedDraws:
-    """`seen_row` and `first_banned` are indices into `lists`.
+    """`seen_row` and `bias` are indices into `lists`.
 
-    Seen tokens lie there as the `distinct` tokens, their counts, and then the rest.
+    Seen tokens lie there as the `distinct` tokens, their counts, and then the rest. A bias lies
+    there once for all its draws, as its length, its tokens and its values.
     """
 
     rows: Records
-    lists: Ints  # the ids that are always banned, the other bans, and the seen tokens
+    lists: Ints  # the ids that are always banned, the biases, and the seen tokens
+    bitmasks: Ints  # [bitmasks, words], a view of the scheduler's
 
     @classmethod
     def of(cls, draws: SamplingMetadata, always_banned: Ints) -> "PackedDraws":
         """`always_banned` comes from `pack_banned`."""
         rows = draws.rows.view(np.int32).copy().view(DRAW)  # records copy slowly
-        lists = [always_banned, draws.banned]
-        rows["first_banned"] += len(lists[0])
+        lists = [always_banned]
+        if draws.biases:
+            sizes = [1 + 2 * len(bias.tokens) for bias in draws.biases]
+            rows["bias"] = np.cumsum([0, len(always_banned), *sizes])[rows["bias"]]
+            for tokens, values in draws.biases:
+                lists += np.array([len(tokens)]), tokens, values.view(np.int32)
         if draws.seen_tokens and (reads := is_penalised(rows)).any():
             needed, index = np.unique(rows["seen_row"][reads], return_inverse=True)
             lengths = np.zeros(len(needed), np.int32)
@@ -69,16 +75,16 @@ class PackedDraws:
             starts, counted_tokens, distinct = np.array(fields)[index].T
             rows["seen_row"][reads] = starts
             rows["counted"][reads], rows["distinct"][reads] = counted_tokens, distinct
-        return cls(rows, np.concatenate(lists, dtype=np.int32))
+        return cls(rows, np.concatenate(lists, dtype=np.int32), draws.bitmasks.view(np.int32))
 
     @property
     def has_edits(self) -> bool:
-        """Whether a draw has a ban or a penalty, beside the range that is always banned."""
+        """Whether a draw has a bias or a penalty, or ids beside the range are always banned."""
         return bool(len(self.lists) > FIRST_OTHER.value)
 
     @property
-    def arrays(self) -> tuple[Ints, Ints]:
-        return self.rows.view(np.int32), self.lists
+    def arrays(self) -> tuple[Ints, Ints, Ints]:
+        return self.rows.view(np.int32), self.lists, self.bitmasks
 
 
 def pack_banned(ids: Ints) -> Ints:
@@ -92,6 +98,8 @@ def pack_banned(ids: Ints) -> Ints:
 def unpack_results(results: Ints, rows: Records, out: Samples) -> None:
     floats = results.view(np.float32)
     out.tokens[:], out.logprobs[:] = results[:, 0], floats[:, 1:4]
+    if out.entropies is not None:
+        out.entropies[:] = floats[:, 6]
     if top := out.top_tokens.shape[1]:
         logits = floats[:, RESULT_WORDS + top :]
         wanted = (np.arange(top) < rows["top_logprobs"][:, None]) & (logits > -np.inf)

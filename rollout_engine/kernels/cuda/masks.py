@@ -12,8 +12,8 @@ from rollout_engine.kernels.cuda.draws import (
     SAMPLING_MASK,
     field,
 )
+from rollout_engine.kernels.cuda.edits import EditedLogits, load_logits
 from rollout_engine.kernels.cuda.language import INFINITY, Pointer, Scalar
-from rollout_engine.kernels.cuda.penalties import EditedLogits, load_logits
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.truncation import truncate
 
@@ -34,6 +34,7 @@ def _write_mask(
     logits: Pointer,
     draws: Pointer,
     lists: Pointer,
+    bitmasks: Pointer,
     marks: Pointer,
     values: Pointer,
     cutoffs: Pointer,
@@ -49,7 +50,7 @@ def _write_mask(
         return
     word = tl.program_id(1) * (CHUNK // 32) + tl.arange(0, CHUNK // 32)
     token = 32 * word[:, None] + tl.arange(0, 32)[None, :]
-    _, logit = load_logits(logits, draws, lists, marks, values, token, VOCABULARY)
+    _, logit = load_logits(logits, draws, lists, bitmasks, marks, values, token, VOCABULARY)
     kept = truncate(logit, token, draw, cutoffs + row, VOCABULARY) > -INFINITY
     greedy = field(draw + INVERSE_TEMPERATURE, tl.float32) == 0
     kept = tl.where(greedy, token == tl.load(results + row * result_words), kept)

@@ -20,6 +20,7 @@ from rollout_engine.arrays import Ints, ceil_div
 from rollout_engine.kernels.cuda.draws import (
     ACCEPT_THRESHOLD,
     DRAW_WORDS,
+    ENTROPY,
     INVERSE_TEMPERATURE,
     KEY,
     POSITION,
@@ -30,6 +31,7 @@ from rollout_engine.kernels.cuda.draws import (
     field,
     unpack_results,
 )
+from rollout_engine.kernels.cuda.edits import any_edits, load_logits, with_edits, without_edits
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
     MAX_REGISTERS,
@@ -40,12 +42,12 @@ from rollout_engine.kernels.cuda.language import (
 )
 from rollout_engine.kernels.cuda.masks import mask_bits
 from rollout_engine.kernels.cuda.noise import LOWEST_NOISE, gumbel, noise_bound, token_words
-from rollout_engine.kernels.cuda.penalties import any_edits, load_logits, with_edits, without_edits
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.truncation import find_cutoffs, top_tokens, truncate
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.masks import fill_masks
 from rollout_engine.sampling import metadata as sampling
+from rollout_engine.sampling.bitmask import bitmask_words
 
 # Besides fp32 logits: 4 for edits and 8 for candidates, or later 12 for the top tokens; 2 if the
 # logits came in 16 bits; and 1 for all that is small, given a vocabulary of 20,000 or more.
@@ -53,18 +55,22 @@ SCRATCH_BYTES_PER_LOGIT = 15
 
 _CHUNK = 2048
 INVALID_TOKEN = tl.constexpr(sampling.INVALID_TOKEN)
-# What each chunk reports: two peaks, three sums of exponentials, and the bound on its scores.
-RAW_PEAK, PEAK, RAW, TEMPERED, KEPT, BOUND, REPORTS = map(tl.constexpr, range(7))
+# What each chunk reports: two peaks, three sums of exp(z), the bound on its scores, and for the
+# entropy the tempered sum of z * exp(z).
+RAW_PEAK, PEAK, RAW, TEMPERED, KEPT, BOUND, MOMENT, REPORTS = map(tl.constexpr, range(8))
+LOWEST_Z = tl.constexpr(-128.0)  # exp(z) is 0 below it, where an infinite z would make that NaN
 
 
 class Sampler:
     """For one step's draws, which may come a few rows of logits at a time."""
 
-    def __init__(self, target: Target, packed: PackedDraws, draws: Tensor, lists: Tensor) -> None:
+    def __init__(
+        self, target: Target, packed: PackedDraws, draws: Tensor, lists: Tensor, bitmasks: Tensor
+    ) -> None:
         self._target = target
         self._packed = packed
         self._draws = draws.view(-1, DRAW_WORDS.value)
-        self._lists = lists
+        self._lists, self._bitmasks = lists, bitmasks
         self._top = int(packed.rows["top_logprobs"].max(initial=0))
         self._mask_bits: list[tuple[slice, Tensor]] = []  # of each part, on the host
         self.results = target.empty((len(packed.rows), RESULT_WORDS + 2 * self._top), torch.int32)
@@ -89,12 +95,13 @@ class Sampler:
     def _draw_tokens(self, logits: Tensor, part: slice) -> None:
         target, host, draws = self._target, self._packed.rows[part], self._draws[part]
         rows, vocabulary = logits.shape
+        assert self._packed.bitmasks.shape[1] in (0, bitmask_words(vocabulary))
         chunk = min(padded(vocabulary, least=128), _CHUNK)
         chunks = ceil_div(vocabulary, chunk)
         if any_edits(host, self._packed.lists):
-            edited = with_edits(target, logits, draws, self._lists)
+            edited = with_edits(target, logits, draws, self._lists, self._bitmasks)
         else:
-            edited = without_edits(logits, draws, self._lists)
+            edited = without_edits(logits, draws, self._lists, self._bitmasks)
         reports = target.empty((rows, REPORTS.value, chunks), torch.float32)
         cutoffs = find_cutoffs(target, edited, host, chunk)
         inputs = (*edited, cutoffs, reports)
@@ -125,7 +132,7 @@ def warm_up(target: Target, vocabulary: int, always_banned: Ints) -> None:
     rows["inverse_temperature"], rows["repetition_penalty"], rows["prompt_length"] = 1, 2, 1
     rows["top_k"], rows["top_p"], rows["top_logprobs"], rows["sampling_mask"] = 2, 0.5, 2, 1
     seen = sampling.SeenTokens.of(np.zeros(1, np.int32))
-    draws = sampling.SamplingMetadata(rows, {0: seen}, np.zeros(0, np.int32))
+    draws = sampling.SamplingMetadata(rows, {0: seen})
     packed, upload = PackedDraws.of(draws, always_banned), Upload(target)
     logits = -torch.arange(vocabulary, dtype=torch.float32, device=target.device)[None]
     Sampler(target, packed, *upload.send(packed.arrays)).draw(logits, slice(None))
@@ -163,6 +170,7 @@ def _summarise(
     logits: Pointer,
     draws: Pointer,
     lists: Pointer,
+    bitmasks: Pointer,
     marks: Pointer,
     values: Pointer,
     cutoffs: Pointer,
@@ -175,7 +183,7 @@ def _summarise(
     draw, report = draws + row * DRAW_WORDS, reports + row * REPORTS * CHUNKS + chunk
     scale, greedy = _temperature(draw)
     counters, token = _tokens_of(chunk, CHUNK)
-    raw, logit = load_logits(logits, draws, lists, marks, values, token, VOCABULARY)
+    raw, logit = load_logits(logits, draws, lists, bitmasks, marks, values, token, VOCABULARY)
     raw_peak, raw = _below_peak(raw)
     peak, z = _below_peak(truncate(logit, token, draw, cutoffs + row, VOCABULARY))
     z *= scale
@@ -183,6 +191,9 @@ def _summarise(
     tl.store(report + PEAK * CHUNKS, peak)
     tl.store(report + RAW * CHUNKS, tl.sum(tl.sum(tl.exp(raw), 1)))
     tl.store(report + TEMPERED * CHUNKS, tl.sum(tl.sum(tl.exp(raw * scale), 1)))
+    if tl.load(draw + ENTROPY) != 0:
+        tempered = tl.maximum(raw * scale, LOWEST_Z)
+        tl.store(report + MOMENT * CHUNKS, tl.sum(tl.sum(tempered * tl.exp(tempered), 1)))
     tl.store(report + KEPT * CHUNKS, tl.sum(tl.sum(tl.exp(z), 1)))
     highest = tl.full((), 0, tl.float32)
     if (greedy == 0) & (peak > -INFINITY):
@@ -197,11 +208,23 @@ def _log_total(sums: Pointer, inside: Block, offsets: Block) -> Scalar:
     return tl.log(tl.sum(terms)).to(tl.float32)
 
 
+@triton.jit
+def _entropy(report: Pointer, inside: Block, offsets: Block, CHUNKS: tl.constexpr) -> Scalar:
+    """The log of the total, less the mean z. No z is positive, so nothing cancels."""
+    offsets = tl.maximum(offsets, LOWEST_Z)
+    weights = tl.exp(offsets).to(tl.float64)
+    sums = tl.load(report + TEMPERED * CHUNKS, inside, 0.0).to(tl.float64)
+    moments = tl.load(report + MOMENT * CHUNKS, inside, 0.0) + offsets * sums
+    total = tl.sum(weights * sums)
+    return (tl.log(total) - tl.sum(weights * moments) / total).to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["result_words"], do_not_specialize_on_alignment=["results"])
 def _choose(
     logits: Pointer,
     draws: Pointer,
     lists: Pointer,
+    bitmasks: Pointer,
     marks: Pointer,
     values: Pointer,
     cutoffs: Pointer,
@@ -224,6 +247,9 @@ def _choose(
     log_tempered = _log_total(report + TEMPERED * CHUNKS, inside, (raw_peaks - raw_peak) * scale)
     log_kept = _log_total(report + KEPT * CHUNKS, inside, (peaks - peak) * scale)
     valid = (log_raw >= 0) & (log_kept >= 0)  # false for NaN; a peak alone adds 1
+    entropy = tl.full((), 0, tl.float32)
+    if valid & (tl.load(draw + ENTROPY) != 0):
+        entropy = _entropy(report, inside, (raw_peaks - raw_peak) * scale, CHUNKS)
 
     # The peak scores more than the lowest noise. Each round strikes out a chunk, and one round is
     # usually enough. Only a valid row is sure to have no NaN among its bounds.
@@ -234,7 +260,7 @@ def _choose(
     while highest.to(tl.float64) >= best:
         chunk = tl.min(tl.where(bounds == highest, chunks, CHUNKS - 1))
         counters, tokens = _tokens_of(chunk, CHUNK)
-        block = load_logits(logits, draws, lists, marks, values, tokens, VOCABULARY)[1]
+        block = load_logits(logits, draws, lists, bitmasks, marks, values, tokens, VOCABULARY)[1]
         z = (truncate(block, tokens, draw, cutoff, VOCABULARY) - peak) * scale
         scores = z.to(tl.float64) + tl.where(greedy, 0.0, gumbel(_words(draw, counters)))
         score = tl.max(tl.max(scores, 1))
@@ -243,12 +269,14 @@ def _choose(
         best, token = tl.where(wins, score, best), tl.where(wins, winner, token)
         bounds = tl.where(chunks == chunk, -INFINITY, bounds)
         highest = tl.max(bounds)
-    raw, logit = load_logits(logits, draws, lists, marks, values, token, VOCABULARY)
+    raw, logit = load_logits(logits, draws, lists, bitmasks, marks, values, token, VOCABULARY)
     sampled = tl.where(greedy, 0.0, (logit - peak) * scale - log_kept)
 
     if tl.load(draw + TRY_REUSE) != 0:
         reused = tl.load(draw + REUSE_TOKEN)
-        raw_reused, logit = load_logits(logits, draws, lists, marks, values, reused, VOCABULARY)
+        raw_reused, logit = load_logits(
+            logits, draws, lists, bitmasks, marks, values, reused, VOCABULARY
+        )
         of_reused = (truncate(logit, reused, draw, cutoff, VOCABULARY) - peak) * scale - log_kept
         of_reused = tl.where(greedy, tl.where(reused == token, 0.0, -INFINITY), of_reused)
         if of_reused >= field(draw + ACCEPT_THRESHOLD, tl.float32):
@@ -262,3 +290,4 @@ def _choose(
     tl.store(floats + 3, (raw - raw_peak) * scale - log_tempered)
     tl.store(floats + 4, raw_peak)
     tl.store(floats + 5, log_raw)
+    tl.store(floats + 6, entropy)

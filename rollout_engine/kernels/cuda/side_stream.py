@@ -12,6 +12,9 @@ class SideStream(Protocol):
     def submit(self, work: Work) -> None:
         """Queues `work` behind everything that either stream has been given so far."""
 
+    def submit_ahead(self, work: Work) -> None:
+        """Queues `work` without waiting for what the calling thread's stream has been given."""
+
     def join(self) -> None:
         """Makes the calling thread's stream wait for this one. The host does not wait."""
 
@@ -27,6 +30,9 @@ class GpuStream:
 
     def submit(self, work: Work) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        self.submit_ahead(work)
+
+    def submit_ahead(self, work: Work) -> None:
         with torch.cuda.stream(self._stream):
             work()
 
@@ -42,6 +48,8 @@ class DelayedStream:
 
     def submit(self, work: Work) -> None:
         self._queued.append(work)
+
+    submit_ahead = submit
 
     def join(self) -> None:
         while self._queued:

@@ -20,6 +20,7 @@ from rollout_engine.kernels.cuda.draws import (
     TOP_P,
     field,
 )
+from rollout_engine.kernels.cuda.edits import EditedLogits, load_logits
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
     MAX_REGISTERS,
@@ -29,7 +30,6 @@ from rollout_engine.kernels.cuda.language import (
     bound,
     padded,
 )
-from rollout_engine.kernels.cuda.penalties import EditedLogits, load_logits
 from rollout_engine.kernels.cuda.target import Target
 
 ID_BITS = tl.constexpr(20)
@@ -155,6 +155,7 @@ def _find_peaks(
     logits: Pointer,
     draws: Pointer,
     lists: Pointer,
+    bitmasks: Pointer,
     marks: Pointer,
     values: Pointer,
     peaks: Pointer,
@@ -168,7 +169,7 @@ def _find_peaks(
     if _is_truncated(draws + row * DRAW_WORDS, VOCABULARY) == 0:
         return
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    _, logit = load_logits(logits, draws, lists, marks, values, token, VOCABULARY)
+    _, logit = load_logits(logits, draws, lists, bitmasks, marks, values, token, VOCABULARY)
     tl.store(peaks + row * CHUNKS + chunk, tl.max(logit))
     if chunk == 0:
         tl.store(histograms + row * BINS + tl.arange(0, BINS), 0)
@@ -179,6 +180,7 @@ def _fill_histogram(
     logits: Pointer,
     draws: Pointer,
     lists: Pointer,
+    bitmasks: Pointer,
     marks: Pointer,
     values: Pointer,
     peaks: Pointer,
@@ -195,7 +197,7 @@ def _fill_histogram(
         return
     groups = chunk * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
     token = GROUP * groups[:, None] + tl.arange(0, GROUP)[None, :]
-    _, logit = load_logits(logits, draws, lists, marks, values, token, VOCABULARY)
+    _, logit = load_logits(logits, draws, lists, bitmasks, marks, values, token, VOCABULARY)
     peak = _row_peak(peaks, CHUNKS, CHUNK_BLOCK)
     if _has_top_k(draw, VOCABULARY):
         best = tl.max(logit, 1)
@@ -234,6 +236,7 @@ def _gather(
     logits: Pointer,
     draws: Pointer,
     lists: Pointer,
+    bitmasks: Pointer,
     marks: Pointer,
     values: Pointer,
     peaks: Pointer,
@@ -253,7 +256,7 @@ def _gather(
     if _bin_of(tl.load(peaks + row * CHUNKS + chunk), peak) > last:
         return
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    _, logit = load_logits(logits, draws, lists, marks, values, token, VOCABULARY)
+    _, logit = load_logits(logits, draws, lists, bitmasks, marks, values, token, VOCABULARY)
     bins, first = _bin_of(logit, peak), tl.where(_has_top_k(draw, VOCABULARY), 0, last)
     taken = (logit > -INFINITY) & (bins >= first) & (bins <= last)
     count = tl.sum(taken.to(tl.int32)).to(tl.int64)

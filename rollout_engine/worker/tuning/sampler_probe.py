@@ -10,7 +10,8 @@ from torch import Tensor
 
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.sampling.metadata import DRAW, Samples, SamplingMetadata, SeenTokens
+from rollout_engine.sampling.bitmask import bitmask_of
+from rollout_engine.sampling.metadata import DRAW, LogitBias, Samples, SamplingMetadata, SeenTokens
 from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes
 from rollout_engine.worker.tuning.tolerances import APPROXIMATION, Expected
 
@@ -21,12 +22,12 @@ _LIKELY = 24  # tokens. They hold nearly all the mass, so no cutoff falls on a n
 _PLAIN = {"top_p": 1, "inverse_temperature": 1, "repetition_penalty": 1}
 _SETTINGS: tuple[dict[str, float], ...] = (
     {},
-    {"inverse_temperature": 0},
-    {"inverse_temperature": 0.3, "top_logprobs": _TOP},
-    {"top_k": 5, "banned_count": 4},
+    {"inverse_temperature": 0, "bitmask": 2, "entropy": 1},
+    {"inverse_temperature": 0.3, "top_logprobs": _TOP, "entropy": 1},
+    {"top_k": 5, "bitmask": 1},
     {"top_p": 0.8, "inverse_temperature": 1.4},
-    {"top_k": 12, "top_p": 0.9, "min_p": 0.05},
-    {"repetition_penalty": 1.1, "presence_penalty": 0.4, "frequency_penalty": 0.2},
+    {"top_k": 12, "top_p": 0.9, "min_p": 0.05, "bias": 1},
+    {"repetition_penalty": 1.1, "presence_penalty": 0.4, "frequency_penalty": 0.2, "bias": 1},
     {"try_reuse": 1, "reuse_token": 0, "accept_threshold": -np.inf, "inverse_temperature": 0.7},
 )
 
@@ -48,7 +49,10 @@ class SamplerProbe(Probe):
         rows["key"] = random.integers(2**64, size=count, dtype=np.uint64)
         rows["prompt_length"], rows["position"] = _HISTORY // 4, _HISTORY // 2
         history = SeenTokens.of(random.choice(likely, _HISTORY), _HISTORY // 4, _HISTORY // 2)
-        self._draws = SamplingMetadata(rows, {0: history}, likely[1:5])
+        few = bitmask_of(likely[1:5], vocabulary)
+        biased = np.sort(likely[::2])
+        bias = LogitBias(biased, random.standard_normal(len(biased), dtype=np.float32))
+        self._draws = SamplingMetadata(rows, {0: history}, np.stack([~few, few]), [bias])
         self._always_banned = likely[:1]
 
     def batches(self) -> Iterator[Batch]:
@@ -70,10 +74,11 @@ class SamplerProbe(Probe):
     def _sample(
         self, kernels: Kernels, logits: Tensor, draws: SamplingMetadata
     ) -> tuple[Tensor, Tensor]:
-        """The tokens and the log-probabilities, with room for the top ones in every batch."""
+        """The tokens, and the log-probabilities with the entropy, as wide in every batch."""
         out = Samples.empty(draws)
         kernels.sample(logits.clone(), draws, self._always_banned, out)
         spare = ((0, 0), (0, _TOP - out.top_tokens.shape[1]))
         tokens = np.column_stack([out.tokens, np.pad(out.top_tokens, spare, constant_values=-1)])
-        logprobs = np.column_stack([out.logprobs, np.pad(out.top_logprobs, spare)])
+        entropies = np.zeros(len(logits), np.float32) if out.entropies is None else out.entropies
+        logprobs = np.column_stack([out.logprobs, np.pad(out.top_logprobs, spare), entropies])
         return torch.from_numpy(tokens).to(self.device), torch.from_numpy(logprobs).to(self.device)

@@ -1,7 +1,7 @@
-"""Penalties and bans, applied as the logits are loaded. The logits themselves are never written.
+"""Biases, penalties and bans, applied as the logits are loaded. The logits are never written.
 
 A row with edits has a bit in `marks` for each token. Only where that is set does `values` hold
-anything: the logit that replaces the model's.
+anything: the logit that replaces the model's. A bitmask is read as it came, and takes no launch.
 """
 
 import torch
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from rollout_engine.arrays import Ints, Records, ceil_div
 from rollout_engine.kernels.cuda.draws import (
-    BANNED_COUNT,
     BANNED_FROM,
     BANNED_UNTIL,
+    BIAS,
+    BITMASK,
     COUNTED,
     DISTINCT,
     DRAW_WORDS,
-    FIRST_BANNED,
     FIRST_OTHER,
     FREQUENCY,
     OTHERS_BANNED,
@@ -32,28 +32,29 @@ from rollout_engine.kernels.cuda.language import INFINITY, Block, Pointer, Scala
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.sampling.metadata import is_penalised
 
-# The first arguments of a kernel that reads edited logits: logits, draws, lists, marks and values.
-EditedLogits = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+# The first arguments of a kernel that reads edited logits: logits, draws, lists, bitmasks, marks
+# and values.
+EditedLogits = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def any_edits(rows: Records, lists: Ints) -> bool:
     """Whether `_has_edits` holds for one of these draws."""
-    return bool(
-        lists[OTHERS_BANNED.value] or rows["banned_count"].any() or is_penalised(rows).any()
-    )
+    return bool(lists[OTHERS_BANNED.value] or rows["bias"].any() or is_penalised(rows).any())
 
 
-def without_edits(logits: Tensor, draws: Tensor, lists: Tensor) -> EditedLogits:
+def without_edits(logits: Tensor, draws: Tensor, lists: Tensor, bitmasks: Tensor) -> EditedLogits:
     """No row will read the last two, so any tensors of the right types serve."""
-    return logits, draws, lists, lists, logits
+    return logits, draws, lists, bitmasks, lists, logits
 
 
-def with_edits(target: Target, logits: Tensor, draws: Tensor, lists: Tensor) -> EditedLogits:
+def with_edits(
+    target: Target, logits: Tensor, draws: Tensor, lists: Tensor, bitmasks: Tensor
+) -> EditedLogits:
     rows, vocabulary = logits.shape
     marks = target.empty((rows, ceil_div(vocabulary, 32)), torch.int32)
-    edited = logits, draws, lists, marks, target.empty((rows, vocabulary), torch.float32)
-    target.launch(_edit, (rows,), *edited, VOCABULARY=vocabulary, BLOCK=512)
-    return edited
+    values = target.empty((rows, vocabulary), torch.float32)
+    target.launch(_edit, (rows,), logits, draws, lists, marks, values, vocabulary, BLOCK=512)
+    return logits, draws, lists, bitmasks, marks, values
 
 
 @triton.jit
@@ -61,6 +62,7 @@ def load_logits(
     logits: Pointer,
     draws: Pointer,
     lists: Pointer,
+    bitmasks: Pointer,
     marks: Pointer,
     values: Pointer,
     token: Block,
@@ -68,14 +70,27 @@ def load_logits(
 ) -> tuple[Block, Block]:
     """Of this program's row, raw and edited. Tokens past the vocabulary have -inf."""
     row, inside = tl.program_id(0).to(tl.int64), token < VOCABULARY
+    draw, words = draws + row * DRAW_WORDS, (VOCABULARY + 31) // 32
     raw = tl.load(logits + row * VOCABULARY + token, inside, -INFINITY)
     logit = raw
-    if _has_edits(draws + row * DRAW_WORDS, lists):
-        word = tl.load(marks + row * ((VOCABULARY + 31) // 32) + (token >> 5), inside, 0)
-        marked = (word >> (token & 31)) & 1 != 0
+    if _has_edits(draw, lists):
+        marked = _is_set(marks + row * words, token, VOCABULARY)
         logit = tl.where(marked, tl.load(values + row * VOCABULARY + token, marked, 0.0), raw)
+    bitmask = tl.load(draw + BITMASK).to(tl.int64)
+    if bitmask != 0:
+        allowed = _is_set(bitmasks + (bitmask - 1) * words, token, VOCABULARY)
+        logit = tl.where(allowed, logit, -INFINITY)
     banned = (token >= tl.load(lists + BANNED_FROM)) & (token < tl.load(lists + BANNED_UNTIL))
     return raw, tl.where(banned, -INFINITY, logit)
+
+
+@triton.jit
+def _is_set(bits: Pointer, token: Block, VOCABULARY: tl.constexpr) -> Block:
+    """The four tokens of a noise counter share one load, which saves the main pass 16 registers."""
+    first = token
+    if len(token.shape) == 2 and token.shape[1] == 4:
+        first = tl.min(token, 1, keep_dims=True)
+    return (tl.load(bits + (first >> 5), first < VOCABULARY, 0) >> (token & 31)) & 1 != 0
 
 
 @triton.jit
@@ -86,8 +101,7 @@ def _is_penalised(draw: Pointer) -> Scalar:
 
 @triton.jit
 def _has_edits(draw: Pointer, lists: Pointer) -> Scalar:
-    bans = tl.load(lists + OTHERS_BANNED) + tl.load(draw + BANNED_COUNT)
-    return _is_penalised(draw) | (bans != 0)
+    return _is_penalised(draw) | (tl.load(draw + BIAS) != 0) | (tl.load(lists + OTHERS_BANNED) != 0)
 
 
 @triton.jit
@@ -106,6 +120,33 @@ def _ban(
         token = tl.load(tokens + index, index < count, 0)
         _mark(marks, token, index < count)
         tl.store(values + token, -INFINITY, index < count)
+
+
+@triton.jit
+def _add_bias(
+    logits: Pointer, bias: Pointer, marks: Pointer, values: Pointer, BLOCK: tl.constexpr
+) -> None:
+    """To the tokens that have no mark yet."""
+    count, tokens = tl.load(bias), bias + 1
+    for start in range(0, bound(count), BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        token = tl.load(tokens + index, index < count, 0)
+        added = tl.load(tokens + count + index, index < count, 0).to(tl.float32, bitcast=True)
+        first = _mark(marks, token, index < count)
+        tl.store(values + token, tl.load(logits + token) + added, first)
+
+
+@triton.jit
+def _bias_of(bias: Pointer, token: Block) -> Block:
+    """By a binary search among its tokens. It is 0 for those that it does not list."""
+    count, tokens = tl.load(bias), bias + 1
+    place, span = tl.full(token.shape, 0, tl.int32), count
+    while span > 1:
+        half = span // 2
+        place = tl.where(tl.load(tokens + place + half) <= token, place + half, place)
+        span -= half
+    listed = tl.load(tokens + place, place < count, -1) == token
+    return tl.load(tokens + count + place, listed, 0).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -135,7 +176,7 @@ def _penalise(
         inside = start + lane < length
         tl.atomic_add(counts + tl.load(rest + start + lane, inside, 0), 1, inside, sem="relaxed")
     tl.debug_barrier()
-    repetition = field(draw + REPETITION, tl.float32)
+    repetition, bias = field(draw + REPETITION, tl.float32), tl.load(draw + BIAS)
     presence, frequency = field(draw + PRESENCE, tl.float32), field(draw + FREQUENCY, tl.float32)
     for start in range(0, bound(distinct + length), BLOCK):
         index, inside = start + lane, start + lane < distinct + length
@@ -143,6 +184,8 @@ def _penalise(
         first = _mark(marks, token, inside)  # so no count is read once replaced
         count = tl.load(counts + token, first, 0, cache_modifier=".cg")  # atomics bypass L1
         logit = tl.load(logits + token)
+        if bias != 0:
+            logit += _bias_of(lists + bias, token)
         logit = tl.where(logit > 0, tl.div_rn(logit, repetition), logit * repetition)
         logit -= tl.where(count > 0, frequency * count.to(tl.float32) + presence, 0.0)
         tl.store(values + token, logit, first)
@@ -169,5 +212,7 @@ def _edit(
     if _is_penalised(draw):
         _penalise(logits + row * VOCABULARY, draw, lists, marks, values, BLOCK)
     tl.debug_barrier()
+    if tl.load(draw + BIAS) != 0:  # the penalised tokens have theirs already
+        _add_bias(logits + row * VOCABULARY, lists + tl.load(draw + BIAS), marks, values, 4 * BLOCK)
+        tl.debug_barrier()
     _ban(marks, values, lists + FIRST_OTHER, tl.load(lists + OTHERS_BANNED), BLOCK)
-    _ban(marks, values, lists + tl.load(draw + FIRST_BANNED), tl.load(draw + BANNED_COUNT), BLOCK)
