@@ -5,6 +5,7 @@ import argparse
 import asyncio
 import json
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -52,7 +53,7 @@ def main() -> None:
     checkpoint, workload = Checkpoint(MODEL), WORKLOADS[args.workload]
     workload = replace(workload, max_new_tokens=args.max_new_tokens or workload.max_new_tokens)
     with RolloutEngine.from_pretrained(MODEL) as engine, served(MODEL) as server:
-        sides = {
+        sides: dict[str, Callable[[Job], Rollouts]] = {
             "library": lambda job: through_library(engine, job),
             "HTTP": lambda job: asyncio.run(through_http(server.port, job, args.stream)),
         }

@@ -34,7 +34,8 @@ def engine(tokenizer):
 
 @pytest.fixture(scope="module")
 def served(engine):
-    with serving(engine, max_body_bytes=10_000, max_queued_rollouts=4) as served:
+    limits = {"max_body_bytes": 10_000, "max_queued_bytes": 15_000, "max_queued_rollouts": 4}
+    with serving(engine, **limits) as served:
         yield served
 
 
@@ -125,6 +126,26 @@ def test_a_full_queue_answers_429_until_a_place_is_free(served):
         assert served.refusal(PATH, **SHORT, n=5)["param"] == "n"
     wait_until_idle(served)
     assert served.post(PATH, **SHORT, n=4)["choices"]
+
+
+def test_waiting_bodies_and_alternatives_have_limits(served):
+    large = {"user": "u" * 8000}
+    with send(served.port, ENDLESS | large):
+        wait_for_tokens(served.engine)
+        assert "max_queued_bytes" in served.refusal(PATH, 429, **SHORT, **large)["message"]
+    wait_until_idle(served)
+    assert served.post(PATH, **SHORT, **large)["choices"]
+    assert served.refusal(PATH, **ENDLESS, n=4, logprobs=1024)["param"] == "logprobs"
+
+
+def test_a_stream_that_nobody_reads_holds_up_no_other_and_loses_nothing(served):
+    body = ENDLESS | {"max_tokens": 600, "logprobs": 258, "stream": True, "return_token_ids": True}
+    with send(served.port, body) as connection:
+        wait_until(lambda: served.control.unfinished)
+        assert served.post(PATH, **SHORT)["choices"]
+        wait_until(lambda: core_of(served.engine).idle)
+        _, *chunks, _ = connection.getresponse().read().split(b"data: ")
+    assert sum(len(json.loads(chunk)["choices"][0]["token_ids"]) for chunk in chunks) == 600
 
 
 @pytest.mark.parametrize("stream", [False, True])

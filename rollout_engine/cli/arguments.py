@@ -143,6 +143,7 @@ SERVER: Flags = {
         "help": "let clients pause the engine and replace its weights (default: on)",
     },
     "max_body_bytes": _int("of one request (default: 64 MiB)"),
+    "max_queued_bytes": _int("of the bodies of all requests in flight (default: 4 GiB)"),
     "max_request_rollouts": _int("prompts times n, in one request (default: 16,384)"),
     "max_queued_rollouts": _int("of all requests in flight (default: 65,536)"),
     "drain_seconds": _float("for requests to finish after SIGTERM (default: 30)"),

@@ -15,9 +15,9 @@ def open_engine(
     replicas: int | None = None,
 ) -> "RolloutEngine":
     """No trainer runs beside a command, so its cache may fill a GPU."""
-    if replicas not in (None, 1):  # a pool knows whether its replicas have whole GPUs
+    if replicas is not None and replicas != 1:  # a pool knows whether its replicas have whole GPUs
         return rollout_engine.ReplicaPool.from_pretrained(
-            model, hf_overrides=hf_overrides, **options | {"replicas": replicas}
+            model, hf_overrides=hf_overrides, replicas=replicas, **options
         )
     # These import torch, which --help and a mistyped flag should not wait for.
     from rollout_engine.worker.backends import choose_backend

@@ -64,3 +64,8 @@ class ClientDisconnectedError(RolloutEngineError):
 def bad_field(name: str, reason: str) -> ApiError:
     """The reason goes on from the name, as in "is not supported"."""
     return ApiError(400, f"{name} {reason}", param=name)
+
+
+def queue_full(capacity: str) -> ApiError:
+    message = f"the queue is full: it holds {capacity}"
+    return ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})

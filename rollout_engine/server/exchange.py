@@ -26,6 +26,7 @@ from rollout_engine.server.service import Service
 from rollout_engine.validation import boolean, integer
 
 Json = dict[str, Any]
+MAX_ALTERNATIVES = 2**27  # in one answer, of all its tokens together
 
 
 class Exchange(ABC):
@@ -84,6 +85,7 @@ class Exchange(ABC):
     async def score_prompts(self, call: Call, top: int) -> list[Scored]:
         """Raw log-probabilities, from each prompt's second token on."""
         engine = self.service.engine
+        _check_alternatives("prompt_logprobs or echo", top, sum(map(len, self.prompts)))
 
         async def score(prompt: list[int]) -> Scored:
             first, rest = prompt[:1], prompt[1:]
@@ -94,10 +96,17 @@ class Exchange(ABC):
 
         return await call.score(lambda: asyncio.gather(*map(score, self.prompts)))
 
+    async def _prepare(self, call: Call) -> None:
+        await self.prepare(call)
+        context, params = self.service.generation.context, self.params
+        rooms = (min(params.max_new_tokens or context, context - len(ids)) for ids in self.prompts)
+        tokens = params.n * sum(rooms) if self._generates else 0
+        _check_alternatives("logprobs", params.top_logprobs, tokens)
+
     async def _answer(self) -> Response:
         generation = self.service.generation
         with generation.call(self._rollouts, self._request_id) as call:
-            await self.prepare(call)
+            await self._prepare(call)
             if self._generates:
                 groups = await call.generate(self.prompts, self.params)
             else:
@@ -114,7 +123,7 @@ class Exchange(ABC):
         envelope, tokens = self._envelope(self.chunk_object), 0
         n, first_index = self.params.n, self.params.first_index
         with self.service.generation.call(self._rollouts, self._request_id) as call:
-            await self.prepare(call)
+            await self._prepare(call)
             async with aclosing(self._events(call)) as batches:
                 async for events in batches:
                     chunks = []
@@ -156,3 +165,10 @@ class Exchange(ABC):
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
         }
+
+
+def _check_alternatives(name: str, top: int, tokens: int) -> None:
+    """A small request could otherwise ask for an answer that fills the memory."""
+    if top * tokens > MAX_ALTERNATIVES:
+        reason = f"asks for {top:,} alternatives for each of up to {tokens:,} tokens"
+        raise bad_field(name, f"{reason}; an answer may have {MAX_ALTERNATIVES:,} in all")

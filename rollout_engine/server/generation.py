@@ -14,7 +14,7 @@ from rollout_engine.errors import ArgumentError, about_prompt
 from rollout_engine.outputs import Group, StreamEvent
 from rollout_engine.requests.generation import GenerationRequest
 from rollout_engine.server.control import EngineControl, aborted_rollout
-from rollout_engine.server.errors import ApiError
+from rollout_engine.server.errors import ApiError, queue_full
 from rollout_engine.server.metrics import Metrics
 from rollout_engine.server.settings import ServerSettings
 from rollout_engine.tokenization.prompts import PromptEncoder
@@ -85,8 +85,7 @@ class Generation:
             raise ApiError(400, message, param="n")
         if self._rollouts + rollouts > most_queued:
             self.metrics.record_drop("queue_full")
-            message = f"the queue is full: it holds {most_queued:,} rollouts (max_queued_rollouts)"
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+            raise queue_full(f"{most_queued:,} rollouts (max_queued_rollouts)")
 
 
 class Call:

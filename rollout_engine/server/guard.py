@@ -2,13 +2,14 @@
 
 import base64
 import hmac
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rollout_engine.server.errors import ApiError, ClientDisconnectedError
+from rollout_engine.server.errors import ApiError, ClientDisconnectedError, queue_full
 from rollout_engine.server.responses import error_response
 from rollout_engine.server.settings import ServerSettings, is_loopback
 
@@ -20,6 +21,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app, self._settings = app, settings
+        self._queued_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -31,7 +33,8 @@ class Guard:
             elif scope["path"] != "/health":
                 _check_key(headers, self._settings.api_key)
             self._check_size(int(headers.get("content-length", 0)))
-            await self._app(scope, self._limited(receive), send)
+            with self._limited(receive) as limited:
+                await self._app(scope, limited, send)
         except ClientDisconnectedError:
             pass
         except Exception as error:
@@ -54,18 +57,26 @@ class Guard:
         if size > (limit := self._settings.max_body_bytes):
             raise ApiError(413, f"the body exceeds the limit of {limit:,} bytes (max_body_bytes)")
 
-    def _limited(self, receive: Receive) -> Receive:
-        """A chunked body does not say how long it is."""
+    @contextmanager
+    def _limited(self, receive: Receive) -> Iterator[Receive]:
+        """Counts a body as it comes, since a chunked one does not say how long it is."""
         received = 0
 
         async def limited() -> Message:
             nonlocal received
             message = await receive()
-            received += len(message.get("body", b""))
-            self._check_size(received)
+            if size := len(message.get("body", b"")):
+                received += size
+                self._queued_bytes += size
+                self._check_size(received)
+                if self._queued_bytes > (limit := self._settings.max_queued_bytes):
+                    raise queue_full(f"{limit:,} bytes of bodies (max_queued_bytes)")
             return message
 
-        return limited
+        try:
+            yield limited
+        finally:
+            self._queued_bytes -= received
 
 
 def _check_key(headers: Headers, key: str) -> None:

@@ -63,6 +63,8 @@ class EventStream(Response):
             async with aclosing(self._batches):
                 async for events in self._batches:
                     await self._send(send, events)
+                    # Neither side waits while there is a backlog, and others must have their turn.
+                    await asyncio.sleep(0)
         except Exception as error:
             if not self._started:
                 raise
