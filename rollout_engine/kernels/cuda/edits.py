@@ -74,23 +74,19 @@ def load_logits(
     raw = tl.load(logits + row * VOCABULARY + token, inside, -INFINITY)
     logit = raw
     if _has_edits(draw, lists):
-        marked = _is_set(marks + row * words, token, VOCABULARY)
+        marked = _is_set(marks + row * words, token, inside)
         logit = tl.where(marked, tl.load(values + row * VOCABULARY + token, marked, 0.0), raw)
     bitmask = tl.load(draw + BITMASK).to(tl.int64)
     if bitmask != 0:
-        allowed = _is_set(bitmasks + (bitmask - 1) * words, token, VOCABULARY)
+        allowed = _is_set(bitmasks + (bitmask - 1) * words, token, inside)
         logit = tl.where(allowed, logit, -INFINITY)
     banned = (token >= tl.load(lists + BANNED_FROM)) & (token < tl.load(lists + BANNED_UNTIL))
     return raw, tl.where(banned, -INFINITY, logit)
 
 
 @triton.jit
-def _is_set(bits: Pointer, token: Block, VOCABULARY: tl.constexpr) -> Block:
-    """The four tokens of a noise counter share one load, which saves the main pass 16 registers."""
-    first = token
-    if len(token.shape) == 2 and token.shape[1] == 4:
-        first = tl.min(token, 1, keep_dims=True)
-    return (tl.load(bits + (first >> 5), first < VOCABULARY, 0) >> (token & 31)) & 1 != 0
+def _is_set(bits: Pointer, token: Block, inside: Block) -> Block:
+    return (tl.load(bits + (token >> 5), inside, 0) >> (token & 31)) & 1 != 0
 
 
 @triton.jit
