@@ -22,7 +22,11 @@ from rollout_engine.errors import (
     WeightError,
 )
 from rollout_engine.outputs import (
+    Chat,
     Collected,
+    Conversation,
+    ConversationGroup,
+    ConversationGroups,
     Episode,
     Group,
     Groups,
@@ -31,6 +35,7 @@ from rollout_engine.outputs import (
     Rollout,
     Stats,
     StreamEvent,
+    Turn,
     to_tensors,
 )
 
@@ -58,9 +63,13 @@ __all__ = [
     "AsyncRolloutEngine",
     "AsyncStream",
     "AsyncWeightUpdate",
+    "Chat",
     "CheckpointError",
     "Collected",
     "ConstraintError",
+    "Conversation",
+    "ConversationGroup",
+    "ConversationGroups",
     "EngineConfig",
     "EngineStateError",
     "Episode",
@@ -86,6 +95,7 @@ __all__ = [
     "Stream",
     "StreamEvent",
     "Timeline",
+    "Turn",
     "WeightError",
     "WeightUpdate",
     "system_info",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rollout_engine.sampling.mask import SamplingMask
 
 FinishReason = Literal["stop", "length", "pruned", "aborted"]
+ConversationFinishReason = Literal["stop", "length", "max_turns", "error", "timeout", "aborted"]
 _LOGPROBS = ("logprobs", "raw_logprobs", "tempered_logprobs")
 
 
@@ -57,6 +58,43 @@ class Rollout:
     """If asked for: [prompt + prefix + new tokens - 1, layers with experts, experts a token]."""
 
 
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One reply of the model, which is `token_ids[start:end]` of its conversation."""
+
+    start: int
+    end: int
+    finish_reason: FinishReason
+
+
+@dataclass(kw_only=True)
+class Conversation(Rollout):
+    """A rollout of several turns. Its lists cover all that follows the prompt.
+
+    A token that the template inserted has log-probabilities of 0 and the version -1. `text` is the
+    last turn's.
+    """
+
+    finish_reason: ConversationFinishReason  # type: ignore[assignment]
+    messages: list[dict[str, Any]]
+    """The whole chat, with the prompt's messages."""
+    loss_mask: list[int]
+    """1 for each token that the model sampled, and 0 for the others."""
+    turns: list[Turn]
+    error: BaseException | None = field(default=None, compare=False)
+    """The cause, if it ended with "error" or "timeout"."""
+
+
+class Chat(list[dict[str, Any]]):
+    """What `respond` gets: its own copy of a conversation's messages, and whose they are."""
+
+    prompt_index: int
+    rollout_index: int
+    """The `index` of the conversation."""
+    turns: list[Turn]
+    """The model's turns so far. The last is the one to respond to."""
+
+
 @dataclass(frozen=True, eq=False)
 class GroupTensors(Mapping[str, "torch.Tensor"]):
     """Groups as padded CPU tensors, a row for each rollout. Read by attribute or by key.
@@ -70,6 +108,7 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
     completion_ids: torch.Tensor
     """[n, longest], like all below: the last columns of `input_ids`."""
     completion_mask: torch.Tensor
+    """1 for each token that the model sampled."""
     logprobs: torch.Tensor
     raw_logprobs: torch.Tensor
     tempered_logprobs: torch.Tensor
@@ -83,6 +122,8 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
     """[n]: the place of each row's group, in a batch that was made from a list of groups."""
     entropies: torch.Tensor | None = None
     """[n, longest], if the rollouts have them. 0 in the padding."""
+    loss_mask: torch.Tensor | None = None
+    """Of conversations. It equals `completion_mask`, so that neither trains on a tool's tokens."""
     _: KW_ONLY
     temperature: float | None = None
     """None, like the types, if its groups differ in it, or if it was made from bare tensors."""
@@ -181,6 +222,18 @@ class Group:
         return GroupTensors(**_padded([self], with_inputs=True))
 
 
+@dataclass(kw_only=True)
+class ConversationGroup(Group):
+    """The conversations of one prompt."""
+
+    rollouts: list[Conversation]  # type: ignore[assignment]
+
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[Conversation]: ...
+        def __getitem__(self, index: int) -> Conversation: ...  # type: ignore[override]
+
+
 COMMON = 0
 """The block of an episode that holds its prompt, and then its finished steps."""
 
@@ -224,6 +277,13 @@ class Episode(Group):
 
 class Groups(list[Group]):
     """The groups that `generate_groups` returns."""
+
+    def to_tensors(self) -> GroupTensors:
+        return to_tensors(self)
+
+
+class ConversationGroups(list[ConversationGroup]):
+    """The groups that `generate_conversations` returns."""
 
     def to_tensors(self) -> GroupTensors:
         return to_tensors(self)
@@ -278,6 +338,11 @@ def _padded(groups: list[Group], with_inputs: bool) -> dict[str, Any]:
         "completion_ids": ids[:, start:].copy(),
         "completion_mask": mask[:, start:].copy(),
     }
+    for row, rollout in enumerate(rollouts):
+        if isinstance(rollout, Conversation):
+            arrays["completion_mask"][row, : len(rollout.loss_mask)] = rollout.loss_mask
+    if any(isinstance(rollout, Conversation) for rollout in rollouts):
+        arrays["loss_mask"] = arrays["completion_mask"].copy()
     shape = len(rollouts), longest
     has_entropies = any(rollout.entropies is not None for rollout in rollouts)
     floats = (*_LOGPROBS, "entropies") if has_entropies else _LOGPROBS

@@ -24,13 +24,13 @@ def real_template(name):
     return (Path(trl.origin).parent / "chat_templates" / f"{name}.jinja").read_text()
 
 
-def qwen_tokenizer(template="qwen3"):
+def qwen_tokenizer(template="qwen3", tags=QWEN_TAGS):
     """As in Qwen's own, the tags are added tokens that are not special."""
     tokenizer = make_tokenizer()
     tokenizer.add_special_tokens(
         {"eos_token": "<|im_end|>", "additional_special_tokens": ["<|im_start|>"]}
     )
-    tokenizer.add_tokens(QWEN_TAGS)
+    tokenizer.add_tokens(tags)
     tokenizer.chat_template = real_template(template)
     return tokenizer
 

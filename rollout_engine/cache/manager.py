@@ -40,8 +40,8 @@ class _Pinned(Generic[Owner]):
     pending_forks: dict[Owner, None]
 
 
-class _Swapped(NamedTuple):
-    allocation: Allocation  # in the swap space
+class _Kept(NamedTuple):
+    allocation: Allocation
     prefix: PrefixHash
 
 
@@ -54,13 +54,17 @@ class KVCacheManager(Generic[Owner]):
         self.pool = PagePool(limits.pages, limits.idle_pages, self._index)
         self._swap = SwapSpace(limits.swap_pages)
         self._published: dict[Owner, PrefixHash] = {}  # of the running sequences
-        self._swapped: dict[Owner, _Swapped] = {}
+        self._swapped: dict[Owner, _Kept] = {}  # their pages are in the swap space
+        self._held: dict[int, _Kept] = {}  # by conversation, for its next turn; the oldest first
         self._pins: dict[_Pinned[Owner], None] = {}
         self._pin_of: dict[Owner, _Pinned[Owner]] = {}
         self._moves = PageMoves([], [], [])
 
     def is_pending_fork(self, owner: Owner) -> bool:
         return owner in self._pin_of
+
+    def is_held(self, conversation: int) -> bool:
+        return conversation in self._held
 
     def allocate(
         self, owner: Owner, cacheable: Ints, length: int, reach: int, room: int, kind: CacheKind
@@ -96,16 +100,37 @@ class KVCacheManager(Generic[Owner]):
     def fork(self, owner: Owner, reach: int, room: int) -> Allocation | None:
         """Shares the pinned full pages. The next token goes into a copy of the partial one."""
         pinned = self._pin_of[owner]
-        first, pages, computed = pinned.allocation
-        full = computed // PAGE_SIZE - first
-        if min(pages_for(reach) - first, pages_for(self._limits.held_tokens(reach))) - full > room:
-            return None
-        [own] = self.pool.allocate(1)
-        self.pool.retain(pages)
-        self._moves.copies.extend((partial, own) for partial in pages[full:])
-        self._published[owner] = pinned.prefix
-        self.forget_waiting(owner)
-        return Allocation(first, [*pages[:full], own], computed)
+        allocation = self._fork(owner, pinned, pinned.allocation.computed + 1, reach, room)
+        if allocation:
+            self.forget_waiting(owner)
+        return allocation
+
+    def hold(self, conversation: int, owner: Owner, allocation: Allocation) -> None:
+        """Keeps these pages of a running sequence, the partial one too, for a next turn."""
+        self.release_held(conversation)
+        held = self._held[conversation] = _Kept(
+            self._still_read(allocation), self._published[owner]
+        )
+        self.pool.retain(held.allocation.pages)
+
+    def resume(
+        self, conversation: int, owner: Owner, length: int, reach: int, room: int
+    ) -> Allocation | None:
+        """`fork` from the held pages, for the next turn, which starts with `length` tokens."""
+        allocation = self._fork(owner, self._held[conversation], length, reach, room)
+        if allocation:
+            self._totals.cached_tokens += allocation.computed
+            self.release_held(conversation)
+        return allocation
+
+    def release_held(self, conversation: int) -> None:
+        """Its full pages stay in the index until they are evicted."""
+        if held := self._held.pop(conversation, None):
+            self.pool.release(held.allocation.pages)
+
+    def longest_held(self, but: int = 0) -> int | None:
+        """The conversation that has waited longest."""
+        return next((conversation for conversation in self._held if conversation != but), None)
 
     def publish(self, owner: Owner, tokens: Ints, page_table_row: Ints) -> None:
         """Lets other sequences find the full pages of these tokens."""
@@ -126,7 +151,7 @@ class KVCacheManager(Generic[Owner]):
         first, pages, computed = self._still_read(allocation)
         copy = self._swap.allocate(len(pages))
         self._moves.swap_outs.extend(zip(pages, copy, strict=True))
-        self._swapped[owner] = _Swapped(Allocation(first, copy, computed), self._published[owner])
+        self._swapped[owner] = _Kept(Allocation(first, copy, computed), self._published[owner])
 
     def pin_prefix(self, parent: Owner, allocation: Allocation, children: list[Owner]) -> None:
         """Holds the prefill that has just ended until each child has forked from it."""
@@ -173,10 +198,26 @@ class KVCacheManager(Generic[Owner]):
 
     def audit(self, running: list[int]) -> None:
         """Asserts that the counts of pages are those that sequences really hold."""
-        self.pool.audit(running + [page for pin in self._pins for page in pin.allocation.pages])
+        waiting = [each.allocation for each in self._pins]
+        waiting += [each.allocation for each in self._held.values()]
+        self.pool.audit(running + [page for allocation in waiting for page in allocation.pages])
         self._swap.audit(
             [page for each in self._swapped.values() for page in each.allocation.pages]
         )
+
+    def _fork(
+        self, owner: Owner, source: _Pinned[Owner] | _Kept, length: int, reach: int, room: int
+    ) -> Allocation | None:
+        first, pages, computed = source.allocation
+        full, limits = computed // PAGE_SIZE - first, self._limits
+        if min(pages_for(reach) - first, pages_for(limits.held_tokens(reach))) - full > room:
+            return None
+        ahead = limits.cache_kind.most_uncomputed_tokens(limits.max_step_tokens)
+        own = self.pool.allocate(pages_for(min(length, computed + ahead)) - first - full)
+        self.pool.retain(pages)
+        self._moves.copies.extend(zip(pages[full:], own, strict=False))
+        self._published[owner] = source.prefix
+        return Allocation(first, pages[:full] + own, computed)
 
     def _still_read(self, allocation: Allocation) -> Allocation:
         """Only the pages that hold computed tokens which a later token reads."""

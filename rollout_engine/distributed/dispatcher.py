@@ -51,10 +51,15 @@ class Dispatcher:
         self._queues: tuple[deque[list[Sequence]], ...] = deque(), deque()
         self._waiting: dict[Sequence, list[Sequence]] = {}  # each with its entry in the queue
         self._parked: set[Sequence] = set()
+        self._holders: dict[int, _ReplicaLoad] = {}  # of the pages of each conversation's last turn
         for load in self._loads.values():
             load.leases, load.sequences, load.orders = {}, {}, Orders(reset=True)
 
     def add(self, siblings: list[Sequence]) -> None:
+        holder = self._holders.pop(siblings[0].conversation, None) if siblings else None
+        if holder and holder.replica.alive:
+            self._lease(holder, siblings)
+            return
         self._parked.update(s for s in siblings if s.halted)
         self._enqueue([s for s in siblings if not s.halted])
 
@@ -72,6 +77,10 @@ class Dispatcher:
         for siblings in _as_siblings(s for s in dict.fromkeys(sequences) if not s.finish_reason):
             self.withdraw(siblings)
             self.add(siblings)
+
+    def release_held(self, conversation: int) -> None:
+        if holder := self._holders.pop(conversation, None):
+            holder.orders.released.add(conversation)
 
     def close_waves(self) -> None:
         """Its queue is in order of arrival."""
@@ -145,7 +154,9 @@ class Dispatcher:
         for load in idle if not self._waiting else ():
             busiest = max(living, key=lambda load: len(load.leases))
             chunk = self._limits.chunk_tokens
-            far_from_done = [s for s in busiest.leases if s.max_length - s.length >= chunk]
+            # A conversation stays: a replica whose own are with their tools only looks idle.
+            movable = (s for s in busiest.leases if not s.conversation)
+            far_from_done = [s for s in movable if s.max_length - s.length >= chunk]
             moving = far_from_done[::-1][: len(busiest.leases) // 2]
             if sum(map(self._step_share, moving)) >= _LEAST_RELIEF:
                 for siblings in _as_siblings(moving):
@@ -173,6 +184,8 @@ class Dispatcher:
                 if sequence.finish_reason:
                     output.finished.append(sequence)
                     self._remove(sequence)
+                    if sequence.conversation:
+                        self._holders[sequence.conversation] = load
         return output
 
     def _lease(self, load: _ReplicaLoad, siblings: list[Sequence]) -> None:
@@ -207,6 +220,9 @@ class Dispatcher:
             if (number := load.leases.pop(sequence, None)) is not None:
                 del load.sequences[number]
                 load.orders.revoked.add(number)
+                if sequence.conversation and not sequence.finish_reason:
+                    # Its copy may have ended meanwhile, or not have started.
+                    load.orders.released.add(sequence.conversation)
 
 
 def _as_siblings(sequences: Iterable[Sequence]) -> list[list[Sequence]]:

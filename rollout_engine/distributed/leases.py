@@ -30,6 +30,7 @@ class Orders:
     reset: bool = False
     forget_prefixes: bool = False
     revoked: set[int] = field(default_factory=set)
+    released: set[int] = field(default_factory=set)  # conversations whose pages it may hold
     chunks: list[bytes] = field(default_factory=list)  # packed, as they were when they were leased
     updates: int = 0  # of the weights so far
 

@@ -87,6 +87,8 @@ class Replica:
             scheduler.forget_prefixes()
         if revoked := [self._leases[n] for n in orders.revoked if n in self._leases]:
             self._take_out(revoked)
+        for conversation in orders.released:
+            scheduler.release_held(conversation)
         for packed in orders.chunks:
             leases, earlier = unpack_chunk(packed, self._vocabulary)
             # They may have been revoked before these orders were sent.

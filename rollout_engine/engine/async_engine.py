@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -19,6 +19,8 @@ from rollout_engine.engine.collect import (
     check_outside_filter,
     in_filter_of,
 )
+from rollout_engine.engine.conversation_call import ConversationCall
+from rollout_engine.engine.conversations import Arguments
 from rollout_engine.engine.stream import AsyncStream
 from rollout_engine.engine.sync_engine import DataFilter, ParamsForEach, RolloutEngine
 from rollout_engine.engine.thread import EngineThread, call_for_asyncio
@@ -27,9 +29,10 @@ from rollout_engine.engine.timeline import Timeline
 from rollout_engine.engine.weight_update import WeightSource, WeightUpdate, split_pair
 from rollout_engine.errors import EngineStateError
 from rollout_engine.interrupts import Delivery
+from rollout_engine.methods.conversations.options import Respond
 from rollout_engine.methods.hogwild.request import in_groups
 from rollout_engine.methods.partial.pending import Entry
-from rollout_engine.outputs import Collected, Episode, Group, Groups, Stats
+from rollout_engine.outputs import Collected, ConversationGroups, Episode, Group, Groups, Stats
 from rollout_engine.requests.arguments import as_list
 from rollout_engine.requests.request import ProgressCallback, Request
 from rollout_engine.tokenization.prompts import Prompt, TokenIds
@@ -39,6 +42,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Item = TypeVar("_Item")
 
+_POLL_SECONDS = 0.005  # while a sleep waits for conversations
 _BLOCK_ENDED = "the `async with` block ended while this call was in flight"
 
 
@@ -109,6 +113,7 @@ class AsyncRolloutEngine:
         # Each is held until its groups are with the caller, so that no saved state misses one.
         self._stepping, self._collecting = asyncio.Lock(), asyncio.Lock()
         self._falling_asleep = asyncio.Lock()  # so that no wake or update overtakes a sleep
+        self._conversing: set[ConversationCall] = set()
         self._block_ended = threading.Event()  # a new one for each `async with`
 
     @property
@@ -177,6 +182,21 @@ class AsyncRolloutEngine:
         return AsyncStream(
             self._core, self._thread, partial(self._inputs.groups, listed, keywords), progress
         )
+
+    async def generate_conversations(
+        self,
+        prompts: Iterable[Prompt],
+        respond: Respond | Sequence[Respond],
+        sampling_params: ParamsForEach = None,
+        *,
+        progress: ProgressCallback | None = None,
+        **keywords: Any,
+    ) -> ConversationGroups:
+        """A coroutine `respond` runs on the caller's event loop."""
+        await self._wait_for_earlier_sleep()
+        keywords["sampling_params"] = sampling_params
+        arguments = Arguments(prompts, respond, keywords, progress)
+        return await self.engine._conversations.run_on(self._thread, arguments, self._conversing)
 
     async def generate_hogwild(
         self,
@@ -343,8 +363,11 @@ class AsyncRolloutEngine:
                 self.engine.sleep(level)
 
         check_outside_filter(self.engine._collector)
-        async with self._falling_asleep, self._collecting:
-            await _until_stopped(self._thread.call(drain_and_sleep), cancelled)
+        self.engine._conversations.check_outside_respond()
+        async with self._falling_asleep:
+            await self._finish_conversations()
+            async with self._collecting:
+                await _until_stopped(self._thread.call(drain_and_sleep), cancelled)
 
     async def wake(self) -> None:
         await self._wait_for_earlier_sleep()
@@ -383,13 +406,27 @@ class AsyncRolloutEngine:
         if not self._thread.inherited:
             self._block_ended.set()
             self._block_ended = threading.Event()
+            for call in self._conversing:
+                call.fail(EngineStateError(_BLOCK_ENDED))
             await self._call(self._thread.fail_awaited, EngineStateError(_BLOCK_ENDED))
             await asyncio.wrap_future(self._collect_thread.submit(lambda: None))
 
     async def _wait_for_earlier_sleep(self) -> None:
-        if not in_filter_of(self.engine._collector):  # for which that sleep is waiting
+        # That sleep would be waiting for the caller.
+        if not (in_filter_of(self.engine._collector) or self.engine._conversations.in_respond):
             async with self._falling_asleep:
                 pass
+
+    async def _finish_conversations(self) -> None:
+        """Off the engine's thread, which their tools may need."""
+        if not self._conversing:
+            return
+        self._thread.call(partial(self._thread.ignore_pause, True))
+        try:
+            while self._conversing:
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            self._thread.call(partial(self._thread.ignore_pause, False))
 
     async def _receive(
         self,

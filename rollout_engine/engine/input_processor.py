@@ -10,6 +10,9 @@ from rollout_engine.config import MAX_TOP_LOGPROBS, SamplingParams
 from rollout_engine.engine.core import EngineCore
 from rollout_engine.errors import ArgumentError, PromptError, about_prompt, warn
 from rollout_engine.interrupts import interruptible
+from rollout_engine.methods.conversations.inputs import ConversationInputs
+from rollout_engine.methods.conversations.options import ConversationOptions, split_keywords
+from rollout_engine.methods.conversations.state import Opening
 from rollout_engine.methods.hogwild.inputs import EpisodeInputs
 from rollout_engine.methods.hogwild.request import EpisodeRequest, WorkerTexts
 from rollout_engine.methods.lenience import attach_reuse_candidates
@@ -52,7 +55,12 @@ class InputProcessor:
         request.progress = progress
         return request
 
-    def groups(self, prompts: Iterable[Prompt], keywords: Mapping[str, Any]) -> list[GroupState]:
+    def groups(
+        self,
+        prompts: Iterable[Prompt],
+        keywords: Mapping[str, Any],
+        adjust: Callable[[SamplingParams], SamplingParams] | None = None,
+    ) -> list[GroupState]:
         with self._processing():
             chat, keywords = split_chat_keywords(keywords)
             encoder = PromptEncoder(self.vocabulary, self.capacity.context, chat)
@@ -60,6 +68,8 @@ class InputProcessor:
             snapshot = None if pruner is None else snapshot_of(pruner, self.capacity.hidden_size)
             listed = as_list(prompts, "prompts", "generate_group")
             per_prompt = params_for_each(keywords, len(listed))
+            if adjust:
+                per_prompt = list(map(adjust, per_prompt))
             setups = self._setups(per_prompt)
             checked = [
                 self.check_prompt(i, prompt, params.max_new_tokens, len(params.prefix), encoder)
@@ -70,6 +80,17 @@ class InputProcessor:
             if snapshot:
                 attach_gates(snapshot, states)
             return states
+
+    def conversations(
+        self, prompts: Iterable[Prompt], respond: Any, keywords: Mapping[str, Any]
+    ) -> tuple[list[Opening], ConversationOptions]:
+        with self._processing():
+            options, keywords = split_keywords(keywords)
+            listed = as_list(prompts, "prompts", "generate_group")
+            inputs = ConversationInputs(
+                self.vocabulary, self.capacity, listed, respond, options, keywords
+            )
+        return inputs.openings(self.groups(listed, keywords, options.for_first_turn)), options
 
     def episodes(
         self,

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,13 @@ from rollout_engine.cache.limits import Limits
 from rollout_engine.config import CollectOptions, EngineConfig, SamplingParams
 from rollout_engine.distributed.tensor_parallel import open_worker
 from rollout_engine.engine import saved_state
-from rollout_engine.engine.collect import CollectCall, GroupFilter, between_collects
+from rollout_engine.engine.collect import (
+    CollectCall,
+    GroupFilter,
+    between_collects,
+    check_outside_filter,
+)
+from rollout_engine.engine.conversations import Arguments, Conversations
 from rollout_engine.engine.core import EngineCore
 from rollout_engine.engine.input_processor import InputProcessor
 from rollout_engine.engine.lock import EngineLock
@@ -29,15 +35,16 @@ from rollout_engine.engine.weight_update import (
     WeightUpdate,
     update_weights,
 )
-from rollout_engine.errors import ArgumentError
+from rollout_engine.errors import ArgumentError, EngineStateError
 from rollout_engine.forks import leave_inherited_threads
 from rollout_engine.host import usable_cores
 from rollout_engine.kernels.formats import dtype_name
+from rollout_engine.methods.conversations.options import Respond
 from rollout_engine.methods.hogwild.request import EpisodeRequest, in_groups
 from rollout_engine.methods.partial.collector import Collector
 from rollout_engine.methods.partial.pending import Entry
 from rollout_engine.models.config import ModelConfig
-from rollout_engine.outputs import Collected, Episode, Group, Groups, Stats
+from rollout_engine.outputs import Collected, ConversationGroups, Episode, Group, Groups, Stats
 from rollout_engine.profiling import phase
 from rollout_engine.requests.arguments import Capacity, check_callback
 from rollout_engine.requests.generation import GenerationRequest
@@ -128,6 +135,7 @@ class RolloutEngine:
         )
         self._inputs = InputProcessor(self._core, vocabulary, capacity, config.seed)
         self._tickets = Tickets(self._core)
+        self._conversations = Conversations(self._core, self._inputs)
         self._collector = Collector(history, scheduler, limits.max_running)
         self._core.subscribe(self._collector.on_event)
         logger.info("loaded a %s model: %s", checkpoint.config.model_type, self.config)
@@ -197,6 +205,23 @@ class RolloutEngine:
         """`generate_groups`, as events with each rollout's new tokens."""
         sampling["sampling_params"] = sampling_params
         return Stream(self._core, partial(self._inputs.groups, prompts, sampling), progress)
+
+    def generate_conversations(
+        self,
+        prompts: Iterable[Prompt],
+        respond: Respond | Sequence[Respond],
+        sampling_params: ParamsForEach = None,
+        *,
+        progress: ProgressCallback | None = None,
+        **keywords: Any,
+    ) -> ConversationGroups:
+        """`n` conversations for each chat. After each turn, `respond` gives the next messages.
+
+        Beside the keywords of `generate_groups` it takes `max_turns`, `max_conversation_tokens`,
+        `respond_timeout`, `max_responding` and `response_template`; see docs/conversations.md.
+        """
+        keywords["sampling_params"] = sampling_params
+        return self._conversations.run(Arguments(prompts, respond, keywords, progress))
 
     def generate_hogwild(
         self,
@@ -286,6 +311,8 @@ class RolloutEngine:
         """Ends every unfinished group with what it has. A running `collect` returns at once."""
         with self._core.lock.hold():
             self._collector.abort_all()
+            for call in self._conversations.calls:
+                call.abort()
             self._core.abort_all()
 
     def collect(
@@ -401,7 +428,11 @@ class RolloutEngine:
     def sleep(self, level: int = 1) -> None:
         """Gives back the cache's memory, and at level 2 the weights'. Submitted groups are kept."""
         level = integer("level", level, 1, 2)
-        with between_collects(self._core, self._collector):
+        check_outside_filter(self._collector)
+        self._conversations.check_outside_respond()
+        with self._core.lock.hold_when(
+            lambda: self._collector.collection is None and not self._conversations.calls
+        ):
             self._core.sleep(level)
 
     def wake(self) -> None:
@@ -439,6 +470,8 @@ class RolloutEngine:
         self._core.model.expect_close()
         with self._core.lock.hold():
             self._core.close()
+            for call in self._conversations.calls:
+                call.fail(EngineStateError("the engine was closed"))
             self._tickets.clear()
             self._collector.pending.clear()
 

@@ -26,7 +26,7 @@ class EngineThread:
         self._core = core
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rollout_engine")
         self._awaited: dict[Request[Any], None] = {}  # changed only with the lock
-        self._stepping = self._paused = False
+        self._stepping = self._paused = self._ignores_pause = False
         self._process = os.getpid()
 
     @property
@@ -81,6 +81,11 @@ class EngineThread:
         self._paused = paused
         self._queue_a_step()
 
+    def ignore_pause(self, ignores: bool) -> None:
+        """For a sleep, which waits for the calls in flight."""
+        self._ignores_pause = ignores
+        self._queue_a_step()
+
     def drop_abandoned(self) -> None:
         with self._core.lock.hold():
             self._core.drop_abandoned()
@@ -104,12 +109,12 @@ class EngineThread:
             future.add_done_callback(on_done)
 
     def _queue_a_step(self) -> None:
-        if self._awaited and not self._stepping and not self._paused:
+        if self._awaited and not self._stepping and (self._ignores_pause or not self._paused):
             self._stepping = True
             self.call(self._keep_stepping)
 
     def _keep_stepping(self) -> None:
-        if not self._paused:
+        if self._ignores_pause or not self._paused:
             self._step(patient=True)
         self._stepping = False
         self._queue_a_step()

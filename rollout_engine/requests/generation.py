@@ -1,6 +1,6 @@
 """Groups of rollouts on their way: their sequences, where they halt, and their results."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from rollout_engine.arrays import Ints
 from rollout_engine.outputs import Group, Rollout
@@ -84,18 +84,22 @@ class GroupState:
             sequence.halt_at = min(at_gate, length)
 
     def build_group(self, policy: Policy) -> Group:
-        return Group(
-            prompt_ids=self.prompt.tolist(),
-            seed=self.seed,
-            rollouts=[self.build_rollout(sequence, policy.version) for sequence in self.sequences],
-            prefix_ids=list(self.setup.params.prefix),
-            pad_token_id=self.setup.vocabulary.pad_id,
-            temperature=self.setup.params.temperature,
-            dtype=policy.dtype,
-            kv_dtype=policy.kv_dtype,
-            auto_dtype=policy.auto_dtype,
-            compute_dtype=policy.compute_dtype,
-        )
+        rollouts = [self.build_rollout(sequence, policy.version) for sequence in self.sequences]
+        return Group(rollouts=rollouts, **self.group_fields(policy))
+
+    def group_fields(self, policy: Policy) -> dict[str, Any]:
+        """Those of its `Group` beside the rollouts."""
+        return {
+            "prompt_ids": self.prompt.tolist(),
+            "seed": self.seed,
+            "prefix_ids": list(self.setup.params.prefix),
+            "pad_token_id": self.setup.vocabulary.pad_id,
+            "temperature": self.setup.params.temperature,
+            "dtype": policy.dtype,
+            "kv_dtype": policy.kv_dtype,
+            "auto_dtype": policy.auto_dtype,
+            "compute_dtype": policy.compute_dtype,
+        }
 
     def build_rollout(self, sequence: Sequence, version: int) -> Rollout:
         assert sequence.finish_reason

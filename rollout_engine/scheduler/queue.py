@@ -13,7 +13,8 @@ Precedence = tuple[int, int, int]  # the wave, the ordering's priority, and the 
 
 _FULL_WAVE = 1 << 24
 _BACKGROUND_WAVES = 1 << 48  # added to the wave of a background sequence
-_SCORES_WAVE = -1  # before rollouts: scores are brief, and a weight update waits for them
+_SCORES_WAVE = -2  # before rollouts: scores are brief, and a weight update waits for them
+_LATER_TURNS_WAVE = -1  # so that conversations end, and free their pages, before more begin
 
 
 class _Waiting:
@@ -67,6 +68,8 @@ class Queue:
         group = first.group
         if first.unscored:
             group.wave = _SCORES_WAVE
+        elif first.later_turn:
+            group.wave = _LATER_TURNS_WAVE
         if group.wave is None:
             share = max(
                 _FULL_WAVE * group_size // self._wave_sequences,

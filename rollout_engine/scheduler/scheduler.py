@@ -46,6 +46,7 @@ class Scheduler:
 
     Every sequence must fit in the pool alone. Then all finish: the one with the lowest priority is
     preempted first, so the first is never stopped, and priorities change only when one ends.
+    Pages that are held for a conversation's next turn are given up before anybody waits for one.
     """
 
     def __init__(
@@ -154,6 +155,12 @@ class Scheduler:
                 self._parked.remove(sequence)
                 self._queue.push(sequence)
 
+    def release_held(self, conversation: int) -> None:
+        """Frees the pages that wait for its next turn. Harmless if there are none."""
+        if self._cache.is_held(conversation):
+            self._cache.release_held(conversation)
+            self._blocked = None
+
     def close_waves(self) -> None:
         """No later arrival overtakes the sequences that were added so far."""
         self._queue.close_waves()
@@ -208,7 +215,7 @@ class Scheduler:
                 self._queue_children(parent, children)
         for sequence in output.finished:
             if sequence.batch_index >= 0:
-                self._stop(sequence)
+                self._stop(sequence, hold=bool(sequence.conversation))
             if self._ordering.finished(sequence):
                 self._queue.reorder(sequence.group)
         self._unfinished -= len(output.finished)
@@ -347,6 +354,9 @@ class Scheduler:
         while (
             len(lacking := batch.lacking_pages()) + self._reservation().pages > self.pool.available
         ):
+            if held := self._cache.longest_held():
+                self.release_held(held)
+                continue
             if self._in_flight:
                 return False
             last = max(batch.sequences, key=precedence)
@@ -399,8 +409,12 @@ class Scheduler:
                 budget -= granted
                 promised += batch.pages_to_reach(sequence, reach)
                 places -= 1 + self._children_next_in_line(sequence)
+            elif held := self._cache.longest_held(but=sequence.conversation):
+                self.release_held(held)
             elif batch:
                 self._blocked = _BlockedHead(sequence)
+            elif self._cache.is_held(sequence.conversation):  # no page is left for the copy
+                self.release_held(sequence.conversation)
             else:
                 child = self._cache.last_pending_fork(queue.precedence)
                 assert child  # nothing else holds pages
@@ -423,6 +437,8 @@ class Scheduler:
         cache, script = self._cache, sequence.script
         if cache.is_pending_fork(sequence):
             allocation = cache.fork(sequence, reach, room)
+        elif sequence.later_turn and cache.is_held(sequence.conversation):
+            allocation = cache.resume(sequence.conversation, sequence, sequence.length, reach, room)
         else:
             # The tokens whose logits are needed are always computed.
             cacheable = sequence.tokens()[: None if script else -1 - sequence.unscored]
@@ -439,11 +455,15 @@ class Scheduler:
     def _queue_children(self, parent: Sequence, children: list[Sequence]) -> None:
         """Those that their first token did not already finish."""
         parent.children = None
+        prefix = self._batch.allocation_of(parent)._replace(computed=parent.shared_length)
         if unfinished := [child for child in children if not child.finish_reason]:
-            prefix = self._batch.allocation_of(parent)._replace(computed=parent.shared_length)
             self._cache.pin_prefix(parent, prefix, unfinished)
-        for child in unfinished:
-            self._queue.push(child)
+        for child in children:
+            if not child.finish_reason:
+                self._queue.push(child)
+            elif child.conversation:
+                self._cache.hold(child.conversation, parent, prefix)
+                self._blocked = None
 
     def _can_swap(self, sequence: Sequence) -> bool:
         return sequence.recorded > 0 and self._cache.can_swap(self._batch.allocation_of(sequence))
@@ -468,12 +488,15 @@ class Scheduler:
             self._cache.forget_waiting(sequence)
             self._blocked = None
 
-    def _stop(self, sequence: Sequence, swap: bool = False) -> None:
+    def _stop(self, sequence: Sequence, swap: bool = False, hold: bool = False) -> None:
         """Frees its pages at once. Steps run in order, so one in flight may still use them."""
         batch, allocation = self._batch, self._batch.allocation_of(sequence)
         self._publish(sequence, min(allocation.computed, sequence.length))
         if swap:
             self._cache.swap_out(sequence, allocation)
+        if hold:  # its last token was never an input
+            written = allocation._replace(computed=sequence.length - 1)
+            self._cache.hold(sequence.conversation, sequence, written)
         if sequence.script and self._extension:
             self._extension.release(sequence)
         self._cache.free(sequence, allocation.pages)

@@ -91,6 +91,8 @@ class Sequence:
     lane: int = 0  # in the history, apart from others in flight with the same prompt and index
     renewals: int = 0  # of its noise, by `refresh`
     background: bool = False  # it gives way to all sequences that are not
+    conversation: int = 0  # under this number its pages are held for a next turn, if it has one
+    later_turn: bool = False  # its prompt begins with all tokens of its conversation's last turn
     drafting: Any = None  # the drafter's
 
     # The scheduler's.

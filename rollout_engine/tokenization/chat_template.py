@@ -64,6 +64,16 @@ class ChatTemplate:
         self._checked: set[object] = set()
 
     def encode(self, messages: list[Message], options: ChatOptions) -> list[int]:
+        self.check(messages, options)
+        encoded = self._apply(
+            messages, options, tokenize=True, return_dict=True, tokenizer_kwargs={"verbose": False}
+        )
+        return list(encoded["input_ids"])
+
+    def render(self, messages: list[Message], options: ChatOptions) -> str:
+        return str(self._apply(messages, options, tokenize=False))
+
+    def check(self, messages: list[Message], options: ChatOptions) -> None:
         if not self._tokenizer.chat_template:
             raise ArgumentError("the tokenizer has no chat template; pass text or token ids")
         shape = (
@@ -74,10 +84,6 @@ class ChatTemplate:
         if shape not in self._checked:
             self._check_all_is_read(messages, options)
             self._checked.add(shape)
-        encoded = self._apply(
-            messages, options, tokenize=True, return_dict=True, tokenizer_kwargs={"verbose": False}
-        )
-        return list(encoded["input_ids"])
 
     def _apply(self, messages: list[Message], options: ChatOptions, **output: Any) -> Any:
         continued = bool(options.continue_final_message)

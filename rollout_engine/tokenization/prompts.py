@@ -68,6 +68,12 @@ class PromptEncoder:
             )
         return checked_ids("the prompt", ids, self._vocabulary)
 
+    def chat(self, prompt: Any) -> tuple[list[Message], ChatOptions]:
+        """The messages of a chat as its template gets them, and its options."""
+        given, options = self._chat_and_options(from_arrow(prompt))
+        with _within_the_recursion_limit():
+            return checked_messages(given)[0], options
+
     def _encode_text_or_ids(self, prompt: Any) -> Any:
         prompt = unpadded(prompt)
         if not isinstance(prompt, str) and not _is_ordered(prompt):

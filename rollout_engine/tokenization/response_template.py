@@ -57,6 +57,8 @@ class ResponseTemplate:
     def find(cls, vocabulary: Vocabulary, given: Any) -> "ResponseTemplate | None":
         """The given one, the tokenizer's, or the one that transformers has for the model's type."""
         tokenizer = vocabulary.tokenizer
+        if given is False:
+            return None
         if given is not None and not isinstance(given, Mapping):
             raise wrong_type("response_template", "a mapping in transformers' format", given)
         if reason := why_nothing_parses(tokenizer):

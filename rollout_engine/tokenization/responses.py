@@ -45,10 +45,10 @@ class Reply:
 
 
 class ResponseParser:
-    """For one model. Without a response template, all of a reply is content."""
+    """For one model. Without a response template, or given False, all of a reply is content."""
 
     def __init__(
-        self, vocabulary: Vocabulary, response_template: Mapping[str, Any] | None = None
+        self, vocabulary: Vocabulary, response_template: Mapping[str, Any] | bool | None = None
     ) -> None:
         self._vocabulary = vocabulary
         self._template = ResponseTemplate.find(vocabulary, response_template)
@@ -58,9 +58,11 @@ class ResponseParser:
             return
         reason = why_nothing_parses(self._vocabulary.tokenizer) or (
             "neither the tokenizer nor transformers has a response template that reads the calls "
-            f"of this chat template; {remedy}"
+            "of this chat template"
         )
-        raise ArgumentError(f"tools are given, but their calls cannot be parsed: {reason}")
+        raise ArgumentError(
+            f"tools are given, but their calls cannot be parsed: {reason}; {remedy}"
+        )
 
     @property
     def tool_call_format(self) -> ToolCallFormat | None:

@@ -56,9 +56,10 @@ def exact_forward(
     to the `tempered_logprobs` of an engine with those weights and options, on the same kind of
     device. Sequences that begin alike share that part, forwards and backwards.
 
-    `loss_mask` has the result's shape, and where it is 0 nothing is scored. Where `position_ids`
-    returns to 0, another sequence begins in the same row. `routed_experts` has each sequence's
-    `Rollout.routed_experts`, to be replayed. `entropy` and `router_loss` ask for those results.
+    `loss_mask` has the result's shape, and where it is 0 nothing is scored. By default it is that
+    of a batch of conversations. Where `position_ids` returns to 0, another sequence begins in the
+    same row. `routed_experts` has each sequence's `Rollout.routed_experts`, to be replayed.
+    `entropy` and `router_loss` ask for those results.
     """
     batch, columns = None, None
     if isinstance(input_ids, GroupTensors):
@@ -66,6 +67,7 @@ def exact_forward(
         _check_batch(batch, attention_mask)
         input_ids, attention_mask = batch.input_ids, batch.attention_mask
         columns = batch.completion_ids.shape[1]
+        loss_mask = batch.loss_mask if loss_mask is None else loss_mask
     scorer = Scorer(
         model,
         batch,

@@ -1,0 +1,1 @@
+"""Rollouts of several turns, between which the caller's tools respond."""
