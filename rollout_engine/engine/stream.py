@@ -45,11 +45,15 @@ class _Reader:
         return _Piece(self, delta, rollout)
 
     def to_event(self, delta: Delta, rollout: Rollout | None) -> StreamEvent:
+        sampled, raw, tempered = unpack_logprobs(delta.packed_logprobs).tolist()
         return StreamEvent(
             prompt_index=self._prompt_index,
             index=self._sequence.index,
             token_ids=delta.tokens,
-            logprobs=unpack_logprobs(delta.packed_logprobs)[0].tolist(),
+            logprobs=sampled,
+            raw_logprobs=raw,
+            tempered_logprobs=tempered,
+            top_logprobs=delta.details.get("top_logprobs"),
             text=self._new_text(delta.tokens, rollout),
             finish_reason=delta.finish_reason,
             rollout=rollout,
@@ -252,6 +256,13 @@ class AsyncStream:
         if event := await self._next_event():
             return event
         raise StopAsyncIteration
+
+    def ready(self, limit: int) -> list[StreamEvent]:
+        """Up to `limit` of the next events, without waiting for any."""
+        events: list[StreamEvent] = []
+        while len(events) < limit and not self._buffer.empty and (event := self._buffer.take()):
+            events.append(event)
+        return events
 
     async def abort(self, prompt_index: int) -> None:
         def command() -> None:
