@@ -9,7 +9,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from serving import MODEL, serving
-from tiny import TOLERANCE, make_tokenizer, oracle_logits, picked, random_ids
+from tiny import TOLERANCE, core_of, make_tokenizer, oracle_logits, picked, random_ids
 
 import rollout_engine
 from rollout_engine import RolloutEngine
@@ -93,6 +93,16 @@ def test_joined_chunks_equal_the_whole_answer(client, echo):
         assert parts[0].prompt_token_ids == choice.prompt_token_ids
         for field, values in choice.logprobs:
             assert [value for part in parts for value in getattr(part.logprobs, field)] == values
+
+
+def test_only_a_stream_follows_each_token(served, monkeypatch):
+    core, steps = core_of(served.engine), []
+    emit = core._emit_tokens
+    monkeypatch.setattr(core, "_emit_tokens", lambda each: steps.append(emit(each)))
+    served.post(PATH, prompt="a", logprobs=0)
+    assert not steps
+    served.http.post(PATH, json={"prompt": "a", "stream": True})
+    assert steps
 
 
 def test_separate_requests_are_one_group_and_share_its_prompt(served, client):

@@ -154,6 +154,7 @@ def test_a_forced_call_that_is_cut_short_is_content(served):
     assert choice.finish_reason == "length"
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # of the package's own parsed message
 def test_the_package_parses_a_response_format(served):
     with served.openai() as client:
         answer = client.chat.completions.parse(

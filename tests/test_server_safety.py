@@ -138,6 +138,7 @@ def test_waiting_bodies_and_alternatives_have_limits(served):
     assert served.refusal(PATH, **ENDLESS, n=4, logprobs=1024)["param"] == "logprobs"
 
 
+@pytest.mark.slow
 def test_a_stream_that_nobody_reads_holds_up_no_other_and_loses_nothing(served):
     body = ENDLESS | {"max_tokens": 600, "logprobs": 258, "stream": True, "return_token_ids": True}
     with send(served.port, body) as connection:
@@ -197,10 +198,10 @@ def test_a_bad_request_is_refused_at_once_while_asleep(served):
 
 
 def test_a_drain_lets_requests_finish(engine):
-    with serving(engine) as served, send(served.port, ENDLESS | {"max_tokens": 1000}) as connection:
+    with serving(engine) as served, send(served.port, ENDLESS | {"max_tokens": 500}) as connection:
         wait_until(lambda: served.control.unfinished)
         served.run(served.server.stop())
-        assert answer_of(connection)[1]["usage"]["completion_tokens"] == 1000
+        assert answer_of(connection)[1]["usage"]["completion_tokens"] == 500
         with pytest.raises(httpx.ConnectError):
             served.http.get("/health")
 

@@ -41,6 +41,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 }
 _LABELS = ("metadata", "safety_identifier", "prompt_cache_key")
 _SPEED_HINTS = ("prediction", "prompt_cache_options", "prompt_cache_retention")
+_ROLE = {"role": "assistant"}
 _REMEDY = "start the server with --response-template, or send tool_choice 'none' or 'required'"
 
 
@@ -110,14 +111,19 @@ class Chat(Exchange):
             for call in message.get("tool_calls", ()):
                 del call["index"]
             content = message.get("content") or (None if "tool_calls" in message else "")
-            choices.append(choice | {"message": message | {"content": content}})
+            choices.append(choice | {"message": _ROLE | message | {"content": content}})
         scores = self._scored_prompt and self.layouts.prompt(self._scored_prompt)
         return {"choices": choices, "prompt_logprobs": scores} | self._prompt_ids()
 
     def chunk_fields(self, index: int, event: StreamEvent) -> Json:
-        first = {} if self._choices else self._prompt_ids()
         delta, choice = self._read(index, event)
-        return {"choices": [choice | {"delta": delta}]} | first
+        return {"choices": [choice | {"delta": delta}]}
+
+    def opening_chunks(self) -> list[Json]:
+        """They have no token, as the openai package counts a first chunk's logprobs twice."""
+        empty = {"delta": _ROLE | {"content": ""}, "logprobs": None, "finish_reason": None}
+        first, *rest = ({"choices": [{"index": i} | empty]} for i in range(self.params.n))
+        return [first | self._prompt_ids(), *rest]
 
     def _prompt_ids(self) -> Json:
         return {"prompt_token_ids": self.prompts[0]} if self.return_token_ids else {}
@@ -127,7 +133,6 @@ class Chat(Exchange):
         message: Json = {}
         if index not in self._choices:
             self._choices[index] = _Choice(self._new_parser())
-            message = {"role": "assistant", "content": ""}
         state = self._choices[index]
         reply = self._reply(state, tokens)
         if reply.content:

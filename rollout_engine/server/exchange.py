@@ -74,6 +74,10 @@ class Exchange(ABC):
     def chunk_fields(self, index: int, event: StreamEvent) -> Json:
         """The same for a chunk of the choice with this index."""
 
+    def opening_chunks(self) -> list[Json]:
+        """The fields of any chunks that come before the first token's."""
+        return []
+
     async def respond(self, request: Request) -> Response:
         if self._streams:
             return EventStream(self._chunks())
@@ -124,9 +128,9 @@ class Exchange(ABC):
         n, first_index = self.params.n, self.params.first_index
         with self.service.generation.call(self._rollouts, self._request_id) as call:
             await self._prepare(call)
+            chunks = [envelope | fields for fields in self.opening_chunks()]
             async with aclosing(self._events(call)) as batches:
                 async for events in batches:
-                    chunks = []
                     for event in events:
                         # The indices of a repeated prompt count on.
                         index = event.prompt_index * n + (event.index - first_index) % n
@@ -135,6 +139,7 @@ class Exchange(ABC):
                         if self._running_usage:
                             chunks[-1]["usage"] = self._usage(tokens)
                     yield chunks
+                    chunks = []
         if self._last_usage:
             yield [envelope | {"choices": [], "usage": self._usage(tokens)}]
 

@@ -21,6 +21,7 @@ from rollout_engine.tokenization.prompts import PromptEncoder
 
 _T = TypeVar("_T")
 Params = SamplingParams | Sequence[SamplingParams]
+_BACKLOG_EVENTS = 63  # that join the next one in a write, before other requests have their turn
 
 
 class Generation:
@@ -146,9 +147,10 @@ class Call:
                     if first:
                         first = False
                         self._metrics.record_first_token(self.arrival)
-                    if event.rollout:
-                        self._metrics.record_rollout(event.rollout)
-                    yield [event]
+                    events = [event, *stream.ready(_BACKLOG_EVENTS)]
+                    for rollout in filter(None, (each.rollout for each in events)):
+                        self._metrics.record_rollout(rollout)
+                    yield events
 
     async def score(self, scoring: Callable[[], Awaitable[_T]]) -> _T:
         """Runs a call such as `score_batch` once it is admitted. It has no partial result."""
