@@ -85,6 +85,9 @@ def _generate(engine, features, seed, epoch):
     keywords = {"n": 4, "max_new_tokens": 20, "seed": seed, "epoch": epoch, "refresh": 0.5}
     if seed % 2 == 0:
         keywords |= {"sampling_mask": True, "top_p": 0.95, "presence_penalty": 0.3}
+    if "constraints" in features:
+        keywords["regex"] = "([a-z ]{2,4}=(no|[0-9]+);){2,}"
+        keywords |= {"entropy": True, "logit_bias": {70: 1.5}}
     if "lenience" in features:
         keywords["lenience"] = 1.2
     if "pruning" in features:

@@ -9,6 +9,7 @@ from rollout_engine import ArgumentError
 
 LOCAL = [feature for feature in FEATURES if feature not in ("ranks", "replicas")]
 KEYWORD = {"partial": "collect", "pruning": "pruner", "routes": "routed_experts"}
+KEYWORD["constraints"] = "regex"
 
 
 def test_the_table_has_every_pair_once():

@@ -73,6 +73,10 @@ sampling = st.fixed_dictionaries(
         "stop_token_ids": st.just([10, 11, 12]),
         "ignore_eos": st.booleans(),
         "top_logprobs": st.just(2),
+        "entropy": st.just(True),
+        "logit_bias": st.just({3: 2.0, 70: 4.0}),
+        "allowed_token_ids": st.just([*range(100), 256]) | st.none(),
+        "regex": st.just(r"(yes[a-z]{1,5}|no\d?)+") | st.none(),
     },
 )
 scheduling = st.fixed_dictionaries(
@@ -139,8 +143,9 @@ def test_the_one_rule(instruction_set, kind, requests, keywords, options, spare_
         **keywords,
     )
     tail = {name: getattr(whole, name)[cut:] for name in PER_TOKEN}
-    top = whole.top_logprobs and whole.top_logprobs[cut:]
-    assert rest == replace(whole, **tail, top_logprobs=top, text=rest.text)
+    for name in ("top_logprobs", "entropies"):
+        tail[name] = getattr(whole, name) and getattr(whole, name)[cut:]
+    assert rest == replace(whole, **tail, text=rest.text)
     assert whole.text.endswith(rest.text)
 
 

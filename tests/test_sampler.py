@@ -1,6 +1,7 @@
 """The sampler against transformers' logits processors, exact distributions and `reference`."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,14 @@ from transformers import generation
 from rollout_engine import NumericalError, RolloutEngine
 from rollout_engine.kernels.cpu import CpuKernels
 from rollout_engine.kernels.reference import ReferenceKernels
-from rollout_engine.sampling.metadata import DRAW, INVALID_TOKEN, Samples, SamplingMetadata
+from rollout_engine.sampling.bitmask import NO_BITMASKS, bitmask_of
+from rollout_engine.sampling.metadata import (
+    DRAW,
+    INVALID_TOKEN,
+    LogitBias,
+    Samples,
+    SamplingMetadata,
+)
 
 PROMPT = random_ids(19)
 SETTINGS = [
@@ -24,6 +32,8 @@ SETTINGS = [
     {"repetition_penalty": 1.7},
     {"presence_penalty": 1.5, "frequency_penalty": -0.9},
     {"temperature": 1.3, "top_k": 60, "top_p": 0.8, "min_p": 0.1, "repetition_penalty": 0.7},
+    {"logit_bias": {5: 6.0, PROMPT[0]: 7.0, 159: -2.5}, "repetition_penalty": 1.3},
+    {"allowed_token_ids": range(3, 200, 5), "top_p": 0.9},
 ]
 
 
@@ -31,6 +41,10 @@ def exact_logprobs(logits, completion, settings):
     """The distribution of the token after `completion`."""
     seen = torch.tensor([PROMPT + completion])
     scores = logits[None].clone()
+    for token, bias in settings.get("logit_bias", {}).items():
+        scores[0, token] += bias
+    if allowed := settings.get("allowed_token_ids"):
+        scores = generation.PrefixConstrainedLogitsProcessor(lambda *_: allowed, 1)(seen, scores)
     if "repetition_penalty" in settings:
         penalise = generation.RepetitionPenaltyLogitsProcessor(settings["repetition_penalty"])
         scores = penalise(seen, scores)
@@ -59,14 +73,12 @@ def assert_fits(tokens, probabilities):
     assert chisquare(*pooled).pvalue > 1e-3
 
 
-def draw(kernels, logits, history=(), counted_share=0, banned=(), **fields):
+def draw(kernels, logits, history=(), counted_share=0, bitmasks=NO_BITMASKS, biases=(), **fields):
     rows = np.zeros(len(logits), DRAW)
     neutral = {"top_p": 1, "inverse_temperature": 1, "repetition_penalty": 1}
     for name, value in (neutral | {"key": range(len(logits))} | fields).items():
         rows[name] = value
-    draws = SamplingMetadata(
-        rows, histories_of(rows, history, counted_share), np.array(banned, np.int32)
-    )
+    draws = SamplingMetadata(rows, histories_of(rows, history, counted_share), bitmasks, biases)
     samples = Samples.empty(draws)
     kernels.sample(logits, draws, np.zeros(0, np.int32), samples)
     return samples
@@ -85,6 +97,21 @@ def test_the_three_logprobs(model, backend, settings):
             (rollout.tempered_logprobs, (logits / settings.get("temperature", 1)).log_softmax(-1)),
         ):
             assert got == pytest.approx(picked(expected, tokens), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-3, 0.6, 1])
+def test_entropies_are_those_of_the_whole_tempered_distribution(model, backend, temperature):
+    engine = RolloutEngine.from_model(model, backend=backend)
+    keywords = {"n": 2, "max_new_tokens": 9, "temperature": temperature, "top_k": 5, "seed": 0}
+    keywords |= {"logit_bias": {7: 3}, "min_new_tokens": 4}
+    group = engine.generate_group(PROMPT, entropy=True, **keywords)
+    engine.clear_cache()
+    for rollout, plain in zip(group, engine.generate_group(PROMPT, **keywords), strict=True):
+        logits = oracle_logits(model, PROMPT, rollout.token_ids) / (temperature or 1)
+        expected = torch.distributions.Categorical(logits=logits).entropy().tolist()
+        assert rollout.entropies == pytest.approx(expected, abs=TOLERANCE)
+        assert replace(rollout, entropies=None) == plain
+    assert group.to_tensors().entropies[1].tolist() == group[1].entropies
 
 
 @pytest.mark.slow
@@ -124,6 +151,10 @@ def test_native_draws_equal_the_reference(instruction_set, size):
     rows = 150
     logits = rng.normal(size=(rows, size)) * rng.choice([0.1, 2, 8], (rows, 1))
     logits[::3] = logits[::3].round()  # ties
+
+    def some_ids(share):
+        return np.sort(rng.permutation(size)[: math.ceil(share * size)]).astype(np.int32)
+
     arguments = {
         "logits": torch.from_numpy(logits).float(),
         "history": rng.integers(size, size=(rows, 50), dtype=np.int32),
@@ -131,9 +162,14 @@ def test_native_draws_equal_the_reference(instruction_set, size):
         "prompt_length": rng.integers(1, 20, rows),
         "position": rng.integers(30, size=rows),
         "key": rng.integers(2**64, size=rows, dtype=np.uint64),
-        "banned": rng.integers(size, size=5),
-        "first_banned": 1,
-        "banned_count": rng.choice([0, 4 if size > 4 else 0], rows),
+        "bitmasks": np.stack([bitmask_of(some_ids(share), size) for share in (0.99, 0.5, 0.01)]),
+        "bitmask": rng.choice([0, 0, 1, 2, 3], rows),
+        "biases": [
+            LogitBias(ids, rng.normal(0, 3, len(ids)).astype(np.float32))
+            for ids in map(some_ids, (0.02, 1))
+        ],
+        "bias": rng.choice([0, 0, 1, 2], rows),
+        "entropy": rng.choice([0, 1], rows),
         "inverse_temperature": rng.choice([0, 0.3, 1, 1, 2.5], rows),
         "top_k": rng.choice([0, 0, 1, 5, 300, 10**6], rows),
         "top_p": rng.choice([1, 1, 1e-9, 0.4321, 0.9321], rows),
@@ -151,6 +187,7 @@ def test_native_draws_equal_the_reference(instruction_set, size):
     np.testing.assert_equal(list(ours.masks), list(theirs.masks))
     np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=2e-6, rtol=1e-6)
     np.testing.assert_allclose(ours.top_logprobs, theirs.top_logprobs, atol=2e-6, rtol=1e-6)
+    np.testing.assert_allclose(ours.entropies, theirs.entropies, atol=2e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
@@ -163,8 +200,10 @@ def test_one_bad_logit_anywhere_is_noticed(instruction_set, value):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"banned": [9], "banned_count": 1},
-        {"banned_count": 1},
+        {"bitmask": 1},
+        {"bitmask": 1, "bitmasks": np.zeros((1, 0), np.uint32)},
+        {"bias": 1},
+        {"bias": 1, "biases": [LogitBias(np.array([9], np.int32), np.ones(1, np.float32))]},
         {"presence_penalty": 1, "history": [[0]], "position": 2},
         {"presence_penalty": 1, "history": [[0]], "position": 1, "seen_row": 1},
         {"presence_penalty": 1, "history": [[9]], "position": 1},

@@ -111,10 +111,10 @@ def test_other_refusals(engine, model, saved, tmp_path, tiny_folder):
     with pytest.raises(EngineStateError, match="5 groups are pending"):
         engine.load_state(saved)
     engine.drain()
-    storage.write(tmp_path / "newer", KIND, 4, {})
+    storage.write(tmp_path / "newer", KIND, 5, {})
     Pruner().save(tmp_path / "pruner")
     for path, cause in (
-        (tmp_path / "newer", "format version is 4"),
+        (tmp_path / "newer", "format version is 5"),
         (tmp_path / "pruner", "not a rollout_engine state"),
         (tiny_folder / "model.safetensors", "not a rollout_engine state"),
     ):
@@ -123,6 +123,17 @@ def test_other_refusals(engine, model, saved, tmp_path, tiny_folder):
     for call in (engine.load_state, engine.save_state):
         with pytest.raises(FileNotFoundError, match="nowhere/state"):
             call(tmp_path / "nowhere/state")
+
+
+def test_a_file_of_version_3(engine):
+    engine.load_state(STORED / "state-v3.safetensors")
+    [pending], submitted = engine.drain(), drain(engine)
+    keywords = {"n": 2, "max_new_tokens": 12, "ignore_eos": True}
+    again = engine.generate_group([5, 6, 7], seed=1, top_k=5, sampling_mask=True, **keywords)
+    assert [(r.token_ids, r.sampling_mask, r.entropies) for r in submitted[1]] == [
+        (r.token_ids, r.sampling_mask, None) for r in again
+    ]
+    assert pending.data == "b" and [len(r.token_ids) for r in [*pending, *submitted[2]]] == [12] * 4
 
 
 def test_a_file_of_version_2(engine, model):

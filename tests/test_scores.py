@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import TOLERANCE, core_of, drain, make_model, oracle_logits, picked, random_ids
 
-from rollout_engine import NumericalError, PromptError, RolloutEngine
+from rollout_engine import ArgumentError, NumericalError, PromptError, RolloutEngine
 
 pytestmark = pytest.mark.usefixtures("one_token_a_step")
 
@@ -101,3 +101,20 @@ def test_other_refusals(engine, model):
     engine.update_weights({name: t * torch.nan for name, t in model.state_dict().items()})
     with pytest.raises(NumericalError):
         engine.score(PROMPT, [1])
+
+
+@pytest.mark.parametrize("options", [{}, {"max_step_tokens": 7, "async_scheduling": True}])
+def test_top_scores_are_a_rollouts_top_logprobs(model, options):
+    engine, prompt = RolloutEngine.from_model(model, **options), random_ids(21)
+    [rollout] = engine.generate_group(prompt, max_new_tokens=90, ignore_eos=True, top_logprobs=3)
+    engine.clear_cache()
+    before = engine.stats().prefill_tokens
+    assert engine.score_top(prompt, rollout.token_ids, 3) == rollout.top_logprobs
+    assert engine.stats().prefill_tokens - before <= len(prompt) + 90
+
+    pairs = zip(rollout.top_logprobs, rollout.token_ids, rollout.raw_logprobs, strict=True)
+    with_own = engine.score_top(prompt, rollout.token_ids, 3, include_scored=True)
+    assert with_own == [top | {token: raw} for top, token, raw in pairs]
+    assert engine.score_top(prompt, [], 3) == []
+    with pytest.raises(ArgumentError, match="k must be from 1 to 1,024"):
+        engine.score_top(prompt, [1], 0)

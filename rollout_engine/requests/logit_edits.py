@@ -95,5 +95,7 @@ def _check(constraint: Constraint, prefix: list[int]) -> None:
     keyword = constraint.keyword
     if reason := constraint.obstacle([]):
         raise ArgumentError(f"{keyword} cannot be used: {reason[:_LONGEST_REASON]}")
+    if prefix and prefix[-1] in constraint.end_ids:  # which llguidance may not know as an end
+        prefix = prefix[:-1]
     if prefix and constraint.obstacle(prefix):
         raise ArgumentError(f"prefix is not the start of a text that {keyword} allows")

@@ -49,7 +49,6 @@ def constrained_bitmasks(continuations: list[Continuation]) -> Bitmask:
     for each in continuations:
         each.matcher.advance(each.completion)
     bitmasks = compute_bitmasks([Lookahead(each.matcher, each.draft) for each in continuations])
-    bitmasks = bitmasks[:, : len(continuations[0].constraint.ends)]  # a tokenizer may have more ids
     rows = iter(bitmasks)
     for constraint, matcher, completion, draft in continuations:
         failed = bool(matcher.error)

@@ -1,4 +1,4 @@
-"""Grammars, which llguidance compiles and follows. Nothing else imports it."""
+"""Grammars, which llguidance compiles and follows."""
 
 import json
 import os
@@ -11,18 +11,15 @@ import numpy as np
 
 from rollout_engine.host import usable_cores
 from rollout_engine.sampling.bitmask import Bitmask, bitmask_words
+from rollout_engine.sampling.grammar_tokenizer import grammar_tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import JsonCompileOptions, LLExecutor, LLMatcher
+    from llguidance import LLExecutor, LLMatcher
 
 _CACHED_GRAMMARS = 256
 _MOST_THREADS = 16
-# The layout of `json.dumps`. With free whitespace, a model can write spaces until its tokens run out.
-_JSON_LAYOUT: "JsonCompileOptions" = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
+# The layout of `json.dumps`. With free whitespace, a model can write spaces without end.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Vocabulary(Protocol):
@@ -34,41 +31,35 @@ class Vocabulary(Protocol):
 
 
 def json_schema_grammar(schema: str) -> str:
-    from llguidance import LLMatcher
-
-    return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_LAYOUT)
+    """All grammars are written in llguidance's dialect of Lark."""
+    tree = json.loads(schema)
+    if isinstance(own_layout := tree.get("x-guidance", {}), dict):  # or llguidance refuses it
+        tree["x-guidance"] = _JSON_LAYOUT | own_layout
+    return f"start: %json {json.dumps(tree)}"
 
 
 def regex_grammar(regex: str) -> str:
-    from llguidance import LLMatcher
+    from llguidance import regex_to_lark
 
-    return LLMatcher.grammar_from_regex(regex)
+    # Without `use_ascii`, a model may answer \d with a digit of any script.
+    return f"start: /{regex_to_lark(regex, use_ascii='d')}/"
 
 
 def choice_grammar(strings: Sequence[str]) -> str:
-    from llguidance import LLMatcher
-
     # As one terminal, since the parser takes only some thousand alternatives.
-    alternatives = " | ".join(map(json.dumps, strings))
-    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {alternatives}")
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, strings))}"
 
 
 def without_forcing(grammar: str) -> str:
     """Text that the grammar leaves no choice about may then be written with any tokens."""
-    tree = json.loads(grammar)
-    [top] = tree["grammars"]
-    rules = top.get("lark_grammar") or f"start: %json {json.dumps(top['json_schema'])}"
-    return f'%llguidance {{"no_forcing": true}}\n{rules}'
+    return f'%llguidance {{"no_forcing": true}}\n{grammar}'
 
 
 class _Compiler:
-    """For one vocabulary. Making it takes about a second."""
+    """For one vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        from llguidance.hf import from_tokenizer
-
-        tokenizer = vocabulary.tokenizer
-        self.tokenizer = from_tokenizer(tokenizer, n_vocab=max(vocabulary.size, len(tokenizer)))
+        self.tokenizer = grammar_tokenizer(vocabulary.tokenizer, vocabulary.size)
         self.compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def _compile(self, grammar: str) -> "LLMatcher":
@@ -97,7 +88,7 @@ class Matcher:
     @property
     def error(self) -> str:
         """Empty unless the grammar is invalid, has refused a token, or has met a limit."""
-        return self.native.get_error()
+        return self.native.get_error().replace("<non-verbose/>", "").strip()
 
     def advance(self, completion: list[int]) -> None:
         if self._consumed < len(completion):

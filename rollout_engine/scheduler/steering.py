@@ -97,4 +97,6 @@ class Steering:
         if constrained.rows:
             draws["bitmask"][constrained.rows] = np.add(constrained.numbers, len(bitmasks))
             bitmasks.append(constrained_bitmasks(constrained.continuations))
-        return np.concatenate(bitmasks) if bitmasks else NO_BITMASKS, self._biases.values
+        if len(bitmasks) > 1:  # one alone is not copied, as a grammar's may take megabytes
+            bitmasks = [np.concatenate(bitmasks)]
+        return bitmasks[0] if bitmasks else NO_BITMASKS, self._biases.values
