@@ -4,7 +4,7 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 # Only a slip of the finger is this close. Other libraries' keywords that look like ours, such as
-# allowed_token_ids and stop_token_ids, are further apart and mean something else.
+# bad_words_ids and stop_token_ids, are further apart and mean something else.
 _TYPO_SIMILARITY = 0.85
 
 # Keywords of vLLM, SGLang and transformers, each with ours and with how the meaning differs.
@@ -22,6 +22,12 @@ _OURS = {
     "eos_token_id": ("stop_token_ids", "They stop beside the model's own, unless ignore_eos"),
     "sampling_seed": ("seed", ""),
     "random_seed": ("seed", ""),
+    "structured_outputs": ("json_schema", "There are also regex and choice"),
+    "guided_decoding": ("json_schema", "There are also regex and choice"),
+    "guided_json": ("json_schema", ""),
+    "guided_regex": ("regex", ""),
+    "guided_choice": ("choice", ""),
+    "sequence_bias": ("logit_bias", "It maps single ids to their biases"),
     "add_generation_prompt": ("continue_final_message", "Without it, a chat gets one"),
     "enable_thinking": ("chat_template_kwargs", "It holds the template's variables"),
     "gpu_memory_utilization": ("device_fraction", ""),
