@@ -40,7 +40,7 @@ def policies(tmp_path_factory):
         )
         tensors = model.state_dict() | {"model.layers.0.mlp.up_proj.weight": narrow}
         save_file(tensors, file := folder / "model.safetensors")
-        engine = RolloutEngine.from_model(model, make_tokenizer(), threads=1)
+        engine = RolloutEngine.from_model(model, make_tokenizer(), threads=1, device="cpu")
         (rollout,) = engine.generate_group(PROMPT, max_new_tokens=12, **SEEDED)
         policies.append(
             SimpleNamespace(
@@ -62,7 +62,7 @@ def library(policies):
 
 @pytest.fixture(scope="module")
 def server(policies):
-    options = {"threads": 1, "speculation": "off", "dtype": "float32"}
+    options = {"threads": 1, "speculation": "off", "dtype": "float32", "device": "cpu"}
     engine = RolloutEngine.from_model(policies[0].model, make_tokenizer(), **options)
     with serving(engine, trainer_vllm_version="0.35.1") as served:
         yield served
@@ -219,16 +219,19 @@ def test_sglangs_batches_stops_and_scores(served, library):
     params = {"regex": "abc,def", "stop": ",", "no_stop_trim": True}
     assert served.post("/generate", text="x", sampling_params=params)["text"] == "abc,"
 
-    scoring = {"return_logprob": True, "logprob_start_len": 4, "top_logprobs_num": 2}
+    scoring = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
     answer = served.post(
         "/generate", input_ids=PROMPT, sampling_params={"max_new_tokens": 0}, **scoring
     )
     logprobs, ids, _ = map(list, zip(*answer["meta_info"]["input_token_logprobs"], strict=True))
-    assert (logprobs, ids) == ([None, *library.score(PROMPT[:5], PROMPT[5:])], PROMPT[4:])
+    assert (logprobs, ids) == ([None, *library.score(PROMPT[:1], PROMPT[1:])], PROMPT)
     tops = [
         {i: value for value, i, _ in top} for top in answer["meta_info"]["input_top_logprobs"][1:]
     ]
-    assert tops == library.score_top(PROMPT[:5], PROMPT[5:], 2) and answer["output_ids"] == []
+    assert tops == library.score_top(PROMPT[:1], PROMPT[1:], 2) and answer["output_ids"] == []
+    scoring |= {"logprob_start_len": 5, "sampling_params": {"max_new_tokens": 1}}
+    scored = served.post("/generate", input_ids=PROMPT, **scoring)["meta_info"]
+    assert [value for value, *_ in scored["input_token_logprobs"]] == logprobs[5:]
 
 
 GROUP = {"master_address": "127.0.0.1", "master_port": 1, "rank_offset": 1, "world_size": 2}
@@ -345,7 +348,8 @@ def test_slimes_abort_empties_the_server_without_pausing_it(served, policies):
 
 
 def test_deep_sleep_ends_only_after_an_update(served, policies):
-    served.post("/sleep?level=2")
+    for path in ("/sleep", "/sleep?level=2", "/reset_prefix_cache", "/pause?mode=wait", "/resume"):
+        served.post(path)
     assert "no weights" in served.refusal("/wake_up", 409)["message"]
     assert served.post("/wake_up?tags=weights")["status"] == "sleeping"
     served.post("/update_weights", weight_dir=policies[1].folder)
@@ -361,7 +365,8 @@ def test_a_bad_folder_leaves_the_old_weights(served, policies, tmp_path):
     def refusal(folder):
         return served.refusal("/update_weights", weight_dir=str(folder))["message"]
 
-    assert "not a folder" in refusal("some-owner/some-model")
+    for name in ("some-owner/some-model", "a" * 300, "~nobody-at-all/a"):
+        assert "not a folder" in refusal(name)
     torch.save(policies[1].tensors, tmp_path / "pytorch_model.bin")
     assert "Pickled weights" in refusal(tmp_path)
     *most, (last, _) = policies[1].tensors.items()
@@ -472,6 +477,11 @@ def test_an_update_that_is_not_whole_changes_nothing_and_keeps_the_group(served,
     assert send_bucket(served, trainer, new, names).is_success and serves(served, new)
     huge = {"names": ["a"], "dtypes": ["float32"], "shapes": [[2**30, 2**30]], "group_name": "pp_0"}
     assert "limit" in served.refusal("/update_weights_from_distributed", **huge)["message"]
+    body = described(new, names, "dtypes") | {"group_name": "pp_0"}
+    assert (
+        "no weight group"
+        in served.refusal("/update_weights_from_distributed", 409, **body)["message"]
+    )
 
 
 def test_a_trainer_that_stalls_or_dies_leaves_the_old_weights(served, trainer, policies):

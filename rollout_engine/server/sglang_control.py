@@ -118,11 +118,13 @@ async def update_weights_from_distributed(request: Request) -> Response:
         service_of(request),
         receiver_of(request),
     )
-    name, specs = _take_group_name(fields), take_specs(fields, "dtypes")
-    flattened = fields.take("load_format", choice, ("flattened_bucket",))
+    name = _take_group_name(fields)
+    with receiver.leaving_on_refusal(name):
+        specs = take_specs(fields, "dtypes")
+        flattened = fields.take("load_format", choice, ("flattened_bucket",))
+        fields.refuse("selector", "all")
+        label, abort = _finish_update_fields(fields)
     layout: Layout = concatenated if flattened else one_by_one
-    fields.refuse("selector", "all")
-    label, abort = _finish_update_fields(fields)
     if abort:
         await service.generation.abort()
     if service.control.paused:

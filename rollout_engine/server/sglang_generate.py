@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
-from rollout_engine.config import MAX_TOP_LOGPROBS
+from rollout_engine.config import MAX_TOP_LOGPROBS, SamplingParams
 from rollout_engine.outputs import Rollout
 from rollout_engine.server.completions import listed_prompts
 from rollout_engine.server.control import aborted_rollout
 from rollout_engine.server.errors import bad_field
-from rollout_engine.server.exchange import Json
+from rollout_engine.server.exchange import Json, _check_alternatives
 from rollout_engine.server.fields import Fields, read_fields, text
 from rollout_engine.server.generation import Call
 from rollout_engine.server.logprobs import Scored, finite
@@ -50,6 +50,9 @@ async def generate(request: Request) -> Response:
 
 
 class _Generate:
+    _params: SamplingParams
+    _mode: str
+
     def __init__(self, service: Service, fields: Fields, receiver: WeightReceiver) -> None:
         self._service, self._receiver = service, receiver
         for name, neutral in _REFUSED.items():
@@ -97,6 +100,7 @@ class _Generate:
         generation, n = self._service.generation, self._params.n
         with generation.call(len(self._prompts) * n, self._request_id) as call:
             prompts = await call.encode(self._prompts)
+            self._check_size(prompts)
             scores = await self._score(call, prompts)
             if self._max_tokens:
                 groups = [group.rollouts for group in await call.generate(prompts, self._params)]
@@ -114,15 +118,20 @@ class _Generate:
 
             return await generation.tokenizing(respond)
 
+    def _check_size(self, prompts: list[list[int]]) -> None:
+        new = self._params.n * min(self._max_tokens, self._service.generation.context)
+        tokens = sum(new + (len(prompt) if self._scored_from >= 0 else 0) for prompt in prompts)
+        _check_alternatives("top_logprobs_num", self._params.top_logprobs, tokens)
+
     async def _score(self, call: Call, prompts: list[list[int]]) -> list[Json]:
-        """The prompts' raw log-probabilities. The first token of the span has none."""
+        """The prompts' raw log-probabilities. Only a prompt's first token has none."""
         engine, top = self._service.engine, self._params.top_logprobs
         start = self._scored_from
         if not self._logprobs or start < 0:
             return [{}] * len(prompts)
 
         async def score(prompt: list[int]) -> Json:
-            context, rest = prompt[: start + 1], prompt[start + 1 :]
+            context, rest = prompt[: start or 1], prompt[start or 1 :]
             first = [[None, token, None] for token in context[start:]]
             values = finite(await engine.score(context, rest)) if rest else []
             scored: Json = {"input_token_logprobs": first + _triples(rest, values)}

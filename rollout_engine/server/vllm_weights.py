@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from rollout_engine.server.errors import bad_field
 from rollout_engine.server.fields import Fields, read_fields
-from rollout_engine.server.packing import Layout, chunked, concatenated, one_by_one
+from rollout_engine.server.packing import Layout, TensorSpec, chunked, concatenated, one_by_one
 from rollout_engine.server.responses import json_response
 from rollout_engine.server.service import service_of
 from rollout_engine.server.weight_fields import short_text, take_rendezvous, take_specs
@@ -69,17 +69,10 @@ async def update_weights(request: Request) -> Response:
         fields.finish()
         await receiver.load_folder(folder)
         return json_response({"status": "ok"})
-    info = fields.nested("update_info")
-    for name in ("ipc_handles", "ipc_handles_pickled"):
-        if name in info:
-            raise bad_field(info.full_name(name), "is not supported, since it is a pickle")
-    info.refuse("src", 0)
-    info.refuse("update_kind", "dense")
-    specs = take_specs(info, "dtype_names")
-    layout = getattr(request.app.state, "vllm_layout", one_by_one)
-    if buffer_bytes := _take_packing(info):  # only vLLM before 0.28 says so here
-        layout = partial(concatenated, buffer_bytes=buffer_bytes)
-    fields.finish()
+    with receiver.leaving_on_refusal(None):
+        info = fields.nested("update_info")
+        specs, layout = _take_update(info, getattr(request.app.state, "vllm_layout", one_by_one))
+        fields.finish()
     await receiver.receive(None, specs, layout)
     return json_response({"message": "the tensors are staged"})
 
@@ -99,6 +92,18 @@ async def weight_version(request: Request) -> Response:
     """The second path is SGLang's."""
     version = service_of(request).engine.version
     return json_response({"weight_version": receiver_of(request).label(version)})
+
+
+def _take_update(info: Fields, layout: Layout) -> tuple[list[TensorSpec], Layout]:
+    """`layout` is the one that the group was initialised with."""
+    for name in ("ipc_handles", "ipc_handles_pickled"):
+        if name in info:
+            raise bad_field(info.full_name(name), "is not supported, since it is a pickle")
+    info.refuse("src", 0)
+    info.refuse("update_kind", "dense")
+    if buffer_bytes := _take_packing(info):  # only vLLM before 0.28 says so here
+        layout = partial(concatenated, buffer_bytes=buffer_bytes)
+    return take_specs(info, "dtype_names"), layout
 
 
 def _take_packing(info: Fields) -> int | None:

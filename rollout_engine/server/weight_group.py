@@ -44,7 +44,7 @@ class WeightGroup:
         self._rendezvous, self._timeout = rendezvous, timeout
         self._device = device if rendezvous.backend == "nccl" else torch.device("cpu")
         # The engine's steps must not queue behind a broadcast that waits for the trainer.
-        self._stream = torch.cuda.Stream(device) if rendezvous.backend == "nccl" else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device) if rendezvous.backend == "nccl" else None
         self._communicator: _Communicator | None = None
 
     @property

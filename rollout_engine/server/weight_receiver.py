@@ -1,9 +1,12 @@
 """A server's weight updates. Each is staged, so one that fails leaves the old weights whole."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import os
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
+import torch
 from starlette.requests import Request
 from torch import Tensor
 
@@ -39,13 +42,16 @@ class WeightReceiver:
         return self._labels.get(version, str(version))
 
     async def load_folder(self, path: str, label: str | None = None) -> None:
+        if not os.path.isdir(os.path.expanduser(path)):  # pathlib raises for some names
+            raise ArgumentError(f"{path[:200]!r} is not a folder on the server's machine")
         async with self._lock:
             await self._labelled(label, partial(self._engine.update_weights, path))
 
     async def join(self, rendezvous: Rendezvous) -> None:
         """Replaces a group of the same name, whose trainer may have died."""
         device = self._engine._core.model.executor.device_info.device
-        if rendezvous.backend == "nccl" and device.type != "cuda":
+        has_gpu = device.type == "cuda" and torch.cuda.is_available()  # a pool's may be elsewhere
+        if rendezvous.backend == "nccl" and not has_gpu:
             raise ArgumentError(
                 "backend is 'nccl', but this server's process has no GPU; use 'gloo', or a folder"
             )
@@ -59,6 +65,15 @@ class WeightReceiver:
     def leave(self, name: str | None) -> None:
         if group := self._groups.pop(name, None):
             group.close()
+
+    @contextmanager
+    def leaving_on_refusal(self, name: str | None) -> Iterator[None]:
+        """The broadcasts of a refused request would be taken for those of the next."""
+        try:
+            yield
+        except Exception:
+            self.leave(name)
+            raise
 
     async def begin(self) -> None:
         """Drops an unfinished update, as a trainer that died leaves behind."""
@@ -79,10 +94,10 @@ class WeightReceiver:
     ) -> None:
         """Takes every broadcast even after a bad tensor, or the trainer would wait in the next."""
         async with self._lock:
-            update = self._begun()
+            with self.leaving_on_refusal(name):
+                update, group = self._begun(), self._group(name, specs)
             self._label = label or self._label
             try:
-                group = self._group(name, sum(spec.nbytes for spec in specs))
                 async for pair in layout(specs, group.receive):
                     if self._failure is None:
                         await self._stage(update, *pair)
@@ -127,12 +142,12 @@ class WeightReceiver:
         if self._failure is not None:
             raise WeightError(f"the update failed, and the old weights stay: {self._failure}")
 
-    def _group(self, name: str | None, nbytes: int) -> WeightGroup:
+    def _group(self, name: str | None, specs: Sequence[TensorSpec]) -> WeightGroup:
         if name not in self._groups:
             which = "" if name is None else f" named {name!r}"
             raise EngineStateError(f"the server is in no weight group{which}; initialise one")
+        nbytes = sum(spec.nbytes for spec in specs)
         if nbytes > (most := _MOST_TIMES_THE_MODEL * self._engine._core.model.config.nbytes):
-            self.leave(name)  # its broadcasts would be taken for the next update's
             raise ArgumentError(f"the shapes come to {nbytes:,} bytes, and the limit is {most:,}")
         return self._groups[name]
 
