@@ -13,7 +13,7 @@ from rollout_engine.validation import boolean
 _OWN_OPTIONS = ("refresh", "lenience", "allow_fp8_mismatch")
 _VLLM_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 _SET_BY_THE_ADAPTER = {"n", "seed", "first_index", "prefix", "epoch", *_OWN_OPTIONS}
-_SET_BY_THE_ADAPTER |= {"top_logprobs", "sampling_mask"}
+_SET_BY_THE_ADAPTER |= {"top_logprobs", "sampling_mask", "entropy"}
 
 
 class Settings:

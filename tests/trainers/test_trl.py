@@ -1,6 +1,7 @@
 """TRL's own GRPOTrainer through the adapter."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -47,6 +48,19 @@ def test_smollm2_in_fp8_on_both_sides(tmp_path):
     assert use_rollout_engine(trainer).config.dtype == "fp8"
     run = train(trainer)
     assert max(run["sampling/sampling_logp_difference/mean"]) < 0.2 and min(run["grad_norm"]) > 0
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"top_k": 5}, {"top_k": 5, "generation_kwargs": {"logit_bias": {17: 2.0}}}]
+)
+def test_a_regex_shapes_the_completions_and_leaves_the_ratios_at_one(tmp_path, changes):
+    trainer = tiny_trainer(
+        tmp_path, vllm_structured_outputs_regex="[0-9]{3}", max_steps=1, **changes
+    )
+    use_rollout_engine(trainer)
+    run = train(trainer)
+    assert all(re.fullmatch("[0-9]{3}", r.text) for group in run["groups"][0] for r in group)
+    assert max(run[MISMATCH]) < 1e-4
 
 
 def test_fp8_needs_a_converted_trainer_and_then_agrees_better(tmp_path):
@@ -148,7 +162,7 @@ def as_a_rank(folder):
     ("changes", "options", "message"),
     [
         ({"generation_kwargs": {"num_beams": 2}}, {}, "the sampling parameter 'num_beams'"),
-        ({"vllm_structured_outputs_regex": "a+"}, {}, "vllm_structured_outputs_regex"),
+        ({"generation_kwargs": {"entropy": True}}, {}, "the sampling parameter 'entropy'"),
         ({"loss_type": "bnpo"}, {"pruner": Pruner()}, "a pruner with loss_type='bnpo'"),
         ({"generation_kwargs": {"temperature": 0.5}}, {}, "at temperature 0.5 while .* assumes 1"),
         ({}, {"lenence": 2}, "did you mean 'lenience'"),

@@ -40,6 +40,7 @@ class Generation(VLLMGeneration, TrainerCallback):
             trainer.processing_class,
             max_completion_length=trainer.max_completion_length,
             generation_kwargs=trainer.args.generation_kwargs,
+            structured_outputs_regex=trainer.args.vllm_structured_outputs_regex,
             **{name: getattr(trainer, name) for name in SAMPLING_SETTINGS},
         )
         self._trainer, self._pruner, self._settings, self._exact = trainer, pruner, settings, exact

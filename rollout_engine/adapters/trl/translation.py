@@ -33,12 +33,13 @@ def refuse_unsupported(
         ),
         SERVER_MODE: server,
         "vllm_model_impl": args.use_vllm and args.vllm_model_impl not in ("auto", "vllm"),
-        "vllm_structured_outputs_regex": args.vllm_structured_outputs_regex,
         "tensor parallelism under several TRL processes": (
             config.tensor_parallel_size > 1 and args.world_size > 1
         ),
     }
-    sampling = SamplingParams(**_keywords(trainer, args.generation_kwargs or {}))
+    sampling = SamplingParams(
+        **_keywords(trainer, args.generation_kwargs or {}, args.vllm_structured_outputs_regex)
+    )
     in_use |= _obstacles_in_sampling(trainer, sampling, exact)
     if exact:
         in_use |= obstacles_to_exact_mode(trainer, config)
@@ -79,7 +80,9 @@ def engine_settings(trainer: Any, options: dict[str, Any], exact: bool) -> Setti
 
 def sampling_of(generation: VLLMGeneration, trainer: Any, exact: bool) -> dict[str, Any]:
     """From `generation`'s attributes, which scripts change between steps as they do for vLLM."""
-    keywords = _keywords(generation, generation.generation_kwargs)
+    keywords = _keywords(
+        generation, generation.generation_kwargs, generation.structured_outputs_regex
+    )
     checked = SamplingParams(**keywords)
     refuse(_obstacles_in_sampling(trainer, checked, exact))
     eos_ids = [] if checked.ignore_eos else trainer.eos_token_ids
@@ -88,10 +91,10 @@ def sampling_of(generation: VLLMGeneration, trainer: Any, exact: bool) -> dict[s
     return keywords
 
 
-def _keywords(owner: Any, generation_kwargs: dict[str, Any]) -> dict[str, Any]:
+def _keywords(owner: Any, generation_kwargs: dict[str, Any], regex: str | None) -> dict[str, Any]:
     """`owner` is the trainer or its generation, which name these settings alike."""
     params = {name: getattr(owner, name) for name in SAMPLING_SETTINGS}
-    params["max_new_tokens"] = owner.max_completion_length
+    params |= {"max_new_tokens": owner.max_completion_length, "regex": regex}
     return sampling_keywords(params | generation_kwargs)
 
 
@@ -128,7 +131,10 @@ def _can_take_mask(trainer: Any, params: SamplingParams) -> bool:
     args, top_k = trainer.args, max(params.top_k or 0, 0)
     truncated = params.temperature > 0 and (top_k > 0 or params.top_p < 1 or params.min_p > 0)
     penalised = (
-        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        params.repetition_penalty != 1
+        or params.presence_penalty
+        or params.frequency_penalty
+        or params.logit_bias
     )
     if not (TRL_HAS_SAMPLING_MASK and truncated) or penalised:
         return False
