@@ -59,6 +59,14 @@ def get(references):
     return references.future.result(120)
 
 
+async def cancel_the_other_tasks():
+    """Such as an HTTP server's, which would end with its actor's process."""
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
 @contextmanager
 def local_actors(seed=0):
     cluster = Cluster(seed)
@@ -86,5 +94,6 @@ def local_actors(seed=0):
         ):
             yield cluster
     finally:
+        get(cluster.call(cancel_the_other_tasks))
         cluster.loop.call_soon_threadsafe(cluster.loop.stop)
         thread.join()

@@ -43,6 +43,7 @@ class Run:
         group = SimpleNamespace(world_size=replicas, workers=[Handle(cluster, None, {})] * replicas)
         manager = llm_server.LLMServerManager.create(config=config, worker_group=group)
         self.servers, self.client = manager.server_handles, manager.get_client(client)
+        self.addresses = manager.get_addresses()
         self.engine = self.servers[0].instance._server.engine
         own = agent_loop_tq.AgentLoopManagerTQ if config.trainer.use_v1 else AgentLoopManager
         manager_class = load_class_from_fqn(named) if named else own

@@ -16,6 +16,7 @@ require_version("verl", "0.9.1", "0.10")
 EXACT_LIBRARY = "rollout_engine.adapters.verl.exact"
 FP8_LIBRARY = "rollout_engine.adapters.verl.fp8"
 FP8_REMEDY = f"Set model.external_lib={FP8_LIBRARY} and actor.strategy=fsdp2"
+HTTP_OPTION = "http"
 ROUTERS = {name: str(Path(__file__).with_name(f"router_{name}.yaml")) for name in ("home", "load")}
 SAMPLE_KEY = "rollout_engine_sample"  # in a request's sampling parameters
 
@@ -89,7 +90,8 @@ def settings_of(
         "routed_experts": rollout.enable_rollout_routing_replay,
         "seed": given["seed"],
     }
-    settings = Settings(own_options(rollout), derived)
+    options = {name: value for name, value in own_options(rollout).items() if name != HTTP_OPTION}
+    settings = Settings(options, derived)
     if not uses_library(model, EXACT_LIBRARY):
         settings.check_quantisation(converted, FP8_REMEDY)
     varies = rollout.full_determinism and not settings.config.batch_invariant

@@ -58,8 +58,9 @@ class Replica(RolloutReplica):
         shares_devices = self.rollout_mode != RolloutMode.STANDALONE
         server: Any = actor.remote(self.config, self.replica_rank, shares_devices)
         settings = settings_of(self.config, self.model_config, self._trainer_dtype, shares_devices)
-        await server.load.remote(self.model_config, settings)
-        self.servers, self._server_handle, self._server_address = [server], server, name
+        address = await server.load.remote(self.model_config, settings)
+        self.servers, self._server_handle = [server], server
+        self._server_address = address or name  # in training, it is only a key of the router's
 
 
 def _place(worker: object) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from rollout_engine.adapters.buckets import Bucket
 from rollout_engine.adapters.samples import SampleNumbering
 from rollout_engine.adapters.server import Server
 from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
+from rollout_engine.adapters.verl.address import http_settings, start_http
 from rollout_engine.adapters.verl.config import (
     SAMPLE_KEY,
     refuse_without_numbering,
@@ -23,10 +24,14 @@ class VerlServer:
     def __init__(self, config: Any, replica_rank: int, shares_devices: bool) -> None:
         self._config, self._rank, self._shares_devices = config, replica_rank, shares_devices
 
-    async def load(self, model: Any, settings: Settings) -> None:
+    async def load(self, model: Any, settings: Settings) -> str | None:
+        """Returns the HTTP address, as `host:port`."""
+        http = http_settings(self._config, model, self._rank)
         self._settings, self._numbering = settings, SampleNumbering(settings, self._rank)
         engine, self._eos_token_id = open_engine(self._config, model, settings)
         self._server = Server(engine)
+        self._http = await start_http(self._server, http) if http else None
+        return self._http.url.removeprefix("http://") if self._http else None
 
     async def generate(
         self, request_id: str, prompt_ids: Any, sampling_params: dict[str, Any], **media: Any
