@@ -89,7 +89,7 @@ class Exchange(ABC):
     async def score_prompts(self, call: Call, top: int) -> list[Scored]:
         """Raw log-probabilities, from each prompt's second token on."""
         engine = self.service.engine
-        _check_alternatives("prompt_logprobs or echo", top, sum(map(len, self.prompts)))
+        check_alternatives("prompt_logprobs or echo", top, sum(map(len, self.prompts)))
 
         async def score(prompt: list[int]) -> Scored:
             first, rest = prompt[:1], prompt[1:]
@@ -105,7 +105,7 @@ class Exchange(ABC):
         context, params = self.service.generation.context, self.params
         rooms = (min(params.max_new_tokens or context, context - len(ids)) for ids in self.prompts)
         tokens = params.n * sum(rooms) if self._generates else 0
-        _check_alternatives("logprobs", params.top_logprobs, tokens)
+        check_alternatives("logprobs", params.top_logprobs, tokens)
 
     async def _answer(self) -> Response:
         generation = self.service.generation
@@ -172,7 +172,7 @@ class Exchange(ABC):
         }
 
 
-def _check_alternatives(name: str, top: int, tokens: int) -> None:
+def check_alternatives(name: str, top: int, tokens: int) -> None:
     """A small request could otherwise ask for an answer that fills the memory."""
     if top * tokens > MAX_ALTERNATIVES:
         reason = f"asks for {top:,} alternatives for each of up to {tokens:,} tokens"

@@ -14,7 +14,7 @@ from rollout_engine.outputs import Rollout
 from rollout_engine.server.completions import listed_prompts
 from rollout_engine.server.control import aborted_rollout
 from rollout_engine.server.errors import bad_field
-from rollout_engine.server.exchange import Json, _check_alternatives
+from rollout_engine.server.exchange import Json, check_alternatives
 from rollout_engine.server.fields import Fields, read_fields, text
 from rollout_engine.server.generation import Call
 from rollout_engine.server.logprobs import Scored, finite
@@ -121,7 +121,7 @@ class _Generate:
     def _check_size(self, prompts: list[list[int]]) -> None:
         new = self._params.n * min(self._max_tokens, self._service.generation.context)
         tokens = sum(new + (len(prompt) if self._scored_from >= 0 else 0) for prompt in prompts)
-        _check_alternatives("top_logprobs_num", self._params.top_logprobs, tokens)
+        check_alternatives("top_logprobs_num", self._params.top_logprobs, tokens)
 
     async def _score(self, call: Call, prompts: list[list[int]]) -> list[Json]:
         """The prompts' raw log-probabilities. Only a prompt's first token has none."""
