@@ -10,7 +10,8 @@ ON_RAY := tests/on_ray/isolated.sh
 
 .PHONY: demo grpo test lint bench test-full test-avx512-emulated test-arm test-installs
 .PHONY: test-slow test-cuda test-gpu test-oldest-triton test-flashinfer
-.PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool test-under-trl smollm2
+.PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool test-under-trl
+.PHONY: test-clients smollm2
 
 demo: .venv/.engine
 	$(BIN)/rollout-engine generate --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -54,7 +55,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
 test-full: test test-slow test-cuda test-pool test-trainers test-avx512-emulated test-oldest test-newest \
-	test-installs test-oldest-triton test-flashinfer test-arm
+	test-clients test-installs test-oldest-triton test-flashinfer test-arm
 
 test-pool: .venv/.dev smollm2
 	$(ON_RAY) $(BIN)/pytest -q tests/on_ray
@@ -67,6 +68,10 @@ test-trl: build/envs/trl/.engine build/trl-$(NEWEST_TRL)
 
 test-verl test-openrlhf: test-%: build/envs/%/.engine smollm2
 	$(ON_RAY) $(<D)/bin/pytest -q tests/trainers/test_$**.py
+
+# verifiers and lm-eval against the server.
+test-clients: build/envs/clients/.engine smollm2
+	HF_HUB_DISABLE_TELEMETRY=1 $(<D)/bin/pytest -q tests/clients
 
 # Ray's tests have no network.
 smollm2: .venv/.engine
@@ -109,7 +114,8 @@ build/arm/.pins: third_party/requirements-arm.txt | .venv/.dev
 
 # One wheel beside the oldest and the newest torch and transformers: the tests that depend on them.
 OF_VERSIONS := models checkpoints updates wrappers training conversion exact exact_sharing fp8 experts \
-	combinations tensor_parallel adapters hogwild pruning stops sleep cli examples docs
+	combinations tensor_parallel adapters hogwild pruning stops sleep cli examples docs constraints \
+	server server_safety server_trainers conversations
 test-oldest test-newest: test-%: build/envs/%/.engine
 	cd $(<D) && bin/pytest -q -o pythonpath= $(OF_VERSIONS:%=$(CURDIR)/tests/test_%.py) \
 		-k "not ctrl_c and not cuda"

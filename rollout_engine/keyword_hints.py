@@ -4,7 +4,7 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 # Only a slip of the finger is this close. Other libraries' keywords that look like ours, such as
-# bad_words_ids and stop_token_ids, are further apart and mean something else.
+# logprob_token_ids and stop_token_ids, are further apart and mean something else.
 _TYPO_SIMILARITY = 0.85
 
 # Keywords of vLLM, SGLang and transformers, each with ours and with how the meaning differs.

@@ -80,9 +80,9 @@ def test_an_option_that_we_spell_otherwise_gets_our_name(model, theirs, ours):
 
 
 def test_a_keyword_that_we_lack_gets_no_guess(engine):
-    of_vllm = {"allowed_token_ids", "prompt_logprobs", "logit_bias", "best_of", "bad_words"}
+    of_vllm = {"logprob_token_ids", "prompt_logprobs", "best_of", "bad_words"}
     renamed = {"max_length", "min_length", "do_sample", "num_return_sequences"}
-    renamed |= {"stop_strings", "eos_token_id"}
+    renamed |= {"stop_strings", "eos_token_id", "sequence_bias"}
     lacking = {*of_vllm, *GenerationConfig().to_dict()} - {*SamplingParams.field_names(), *renamed}
     for name in lacking:
         with pytest.raises(TypeError, match=f"'{name}': it is not supported"):

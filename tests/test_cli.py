@@ -93,6 +93,15 @@ def test_flags_reach_the_engine(generate, api):
     assert parse(out) == expected(["Hi"], api([PROMPTS[1]], stop_token_ids=[8, 9], **keywords))
 
 
+def test_constraints_and_biases_reach_the_engine(generate, api):
+    flags = ["--choice", "yes", "--choice", "no", "--logit-bias", '{"77": 1.5}', "--entropy"]
+    _, out, _ = generate("--prompt", "Hi", *flags)
+    keywords = {"choice": ["yes", "no"], "logit_bias": {77: 1.5}, "entropy": True}
+    assert parse(out) == expected(["Hi"], api(["Hi"], **keywords))
+    _, out, _ = generate("--prompt", "Hi", "--json-schema", '{"const": 7}')
+    assert parse(out) == expected(["Hi"], api(["Hi"], choice=["7"]))
+
+
 def test_flags_are_the_engines_names():
     for flags, config in (SAMPLING, "SamplingParams"), (ENGINE, "EngineConfig"):
         fields = dataclasses.fields(getattr(rollout_engine, config))

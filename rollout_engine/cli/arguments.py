@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import Any, NoReturn
 
+from rollout_engine.config import CONSTRAINTS
+
 Flags = dict[str, dict[str, Any]]
 
 
@@ -27,6 +29,13 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError('must be a JSON object, such as {"name": false}')
     return value
+
+
+def _biases(text: str) -> dict[int, Any]:
+    biases = _json_object(text)
+    if not all(map(str.isdecimal, biases)):
+        raise argparse.ArgumentTypeError("each key must be a token id")
+    return {int(token): bias for token, bias in biases.items()}
 
 
 class _Once(argparse.Action):
@@ -60,6 +69,11 @@ SAMPLING: Flags = {
     "repetition_penalty": _float("1 is off"),
     "presence_penalty": _float("0 is off"),
     "frequency_penalty": _float("0 is off"),
+    "logit_bias": _mapping('numbers to add to logits, such as {"50": -2}') | {"type": _biases},
+    "allowed_token_ids": _ids("sample only these ids"),
+    "json_schema": _mapping("a schema that each rollout's text must fit"),
+    "regex": {"action": _Once, "metavar": "PATTERN", "help": "which the whole text must match"},
+    "choice": {"action": "append", "metavar": "TEXT", "help": "a text to allow; may be repeated"},
     "stop": {"action": "append", "metavar": "TEXT", "help": "a stop string; may be repeated"},
     "stop_token_ids": _ids("ids that end a rollout"),
     "ignore_eos": {"action": "store_true", "help": "go on past end-of-sequence tokens"},
@@ -70,12 +84,17 @@ SAMPLING: Flags = {
         "action": "store_true",
         "help": "record the ids that top-k, top-p and min-p kept at each step",
     },
+    "entropy": {"action": "store_true", "help": "record the entropy at each step"},
     "epoch": _int("with --refresh, how often the noise has been renewed"),
     "refresh": _float("share of a group that gets new noise in each epoch"),
 }
 
 _OF_GROUPS = ("n", "prefix", "top_logprobs", "sampling_mask", "epoch", "refresh", "first_index")
-EPISODE_SAMPLING = {name: spec for name, spec in SAMPLING.items() if name not in _OF_GROUPS}
+EPISODE_SAMPLING = {
+    name: spec
+    for name, spec in SAMPLING.items()
+    if name not in (*_OF_GROUPS, *CONSTRAINTS, "entropy")
+}
 
 HOGWILD: Flags = {
     "workers": _int("default: 2"),

@@ -41,9 +41,10 @@ def _check_combinations(args: argparse.Namespace, destination: Destination) -> N
         raise InputError("--resume needs --out FILE, since it goes on from FILE.partial")
     if args.column is not None and args.prompts is None:
         raise InputError("--column goes with --prompts FILE, not with --prompt")
-    if args.format == "text" and (args.top_logprobs or args.sampling_mask):
-        flag = "--top-logprobs" if args.top_logprobs else "--sampling-mask"
-        raise InputError(f"--format text does not show {flag}; leave out one of them")
+    for name in ("top_logprobs", "sampling_mask", "entropy"):
+        if args.format == "text" and getattr(args, name):
+            flag = "--" + name.replace("_", "-")
+            raise InputError(f"--format text does not show {flag}; leave out one of them")
 
 
 def _entries(args: argparse.Namespace) -> list[Entry]:

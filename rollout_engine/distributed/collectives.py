@@ -105,7 +105,7 @@ def _nccl_group(store: Any, rank: int, ranks: int, device: torch.device) -> Any:
     options = c10d.ProcessGroupNCCL.Options()
     options._timeout = _TIMEOUT
     options.config.blocking = 1  # whatever the trainer has chosen for its own groups
-    with _nccl_settings():
+    with nccl_settings():
         group = c10d.ProcessGroupNCCL(store, rank, ranks, options)
     group.eager_connect_single_device(device)
     return group
@@ -120,7 +120,7 @@ def _gloo_group(store: Any, rank: int, ranks: int) -> Any:
 
 
 @contextmanager
-def _nccl_settings() -> Iterator[None]:
+def nccl_settings() -> Iterator[None]:
     c10d: Any = distributed
     with _settings_lock:
         before = {name: os.environ[name] for name in _NCCL_SETTINGS if name in os.environ}

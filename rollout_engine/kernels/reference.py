@@ -254,7 +254,8 @@ class ReferenceKernels(HostKernels):
             if penalised[row]:
                 edited = _penalise(edited, draw, draws.seen_tokens[int(draw["seen_row"])])
             if draw["bitmask"]:
-                edited[~allowed_flags(draws.bitmasks[draw["bitmask"] - 1], len(raw))] = -torch.inf
+                allowed = allowed_flags(draws.bitmasks[draw["bitmask"] - 1], len(raw))
+                edited[torch.from_numpy(~allowed)] = -torch.inf
             edited[always_banned] = -torch.inf
             if raw.isnan().any() or not edited.max().isfinite():
                 continue

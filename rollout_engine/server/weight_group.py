@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from rollout_engine.distributed.collectives import _nccl_settings
+from rollout_engine.distributed.collectives import nccl_settings
 from rollout_engine.engine.thread import resolve
 from rollout_engine.errors import EngineStateError
 from rollout_engine.server.nccl import NcclCommunicator, read_unique_id
@@ -124,7 +124,7 @@ class _TorchCommunicator:
         c10d: Any = distributed
         self._nccl = place.backend == "nccl"
         if self._nccl:
-            with _nccl_settings():
+            with nccl_settings():
                 self._group = c10d.ProcessGroupNCCL(store, place.rank, place.world_size)
         elif is_loopback(place.address):  # gloo would otherwise listen on the host's own address
             options = c10d.ProcessGroupGloo._Options()
