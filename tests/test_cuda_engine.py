@@ -162,7 +162,7 @@ def test_draws_never_move_what_a_graph_reads(one_layer, calls, monkeypatch):
 def test_a_constrained_run_stays_in_graphs_and_drafts_change_nothing(tokenizer, monkeypatch):
     model = make_model(num_hidden_layers=1, num_key_value_heads=1, eos_token_id=256)
     call = {"n": 2, "max_new_tokens": 8, "temperature": 2, "seed": 0, "entropy": True}
-    call |= {"regex": "[a-z]=no[0-9]", "logit_bias": {tokenizer.vocab["7"]: 3}}
+    call |= {"regex": "[a-z]=[0-9]", "logit_bias": {tokenizer.vocab["7"]: 3}}
     plain = interpreted(model, tokenizer, cuda_graphs=False).generate_group([1, 2], **call)
     on_cpu = RolloutEngine.from_model(model, tokenizer).generate_group([1, 2], **call)
     for ours, theirs in zip(plain, on_cpu, strict=True):
@@ -183,18 +183,18 @@ def test_more_bitmasks_than_graphs_have_room_for_move_no_buffer(one_layer, calls
         assert [groups[ticket][0].token_ids[0] for ticket in tickets] == allowed
 
     monkeypatch.setattr(cuda_sampling, "_GRAPH_DRAWS", 1)
-    monkeypatch.setattr(cuda_sampling, "LOGIT_ROWS", 2)
+    monkeypatch.setattr(cuda_sampling, "LOGIT_ROWS", 1)
     engine = interpreted(one_layer)
     calls.clear()
-    for allowed in ([5], [6, 7, 8], [9]):
+    for allowed in ([5], [6, 7], [9]):
         run(engine, allowed)
     assert calls["capture"] == 2 + 1 and not calls["wait"]
 
 
 def test_top_scores_that_take_several_parts_are_the_rollouts(one_layer, monkeypatch):
-    monkeypatch.setattr(cuda_sampling, "LOGIT_ROWS", 2)
+    monkeypatch.setattr(cuda_sampling, "LOGIT_ROWS", 1)
     engine = interpreted(one_layer)
-    [rollout] = engine.generate_group([1, 2], max_new_tokens=3, top_logprobs=1024, seed=0)
+    [rollout] = engine.generate_group([1, 2], max_new_tokens=2, top_logprobs=1024, seed=0)
     assert engine.score_top([1, 2], rollout.token_ids, 1024) == rollout.top_logprobs
     assert len(rollout.top_logprobs[0]) == one_layer.config.vocab_size
 

@@ -77,7 +77,7 @@ def _draws(vocabulary: int) -> SamplingMetadata:
     }
     few = np.arange(2100, 2400, 3, dtype=np.int32)
     most = np.flatnonzero(rng.random(vocabulary) < 0.8)
-    bitmasks = np.stack([bitmask_of(ids, vocabulary) for ids in (most, few, [])])
+    bitmasks = np.stack([bitmask_of(ids, vocabulary) for ids in (most, few, few[:0])])
     biases = [
         LogitBias(ids, rng.integers(-2, 3, len(ids)).astype(np.float32))
         for ids in (few[::2].copy(), np.arange(vocabulary, dtype=np.int32))

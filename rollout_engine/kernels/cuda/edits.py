@@ -72,21 +72,20 @@ def load_logits(
     row, inside = tl.program_id(0).to(tl.int64), token < VOCABULARY
     draw, words = draws + row * DRAW_WORDS, (VOCABULARY + 31) // 32
     raw = tl.load(logits + row * VOCABULARY + token, inside, -INFINITY)
-    logit = raw
-    if _has_edits(draw, lists):
-        marked = _is_set(marks + row * words, token, inside)
-        logit = tl.where(marked, tl.load(values + row * VOCABULARY + token, marked, 0.0), raw)
-    bitmask = tl.load(draw + BITMASK).to(tl.int64)
+    logit, bitmask = raw, tl.load(draw + BITMASK).to(tl.int64)
+    # With the bitmask last, Triton 3.6 would lay out the sampler's sums in another order.
     if bitmask != 0:
-        allowed = _is_set(bitmasks + (bitmask - 1) * words, token, inside)
-        logit = tl.where(allowed, logit, -INFINITY)
+        logit = tl.where(_is_set(bitmasks + (bitmask - 1) * words, token, inside), raw, -INFINITY)
+    if _has_edits(draw, lists):
+        marked = _is_set(marks + row * words, token, logit > -INFINITY)  # no edit lifts a ban
+        logit = tl.where(marked, tl.load(values + row * VOCABULARY + token, marked, 0.0), logit)
     banned = (token >= tl.load(lists + BANNED_FROM)) & (token < tl.load(lists + BANNED_UNTIL))
     return raw, tl.where(banned, -INFINITY, logit)
 
 
 @triton.jit
-def _is_set(bits: Pointer, token: Block, inside: Block) -> Block:
-    return (tl.load(bits + (token >> 5), inside, 0) >> (token & 31)) & 1 != 0
+def _is_set(bits: Pointer, token: Block, wanted: Block) -> Block:
+    return (tl.load(bits + (token >> 5), wanted, 0) >> (token & 31)) & 1 != 0
 
 
 @triton.jit
