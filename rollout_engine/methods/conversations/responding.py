@@ -96,11 +96,12 @@ class Responder:
 
         future.add_done_callback(on_done)
         respond, context = state.opening.respond, self._context.copy()
-        work = partial(context.run, _call, respond, state.chat(), future, self._event_loop)
+        work = partial(_call, respond, state.chat(), future, self._event_loop)
         if iscoroutinefunction(respond):
-            work()
+            context.run(work)
         else:
-            threading.Thread(target=work, name="rollout_engine_respond", daemon=True).start()
+            name = "rollout_engine_respond"
+            threading.Thread(target=context.run, args=[work], name=name, daemon=True).start()
 
 
 def _call(

@@ -1,6 +1,5 @@
 """One conversation on its way: the turns that it has had, and how the next one begins."""
 
-from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -17,7 +16,7 @@ from rollout_engine.tokenization.chat_template import ChatOptions
 from rollout_engine.tokenization.messages import Message, checked_messages
 from rollout_engine.tokenization.prompts import MAX_CHARACTERS_PER_TOKEN, checked_ids
 from rollout_engine.tokenization.responses import ResponseParser
-from rollout_engine.tokenization.tables import walk
+from rollout_engine.tokenization.tables import plain, walk
 from rollout_engine.tokenization.turns import TurnEncoder
 from rollout_engine.validation import wrong_type
 
@@ -70,7 +69,7 @@ class ConversationState:
         self._messages += [*self._new_messages, reply]
 
     def chat(self) -> Chat:
-        chat = Chat(deepcopy(self.opening.messages + self._messages))
+        chat = Chat(plain(self.opening.messages + self._messages))
         chat.prompt_index, chat.rollout_index = self.opening.prompt_index, self.sequence.index
         chat.turns = self.transcript.turns.copy()
         return chat
@@ -99,7 +98,7 @@ class ConversationState:
 
     def result(self) -> Conversation:
         assert self.finish_reason
-        messages = deepcopy(self.opening.messages) + self._messages
+        messages = plain(self.opening.messages) + self._messages
         return self.transcript.conversation(messages, self.finish_reason, self.error)
 
     def _ids_between(self, new: list[Message], room: int) -> list[int] | None:
