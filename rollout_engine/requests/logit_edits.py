@@ -1,5 +1,7 @@
 """The keywords that bias, ban and constrain tokens, checked against the model."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from rollout_engine.config import CONSTRAINTS, SamplingParams
@@ -19,7 +21,15 @@ def logit_bias(params: SamplingParams, vocabulary: Vocabulary) -> LogitBias | No
     if not (bias := params.logit_bias):
         return None
     tokens = checked_ids("logit_bias", list(bias), vocabulary)
-    return LogitBias(tokens, np.fromiter(bias.values(), np.float32))
+    return _shared_bias(tokens.tobytes(), np.fromiter(bias.values(), np.float32).tobytes())
+
+
+@lru_cache(maxsize=16)
+def _shared_bias(tokens: bytes, values: bytes) -> LogitBias:
+    """Separate calls with one bias get one object, which a step then sends to a GPU once."""
+    return LogitBias(
+        np.frombuffer(tokens, np.int32).copy(), np.frombuffer(values, np.float32).copy()
+    )
 
 
 def fixed_bitmasks(
