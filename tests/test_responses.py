@@ -14,6 +14,7 @@ from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.weights.checkpoint import Checkpoint
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+XML_CALL = "<tool_call><function=add><parameter=a>1</parameter></function></tool_call>"
 PARSED = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 
 
@@ -83,10 +84,10 @@ def test_the_prompt_may_begin_the_reply(qwen):
     assert parser.parse(prompt + encode(tokenizer, "a"), encode(tokenizer, " b")) == Reply(" b")
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "llama"])
-def test_pieces_add_up_to_the_whole(qwen, kind):
+@pytest.mark.parametrize("template", [None, False])
+def test_pieces_add_up_to_the_whole(qwen, template):
     tokenizer, _, prompt = qwen
-    parser, draw = parser_of(tokenizer, kind), random.Random(0)
+    parser, draw = parser_of(tokenizer, template=template), random.Random(0)
     words = [*QWEN_TAGS, CALL, " ", "\n", "é", "<", "a", "ST", "STOP", "<|im_end|>", "{"]
     for _ in range(150):
         ids = encode(tokenizer, "".join(draw.choices(words, k=8)))[: draw.randint(1, 90)]
@@ -105,8 +106,25 @@ def test_the_format_of_a_call_comes_from_the_chat_template(name):
     )
 
 
-@pytest.mark.parametrize("name", ["deepseek_r1_distill", "qwen3_5_think", None])
-def test_tools_are_refused_if_the_template_of_the_models_type_cannot_read_their_calls(name):
+@needs_parser
+@pytest.mark.parametrize(
+    ("name", "start", "reply"),
+    [
+        ("qwen2_5", "<|im_start|>", CALL),
+        ("qwen2_5", "<|start|>", CALL),
+        ("qwen3_5_think", "<|im_start|>", f"</think>\n\n{XML_CALL}"),
+    ],
+)
+def test_the_chat_template_decides_the_format_whatever_the_models_type(name, start, reply):
+    tokenizer = qwen_tokenizer(name)
+    tokenizer.chat_template = tokenizer.chat_template.replace("<|im_start|>", start)
+    prompt = expected_ids(tokenizer, [user("An open <think>")], tools=TOOLS)
+    parsed = parser_of(tokenizer, "llama").parse(prompt, encode(tokenizer, reply), TOOLS)
+    assert parsed == Reply(tool_calls=[PARSED])
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "llama3_1", None])
+def test_tools_are_refused_if_no_template_can_read_their_calls(name):
     tokenizer = qwen_tokenizer(name) if name else make_tokenizer()
     with pytest.raises(ArgumentError, match="calls cannot be parsed"):
         parser_of(tokenizer).require_tool_calls()

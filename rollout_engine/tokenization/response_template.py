@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout_engine.errors import ArgumentError
 from rollout_engine.tokenization.vocabulary import Vocabulary
@@ -16,12 +16,39 @@ from rollout_engine.validation import wrong_type
 
 TOOL_CALLS = "tool_calls"
 
+# Model types with Hermes' calls in JSON, and with Qwen3-Coder's in XML.
+_WIDESPREAD_FORMATS = ("qwen2", "qwen3_5")
 _NAME, _ARGUMENTS = "probe_function", {"probe_key": "probe value"}
 _PROBE_CALL = {"type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
 _PROBE_CHAT: list[dict[str, Any]] = [
     {"role": "user", "content": "Hello"},
     {"role": "assistant", "content": "", TOOL_CALLS: [_PROBE_CALL | {"id": "call00001"}]},
 ]
+
+
+class _Probe(NamedTuple):
+    """A prompt, and a reply to it with a tool call, as a chat template writes them."""
+
+    prompt: str
+    header: str  # with which the prompt opens the reply
+    reply: str
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "_Probe":
+        bare, prompt, whole = (
+            _rendered(tokenizer, _PROBE_CHAT[:count], opened)
+            for count, opened in ((1, False), (1, True), (2, False))
+        )
+        header = prompt[len(commonprefix([bare, prompt])) :].partition("<think>")[0]
+        return cls(prompt, header, whole[len(commonprefix([prompt, whole])) :])
+
+
+def _rendered(tokenizer: Any, messages: list[dict[str, Any]], opened: bool) -> str:
+    try:
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=opened)
+    except Exception:  # a template is a program, and may raise anything
+        return ""
+    return str(text)
 
 
 @dataclass(frozen=True)
@@ -55,7 +82,7 @@ class ResponseTemplate:
 
     @classmethod
     def find(cls, vocabulary: Vocabulary, given: Any) -> "ResponseTemplate | None":
-        """The given one, the tokenizer's, or the one that transformers has for the model's type."""
+        """The given one, the tokenizer's, or one of transformers' that suits the chat template."""
         tokenizer = vocabulary.tokenizer
         if given is False:
             return None
@@ -67,20 +94,29 @@ class ResponseTemplate:
             return None
         if given is not None or (given := tokenizer.response_template) is not None:
             return cls(tokenizer, given)
+        return cls._for_chat_template(tokenizer, vocabulary.model_type)
 
+    @classmethod
+    def _for_chat_template(cls, tokenizer: Any, model_type: str) -> "ResponseTemplate | None":
+        """A fine-tuned model often has another format than its type's, so each is tried."""
         from transformers.cli.serving.utils import get_response_template
 
-        config: Any = SimpleNamespace(model_type=vocabulary.model_type)
-        if (spec := get_response_template(tokenizer, config)) is None:
-            return None
-        # A fine-tuned model may have another format than its type's, as R1's distillations do.
-        template = cls(tokenizer, spec)
-        if not template._compiled.start_anchor_re.search(template._probe[0]):
-            return None
-        if template._probe_call is None:
-            fields = {name: field for name, field in spec["fields"].items() if name != TOOL_CALLS}
-            return cls(tokenizer, spec | {"fields": fields})
-        return template
+        probe, without_calls = _Probe.of(tokenizer), None
+        for name in dict.fromkeys([model_type, *_WIDESPREAD_FORMATS]):
+            config: Any = SimpleNamespace(model_type=name)
+            if (spec := get_response_template(tokenizer, config)) is None:
+                continue
+            template = cls(tokenizer, spec)
+            if not template._compiled.start_anchor_re.search(probe.prompt):
+                if not probe.header:
+                    continue
+                template = cls(tokenizer, {"start_anchor": probe.header, "fields": spec["fields"]})
+            elif name == model_type:
+                fields = {key: field for key, field in spec["fields"].items() if key != TOOL_CALLS}
+                without_calls = cls(tokenizer, spec | {"fields": fields})
+            if template._probe_call is not None:
+                return template
+        return without_calls
 
     def tool_calls(self, text: str, tools: Sequence[Any] | None) -> list[dict[str, Any]]:
         """Those of one region with its delimiters. There are none if any is malformed."""
@@ -103,22 +139,10 @@ class ResponseTemplate:
         return ToolCallFormat(*match.groups()) if match else None
 
     @cached_property
-    def _probe(self) -> tuple[str, str]:
-        """A prompt, and a reply to it with a tool call, as the chat template writes them."""
-        prompt, render = "", self._tokenizer.apply_chat_template
-        try:
-            prompt = render(_PROBE_CHAT[:1], tokenize=False, add_generation_prompt=True)
-            whole = render(_PROBE_CHAT, tokenize=False)
-        except Exception:  # a template is a program, and may raise anything
-            return prompt, ""
-        start = len(commonprefix([prompt, whole]))
-        return prompt, whole[start:]
-
-    @cached_property
     def _probe_call(self) -> str | None:
         """The text of the probe's call, if parsing gives the call back."""
         parser = self._tokenizer.get_response_parser(self.regions, prefix="")
-        for event in parser.feed(self._probe[1]) + parser.finalize()[1]:
+        for event in parser.feed(_Probe.of(self._tokenizer).reply) + parser.finalize()[1]:
             if event["type"] == "region_close" and event["field"] == TOOL_CALLS:
                 text = "".join(event["value"])
                 if [call["function"] for call in self.tool_calls(text, None)] == [
