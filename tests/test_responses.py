@@ -8,7 +8,6 @@ from tiny import make_model, make_tokenizer
 from tool_chats import QWEN_TAGS, TOOLS, encode, needs_parser, qwen_tokenizer, real_template
 
 from rollout_engine.errors import ArgumentError
-from rollout_engine.tokenization.response_template import ToolCallFormat
 from rollout_engine.tokenization.responses import Reply, ResponseParser
 from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.weights.checkpoint import Checkpoint
@@ -99,19 +98,12 @@ def test_pieces_add_up_to_the_whole(qwen, template):
 
 
 @needs_parser
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_instruct_2507"])
-def test_the_format_of_a_call_comes_from_the_chat_template(name):
-    assert parser_of(qwen_tokenizer(name), "qwen2").tool_call_format == ToolCallFormat(
-        '<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"
-    )
-
-
-@needs_parser
 @pytest.mark.parametrize(
     ("name", "start", "reply"),
     [
         ("qwen2_5", "<|im_start|>", CALL),
         ("qwen2_5", "<|start|>", CALL),
+        ("qwen3_instruct_2507", "<|im_start|>", CALL),
         ("qwen3_5_think", "<|im_start|>", f"</think>\n\n{XML_CALL}"),
     ],
 )

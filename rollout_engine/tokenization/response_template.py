@@ -2,10 +2,7 @@
 
 import inspect
 import json
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from os.path import commonprefix
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,8 +15,7 @@ TOOL_CALLS = "tool_calls"
 
 # Model types with Hermes' calls in JSON, and with Qwen3-Coder's in XML.
 _WIDESPREAD_FORMATS = ("qwen2", "qwen3_5")
-_NAME, _ARGUMENTS = "probe_function", {"probe_key": "probe value"}
-_PROBE_CALL = {"type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+_PROBE_CALL = {"type": "function", "function": {"name": "probe", "arguments": {"key": "a value"}}}
 _PROBE_CHAT: list[dict[str, Any]] = [
     {"role": "user", "content": "Hello"},
     {"role": "assistant", "content": "", TOOL_CALLS: [_PROBE_CALL | {"id": "call00001"}]},
@@ -49,15 +45,6 @@ def _rendered(tokenizer: Any, messages: list[dict[str, Any]], opened: bool) -> s
     except Exception:  # a template is a program, and may raise anything
         return ""
     return str(text)
-
-
-@dataclass(frozen=True)
-class ToolCallFormat:
-    """A call is `before_name`, the name, `before_arguments`, a JSON object, `after_arguments`."""
-
-    before_name: str
-    before_arguments: str
-    after_arguments: str
 
 
 class ResponseTemplate:
@@ -114,7 +101,7 @@ class ResponseTemplate:
             elif name == model_type:
                 fields = {key: field for key, field in spec["fields"].items() if key != TOOL_CALLS}
                 without_calls = cls(tokenizer, spec | {"fields": fields})
-            if template._probe_call is not None:
+            if template._reads_call(probe.reply):
                 return template
         return without_calls
 
@@ -130,26 +117,14 @@ class ResponseTemplate:
         calls = [_checked_call(call) for call in found]
         return calls if all(calls) else []
 
-    @cached_property
-    def tool_call_format(self) -> ToolCallFormat | None:
-        """None unless the chat template writes a name and then the arguments as JSON."""
-        parts = (_NAME, json.dumps(_ARGUMENTS))
-        text = (self._probe_call or "").strip().removesuffix(self._tokenizer.eos_token or "")
-        match = re.fullmatch("(?s)(.*){}(.*){}(.*)".format(*map(re.escape, parts)), text)
-        return ToolCallFormat(*match.groups()) if match else None
-
-    @cached_property
-    def _probe_call(self) -> str | None:
-        """The text of the probe's call, if parsing gives the call back."""
+    def _reads_call(self, reply: str) -> bool:
+        """Whether parsing the probe's reply gives its call back."""
         parser = self._tokenizer.get_response_parser(self.regions, prefix="")
-        for event in parser.feed(_Probe.of(self._tokenizer).reply) + parser.finalize()[1]:
-            if event["type"] == "region_close" and event["field"] == TOOL_CALLS:
-                text = "".join(event["value"])
-                if [call["function"] for call in self.tool_calls(text, None)] == [
-                    _PROBE_CALL["function"]
-                ]:
-                    return text
-        return None
+        return any(
+            self.tool_calls("".join(event["value"]), None) == [_PROBE_CALL]
+            for event in parser.feed(reply) + parser.finalize()[1]
+            if event["type"] == "region_close" and event["field"] == TOOL_CALLS
+        )
 
     def _as_text(self, name: str) -> dict[str, Any]:
         """A region of tool calls gives its opening, its body and its closing."""

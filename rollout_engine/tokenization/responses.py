@@ -10,7 +10,6 @@ from rollout_engine.tokenization.messages import Message
 from rollout_engine.tokenization.response_template import (
     TOOL_CALLS,
     ResponseTemplate,
-    ToolCallFormat,
     why_nothing_parses,
 )
 from rollout_engine.tokenization.vocabulary import Vocabulary
@@ -63,10 +62,6 @@ class ResponseParser:
         raise ArgumentError(
             f"tools are given, but their calls cannot be parsed: {reason}; {remedy}"
         )
-
-    @property
-    def tool_call_format(self) -> ToolCallFormat | None:
-        return None if self._template is None else self._template.tool_call_format
 
     def stream(
         self,
