@@ -13,7 +13,7 @@ from bench.checkpoint import Checkpoint
 from bench.paired import Run, keywords_of, run_cases, spread, timed
 from bench.workloads import WORKLOADS
 from rollout_engine import RolloutEngine
-from rollout_engine.sampling.grammar import json_schema_grammar
+from rollout_engine.sampling.grammar_text import json_schema_grammar
 from rollout_engine.sampling.grammar_tokenizer import grammar_tokenizer
 
 ROUNDS = 4

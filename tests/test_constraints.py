@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest.mock import patch
 
 import jsonschema
 import pytest
@@ -20,6 +21,8 @@ from rollout_engine import (
     RolloutEngine,
     SamplingParams,
 )
+from rollout_engine.sampling import grammar
+from rollout_engine.sampling.grammar import Matcher
 
 SCHEMA = {
     "type": "object",
@@ -211,6 +214,23 @@ def test_allowed_ids_may_spell_forced_text_in_another_way(real):
     assert (rollout.text, len(rollout.token_ids)) == ("hello", 6)
 
 
+def test_other_rollouts_cannot_fill_a_grammars_lexer(engine, monkeypatch):
+    keywords = CALL | {"regex": "[ab]*a[ab]{12}", "max_new_tokens": 60, "ignore_eos": True}
+    expected = engine.generate_group([1], **keywords | {"n": 30})
+    # That is enough states for any one step, and too few for the whole group.
+    monkeypatch.setitem(grammar._PARSER_LIMITS, "max_lexer_states", 300)
+    keywords["regex"] += "()"  # so that it is compiled again
+    with patch.object(Matcher, "start_over", autospec=True, side_effect=Matcher.start_over) as spy:
+        assert engine.generate_group([1], **keywords | {"n": 30}) == expected and spy.called
+
+
+def test_an_object_with_the_most_properties(engine):
+    properties = {f"p{number}": {"type": "null"} for number in range(2000)}
+    schema = {"type": "object", "properties": properties, "required": ["p1999"]}
+    [rollout] = engine.generate_group([1], json_schema=schema, max_new_tokens=12, seed=0)
+    assert rollout.text.startswith('{"p')
+
+
 def test_a_dead_end_fails_its_own_call_alone(engine, tokenizer):
     ticket = engine.submit([1], regex="[a-z]{30}", **CALL)
     with pytest.raises(ConstraintError, match="regex lets no token follow the first 2 of rollout"):
@@ -224,6 +244,8 @@ def test_a_dead_end_fails_its_own_call_alone(engine, tokenizer):
     [
         ({"regex": "a", "choice": ["a"]}, "regex and choice cannot both"),
         ({"regex": "(a"}, "regex cannot be used.*unclosed group"),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"json_schema": {"properties": dict.fromkeys(range(2001), True)}}, "limit is 2,000"),
         ({"regex": "(?=a)a"}, "look-ahead"),
         ({"regex": "a" * (2**20 + 1)}, "the limit is 1,048,576"),
         ({"regex": "\ud800"}, "lone surrogate"),

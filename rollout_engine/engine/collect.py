@@ -1,19 +1,18 @@
 """Runs one call of `collect`. It holds the engine's lock for one step at a time."""
 
 import asyncio
-import os
-import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from inspect import isawaitable
 from itertools import repeat
 from typing import Any
 
 from rollout_engine.config import CollectOptions, SamplingParams
+from rollout_engine.engine.background_loop import background_loop
 from rollout_engine.engine.core import EngineCore
 from rollout_engine.engine.input_processor import InputProcessor
 from rollout_engine.errors import ArgumentError, EngineStateError
@@ -147,7 +146,7 @@ class CollectCall:
                 with interruptible():
                     answer = self._filter(group)
                 if isawaitable(answer):
-                    event_loop = self._event_loop or _background_loop(os.getpid())
+                    event_loop = self._event_loop or background_loop()
                     verdict = asyncio.run_coroutine_threadsafe(_awaited(answer), event_loop)
                 else:
                     verdict = known_verdict(bool(answer))
@@ -174,13 +173,3 @@ async def _awaited(answer: Awaitable[object]) -> bool:
         return bool(await answer)
     except SystemExit as error:  # it would end the event loop, and no verdict would ever come
         raise RuntimeError(f"a filter raised {error!r}") from error
-
-
-@cache
-def _background_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for each process, so that a filter's locks and connections last from call to call."""
-    event_loop = asyncio.new_event_loop()
-    threading.Thread(
-        target=event_loop.run_forever, name="rollout_engine_filters", daemon=True
-    ).start()
-    return event_loop

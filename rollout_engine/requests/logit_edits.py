@@ -6,7 +6,7 @@ import numpy as np
 
 from rollout_engine.config import CONSTRAINTS, SamplingParams
 from rollout_engine.errors import ArgumentError, needing_extra
-from rollout_engine.sampling import grammar
+from rollout_engine.sampling import grammar_text
 from rollout_engine.sampling.bitmask import Bitmask, bitmask_of
 from rollout_engine.sampling.constraint import Constraint
 from rollout_engine.sampling.metadata import LogitBias
@@ -76,7 +76,7 @@ def constraint_of(
             _check(constraint, list(params.prefix))
     except ArgumentError:
         raise
-    except ValueError as error:  # from llguidance, for a tokenizer or a schema that it cannot read
+    except ValueError as error:  # also from llguidance, for a tokenizer that it cannot read
         raise ArgumentError(f"{keyword} cannot be used: {error}") from None
     return constraint
 
@@ -92,13 +92,13 @@ def _allowed(params: SamplingParams, vocabulary: Vocabulary) -> Bitmask:
 
 def _grammar(params: SamplingParams) -> str:
     if isinstance(params.json_schema, str):
-        text = grammar.json_schema_grammar(params.json_schema)
+        text = grammar_text.json_schema_grammar(params.json_schema)
     elif params.regex is not None:
-        text = grammar.regex_grammar(params.regex)
+        text = grammar_text.regex_grammar(params.regex)
     else:
-        text = grammar.choice_grammar(params.choice or ())
+        text = grammar_text.choice_grammar(params.choice or ())
     # The tokenizer's own way to write a piece of text may need a token that is not allowed.
-    return grammar.without_forcing(text) if params.allowed_token_ids else text
+    return grammar_text.without_forcing(text) if params.allowed_token_ids else text
 
 
 def _check(constraint: Constraint, prefix: list[int]) -> None:

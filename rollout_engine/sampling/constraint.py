@@ -32,7 +32,8 @@ class Constraint:
     def obstacle(self, completion: list[int]) -> str | None:
         """Why no token can follow the completion, if none can."""
         matcher = self.new_matcher()
-        if constrained_bitmasks([Continuation(self, matcher, completion, [])]).any():
+        alone = [Continuation(self, matcher, completion, [])]
+        if not matcher.error and constrained_bitmasks(alone).any():
             return None
         return matcher.error or "none of the tokens that may be sampled fits it"
 
@@ -46,15 +47,21 @@ class Continuation(NamedTuple):
 
 def constrained_bitmasks(continuations: list[Continuation]) -> Bitmask:
     """For each in turn: a row for its next token, and one for the token after each of its draft."""
+    bitmasks, end = _grammar_bitmasks(continuations), 0
+    for each in continuations:
+        constraint, matcher, completion, draft = each
+        rows = bitmasks[end : (end := end + 1 + len(draft))]
+        if matcher.error:  # it must fail only for what it would fail for alone
+            matcher.start_over()
+            rows[:] = _grammar_bitmasks([each])
+        if matcher.error:  # no token is drawn then, where llguidance would end the text unfinished
+            rows.fill(0)
+        for position, row in enumerate(rows, len(completion)):
+            constraint.restrict(row, matcher.eos_id, position)
+    return bitmasks
+
+
+def _grammar_bitmasks(continuations: list[Continuation]) -> Bitmask:
     for each in continuations:
         each.matcher.advance(each.completion)
-    bitmasks = compute_bitmasks([Lookahead(each.matcher, each.draft) for each in continuations])
-    rows = iter(bitmasks)
-    for constraint, matcher, completion, draft in continuations:
-        failed = bool(matcher.error)
-        for position in range(len(completion), len(completion) + len(draft) + 1):
-            if failed:  # no token is drawn then, where llguidance would end the text unfinished
-                next(rows).fill(0)
-            else:
-                constraint.restrict(next(rows), matcher.eos_id, position)
-    return bitmasks
+    return compute_bitmasks([Lookahead(each.matcher, each.draft) for each in continuations])

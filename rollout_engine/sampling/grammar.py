@@ -1,9 +1,10 @@
 """Grammars, which llguidance compiles and follows."""
 
-import json
 import os
-from collections.abc import Sequence
-from functools import cache, lru_cache
+import time
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
@@ -11,15 +12,18 @@ import numpy as np
 
 from rollout_engine.host import usable_cores
 from rollout_engine.sampling.bitmask import Bitmask, bitmask_words
+from rollout_engine.sampling.grammar_text import MAX_PROPERTIES
 from rollout_engine.sampling.grammar_tokenizer import grammar_tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 256
 _MOST_THREADS = 16
-# The layout of `json.dumps`. With free whitespace, a model can write spaces without end.
-_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MATCHERS_IN_A_RUN = 8  # that share a lexer, as siblings are made one after another
+_QUICK_COMPILATION_SECONDS = 0.02
+# llguidance's limits on the work for one token, raised so that an object of MAX_PROPERTIES fits.
+_PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 5 * MAX_PROPERTIES, "step_max_items": 500_000}
 
 
 class Vocabulary(Protocol):
@@ -30,65 +34,66 @@ class Vocabulary(Protocol):
     def tokenizer(self) -> Any: ...
 
 
-def json_schema_grammar(schema: str) -> str:
-    """All grammars are written in llguidance's dialect of Lark."""
-    tree = json.loads(schema)
-    if isinstance(own_layout := tree.get("x-guidance", {}), dict):  # or llguidance refuses it
-        tree["x-guidance"] = _JSON_LAYOUT | own_layout
-    return f"start: %json {json.dumps(tree)}"
+class _Compiled:
+    """A grammar for one tokenizer. Any thread may use it.
 
+    The copies of a matcher share its lexer, which remembers what it has worked out, and serves one
+    thread at a time. So a grammar that compiles quickly gets up to one lexer for each thread.
+    """
 
-def regex_grammar(regex: str) -> str:
-    from llguidance import regex_to_lark
+    def __init__(self, tokenizer: "LLTokenizer", grammar: str) -> None:
+        self.tokenizer, self._grammar = tokenizer, grammar
+        start = time.perf_counter()
+        self._originals = {0: self.new_matcher()}
+        quick = time.perf_counter() - start < _QUICK_COMPILATION_SECONDS
+        self._lexers, self._copies = _thread_count() if quick else 1, count()
 
-    # Without `use_ascii`, a model may answer \d with a digit of any script.
-    return f"start: /{regex_to_lark(regex, use_ascii='d')}/"
+    def copied_matcher(self) -> "LLMatcher":
+        lexer = next(self._copies) // _MATCHERS_IN_A_RUN % self._lexers
+        if (original := self._originals.get(lexer)) is None:
+            original = self._originals[lexer] = self.new_matcher()
+        return original.deep_copy()
 
-
-def choice_grammar(strings: Sequence[str]) -> str:
-    # As one terminal, since the parser takes only some thousand alternatives.
-    return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, strings))}"
-
-
-def without_forcing(grammar: str) -> str:
-    """Text that the grammar leaves no choice about may then be written with any tokens."""
-    return f'%llguidance {{"no_forcing": true}}\n{grammar}'
-
-
-class _Compiler:
-    """For one vocabulary."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.tokenizer = grammar_tokenizer(vocabulary.tokenizer, vocabulary.size)
-        self.compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
-
-    def _compile(self, grammar: str) -> "LLMatcher":
+    def new_matcher(self) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
-        return LLMatcher(self.tokenizer, grammar, log_level=0, limits=limits)
+        limits = LLParserLimits(verbose_errors=False, **_PARSER_LIMITS)
+        return LLMatcher(self.tokenizer, self._grammar, log_level=0, limits=limits)
+
+    def forget_lexers(self) -> None:
+        self._originals.clear()
 
 
 # Kept apart from the vocabularies and the constraints, which both travel to a pool's replicas.
-_compilers: WeakKeyDictionary[Vocabulary, _Compiler] = WeakKeyDictionary()
+_compilers: WeakKeyDictionary[Vocabulary, Callable[[str], _Compiled]] = WeakKeyDictionary()
+
+
+def _compiled(vocabulary: Vocabulary, grammar: str) -> _Compiled:
+    if vocabulary not in _compilers:
+        tokenizer = grammar_tokenizer(vocabulary.tokenizer, vocabulary.size)
+        _compilers[vocabulary] = lru_cache(_CACHED_GRAMMARS)(partial(_Compiled, tokenizer))
+    return _compilers[vocabulary](grammar)
 
 
 class Matcher:
     """Follows one completion through a grammar. The completion may only grow."""
 
     def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
-        if vocabulary not in _compilers:
-            _compilers[vocabulary] = _Compiler(vocabulary)
-        compiler = _compilers[vocabulary]
-        self.native = compiler.compiled(grammar).deep_copy()
-        self.words = bitmask_words(compiler.tokenizer.vocab_size)
-        self.eos_id: int = compiler.tokenizer.eos_token  # allowed where the text may end
+        self._compiled = _compiled(vocabulary, grammar)
+        self.native = self._compiled.copied_matcher()
+        self.words = bitmask_words(vocabulary.size)
+        self.eos_id: int = self._compiled.tokenizer.eos_token  # allowed where the text may end
         self._consumed = 0
 
     @property
     def error(self) -> str:
         """Empty unless the grammar is invalid, has refused a token, or has met a limit."""
         return self.native.get_error().replace("<non-verbose/>", "").strip()
+
+    def start_over(self) -> None:
+        """With a lexer of its own, since other completions may have filled the shared one."""
+        self._compiled.forget_lexers()
+        self.native, self._consumed = self._compiled.new_matcher(), 0
 
     def advance(self, completion: list[int]) -> None:
         if self._consumed < len(completion):
@@ -133,4 +138,9 @@ def _threads(process_id: int) -> "LLExecutor":
     """A forked child lacks its parent's threads, so each process has its own."""
     from llguidance import LLExecutor
 
-    return LLExecutor(min(usable_cores(), _MOST_THREADS))
+    return LLExecutor(_thread_count())
+
+
+@cache
+def _thread_count() -> int:
+    return min(usable_cores(), _MOST_THREADS)
