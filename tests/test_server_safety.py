@@ -1,12 +1,14 @@
 """Who may use a server, its limits, clients that leave, and how it stops."""
 
+import asyncio
 import json
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 import httpx
@@ -17,7 +19,10 @@ from tiny import core_of, make_model
 
 from rollout_engine import RolloutEngine
 from rollout_engine.cli.main import main
+from rollout_engine.requests import sampling_setup
+from rollout_engine.server import token_details
 from rollout_engine.server.fields import MAX_JSON_DEPTH
+from rollout_engine.server.logprobs import LogprobLayouts
 
 PATH, KEY = "/v1/completions", "secret"
 SHORT = {"prompt": [1, 2], "max_tokens": 3}
@@ -197,6 +202,129 @@ def test_a_bad_request_is_refused_at_once_while_asleep(served):
         assert answer_of(connection)[0] == 200
 
 
+@contextmanager
+def held_up(served, monkeypatch, owner, name, body):
+    """Holds a request in its first call of a function, while another request must get through."""
+    function, calls, go_on = getattr(owner, name), [], threading.Event()
+
+    def held(*arguments):
+        calls.append(arguments)
+        if len(calls) == 1:
+            go_on.wait()
+        return function(*arguments)
+
+    monkeypatch.setattr(owner, name, held)
+    with send(served.port, body) as connection:
+        try:
+            wait_until(lambda: calls)
+            assert served.http.post(PATH, json=SHORT, timeout=10).is_success
+        finally:
+            go_on.set()
+        yield answer_of(connection), calls
+
+
+def test_a_grammar_that_compiles_holds_up_no_other_request(served, monkeypatch):
+    body = SHORT | {"guided_regex": "ab"}
+    with held_up(served, monkeypatch, sampling_setup, "constraint_of", body) as ((_, answer), _):
+        assert answer["choices"][0]["text"] == "ab"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_echo_is_built_once_and_holds_up_no_other_request(served, monkeypatch, stream):
+    body = {"prompt": [1] * 50, "n": 3, "echo": True, "logprobs": 100, "max_tokens": 0}
+    body["stream"] = stream
+    with held_up(served, monkeypatch, LogprobLayouts, "echoed", body) as ((_, answer), calls):
+        assert len(answer["choices"][-1]["logprobs"]["tokens"]) == 50 and len(calls) == 1
+
+
+def test_a_prompt_counts_once_for_each_choice_that_repeats_it(served, monkeypatch):
+    monkeypatch.setattr(token_details, "MAX_ALTERNATIVES", 100)
+    for asked in ({"echo": True}, {"prompt_logprobs": 0}, {"return_token_ids": True}):
+        body = {"prompt": [1] * 40, "max_tokens": 0} | asked
+        assert served.post(PATH, **body, n=2)["choices"]
+        assert served.refusal(PATH, **body, n=3)["param"] in asked
+    body = {"input_ids": [1] * 40, "return_logprob": True, "logprob_start_len": 0}
+    error = served.refusal("/generate", **body, sampling_params={"n": 3, "max_new_tokens": 0})
+    assert error["param"] == "logprob_start_len"
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_what_the_model_cannot_obey_has_the_clients_name(served, max_tokens):
+    schema = {"type": "nothing"}
+    for name, value in {
+        "guided_json": schema,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "guided_regex": "(",
+        "logit_bias": {"99999": 1},
+    }.items():
+        error = served.refusal(PATH, prompt="a", max_tokens=max_tokens, **{name: value})
+        assert error["param"] == name and name in error["message"]
+    params = {"regex": "(", "max_new_tokens": max_tokens}
+    assert served.refusal("/generate", text="a", sampling_params=params)["param"] == "regex"
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"), [("/abort_requests", {"request_ids": []}), ("/pause", {}), ("/sleep", {})]
+)
+def test_an_abort_ends_the_wait_of_a_sleep(served, frozen, path, body):
+    with ThreadPoolExecutor() as threads, send(served.port, ENDLESS) as connection:
+        wait_for_tokens(served.engine)
+        if frozen:
+            served.post("/pause?mode=keep")
+        sleep = threads.submit(served.post, "/sleep?mode=wait")
+        wait_until(lambda: "asleep" in served.control._holds)
+        wait_for_tokens(served.engine)
+        served.post("/reset_prefix_cache")
+        served.post(path, **body)
+        assert answer_of(connection)[1]["choices"][0]["finish_reason"] == "abort"
+        assert sleep.result() and served.engine.asleep
+    served.post("/wake_up")
+    served.post("/resume")
+
+
+def test_the_later_of_two_opposite_calls_wins(served):
+    control = served.control
+
+    async def together(*calls):
+        await asyncio.gather(*calls)
+
+    served.run(together(control.pause(), control.resume(), control.pause()))
+    assert control.paused
+    served.run(together(control.sleep(1), control.resume()))
+    served.run(together(control.wake(), control.sleep(1)))
+    with send(served.port, SHORT) as connection:
+        wait_until(lambda: control._waiting, seconds=10)
+        assert served.engine.asleep
+        served.run(control.wake())
+        assert answer_of(connection)[0] == 200
+
+
+def test_an_aborting_pause_answers_a_request_that_is_scoring(served):
+    served.run(served.control.engine.pause())  # so that the request is admitted, and stays
+    with send(served.port, SHORT | {"echo": True, "logprobs": 1}) as connection:
+        wait_until(lambda: not core_of(served.engine).idle)
+        served.post("/pause")
+        assert answer_of(connection)[0] == 503
+    wait_until_idle(served)
+    served.post("/resume")
+
+
+def test_a_sleep_that_waits_does_not_delay_the_end_of_a_drain(engine):
+    with (
+        serving(engine, drain_seconds=0) as served,
+        ThreadPoolExecutor() as threads,
+        send(served.port, ENDLESS) as connection,
+    ):
+        wait_for_tokens(engine)
+        sleep = threads.submit(served.post, "/sleep?mode=wait")
+        wait_until(lambda: "asleep" in served.control._holds)
+        wait_for_tokens(engine)
+        served.run(served.server.stop())
+        assert answer_of(connection)[0] == 503 and sleep.result()
+    engine.wake()
+
+
 def test_a_drain_lets_requests_finish(engine):
     with serving(engine) as served, send(served.port, ENDLESS | {"max_tokens": 500}) as connection:
         wait_until(lambda: served.control.unfinished)
@@ -258,6 +386,35 @@ def test_the_command_serves_until_sigterm(tiny_folder, monkeypatch):
                 process.send_signal(signal.SIGTERM)
                 reasons = [chunk.choices[0].finish_reason for chunk in chunks]
             assert reasons.count("stop") + reasons.count("length") == 64
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+SERVE_BESIDE_A_TRANSFER = """
+import sys, torch
+from rollout_engine.cli.main import main
+from rollout_engine.server.weight_group import Rendezvous, WeightGroup
+
+def keep_returning_from_torch():
+    store = torch.distributed.HashStore()
+    while True:
+        store.set("key", "value")
+
+place = Rendezvous("127.0.0.1", 0, 1, 2, "gloo", None)
+WeightGroup(place, torch.device("cpu"), 1)._start_thread(keep_returning_from_torch)
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+def test_a_transfer_that_returns_during_the_exit_does_not_abort_the_process(tiny_folder):
+    command = [sys.executable, "-c", SERVE_BESIDE_A_TRANSFER]
+    command += ["serve", "--model", tiny_folder, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            process.send_signal(signal.SIGTERM)
             assert process.wait(60) == 0
         finally:
             process.kill()

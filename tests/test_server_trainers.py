@@ -1,5 +1,6 @@
 """The routes that trainers use, in vLLM's and SGLang's dialects, against the library's calls."""
 
+import asyncio
 import base64
 import ctypes
 import io
@@ -21,6 +22,7 @@ from tiny import core_of, make_model, make_tokenizer, random_ids
 from rollout_engine import RolloutEngine
 from rollout_engine.server import token_details
 from rollout_engine.server.nccl import read_unique_id
+from rollout_engine.server.weight_receiver import WeightReceiver
 
 PROMPT = random_ids(9)
 TOKENS = "/inference/v1/generate"
@@ -258,6 +260,8 @@ TENSOR = {"names": ["a"], "dtype_names": ["float32"], "shapes": [[1]]}
         ("/sleep?level=3", {}, "level"),
         ("/sleep?levle=2", {}, "levle"),
         ("/abort_request", {}, "rid"),
+        ("/flush_cache", {"level": 1}, "level"),
+        ("/flush_cache?timeout=1&level=1", {}, "level"),
         ("/v1/load_lora_adapter", {"lora_name": "a"}, "/v1/load_lora_adapter"),
         ("/collective_rpc", {"method": "a"}, "/collective_rpc"),
         ("/update_weights_from_tensor", {}, "/update_weights_from_tensor"),
@@ -276,10 +280,24 @@ def test_what_cannot_be_obeyed_is_named(server, path, body, named):
     assert named in server.refusal(path, **body)["message"]
 
 
-def test_masks_have_a_limit(served, monkeypatch):
+def test_an_answer_whose_masks_are_too_large_keeps_the_rest(served, monkeypatch, caplog):
+    whole = ask(served, top_p=0.99)
     monkeypatch.setattr(token_details, "MAX_MASK_IDS", 100)
-    params = SEEDED | {"max_tokens": 12, "top_p": 0.99}
-    assert served.refusal(TOKENS, token_ids=PROMPT, sampling_params=params)["param"] == "top_k"
+    assert ask(served, top_p=0.99) == whole | {"sampling_mask": None} != whole
+    assert "set top_k" in caplog.text
+    params = {"max_new_tokens": 12, "top_p": 0.99, "ignore_eos": True}
+    params["custom_params"] = {"return_top_p_token_ids": True}
+    answer = served.post("/generate", input_ids=PROMPT, sampling_params=params)
+    assert len(answer["output_ids"]) == 12 and "top_p_token_ids" not in answer["meta_info"]
+
+
+def test_sglangs_text_ends_at_the_stop_that_ended_the_rollout(served):
+    params = {"regex": "ab,c d e f g h i j k b z", "stop": ["b", ","], "min_new_tokens": 6}
+    answer = served.post("/generate", text="x", sampling_params=params)
+    assert answer["text"] == "ab,c d e f g h i j k "
+    params["regex"] = "ab c d e f g h i j k, z"
+    answer = served.post("/generate", text="x", sampling_params=params)
+    assert answer["meta_info"]["finish_reason"]["matched"] == ","
 
 
 @pytest.mark.parametrize(
@@ -358,6 +376,21 @@ def test_deep_sleep_ends_only_after_an_update(served, policies):
     served.post("/release_memory_occupation")
     assert served.engine.asleep
     served.post("/resume_memory_occupation")
+    assert serves(served, policies[1])
+
+
+def test_an_update_does_not_overtake_a_sleep_that_waits(served, policies):
+    with midway(served, lambda: serves(served, policies[0])) as running:
+        served.post("/pause?mode=keep")
+
+    async def sleep_and_update():
+        receiver = WeightReceiver(served.control, timeout=1)
+        await asyncio.gather(served.control.sleep(2), receiver.load_folder(policies[1].folder))
+
+    served.run(sleep_and_update())
+    assert running.result()  # it was frozen, and has finished under the old weights
+    served.post("/wake_up")
+    served.post("/resume")
     assert serves(served, policies[1])
 
 

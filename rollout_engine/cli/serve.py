@@ -12,12 +12,12 @@ import warnings
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
-from rollout_engine.cli.arguments import API_KEY_VARIABLE, SERVED_ENGINE, SERVER, given
+from rollout_engine.cli.arguments import SERVED_ENGINE, SERVER, given
 from rollout_engine.cli.engines import open_engine
 from rollout_engine.cli.render import harmless
 from rollout_engine.config import EngineConfig
 from rollout_engine.errors import PromptWarning, needing_extra
-from rollout_engine.server.settings import ServerSettings
+from rollout_engine.server.settings import API_KEY_VARIABLE, ServerSettings
 
 if TYPE_CHECKING:
     from rollout_engine.engine.sync_engine import RolloutEngine
@@ -30,6 +30,7 @@ def serve(args: argparse.Namespace) -> None:
     settings = ServerSettings.from_keywords(defaults | given(args, SERVER))
     with needing_extra("serve", "rollout-engine serve"):
         from rollout_engine.server.http_server import bind
+        from rollout_engine.server.weight_group import any_group_waits
 
     _allow_many_connections()
     # They advise whoever wrote the prompt, who is a client and cannot see them.
@@ -40,6 +41,10 @@ def serve(args: argparse.Namespace) -> None:
         with engine:
             gc.freeze()  # or each full collection would walk through torch and transformers
             asyncio.run(_serve_until_signalled(engine, settings, port))
+    if any_group_waits():  # a return from torch's C++ while Python exits would abort the process
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
 
 
 async def _serve_until_signalled(

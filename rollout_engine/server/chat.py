@@ -18,7 +18,7 @@ from rollout_engine.server.fields import Fields, read_fields
 from rollout_engine.server.generation import Call
 from rollout_engine.server.logprobs import Scored
 from rollout_engine.server.metrics import finish_reason
-from rollout_engine.server.sampling_fields import MAX_TOKENS, sampling_keywords
+from rollout_engine.server.sampling_fields import MAX_TOKENS, Sampling
 from rollout_engine.server.service import Service, service_of
 from rollout_engine.tokenization.responses import Reply, ReplyStream
 from rollout_engine.validation import boolean, integer
@@ -73,22 +73,23 @@ class Chat(Exchange):
             raise bad_field("top_logprobs", "needs logprobs to be true")
         older = fields.take("max_tokens", integer, 0, MAX_TOKENS)
         max_tokens = fields.take("max_completion_tokens", integer, 0, MAX_TOKENS, default=older)
-        keywords = sampling_keywords(fields) | {"top_logprobs": top_logprobs}
+        sampling = Sampling(fields)
+        sampling.set("top_logprobs", top_logprobs)
 
         self._several_calls = fields.take("parallel_tool_calls", boolean, default=True)
         tool_choice = take_tool_choice(fields, self._chat["tools"] or [])
-        constrained = any(name in keywords for name in CONSTRAINTS)
+        constrained = any(name in sampling.keywords for name in CONSTRAINTS)
         if constrained and tool_choice != "none":
             reason = "must be 'none' beside response_format or structured_outputs"
             raise bad_field("tool_choice", f"{reason}, which leave no room for a call")
         self._forces_call = isinstance(tool_choice, list)
         if isinstance(tool_choice, list):
-            keywords["json_schema"] = call_schema(tool_choice)
+            sampling.set("json_schema", call_schema(tool_choice), "tools")
         self._parsed_tools = self._chat["tools"] if tool_choice == "auto" else None
         is_free = not (constrained or self._forces_call)
         self._parses = bool(self._parsed_tools) or (is_free and service.replies_have_reasoning)
 
-        super().__init__(service, fields, keywords, max_tokens, prompts=1)
+        super().__init__(service, fields, sampling, max_tokens, prompts=1)
         if self._parses and self.params.stop and self.params.min_new_tokens:
             raise bad_field("min_tokens", "cannot be combined with stop where replies are parsed")
         self._scored_prompt: Scored | None = None

@@ -1,6 +1,6 @@
 """OpenAI's `/v1/completions`, with vLLM's additions."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
@@ -11,8 +11,9 @@ from rollout_engine.server.fields import Fields, read_fields
 from rollout_engine.server.generation import Call
 from rollout_engine.server.logprobs import Scored
 from rollout_engine.server.metrics import finish_reason
-from rollout_engine.server.sampling_fields import MAX_TOKENS, sampling_keywords
+from rollout_engine.server.sampling_fields import MAX_TOKENS, Sampling
 from rollout_engine.server.service import Service, service_of
+from rollout_engine.server.token_details import check_answer_size
 from rollout_engine.tokenization.prompts import encode_text
 from rollout_engine.validation import boolean, integer, wrong_type
 
@@ -25,6 +26,12 @@ async def completions(request: Request) -> Response:
     return await Completion(service_of(request), await read_fields(request)).respond(request)
 
 
+class _Echo(NamedTuple):
+    text: str
+    logprobs: dict[str, list[Any]]
+    characters: int
+
+
 class Completion(Exchange):
     id_prefix, answer_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
@@ -34,12 +41,14 @@ class Completion(Exchange):
         self._echo = fields.take("echo", boolean)
         self._logprobs = fields.take("logprobs", integer, 0, MAX_TOP_LOGPROBS)
         max_tokens = fields.take("max_tokens", integer, 0, MAX_TOKENS, default=_DEFAULT_MAX_TOKENS)
-        keywords = sampling_keywords(fields) | {"top_logprobs": self._logprobs}
-        fields.refuse("best_of", keywords.get("n", 1))
+        sampling = Sampling(fields)
+        sampling.set("top_logprobs", self._logprobs, "logprobs")
+        fields.refuse("best_of", sampling.keywords.get("n", 1))
         fields.refuse("suffix", "")
         fields.refuse("prompt_embeds", [])
-        super().__init__(service, fields, keywords, max_tokens, len(self._given))
+        super().__init__(service, fields, sampling, max_tokens, len(self._given))
         self._scored_prompts: list[Scored] = []
+        self._echoes: dict[int, _Echo] = {}
         self._offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
 
     async def prepare(self, call: Call) -> None:
@@ -48,7 +57,15 @@ class Completion(Exchange):
             prompts = await self.service.generation.tokenizing(self._without_special_tokens)
         self.prompts = await call.encode(prompts)
         asked = [self.prompt_logprobs, self._logprobs if self._echo else None]
-        if tops := [count for count in asked if count is not None]:
+        tops = [count for count in asked if count is not None]
+        repeating = {  # these put the prompt into each choice
+            "echo": self._echo,
+            "prompt_logprobs": self.prompt_logprobs is not None,
+            "return_token_ids": self.return_token_ids,
+        }
+        if name := next(filter(repeating.get, repeating), None):
+            check_answer_size(name, sum(tops), self.params.n * sum(map(len, self.prompts)))
+        if tops:
             self._scored_prompts = await self.score_prompts(call, max(tops))
 
     def answer_fields(self, groups: list[Group]) -> Json:
@@ -56,7 +73,9 @@ class Completion(Exchange):
         for prompt_index, group in enumerate(groups):
             scores = None
             if self.prompt_logprobs is not None:
-                scores = self.layouts.prompt(self._scored(prompt_index, self.prompt_logprobs))
+                scores = self.layouts.prompt(
+                    self._scored_prompts[prompt_index].likeliest(self.prompt_logprobs)
+                )
             for rollout in group:
                 choices.append(self._choice(len(choices), rollout) | {"prompt_logprobs": scores})
         return {"choices": choices}
@@ -64,21 +83,26 @@ class Completion(Exchange):
     def chunk_fields(self, index: int, event: StreamEvent) -> Json:
         return {"choices": [self._choice(index, event)]}
 
+    def entries(self, index: int, event: StreamEvent) -> int:
+        entries = super().entries(index, event)
+        if index not in self._offsets and (self._echo or self.return_token_ids):
+            entries += len(self.prompts[event.prompt_index]) * (1 + self.params.top_logprobs)
+        return entries
+
     def _choice(self, index: int, tokens: Rollout | StreamEvent) -> Json:
         """The whole of it, or its next part."""
         prompt_index, begins = index // self.params.n, index not in self._offsets
-        prompt, echoes = self.prompts[prompt_index], begins and self._echo
-        offset, logprobs = self._offsets.setdefault(index, 0), None
+        prompt = self.prompts[prompt_index]
+        echo = self._echo_of(prompt_index) if begins and self._echo else None
+        offset, logprobs = self._offsets.setdefault(index, echo.characters if echo else 0), None
         if self._logprobs is not None:
-            offset += self.layouts.characters(prompt) if echoes else 0
             logprobs = self.layouts.completion(self.scored(tokens), offset)
             self._offsets[index] = offset + self.layouts.characters(tokens.token_ids)
-            if echoes:
-                before = self.layouts.echoed(prompt, self._scored(prompt_index, self._logprobs))
-                logprobs = {field: before[field] + values for field, values in logprobs.items()}
+            if echo:
+                logprobs = {name: echo.logprobs[name] + values for name, values in logprobs.items()}
         choice = {
             "index": index,
-            "text": (self._prompt_text(prompt_index) if echoes else "") + (tokens.text or ""),
+            "text": (echo.text if echo else "") + (tokens.text or ""),
             "logprobs": logprobs,
             "finish_reason": finish_reason(tokens),
         }
@@ -89,9 +113,18 @@ class Completion(Exchange):
             }
         return choice
 
-    def _scored(self, prompt_index: int, top: int) -> Scored:
-        scored = self._scored_prompts[prompt_index]
-        return scored._replace(tops=[dict(list(each.items())[:top]) for each in scored.tops])
+    def _echo_of(self, prompt_index: int) -> _Echo:
+        """Built once, for all of a prompt's choices."""
+        if prompt_index not in self._echoes:
+            prompt, logprobs, characters = self.prompts[prompt_index], {}, 0
+            if self._logprobs is not None:
+                scored = self._scored_prompts[prompt_index].likeliest(self._logprobs)
+                logprobs = self.layouts.echoed(prompt, scored)
+                characters = self.layouts.characters(prompt)
+            self._echoes[prompt_index] = _Echo(
+                self._prompt_text(prompt_index), logprobs, characters
+            )
+        return self._echoes[prompt_index]
 
     def _prompt_text(self, prompt_index: int) -> str:
         given, tokenizer = self._given[prompt_index], self.service.engine.tokenizer

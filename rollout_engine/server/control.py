@@ -1,7 +1,7 @@
 """What a trainer does to an engine that serves requests: pause, abort, sleep and update."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from rollout_engine.engine.async_engine import AsyncRolloutEngine, AsyncWeightUpdate
 from rollout_engine.engine.sync_engine import RolloutEngine
 from rollout_engine.outputs import Rollout
+
+_POLL_SECONDS = 0.005  # while a sleep waits for running requests
 
 
 class EngineControl:
@@ -20,6 +22,8 @@ class EngineControl:
         self._holds: set[str] = set()
         self._changed, self._fewer_running = asyncio.Event(), asyncio.Event()
         self._rejecting = False
+        self.abort_callbacks: set[Callable[[], Awaitable[None]]] = set()  # for what has no tokens
+        self._sleeping_or_waking, self._pending_sleeps = asyncio.Lock(), 0
         self._update: AsyncWeightUpdate | None = None
 
     @property
@@ -62,9 +66,10 @@ class EngineControl:
             await self.engine.pause()
 
     async def resume(self) -> None:
-        await self.engine.resume()
+        """As in `pause`, no await comes between the hold's change and the engine's command."""
         self._rejecting = False
         self._release("paused")
+        await self.engine.resume()
 
     async def abort(self, reject: bool = False) -> None:
         """Pauses, and returns what each request has. Sent again with that, it goes on as it was.
@@ -74,18 +79,31 @@ class EngineControl:
         self._rejecting = reject
         self._changed.set()
         await self.pause()
-        await self.engine.abort_all()
+        await self._abort_running()
 
     async def sleep(self, level: int, abort: bool = False) -> None:
         """Running requests finish first, or with `abort` return what they have."""
         self._holds.add("asleep")
-        if abort:
-            await self.engine.abort_all()
-        await self.engine.sleep(level)
+        self._pending_sleeps += 1
+        try:
+            if abort:
+                await self._abort_running()
+            async with self._sleeping_or_waking:
+                await self._finish_running()
+                await self.engine.sleep(level)
+        finally:
+            self._pending_sleeps -= 1
 
     async def wake(self) -> None:
-        await self.engine.wake()
-        self._release("asleep")
+        async with self._sleeping_or_waking:
+            await self.engine.wake()
+            if not self._pending_sleeps:
+                self._release("asleep")
+
+    async def wait_for_earlier_sleep(self) -> None:
+        """Before an update, whose weights a sleep at level 2 would otherwise drop."""
+        async with self._sleeping_or_waking:
+            pass
 
     async def add_weights(
         self, tensors: Iterable[tuple[str, Tensor]], last: bool, version: int | None = None
@@ -115,7 +133,23 @@ class EngineControl:
         staged = self.unfinished > 0 and not self._holds
         if not staged:
             self._holds.add("updating")
+        await self.wait_for_earlier_sleep()
         return await self.engine.begin_update(version, staged=staged)
+
+    async def _abort_running(self) -> None:
+        for abort in list(self.abort_callbacks):
+            await abort()
+        await self.engine.abort_all()
+
+    async def _finish_running(self) -> None:
+        """Frozen ones too. `engine.sleep` would wait on the thread that aborts and pauses need."""
+        thread = self.engine._thread
+        try:
+            await self.engine._call(thread.ignore_pause, True)
+            while thread._awaited:
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            await self.engine._call(thread.ignore_pause, False)
 
     def _release(self, reason: str) -> None:
         self._holds.discard(reason)

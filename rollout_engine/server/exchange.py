@@ -1,13 +1,11 @@
 """What completions and chats have in common: most fields, the envelope, and the way to answer."""
 
-import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
-from operator import getitem
+from functools import partial
 from typing import Any, ClassVar
 
 from starlette.requests import Request
@@ -15,18 +13,24 @@ from starlette.responses import Response
 
 from rollout_engine.config import MAX_TOP_LOGPROBS
 from rollout_engine.outputs import Group, Rollout, StreamEvent
-from rollout_engine.server.control import aborted_rollout
 from rollout_engine.server.errors import bad_field
 from rollout_engine.server.fields import Fields, text
-from rollout_engine.server.generation import Call, last_events
-from rollout_engine.server.logprobs import LogprobLayouts, Scored, finite
-from rollout_engine.server.responses import EventStream, json_response, until_disconnected
-from rollout_engine.server.sampling_fields import sampling_params
+from rollout_engine.server.generation import Call, empty_groups, last_events
+from rollout_engine.server.logprobs import LogprobLayouts, Scored
+from rollout_engine.server.prompt_scores import score_prompts
+from rollout_engine.server.responses import (
+    EventStream,
+    choices_response,
+    encode_events,
+    until_disconnected,
+)
+from rollout_engine.server.sampling_fields import Sampling
 from rollout_engine.server.service import Service
+from rollout_engine.server.token_details import check_answer_size, most_new_tokens
 from rollout_engine.validation import boolean, integer
 
 Json = dict[str, Any]
-MAX_ALTERNATIVES = 2**27  # in one answer, of all its tokens together
+_MOST_ENTRIES_ON_LOOP = 2**12  # in one write of a stream; a larger one is built on a thread
 
 
 class Exchange(ABC):
@@ -37,11 +41,17 @@ class Exchange(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, service: Service, fields: Fields, keywords: Json, max_tokens: int | None, prompts: int
+        self,
+        service: Service,
+        fields: Fields,
+        sampling: Sampling,
+        max_tokens: int | None,
+        prompts: int,
     ) -> None:
-        """Takes the last of the fields. `keywords` are the engine's."""
+        """Takes the last of the fields."""
         self.service = service
-        self.params = sampling_params(keywords | {"max_new_tokens": max_tokens or None})
+        sampling.set("max_new_tokens", max_tokens or None, "max_tokens")
+        self._sampling, self.params = sampling, sampling.params()
         self._rollouts, self._generates = prompts * self.params.n, max_tokens != 0
         self.return_token_ids = fields.take("return_token_ids", boolean)
         as_ids = fields.take("return_tokens_as_token_ids", boolean, default=False)
@@ -61,6 +71,7 @@ class Exchange(ABC):
         fields.ignore("user", "cache_salt")
         fields.finish()
         self.prompts: list[list[int]] = []
+        self._streamed_tokens = 0
 
     @abstractmethod
     async def prepare(self, call: Call) -> None:
@@ -78,6 +89,10 @@ class Exchange(ABC):
         """The fields of any chunks that come before the first token's."""
         return []
 
+    def entries(self, index: int, event: StreamEvent) -> int:
+        """Roughly how many values the event's chunk will have."""
+        return len(event.token_ids) * (1 + self.params.top_logprobs)
+
     async def respond(self, request: Request) -> Response:
         if self._streams:
             return EventStream(self._chunks())
@@ -88,24 +103,16 @@ class Exchange(ABC):
 
     async def score_prompts(self, call: Call, top: int) -> list[Scored]:
         """Raw log-probabilities, from each prompt's second token on."""
-        engine = self.service.engine
-        check_alternatives("prompt_logprobs or echo", top, sum(map(len, self.prompts)))
-
-        async def score(prompt: list[int]) -> Scored:
-            first, rest = prompt[:1], prompt[1:]
-            if not top:
-                return Scored(rest, finite(await engine.score(first, rest)), [{}] * len(rest))
-            tops = await engine.score_top(first, rest, top, include_scored=True)
-            return Scored(rest, finite(list(map(getitem, tops, rest))), tops)
-
-        return await call.score(lambda: asyncio.gather(*map(score, self.prompts)))
+        check_answer_size("prompt_logprobs", top, sum(map(len, self.prompts)))
+        return await score_prompts(self.service.engine, call, self.prompts, top)
 
     async def _prepare(self, call: Call) -> None:
+        with self._sampling.in_clients_words():
+            await call.check(self.params, self._generates)
         await self.prepare(call)
-        context, params = self.service.generation.context, self.params
-        rooms = (min(params.max_new_tokens or context, context - len(ids)) for ids in self.prompts)
-        tokens = params.n * sum(rooms) if self._generates else 0
-        check_alternatives("logprobs", params.top_logprobs, tokens)
+        if self._generates and (top := self.params.top_logprobs):
+            tokens = most_new_tokens(self.params, self.prompts, self.service.generation.context)
+            check_answer_size("logprobs", top, tokens)
 
     async def _answer(self) -> Response:
         generation = self.service.generation
@@ -114,46 +121,49 @@ class Exchange(ABC):
             if self._generates:
                 groups = await call.generate(self.prompts, self.params)
             else:
-                groups = self._empty_groups()
+                groups = empty_groups(self.prompts, self.params, "length")
             tokens = sum(len(rollout.token_ids) for group in groups for rollout in group)
             envelope = self._envelope(self.answer_object) | {"usage": self._usage(tokens)}
             # With it, a request that gave no seed can be repeated.
             envelope["seed"] = groups[0].seed
-            return await generation.tokenizing(
-                lambda: json_response(envelope | self.answer_fields(groups))
+            return await generation.answering(
+                lambda: choices_response(envelope | self.answer_fields(groups))
             )
 
-    async def _chunks(self) -> AsyncGenerator[list[Json], None]:
-        envelope, tokens = self._envelope(self.chunk_object), 0
-        n, first_index = self.params.n, self.params.first_index
-        with self.service.generation.call(self._rollouts, self._request_id) as call:
+    async def _chunks(self) -> AsyncGenerator[bytes, None]:
+        generation, envelope = self.service.generation, self._envelope(self.chunk_object)
+        with generation.call(self._rollouts, self._request_id) as call:
             await self._prepare(call)
-            chunks = [envelope | fields for fields in self.opening_chunks()]
+            opening = encode_events(envelope | fields for fields in self.opening_chunks())
             async with aclosing(self._events(call)) as batches:
                 async for events in batches:
-                    for event in events:
-                        # The indices of a repeated prompt count on.
-                        index = event.prompt_index * n + (event.index - first_index) % n
-                        tokens += len(event.token_ids)
-                        chunks.append(envelope | self.chunk_fields(index, event))
-                        if self._running_usage:
-                            chunks[-1]["usage"] = self._usage(tokens)
-                    yield chunks
-                    chunks = []
+                    encode = partial(encode_events, map(partial(self._chunk, envelope), events))
+                    entries = sum(self.entries(self._index(event), event) for event in events)
+                    small = entries <= _MOST_ENTRIES_ON_LOOP
+                    yield opening + (encode() if small else await generation.answering(encode))
+                    opening = b""
         if self._last_usage:
-            yield [envelope | {"choices": [], "usage": self._usage(tokens)}]
+            usage = self._usage(self._streamed_tokens)
+            yield encode_events([envelope | {"choices": [], "usage": usage}])
+
+    def _chunk(self, envelope: Json, event: StreamEvent) -> Json:
+        self._streamed_tokens += len(event.token_ids)
+        chunk = envelope | self.chunk_fields(self._index(event), event)
+        if self._running_usage:
+            chunk["usage"] = self._usage(self._streamed_tokens)
+        return chunk
+
+    def _index(self, event: StreamEvent) -> int:
+        """Of its choice. The engine's indices of a repeated prompt count on."""
+        n = self.params.n
+        return event.prompt_index * n + (event.index - self.params.first_index) % n
 
     def _events(self, call: Call) -> AsyncGenerator[list[StreamEvent], None]:
         async def no_tokens() -> AsyncGenerator[list[StreamEvent], None]:
-            yield last_events(self._empty_groups())
+            for event in last_events(empty_groups(self.prompts, self.params, "length")):
+                yield [event]
 
         return call.stream(self.prompts, self.params) if self._generates else no_tokens()
-
-    def _empty_groups(self) -> list[Group]:
-        indices = range(self.params.first_index, self.params.first_index + self.params.n)
-        rollouts = [replace(aborted_rollout(i), finish_reason="length") for i in indices]
-        seed = self.params.seed or 0
-        return [Group(prompt_ids=ids, seed=seed, rollouts=rollouts) for ids in self.prompts]
 
     def _envelope(self, kind: str) -> Json:
         return {
@@ -170,10 +180,3 @@ class Exchange(ABC):
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
         }
-
-
-def check_alternatives(name: str, top: int, tokens: int) -> None:
-    """A small request could otherwise ask for an answer that fills the memory."""
-    if top * tokens > MAX_ALTERNATIVES:
-        reason = f"asks for {top:,} alternatives for each of up to {tokens:,} tokens"
-        raise bad_field(name, f"{reason}; an answer may have {MAX_ALTERNATIVES:,} in all")

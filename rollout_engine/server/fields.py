@@ -83,6 +83,13 @@ async def read_fields(request: Request) -> Fields:
     return Fields(values)
 
 
+async def take_only(request: Request, *parameters: str) -> None:
+    """An option in the body, or a misspelt one, would otherwise leave its default in force."""
+    for name in request.query_params.keys() - set(parameters):
+        raise ApiError(400, f"{name[:80]} is not a parameter that this route knows", name[:80])
+    (await read_fields(request)).finish()
+
+
 def parse_json(name: str, data: bytes) -> Any:
     if _is_too_deep(data):
         raise ArgumentError(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep")

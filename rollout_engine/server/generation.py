@@ -6,13 +6,15 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from rollout_engine.config import SamplingParams
+from rollout_engine.config import CONSTRAINTS, SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
-from rollout_engine.outputs import Group, StreamEvent
+from rollout_engine.outputs import FinishReason, Group, StreamEvent
 from rollout_engine.requests.generation import GenerationRequest
+from rollout_engine.requests.sampling_setup import SamplingSetup
 from rollout_engine.server.control import EngineControl, aborted_rollout
 from rollout_engine.server.errors import ApiError, queue_full
 from rollout_engine.server.metrics import Metrics
@@ -22,6 +24,7 @@ from rollout_engine.tokenization.prompts import PromptEncoder
 _T = TypeVar("_T")
 Params = SamplingParams | Sequence[SamplingParams]
 _BACKLOG_EVENTS = 63  # that join the next one in a write, before other requests have their turn
+_THREADS = 4  # for each kind of work that can take seconds, so that small requests pass a large one
 
 
 class Generation:
@@ -38,6 +41,8 @@ class Generation:
         self._tokenizer_thread = ThreadPoolExecutor(
             1, thread_name_prefix="rollout_engine_tokenizer"
         )
+        self._grammar_threads = ThreadPoolExecutor(_THREADS, "rollout_engine_grammar")
+        self._answer_threads = ThreadPoolExecutor(_THREADS, "rollout_engine_answer")
 
     @contextmanager
     def place_in_queue(self, rollouts: int) -> Iterator[None]:
@@ -62,6 +67,7 @@ class Generation:
             raise
         finally:
             self._calls.remove(call)
+            self.control.abort_callbacks.discard(call.abort)
 
     async def abort(self, request_id: str | None = None) -> int:
         """The requests with this id, or all, answer with what they have. Returns their number."""
@@ -76,6 +82,9 @@ class Generation:
 
     async def tokenizing(self, work: Callable[[], _T]) -> _T:
         return await asyncio.wrap_future(self._tokenizer_thread.submit(work))
+
+    async def answering(self, work: Callable[[], _T]) -> _T:
+        return await asyncio.wrap_future(self._answer_threads.submit(work))
 
     def _check_room(self, rollouts: int) -> None:
         most_queued = self._settings.max_queued_rollouts
@@ -113,12 +122,21 @@ class Call:
 
         return await generation.tokenizing(encode_all)
 
+    async def check(self, params: SamplingParams, generates: bool) -> None:
+        """Checks them against the model. A grammar compiles here, into a cache for the engine."""
+        generation = self._generation
+        constrained = any(getattr(params, name) is not None for name in CONSTRAINTS)
+        if constrained or params.logit_bias or not generates:
+            setup = generation._grammar_threads.submit(SamplingSetup, params, generation.vocabulary)
+            await self._unless_aborted(partial(asyncio.wrap_future, setup))
+            self._check_error()
+
     async def generate(self, prompts: Sequence[list[int]], params: Params) -> list[Group]:
         """`generate_groups`. Python sees no token of it before the end."""
         if await self._admitted(prompts, params):
             groups = await self._generate(prompts, params)
         else:
-            groups = _aborted_groups(prompts, params)
+            groups = empty_groups(prompts, params, "aborted")
         self._check_error()
         for group in groups:
             for rollout in group:
@@ -131,7 +149,7 @@ class Call:
         """The events of `stream`, a few at a time. Use it in `contextlib.aclosing`."""
         if not await self._admitted(prompts, params):
             self._check_error()
-            yield last_events(_aborted_groups(prompts, params))
+            yield last_events(empty_groups(prompts, params, "aborted"))
             return
         stream = self._engine.stream(prompts, **_keywords(params))
 
@@ -154,8 +172,10 @@ class Call:
 
     async def score(self, scoring: Callable[[], Awaitable[_T]]) -> _T:
         """Runs a call such as `score_batch` once it is admitted. It has no partial result."""
-        if await self._admitted((), ()) and (scores := await self._unless_aborted(scoring)):
-            return scores[0]
+        if await self._admitted((), ()):
+            self._control.abort_callbacks.add(self.abort)  # the engine's `abort_all` spares scores
+            if scores := await self._unless_aborted(scoring):
+                return scores[0]
         self._check_error()
         raise ApiError(503, "the request was aborted before its prompt was scored")
 
@@ -228,12 +248,15 @@ def _for_each(params: Params, prompts: Sequence[list[int]]) -> Sequence[Sampling
     return [params] * len(prompts) if isinstance(params, SamplingParams) else params
 
 
-def _aborted_groups(prompts: Sequence[list[int]], params: Params) -> list[Group]:
+def empty_groups(prompts: Sequence[list[int]], params: Params, reason: FinishReason) -> list[Group]:
     return [
         Group(
             prompt_ids=prompt,
             seed=own.seed or 0,
-            rollouts=[aborted_rollout(own.first_index + place) for place in range(own.n)],
+            rollouts=[
+                replace(aborted_rollout(own.first_index + place), finish_reason=reason)
+                for place in range(own.n)
+            ],
         )
         for prompt, own in zip(prompts, _for_each(params, prompts), strict=True)
     ]

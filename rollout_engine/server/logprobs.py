@@ -1,7 +1,7 @@
 """Which of a token's log-probabilities a client gets, and OpenAI's and vLLM's layouts of them."""
 
 import math
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from rollout_engine.config import SamplingParams
@@ -24,6 +24,9 @@ class Scored(NamedTuple):
         if tokens.top_logprobs and mode != "raw_logprobs" and params.temperature not in (0, 1):
             tops = _tempered_tops(tokens, tops, params.temperature)
         return cls(tokens.token_ids, chosen_logprobs(tokens, params, mode), tops)
+
+    def likeliest(self, count: int) -> "Scored":
+        return self._replace(tops=[dict(islice(top.items(), count)) for top in self.tops])
 
 
 def chosen_logprobs(

@@ -24,6 +24,25 @@ def json_response(
     return Response(_to_json(content), status, headers, "application/json")
 
 
+def choices_response(content: Mapping[str, Any] | list[Any]) -> Response:
+    """Encodes `choices`, or a list, item by item, since the encoder holds the GIL as it runs."""
+
+    def listed(items: list[Any]) -> str:
+        return f"[{','.join(_to_json(item) for item in items)}]"
+
+    if isinstance(content, list):
+        return Response(listed(content), media_type="application/json")
+    fields = (
+        f"{_to_json(name)}:{(listed if name == 'choices' else _to_json)(value)}"
+        for name, value in content.items()
+    )
+    return Response("{" + ",".join(fields) + "}", media_type="application/json")
+
+
+def encode_events(events: Iterable[Any]) -> bytes:
+    return "".join(f"data: {_to_json(event)}\n\n" for event in events).encode()
+
+
 def error_response(error: Exception) -> Response:
     known = ApiError.of(error)
     return json_response(known.body(), known.status, known.headers)
@@ -44,12 +63,12 @@ async def until_disconnected(receive: Receive, work: Awaitable[_T]) -> _T:
 
 
 class EventStream(Response):
-    """Sends each list of events in one write, and then `[DONE]`.
+    """Sends each batch from `encode_events` in one write, and then `[DONE]`.
 
-    The status waits for the first list, so an error before that is an ordinary error response.
+    The status waits for the first batch, so an error before that is an ordinary error response.
     """
 
-    def __init__(self, batches: AsyncGenerator[list[Any], None]) -> None:
+    def __init__(self, batches: AsyncGenerator[bytes, None]) -> None:
         self._batches = batches
         self.background = None
         self._started = False
@@ -61,17 +80,16 @@ class EventStream(Response):
     async def _send_batches(self, send: Send) -> None:
         try:
             async with aclosing(self._batches):
-                async for events in self._batches:
-                    await self._send(send, events)
+                async for batch in self._batches:
+                    await self._send(send, batch)
                     # Neither side waits while there is a backlog, and others must have their turn.
                     await asyncio.sleep(0)
         except Exception as error:
             if not self._started:
                 raise
-            await self._send(send, [ApiError.of(error).body()])
+            await self._send(send, encode_events([ApiError.of(error).body()]))
 
-    async def _send(self, send: Send, events: Iterable[Any]) -> None:
-        data = "".join(f"data: {_to_json(event)}\n\n" for event in events).encode()
+    async def _send(self, send: Send, data: bytes) -> None:
         if not self._started:
             self._started = True
             headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from os.path import commonprefix
 from typing import Any
 
 from rollout_engine.outputs import Rollout
@@ -19,10 +20,18 @@ def rollout_text(
     text: str = decode(rollout.token_ids)
     if rollout.finish_reason != "stop":
         return text
-    if stop := first_stop(text, stops):
-        return text[: text.find(stop) + keep_stop * len(stop)]
-    return text if keep_stop else str(decode(rollout.token_ids[:-1]))
+    before: str = decode(rollout.token_ids[:-1])
+    if found := final_stop(text, before, stops):
+        start, stop = found
+        return text[: start + keep_stop * len(stop)]
+    return text if keep_stop else before
 
 
-def first_stop(text: str, stops: Sequence[str]) -> str | None:
-    return min((stop for stop in sorted(stops) if stop in text), key=text.find, default=None)
+def final_stop(text: str, before: str, stops: Sequence[str]) -> tuple[int, str] | None:
+    """The stop string that the last token completed, after its start. `before` lacks that token.
+
+    Earlier ones did not end the rollout, as they came below `min_new_tokens`.
+    """
+    old = len(commonprefix([text, before]))
+    found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in stops)
+    return min((each for each in found if each[0] >= 0), default=None)

@@ -1,7 +1,8 @@
 """The sampling fields of OpenAI's and vLLM's requests, as the engine's `SamplingParams`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rollout_engine.config import MAX_SEED, SamplingParams
@@ -41,35 +42,47 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
 }
 _CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "choice"}
 _ANY_OBJECT = {"type": "object"}
-_CLIENT_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 
 
-def sampling_keywords(fields: Fields) -> dict[str, Any]:
-    """Takes the fields that all of vLLM's routes share. `max_tokens` and `logprobs` are left."""
-    for name, neutral in _REFUSED.items():
-        fields.refuse(name, *neutral)
-    fields.ignore("spaces_between_special_tokens")  # the text has no special tokens
-    keywords = {name: fields.take(name) for name in _SAME_NAMES}
-    keywords["min_new_tokens"] = fields.take("min_tokens")
-    keywords["seed"] = fields.take("seed", _seed)
-    keywords["stop"] = None if (stop := fields.take("stop")) == "" else stop
-    keywords["logit_bias"] = fields.take("logit_bias", _logit_bias) or None
-    keywords |= _constraint(fields)
-    return {name: value for name, value in keywords.items() if value is not None}
+class Sampling:
+    """The fields that all of vLLM's routes share. `max_tokens` and `logprobs` are left."""
 
+    def __init__(self, fields: Fields) -> None:
+        for name, neutral in _REFUSED.items():
+            fields.refuse(name, *neutral)
+        fields.ignore("spaces_between_special_tokens")  # the text has no special tokens
+        self.keywords: dict[str, Any] = {}
+        self._client_names: dict[str, str] = {}
+        for name in _SAME_NAMES:
+            self.set(name, fields.take(name))
+        self.set("min_new_tokens", fields.take("min_tokens"), "min_tokens")
+        self.set("seed", fields.take("seed", _seed))
+        self.set("stop", None if (stop := fields.take("stop")) == "" else stop)
+        self.set("logit_bias", fields.take("logit_bias", _logit_bias) or None)
+        for name, (keyword, value) in _constraint(fields).items():
+            self.set(keyword, value, name)
 
-def sampling_params(
-    keywords: Mapping[str, Any], client_names: Mapping[str, str] = _CLIENT_NAMES
-) -> SamplingParams:
-    """An error calls a keyword what the client calls it."""
-    try:
-        return SamplingParams.from_keywords(keywords)
-    except (ArgumentError, ArgumentTypeError) as error:
-        named = [word for word in re.findall(r"\w+", str(error)) if word in keywords]
-        message = re.sub(r"\w+", lambda word: client_names.get(word[0], word[0]), str(error))
-        raise ApiError(
-            400, message, client_names.get(named[0], named[0]) if named else None
-        ) from None
+    def set(self, keyword: str, value: Any, client_name: str | None = None) -> None:
+        if value is not None:
+            self.keywords[keyword] = value
+            self._client_names[keyword] = client_name or keyword
+
+    def params(self) -> SamplingParams:
+        with self.in_clients_words():
+            return SamplingParams.from_keywords(self.keywords)
+
+    @contextmanager
+    def in_clients_words(self) -> Iterator[None]:
+        """An error calls a keyword what the client calls it."""
+        try:
+            yield
+        except (ArgumentError, ArgumentTypeError) as error:
+            names = dict(self._client_names)
+            named = (names[word] for word in re.findall(r"\w+", str(error)) if word in names)
+            param = next(named, None)
+            # Once each, since the rest may quote the client's own text.
+            message = re.sub(r"\w+", lambda word: names.pop(word[0], word[0]), str(error))
+            raise ApiError(400, message, param) from None
 
 
 def _seed(name: str, value: Any) -> int | None:
@@ -86,8 +99,8 @@ def _logit_bias(name: str, value: Any) -> dict[int, Any]:
     return {int(key): bias for key, bias in value.items()}
 
 
-def _constraint(fields: Fields) -> dict[str, Any]:
-    """At most one of the engine's `json_schema`, `regex` and `choice`."""
+def _constraint(fields: Fields) -> dict[str, tuple[str, Any]]:
+    """At most one of the engine's `json_schema`, `regex` and `choice`, by the client's name."""
     structured = fields.nested("structured_outputs")
     asked: dict[str, tuple[str, Any]] = {}
     for name, keyword in _CONSTRAINTS.items():
@@ -104,7 +117,7 @@ def _constraint(fields: Fields) -> dict[str, Any]:
     given = [name for name, (_, value) in asked.items() if value is not None]
     if len(given) > 1:
         raise bad_field(given[1], f"cannot be combined with {given[0]}")
-    return dict(asked[name] for name in given)
+    return {name: asked[name] for name in given}
 
 
 def _response_schema(fields: Fields) -> Any:

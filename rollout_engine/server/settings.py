@@ -11,6 +11,7 @@ from rollout_engine.config import MAX_ROLLOUTS_PER_CALL
 from rollout_engine.errors import ArgumentError
 from rollout_engine.validation import Checked, boolean, choice, integer, real, wrong_type
 
+API_KEY_VARIABLE = "ROLLOUT_ENGINE_API_KEY"
 LOGPROBS_MODES = ("processed_logprobs", "tempered_logprobs", "raw_logprobs")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from rollout_engine.server.errors import bad_field
-from rollout_engine.server.fields import Fields, read_fields, text
+from rollout_engine.server.fields import Fields, read_fields, take_only, text
 from rollout_engine.server.packing import Layout, concatenated, one_by_one
 from rollout_engine.server.responses import json_response
 from rollout_engine.server.service import service_of
@@ -60,6 +60,8 @@ async def abort_request(request: Request) -> Response:
 @router.get("/flush_cache")
 @router.post("/flush_cache")
 async def flush_cache(request: Request) -> Response:
+    """It need not wait for running requests, so SGLang's `timeout` has nothing to limit."""
+    await take_only(request, "timeout")
     await service_of(request).engine.clear_cache()
     return _done("the cache is empty")
 

@@ -1,7 +1,7 @@
 """SGLang's `/generate`."""
 
-import asyncio
 import base64
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Any
@@ -12,17 +12,23 @@ from fastapi import APIRouter, Request, Response
 from rollout_engine.config import MAX_TOP_LOGPROBS, SamplingParams
 from rollout_engine.outputs import Rollout
 from rollout_engine.server.completions import listed_prompts
-from rollout_engine.server.control import aborted_rollout
 from rollout_engine.server.errors import bad_field
-from rollout_engine.server.exchange import Json, check_alternatives
+from rollout_engine.server.exchange import Json
 from rollout_engine.server.fields import Fields, read_fields, text
-from rollout_engine.server.generation import Call
+from rollout_engine.server.generation import Call, empty_groups
 from rollout_engine.server.logprobs import Scored, finite
-from rollout_engine.server.responses import json_response, until_disconnected
-from rollout_engine.server.rollout_text import first_stop, rollout_text
-from rollout_engine.server.sampling_fields import MAX_TOKENS, sampling_keywords, sampling_params
+from rollout_engine.server.prompt_scores import score_prompts
+from rollout_engine.server.responses import choices_response, json_response, until_disconnected
+from rollout_engine.server.rollout_text import final_stop, rollout_text
+from rollout_engine.server.sampling_fields import MAX_TOKENS, Sampling
 from rollout_engine.server.service import Service, service_of
-from rollout_engine.server.token_details import check_mask_size, has_alternatives, truncates
+from rollout_engine.server.token_details import (
+    check_answer_size,
+    has_alternatives,
+    masks_fit,
+    most_new_tokens,
+    truncates,
+)
 from rollout_engine.server.weight_receiver import WeightReceiver, receiver_of
 from rollout_engine.validation import MAX_INT32, boolean, integer
 
@@ -67,7 +73,8 @@ class _Generate:
         self._request_id = fields.take("rid", text)
         self._take_sampling(fields.nested("sampling_params"))
         self._logprobs = fields.take("return_logprob", boolean)
-        self._scored_from = fields.take("logprob_start_len", integer, -1, MAX_INT32, default=-1)
+        start = fields.take("logprob_start_len", integer, -1, MAX_INT32, default=-1)
+        self._scored_from: int | None = start if self._logprobs and start >= 0 else None
         top = fields.take("top_logprobs_num", integer, 0, MAX_TOP_LOGPROBS, default=0)
         self._params = replace(self._params, top_logprobs=top)
         if top and not has_alternatives(self._params, self._mode):
@@ -89,9 +96,11 @@ class _Generate:
         self._max_tokens = sampling.take(
             "max_new_tokens", integer, 0, MAX_TOKENS, default=_DEFAULT_MAX_NEW_TOKENS
         )
-        own = {ours: sampling.take(name) for name, ours in _OWN_NAMES.items() if name in sampling}
-        keywords = sampling_keywords(sampling) | own | {"max_new_tokens": self._max_tokens or None}
-        params = sampling_params(keywords, {"seed": "sampling_seed"})
+        self._sampling = Sampling(sampling)
+        for name, keyword in _OWN_NAMES.items():
+            self._sampling.set(keyword, sampling.take(name), name)
+        self._sampling.set("max_new_tokens", self._max_tokens or None)
+        params = self._sampling.params()
         self._params = replace(params, sampling_mask=bool(wants_mask) and truncates(params))
         # SGLang's have the temperature alone, unless slime asks for the ids that top-p kept.
         self._mode = "processed_logprobs" if self._params.sampling_mask else "tempered_logprobs"
@@ -99,65 +108,68 @@ class _Generate:
     async def answer(self) -> Response:
         generation, n = self._service.generation, self._params.n
         with generation.call(len(self._prompts) * n, self._request_id) as call:
+            with self._sampling.in_clients_words():
+                await call.check(self._params, generates=self._max_tokens > 0)
             prompts = await call.encode(self._prompts)
             self._check_size(prompts)
             scores = await self._score(call, prompts)
             if self._max_tokens:
-                groups = [group.rollouts for group in await call.generate(prompts, self._params)]
+                groups = await call.generate(prompts, self._params)
             else:
-                groups = [[replace(aborted_rollout(), finish_reason="length")] * n] * len(prompts)
+                groups = empty_groups(prompts, self._params, "length")
 
             def respond() -> Response:
-                check_mask_size(chain(*groups))
-                outputs = [
-                    self._output(call.request_id, prompt, rollout, scored)
-                    for prompt, group, scored in zip(prompts, groups, scores, strict=True)
-                    for rollout in group
-                ]
-                return json_response(outputs if self._is_batch or n > 1 else outputs[0])
+                masks = self._params.sampling_mask and masks_fit(chain(*groups))
+                outputs: list[Json] = []
+                for prompt, group, scored in zip(prompts, groups, scores, strict=True):
+                    shared = {"id": call.request_id} | self._prompt_fields(prompt, scored)
+                    outputs += [self._output(shared, rollout, masks) for rollout in group]
+                if self._is_batch or n > 1:
+                    return choices_response(outputs)
+                return json_response(outputs[0])
 
-            return await generation.tokenizing(respond)
+            return await generation.answering(respond)
 
     def _check_size(self, prompts: list[list[int]]) -> None:
-        new = self._params.n * min(self._max_tokens, self._service.generation.context)
-        tokens = sum(new + (len(prompt) if self._scored_from >= 0 else 0) for prompt in prompts)
-        check_alternatives("top_logprobs_num", self._params.top_logprobs, tokens)
+        params, tokens = self._params, 0
+        if self._scored_from is not None:
+            tokens = params.n * sum(max(len(ids) - self._scored_from, 0) for ids in prompts)
+        if self._max_tokens and params.top_logprobs:
+            tokens += most_new_tokens(params, prompts, self._service.generation.context)
+        name = "top_logprobs_num" if params.top_logprobs else "logprob_start_len"
+        check_answer_size(name, params.top_logprobs, tokens)
 
-    async def _score(self, call: Call, prompts: list[list[int]]) -> list[Json]:
-        """The prompts' raw log-probabilities. Only a prompt's first token has none."""
+    async def _score(self, call: Call, prompts: list[list[int]]) -> Sequence[Scored | None]:
+        if self._scored_from is None:
+            return [None] * len(prompts)
         engine, top = self._service.engine, self._params.top_logprobs
-        start = self._scored_from
-        if not self._logprobs or start < 0:
-            return [{}] * len(prompts)
+        return await score_prompts(engine, call, prompts, top, self._scored_from or 1)
 
-        async def score(prompt: list[int]) -> Json:
-            context, rest = prompt[: start or 1], prompt[start or 1 :]
-            first = [[None, token, None] for token in context[start:]]
-            values = finite(await engine.score(context, rest)) if rest else []
-            scored: Json = {"input_token_logprobs": first + _triples(rest, values)}
-            if top:
-                tops = await engine.score_top(context, rest, top) if rest else []
-                scored["input_top_logprobs"] = [None] * len(first) + _top_triples(tops)
-            return scored
+    def _prompt_fields(self, prompt: list[int], scored: Scored | None) -> Json:
+        """Only a prompt's first token has no log-probability."""
+        fields: Json = {"prompt_tokens": len(prompt)}
+        if scored:
+            first = [[None, prompt[0], None]] if self._scored_from == 0 else []
+            fields["input_token_logprobs"] = first + _triples(scored.token_ids, scored.logprobs)
+            if top := self._params.top_logprobs:
+                tops = _top_triples(scored.likeliest(top).tops)
+                fields["input_top_logprobs"] = [None] * len(first) + tops
+        return fields
 
-        return await call.score(lambda: asyncio.gather(*map(score, prompts)))
-
-    def _output(self, request_id: str, prompt: list[int], rollout: Rollout, scored: Json) -> Json:
+    def _output(self, shared: Json, rollout: Rollout, mask: bool) -> Json:
         engine, ids = self._service.engine, rollout.token_ids
         meta: Json = {
-            "id": request_id,
+            **shared,
             "finish_reason": self._finish_reason(rollout),
-            "prompt_tokens": len(prompt),
             "completion_tokens": len(ids),
             "weight_version": self._receiver.label((rollout.versions or [engine.version])[-1]),
-            **scored,
         }
         if self._logprobs:
             sampled = Scored.sampled(rollout, self._params, self._mode)
             meta["output_token_logprobs"] = _triples(ids, sampled.logprobs)
             if self._params.top_logprobs:
                 meta["output_top_logprobs"] = _top_triples(sampled.tops)
-        if self._params.sampling_mask:
+        if mask:
             kept = list(rollout.sampling_mask or ())
             meta["top_p_token_ids"] = _int32(list(chain(*kept)))
             meta["top_p_token_offsets"] = _int32(list(accumulate(map(len, kept), initial=0)))
@@ -178,8 +190,9 @@ class _Generate:
             return {"type": "length", "length": len(ids)}
         if rollout.finish_reason == "aborted":  # AReaL looks for the second message
             return {"type": "abort", "message": "Aborted" if ids else "Abort before prefill"}
-        string = stops and first_stop(self._service.engine.tokenizer.decode(ids), stops)
-        return {"type": "stop", "matched": string or ids[-1]}
+        tokenizer = self._service.engine.tokenizer
+        found = stops and final_stop(tokenizer.decode(ids), tokenizer.decode(ids[:-1]), stops)
+        return {"type": "stop", "matched": found[1] if found else ids[-1]}
 
 
 def _triples(token_ids: list[int], logprobs: list[float]) -> list[list[Any]]:

@@ -1,11 +1,16 @@
-"""What the token routes of vLLM and SGLang both return beside ids and log-probabilities."""
+"""What answers have beside their tokens, and the limits on its size."""
 
+import logging
 from collections.abc import Iterable
+from itertools import accumulate
 
 from rollout_engine.config import SamplingParams
 from rollout_engine.outputs import Rollout
-from rollout_engine.server.errors import ApiError
+from rollout_engine.server.errors import bad_field
 
+logger = logging.getLogger(__name__)
+
+MAX_ALTERNATIVES = 2**27  # in one answer, of all its tokens together
 MAX_MASK_IDS = 2**25  # in one answer
 
 
@@ -27,11 +32,25 @@ def has_alternatives(params: SamplingParams, mode: str) -> bool:
     )
 
 
-def check_mask_size(rollouts: Iterable[Rollout]) -> None:
-    """Without top-k, each token's mask can be as long as the vocabulary."""
-    size = 0
-    for rollout in rollouts:
-        for kept in rollout.sampling_mask or ():
-            if (size := size + len(kept)) > MAX_MASK_IDS:
-                message = f"the sampling masks have more than {MAX_MASK_IDS:,} ids; set top_k"
-                raise ApiError(400, message, param="top_k")
+def most_new_tokens(params: SamplingParams, prompts: list[list[int]], context: int) -> int:
+    rooms = (min(params.max_new_tokens or context, context - len(ids)) for ids in prompts)
+    return params.n * sum(rooms)
+
+
+def check_answer_size(name: str, top: int, tokens: int) -> None:
+    """A small request could otherwise ask for an answer that fills the memory."""
+    if (entries := max(top, 1) * tokens) > MAX_ALTERNATIVES:
+        reason = f"asks for up to {entries:,} entries, for {tokens:,} tokens in all choices"
+        raise bad_field(name, f"{reason}; an answer may have {MAX_ALTERNATIVES:,}")
+
+
+def masks_fit(rollouts: Iterable[Rollout]) -> bool:
+    """Without top-k their size is known only after the work, which a refusal would throw away."""
+    sizes = (len(kept) for rollout in rollouts for kept in rollout.sampling_mask or ())
+    if all(total <= MAX_MASK_IDS for total in accumulate(sizes)):
+        return True
+    logger.warning(
+        "an answer goes without its sampling masks, which have more than %s ids; set top_k",
+        f"{MAX_MASK_IDS:,}",
+    )
+    return False

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.server.errors import ApiError
-from rollout_engine.server.fields import read_fields, text
+from rollout_engine.server.fields import read_fields, take_only, text
 from rollout_engine.server.responses import json_response
 from rollout_engine.server.service import Service, service_of
 from rollout_engine.server.vllm_generate import returns_sampling_mask
@@ -35,7 +35,7 @@ _REFUSED_ROUTES = {
 async def pause(
     request: Request, mode: Literal["abort", "wait", "keep"] = "abort", clear_cache: bool = True
 ) -> Response:
-    await _take_only(request, "mode", "clear_cache")
+    await take_only(request, "mode", "clear_cache")
     control = service_of(request).control
     await {"abort": control.abort, "wait": control.pause_when_idle, "keep": control.pause}[mode]()
     if clear_cache:
@@ -45,7 +45,7 @@ async def pause(
 
 @router.post("/resume")
 async def resume(request: Request) -> Response:
-    await _take_only(request)
+    await take_only(request)
     await service_of(request).control.resume()
     return json_response({"status": "resumed"})
 
@@ -57,6 +57,7 @@ async def is_paused(request: Request) -> Response:
 
 @router.post("/abort_requests")
 async def abort_requests(request: Request) -> Response:
+    """As in vLLM, an empty list means all, as no list does."""
     fields = await read_fields(request)
     given = fields.take("request_ids", items, _MAX_REQUEST_IDS, default=[])
     ids = {text("each of request_ids", each) for each in given}
@@ -71,7 +72,7 @@ async def sleep(
     level: Annotated[int, Query(ge=1, le=2)] = 1,
     mode: Literal["abort", "wait"] = "abort",
 ) -> Response:
-    await _take_only(request, "level", "mode", "reset_connector")
+    await take_only(request, "level", "mode", "reset_connector")
     await service_of(request).control.sleep(level, abort=mode == "abort")
     return json_response({"status": "sleeping", "level": level})
 
@@ -82,7 +83,7 @@ async def wake_up(
     tags: Annotated[list[Literal["weights", "kv_cache"]] | None, Query()] = None,
 ) -> Response:
     """The engine takes weights in its sleep, so that tag alone has nothing to do."""
-    await _take_only(request, "tags")
+    await take_only(request, "tags")
     control = service_of(request).control
     if not tags or "kv_cache" in tags:
         await control.wake()
@@ -97,7 +98,7 @@ async def is_sleeping(request: Request) -> Response:
 @router.post("/reset_prefix_cache")
 async def reset_prefix_cache(request: Request) -> Response:
     """Running requests never hold an older version's cache, so they need no reset."""
-    await _take_only(request, "reset_running_requests", "reset_external")
+    await take_only(request, "reset_running_requests", "reset_external")
     await service_of(request).engine.clear_cache()
     return json_response({"success": True})
 
@@ -126,13 +127,6 @@ async def _refuse_route(request: Request) -> Response:
 
 for _path in _REFUSED_ROUTES:
     router.add_api_route(_path, _refuse_route, methods=["POST"], include_in_schema=False)
-
-
-async def _take_only(request: Request, *parameters: str) -> None:
-    """An option in the body, or a misspelt one, would otherwise leave its default in force."""
-    for name in request.query_params.keys() - set(parameters):
-        raise ApiError(400, f"{name[:80]} is not a parameter that this route knows", name[:80])
-    (await read_fields(request)).finish()
 
 
 def _vllm_config(service: Service) -> dict[str, Any]:

@@ -17,10 +17,10 @@ from rollout_engine.server.fields import Fields, read_fields
 from rollout_engine.server.generation import Call
 from rollout_engine.server.logprobs import finite
 from rollout_engine.server.metrics import finish_reason
-from rollout_engine.server.sampling_fields import MAX_TOKENS, sampling_keywords
+from rollout_engine.server.sampling_fields import MAX_TOKENS, Sampling
 from rollout_engine.server.service import Service, service_of
 from rollout_engine.server.settings import ServerSettings
-from rollout_engine.server.token_details import check_mask_size, has_alternatives, truncates
+from rollout_engine.server.token_details import has_alternatives, masks_fit, truncates
 from rollout_engine.server.weight_receiver import WeightReceiver, receiver_of
 from rollout_engine.validation import MAX_INT32, integer, wrong_type
 
@@ -72,7 +72,7 @@ class TokenGeneration(Exchange):
         if prompt_logprobs is not None and "stream" in fields:
             fields.refuse("stream", False, hint="prompt_logprobs cannot be streamed")
         fields.refuse("prompt_logprobs", hint="it belongs in sampling_params")
-        super().__init__(service, fields, sampling_keywords(sampling), max_tokens, prompts=1)
+        super().__init__(service, fields, Sampling(sampling), max_tokens, prompts=1)
         self.prompt_logprobs = prompt_logprobs
         self._prompt_scores: list[Any] | None = None
         self.params = replace(
@@ -89,10 +89,11 @@ class TokenGeneration(Exchange):
             self._prompt_scores = self.layouts.prompt(scored)
 
     def answer_fields(self, groups: list[Group]) -> Json:
-        check_mask_size(groups[0])
+        masks = masks_fit(groups[0])
         return self._own_fields | {
             "choices": [
-                self._choice(i, each) | self._details(each) for i, each in enumerate(groups[0])
+                self._choice(i, each) | self._details(each, masks)
+                for i, each in enumerate(groups[0])
             ],
             "prompt_logprobs": self._prompt_scores,
             "prompt_token_ids": self.prompts[0] if self.return_token_ids else None,
@@ -101,9 +102,14 @@ class TokenGeneration(Exchange):
     def chunk_fields(self, index: int, event: StreamEvent) -> Json:
         choice = self._choice(index, event)
         if event.rollout:
-            check_mask_size([event.rollout])
-            choice |= self._details(event.rollout)
+            choice |= self._details(event.rollout, masks_fit([event.rollout]))
         return self._own_fields | {"choices": [choice]}
+
+    def entries(self, index: int, event: StreamEvent) -> int:
+        entries = super().entries(index, event)
+        if event.rollout and event.rollout.sampling_mask:
+            entries += len(event.rollout.token_ids) * self.service.generation.vocabulary.size
+        return entries
 
     def _alternatives(self) -> int:
         """A trainer would take values from before a truncation for the sampler's own."""
@@ -128,7 +134,7 @@ class TokenGeneration(Exchange):
             "logprobs": logprobs,
         }
 
-    def _details(self, rollout: Rollout) -> Json:
+    def _details(self, rollout: Rollout, mask: bool) -> Json:
         spans, start = [], 0
         for version, tokens in groupby(rollout.versions):
             end = start + len(list(tokens))
@@ -137,7 +143,7 @@ class TokenGeneration(Exchange):
         experts = rollout.routed_experts
         return {
             "sampling_mask": list(rollout.sampling_mask or ())
-            if self.params.sampling_mask
+            if mask and self.params.sampling_mask
             else None,
             "routed_experts": None if experts is None else _npy(experts[self._experts_start :]),
             "weight_versions": spans,

@@ -18,6 +18,7 @@ from rollout_engine.server.nccl import NcclCommunicator, read_unique_id
 from rollout_engine.server.settings import is_loopback
 
 _T = TypeVar("_T")
+_THREAD_NAME = "rollout_engine_weights"
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,13 @@ class WeightGroup:
             except Exception as error:
                 resolve(future, None, error)
 
-        threading.Thread(target=run, name="rollout_engine_weights", daemon=True).start()
+        threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
         return future
+
+
+def any_group_waits() -> bool:
+    """Whether a thread is still in a call that waits for a trainer."""
+    return any(thread.name == _THREAD_NAME for thread in threading.enumerate())
 
 
 class _TorchCommunicator:

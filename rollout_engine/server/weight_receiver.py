@@ -10,8 +10,9 @@ import torch
 from starlette.requests import Request
 from torch import Tensor
 
-from rollout_engine.engine.async_engine import AsyncRolloutEngine, AsyncWeightUpdate
+from rollout_engine.engine.async_engine import AsyncWeightUpdate
 from rollout_engine.errors import ArgumentError, EngineStateError, RolloutEngineError, WeightError
+from rollout_engine.server.control import EngineControl
 from rollout_engine.server.packing import Layout, TensorSpec
 from rollout_engine.server.service import service_of
 from rollout_engine.server.weight_group import Rendezvous, WeightGroup
@@ -24,8 +25,8 @@ _MOST_TIMES_THE_MODEL = 16
 class WeightReceiver:
     """An update over a group takes several calls: `begin`, `receive` any number, and `commit`."""
 
-    def __init__(self, engine: AsyncRolloutEngine, timeout: float) -> None:
-        self._engine, self._timeout = engine, timeout
+    def __init__(self, control: EngineControl, timeout: float) -> None:
+        self._control, self._engine, self._timeout = control, control.engine, timeout
         self._groups: dict[str | None, WeightGroup] = {}
         self._update: AsyncWeightUpdate | None = None
         self._failure: str | None = None  # of the update that has begun
@@ -45,6 +46,7 @@ class WeightReceiver:
         if not os.path.isdir(os.path.expanduser(path)):  # pathlib raises for some names
             raise ArgumentError(f"{path[:200]!r} is not a folder on the server's machine")
         async with self._lock:
+            await self._control.wait_for_earlier_sleep()
             await self._labelled(label, partial(self._engine.update_weights, path))
 
     async def join(self, rendezvous: Rendezvous) -> None:
@@ -79,6 +81,7 @@ class WeightReceiver:
         """Drops an unfinished update, as a trainer that died leaves behind."""
         async with self._lock:
             await self._drop()
+            await self._control.wait_for_earlier_sleep()
             self._update = await self._engine.begin_update(staged=True)
 
     async def discard(self) -> None:
@@ -156,6 +159,6 @@ def receiver_of(request: Request) -> WeightReceiver:
     state = request.app.state
     if not hasattr(state, "weight_receiver"):
         service = service_of(request)
-        state.weight_receiver = WeightReceiver(service.engine, service.settings.weight_timeout)
+        state.weight_receiver = WeightReceiver(service.control, service.settings.weight_timeout)
     receiver: WeightReceiver = state.weight_receiver
     return receiver

@@ -11,10 +11,9 @@ from rollout_engine import ArgumentError
 from rollout_engine.adapters.verl.config import HTTP_OPTION, own_options, rollout_setting
 from rollout_engine.errors import needing_extra
 from rollout_engine.server.control import EngineControl
-from rollout_engine.server.settings import ServerSettings
+from rollout_engine.server.settings import API_KEY_VARIABLE, ServerSettings
 from rollout_engine.validation import choice
 
-KEY_VARIABLE = "ROLLOUT_ENGINE_API_KEY"  # not an option, since verl logs its whole configuration
 _CHOICES = ("loopback", "node", "node_without_key", "off")
 _SERVER_MODULES = ("fastapi", "prometheus_client", "uvicorn")
 
@@ -26,11 +25,12 @@ def http_settings(rollout: Any, model: Any, replica_rank: int) -> ServerSettings
     where = choice(HTTP_OPTION, own_options(rollout).get(HTTP_OPTION, default), _CHOICES)
     if where == "off":
         return None
-    key = None if where == "node_without_key" else os.environ.get(KEY_VARIABLE) or None
+    # The key is not an option, since verl logs its whole configuration.
+    key = None if where == "node_without_key" else os.environ.get(API_KEY_VARIABLE) or None
     if where == "node" and key is None:
         raise ArgumentError(
-            f"{HTTP_OPTION}=node needs an API key in {KEY_VARIABLE}, on every node. To let anyone "
-            f"who reaches the nodes sample the model, set {HTTP_OPTION}=node_without_key"
+            f"{HTTP_OPTION}=node needs an API key in {API_KEY_VARIABLE}, on every node. To let "
+            f"anyone who reaches the nodes sample the model, set {HTTP_OPTION}=node_without_key"
         )
     # verl tells replicas apart by address, and two nodes may pick the same port.
     own_loopback = str(IPv4Address("127.0.0.1") + replica_rank)

@@ -1,0 +1,25 @@
+"""The raw log-probabilities of a request's prompts."""
+
+import asyncio
+from operator import getitem
+
+from rollout_engine.engine.async_engine import AsyncRolloutEngine
+from rollout_engine.server.generation import Call
+from rollout_engine.server.logprobs import Scored, finite
+
+
+async def score_prompts(
+    engine: AsyncRolloutEngine, call: Call, prompts: list[list[int]], top: int, start: int = 1
+) -> list[Scored]:
+    """From the token at `start` on. A token that is not among the `top` likeliest follows them."""
+
+    async def score(prompt: list[int]) -> Scored:
+        context, rest = prompt[:start], prompt[start:]
+        if not rest:
+            return Scored([], [], [])
+        if not top:
+            return Scored(rest, finite(await engine.score(context, rest)), [{}] * len(rest))
+        tops = await engine.score_top(context, rest, top, include_scored=True)
+        return Scored(rest, finite(list(map(getitem, tops, rest))), tops)
+
+    return await call.score(lambda: asyncio.gather(*map(score, prompts)))
