@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
@@ -83,6 +84,14 @@ class Conversation(Rollout):
     turns: list[Turn]
     error: BaseException | None = field(default=None, compare=False)
     """The cause, if it ended with "error" or "timeout"."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Some exceptions cannot be unpickled, which would lose a batch between two processes."""
+        try:
+            pickle.loads(pickle.dumps(self.error))
+        except Exception:
+            return vars(self) | {"error": RuntimeError(repr(self.error))}
+        return vars(self)
 
 
 class Chat(list[dict[str, Any]]):

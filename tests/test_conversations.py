@@ -1,11 +1,13 @@
 """Conversations have the bits of a loop of plain calls, whatever their tools do meanwhile."""
 
 import asyncio
+import pickle
 import signal
 import sys
 import threading
 import time
 from functools import cache
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
@@ -187,6 +189,16 @@ def test_a_bad_tool_ends_only_its_own_conversation(engine, bad, reason, cause):
         assert each.finish_reason == reason and cause in str(each.error)
         assert each.token_ids == whole["token_ids"][: each.turns[0].end]
     assert_no_trace(engine)
+
+
+def test_results_can_be_pickled_whatever_a_tool_raised(engine):
+    def fails(chat):
+        raise HTTPError("url", 503, "busy", {}, None)
+
+    with pytest.warns(RuntimeWarning):
+        groups = engine.generate_conversations(PROMPTS[:1], fails, **SAMPLING)
+    copied = pickle.loads(pickle.dumps(groups))
+    assert copied == groups and "busy" in str(copied[0][0].error)
 
 
 def test_respond_has_its_own_chat_and_may_use_the_engine(engine):

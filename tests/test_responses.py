@@ -137,3 +137,10 @@ def test_a_given_template_is_checked_and_used():
     parser.require_tool_calls()
     ids = encode(tokenizer, '{"name": "add", "parameters": {"a": 1}}<|eot_id|>')
     assert parser.parse(expected_ids(tokenizer, [user("Hi")]), ids, TOOLS).tool_calls == [PARSED]
+
+
+@needs_parser
+def test_tags_are_content_under_a_template_that_knows_no_reasoning():
+    tokenizer, text = qwen_tokenizer("qwen2_5"), "<think>Hm</think> 4"
+    parser, prompt = parser_of(tokenizer, "qwen2"), expected_ids(tokenizer, [user("Hi")])
+    assert parser.parse(prompt, encode(tokenizer, text + CALL), TOOLS) == Reply(text, "", [PARSED])

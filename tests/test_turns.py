@@ -19,7 +19,7 @@ RESULTS = [{"role": "tool", "content": "3"}, {"role": "tool", "content": "4"}]
 def between(tokenizer, reply, new, since=(), stops=(), eos=None, **options):
     model = make_model(vocab_size=len(tokenizer), num_hidden_layers=1, eos_token_id=eos)
     encoder = TurnEncoder(Vocabulary.of(Checkpoint.from_model(model, tokenizer)))
-    text = encoder.text_after_reply(PROMPT, list(since), new, ChatOptions(**options))
+    text = encoder.text_after_reply(PROMPT, [*since, assistant(reply)], new, ChatOptions(**options))
     return encoder.encode(text, encode(tokenizer, reply), stops)
 
 
@@ -44,6 +44,26 @@ def test_after_a_call_they_are_the_end_of_the_whole_chat(name, end, new):
     after = encode(tokenizer, whole.partition("123")[2].partition(end)[2])
     assert between(tokenizer, f"a{end}", new, since, tools=TOOLS) == after
     assert between(tokenizer, "cut", new, since, tools=TOOLS) == [tokenizer.eos_token_id, *after]
+
+
+def test_a_template_that_takes_results_only_after_calls():
+    tokenizer = qwen_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'tool' %}"
+        "{% if not loop.previtem.tool_calls %}{{ raise_exception('no call') }}{% endif %}"
+        "[{{ loop.previtem.tool_calls[0].function.name }}: {{ m.content }}]"
+        "{% elif m.tool_calls %}{{ m.tool_calls | tojson }}<|im_end|>"
+        "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    )
+    unparsed = [assistant("add(1)"), RESULTS[1]]
+    ids = between(tokenizer, "add(2)<|im_end|>", [RESULTS[0] | {"name": "add"}], unparsed)
+    assert tokenizer.decode(ids) == "[add: 3]"
+    assert tokenizer.decode(between(tokenizer, "cut", RESULTS[:1])) == "<|im_end|>[tool: 3]"
+
+
+def test_a_stop_string_never_stands_for_a_part_of_the_end_token():
+    tokenizer = qwen_tokenizer()
+    assert between(tokenizer, "a<", [user("b")], stops=["<"])[0] == tokenizer.eos_token_id
 
 
 def test_a_template_that_drops_earlier_reasoning_changes_nothing():

@@ -5,6 +5,7 @@ import json
 from typing import Any, NoReturn
 
 from rollout_engine.config import CONSTRAINTS
+from rollout_engine.server.settings import API_KEY_VARIABLE
 
 Flags = dict[str, dict[str, Any]]
 
@@ -144,7 +145,6 @@ SERVED_ENGINE = ENGINE | {
     "routed_experts": {"action": "store_true", "help": "record the experts that each token used"},
 }
 
-API_KEY_VARIABLE = "ROLLOUT_ENGINE_API_KEY"
 SERVER: Flags = {
     "host": {"help": "default: 127.0.0.1; any but a loopback address needs an API key"},
     "port": _int("default: 8000; 0 takes a free one"),

@@ -87,7 +87,9 @@ class Chat(Exchange):
             sampling.set("json_schema", call_schema(tool_choice), "tools")
         self._parsed_tools = self._chat["tools"] if tool_choice == "auto" else None
         is_free = not (constrained or self._forces_call)
-        self._parses = bool(self._parsed_tools) or (is_free and service.replies_have_reasoning)
+        self._parses = bool(self._parsed_tools) or (
+            is_free and service.response_parser.reads_reasoning
+        )
 
         super().__init__(service, fields, sampling, max_tokens, prompts=1)
         if self._parses and self.params.stop and self.params.min_new_tokens:

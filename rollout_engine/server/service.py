@@ -9,7 +9,6 @@ from rollout_engine.server.generation import Generation
 from rollout_engine.server.metrics import Metrics
 from rollout_engine.server.settings import ServerSettings
 from rollout_engine.server.token_names import TokenNames
-from rollout_engine.tokenization.response_template import TOOL_CALLS
 from rollout_engine.tokenization.responses import ResponseParser
 
 
@@ -21,10 +20,6 @@ class Service:
         self.token_names = TokenNames(self.engine.tokenizer)
         vocabulary = self.generation.vocabulary
         self.response_parser = ResponseParser(vocabulary, settings.response_template)
-        template = self.response_parser._template
-        self.replies_have_reasoning = bool(
-            template and {*template.fields} - {"content", TOOL_CALLS}
-        )
 
     def take_model(self, fields: Fields) -> None:
         """A request need not name the model, but may not name another."""

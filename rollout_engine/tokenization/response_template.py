@@ -12,6 +12,7 @@ from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.validation import wrong_type
 
 TOOL_CALLS = "tool_calls"
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 # Model types with Hermes' calls in JSON, and with Qwen3-Coder's in XML.
 _WIDESPREAD_FORMATS = ("qwen2", "qwen3_5")
@@ -93,14 +94,16 @@ class ResponseTemplate:
             config: Any = SimpleNamespace(model_type=name)
             if (spec := get_response_template(tokenizer, config)) is None:
                 continue
+            if not any(tag in str(tokenizer.chat_template) for tag in _reasoning_tags(spec)):
+                # As for Qwen2.5, which reinforcement learning often teaches to write such tags.
+                spec = _without(spec, REASONING_FIELDS)
             template = cls(tokenizer, spec)
             if not template._compiled.start_anchor_re.search(probe.prompt):
                 if not probe.header:
                     continue
                 template = cls(tokenizer, {"start_anchor": probe.header, "fields": spec["fields"]})
             elif name == model_type:
-                fields = {key: field for key, field in spec["fields"].items() if key != TOOL_CALLS}
-                without_calls = cls(tokenizer, spec | {"fields": fields})
+                without_calls = cls(tokenizer, _without(spec, [TOOL_CALLS]))
             if template._reads_call(probe.reply):
                 return template
         return without_calls
@@ -150,6 +153,16 @@ def why_nothing_parses(tokenizer: Any) -> str | None:
     if parser is None or "token_ids" not in inspect.signature(parser).parameters:
         return "this version of transformers cannot parse replies from their ids, as 5.27 can"
     return None if tokenizer.is_fast else "transformers parses ids only with a fast tokenizer"
+
+
+def _reasoning_tags(spec: dict[str, Any]) -> list[str]:
+    """A tag that is given as a pattern is listed as "", which every text has."""
+    fields = (field for name, field in spec["fields"].items() if name in REASONING_FIELDS)
+    return [tag if isinstance(tag := field.get("close"), str) else "" for field in fields]
+
+
+def _without(spec: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return spec | {"fields": {k: field for k, field in spec["fields"].items() if k not in names}}
 
 
 def _flattened(value: Any) -> list[Any]:

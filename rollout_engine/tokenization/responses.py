@@ -8,13 +8,12 @@ from rollout_engine.errors import ArgumentError
 from rollout_engine.tokenization.detokenizer import Detokenizer
 from rollout_engine.tokenization.messages import Message
 from rollout_engine.tokenization.response_template import (
+    REASONING_FIELDS,
     TOOL_CALLS,
     ResponseTemplate,
     why_nothing_parses,
 )
 from rollout_engine.tokenization.vocabulary import Vocabulary
-
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,12 @@ class ResponseParser:
     ) -> None:
         self._vocabulary = vocabulary
         self._template = ResponseTemplate.find(vocabulary, response_template)
+
+    @property
+    def reads_reasoning(self) -> bool:
+        return self._template is not None and not {*self._template.fields}.isdisjoint(
+            REASONING_FIELDS
+        )
 
     def require_tool_calls(self, remedy: str = "pass a response_template") -> None:
         if self._template is not None and TOOL_CALLS in self._template.fields:
@@ -151,7 +156,7 @@ class ReplyStream:
         return self._template.tool_calls(text, self._tools) if self._tools else []
 
     def _text_of(self, name: str) -> "_Text":
-        return self._reasoning if name in _REASONING_FIELDS else self._content
+        return self._reasoning if name in REASONING_FIELDS else self._content
 
     def _take(self, last: bool) -> Reply:
         calls, self._calls = self._calls, []

@@ -8,17 +8,19 @@ after that marker is encoded.
 import re
 import uuid
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from rollout_engine.errors import ArgumentError
 from rollout_engine.tokenization.chat_template import ChatOptions, ChatTemplate
-from rollout_engine.tokenization.messages import Message
+from rollout_engine.tokenization.messages import TOOL_ROLES, Message
 from rollout_engine.tokenization.vocabulary import Vocabulary
 
 _MARKER = f"M{uuid.uuid4().hex}"  # which no message has, and no template changes
-_STAND_IN = {"role": "assistant", "content": f"{_MARKER}Reply"}
+_REPLY = f"{_MARKER}Reply"
+_STAND_IN = {"role": "assistant", "content": _REPLY}
 _ESCAPED = re.compile(rf"{_MARKER}T(\d+)T")
 _STOP_CONTEXT_TOKENS = 8
 
@@ -48,23 +50,36 @@ class TurnEncoder:
                 setattr(self._plain, step, getattr(backend, step))
 
     def text_after_reply(
-        self, prompt: list[Message], since: list[Message], new: list[Message], options: ChatOptions
+        self, prompt: list[Message], so_far: list[Message], new: list[Message], options: ChatOptions
     ) -> str:
         """From the end of the last reply's text to the start of the next reply's.
 
-        `since` are the messages between the prompt and that reply, and `new` those that follow it.
+        `so_far` are the messages after the prompt, up to that reply. `new` follow it.
         """
-        self._template.check([*prompt, _STAND_IN, *new], options)
-        text = self._template.render([*prompt, *since, _STAND_IN, *self._escaped(new)], options)
-        _, found, after = text.rpartition(_STAND_IN["content"])
-        if not found:
-            raise ArgumentError("the chat template leaves out the assistant's last message")
-        return after
+        try:
+            return self._after_marker(prompt, so_far[:-1], _STAND_IN, new, options)
+        except ArgumentError:
+            if new[0]["role"] not in TOOL_ROLES:
+                raise
+        # Some templates, such as Mistral's, take a tool's result only after a call.
+        *since, reply = _with_calls([*so_far, *new])[: len(so_far)]
+        marked = [
+            call | {"function": call["function"] | {"arguments": {"a": _REPLY}}}
+            for call in reply["tool_calls"]
+        ]
+        reply = {"role": "assistant", "content": "", "tool_calls": marked}
+        after = self._after_marker(prompt, since, reply, new, options)
+        ends = (after.find(self._spellings.get(id, _MARKER)) for id in self._vocabulary.eos_ids)
+        if (end := min((place for place in ends if place >= 0), default=None)) is None:
+            raise ArgumentError("the chat template writes no end token after a tool call")
+        return after[end:]
 
     def encode(self, text: str, reply: list[int], stops: Sequence[str]) -> list[int]:
         """The ids of `text_after_reply`, less the end of the turn if the model sampled that."""
+        spans = [match.span() for match in self._control.finditer(text.lstrip())]
         for ending in self._endings(reply, stops):
-            if text.lstrip().startswith(ending):
+            splits_a_token = any(start < len(ending) < end for start, end in spans)
+            if text.lstrip().startswith(ending) and not splits_a_token:
                 text = text.lstrip().removeprefix(ending)
                 break
         if _MARKER not in text:
@@ -77,6 +92,21 @@ class TurnEncoder:
             else:
                 ids += self._encode_in_place(piece)
         return ids
+
+    def _after_marker(
+        self,
+        prompt: list[Message],
+        since: list[Message],
+        reply: Message,
+        new: list[Message],
+        options: ChatOptions,
+    ) -> str:
+        self._template.check([*prompt, reply, *new], options)
+        text = self._template.render([*prompt, *since, reply, *self._escaped(new)], options)
+        _, found, after = text.rpartition(_REPLY)
+        if not found:
+            raise ArgumentError("the chat template leaves out the assistant's last message")
+        return after
 
     def _endings(self, reply: list[int], stops: Sequence[str]) -> list[str]:
         """Texts for which the end of the reply already stands."""
@@ -101,3 +131,21 @@ class TurnEncoder:
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         return list(map(self._escaped, value)) if isinstance(value, list) else value
+
+
+def _with_calls(messages: list[Message]) -> list[Message]:
+    """Each reply that tools answered, and that has no parsed call, gets one for each result."""
+    changed = list(messages)
+    for place, message in enumerate(messages):
+        results = list(takewhile(lambda m: m["role"] in TOOL_ROLES, messages[place + 1 :]))
+        if message["role"] == "assistant" and results and not message.get("tool_calls"):
+            calls = [
+                {
+                    "id": result.get("tool_call_id", "call00000"),
+                    "type": "function",
+                    "function": {"name": result.get("name", "tool"), "arguments": {}},
+                }
+                for result in results
+            ]
+            changed[place] = {"role": "assistant", "content": "", "tool_calls": calls}
+    return changed

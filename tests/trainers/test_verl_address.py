@@ -16,7 +16,7 @@ require_isolation()
 from local_verl import OPTION, started  # noqa: E402
 
 from rollout_engine import ArgumentError, RolloutEngine  # noqa: E402
-from rollout_engine.adapters.verl.address import KEY_VARIABLE  # noqa: E402
+from rollout_engine.server.settings import API_KEY_VARIABLE  # noqa: E402
 
 CHATS = [[{"role": "user", "content": text}] for text in ("one", "two", "three")]
 GENERATION_SERVER = """
@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def on_this_node(monkeypatch):
-    monkeypatch.delenv(KEY_VARIABLE, raising=False)
+    monkeypatch.delenv(API_KEY_VARIABLE, raising=False)
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.9")
 
 
@@ -83,9 +83,12 @@ def test_each_replica_has_a_loopback_address_that_serves_the_trainers_weights(fo
 
 
 def test_the_nodes_address_needs_a_key_or_an_explicit_choice(folder, monkeypatch):
-    with pytest.raises(ArgumentError, match=KEY_VARIABLE), started(folder, f"{OPTION}http=node"):
+    with (
+        pytest.raises(ArgumentError, match=API_KEY_VARIABLE),
+        started(folder, f"{OPTION}http=node"),
+    ):
         pass
-    monkeypatch.setenv(KEY_VARIABLE, "a-key")
+    monkeypatch.setenv(API_KEY_VARIABLE, "a-key")
     with started(folder, f"{OPTION}http=node") as run:
         (address,) = run.addresses
         assert address.startswith("127.0.0.9:") and post(address).status_code == 401

@@ -108,7 +108,7 @@ class ConversationState:
         if characters > MAX_CHARACTERS_PER_TOKEN * opening.max_length:  # too long to tokenise
             return None
         text = opening.encoder.text_after_reply(
-            opening.messages, self._messages[:-1], new, opening.chat_options
+            opening.messages, self._messages, new, opening.chat_options
         )
         text.encode()  # names a lone surrogate, which the tokenizer's error does not
         stops = setup.params.stop if self.sequence.finish_reason == "stop" else ()
