@@ -10,6 +10,7 @@ from tiny import (
     core_of,
     drain,
     interrupted,
+    largest_error,
     make_model,
     picked,
     random_ids,
@@ -255,3 +256,28 @@ def test_closing_drops_what_was_submitted(engine, model):
     for call in (engine.step, engine.sleep, engine.wake, lambda: engine.update_weights(model)):
         with pytest.raises(EngineStateError, match="closed"):
             call()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("length", [2, 16, 17, 45])
+def test_separate_requests_with_one_prompt_prefill_it_once(model, length, overlap):
+    engine, prompt = RolloutEngine.from_model(model, async_scheduling=overlap), random_ids(length)
+    keywords = {"max_new_tokens": 20, "ignore_eos": True, "seed": 0}
+    tickets = [engine.submit(prompt, first_index=i, top_k=9 + i, **keywords) for i in range(3)]
+    engine.step()
+    tickets.append(engine.submit(prompt, first_index=3, top_k=12, **keywords))
+    groups = drain(engine)
+    assert engine.stats().prefill_tokens == length + 3  # each needs the last token's logits
+    alone = RolloutEngine.from_model(model, prefix_cache_tokens=0)
+    for i, ticket in enumerate(tickets):
+        assert groups[ticket] == alone.generate_group(
+            prompt, first_index=i, top_k=9 + i, **keywords
+        )
+
+
+def test_a_request_does_not_fork_from_a_prefill_under_older_weights(model, trained):
+    engine, prompt = RolloutEngine.from_model(model), random_ids(9)
+    engine.submit(prompt, max_new_tokens=99, ignore_eos=True)
+    engine.step()
+    engine.update_weights(trained, keep_kv=True)
+    assert largest_error(trained, engine.generate_group(prompt, max_new_tokens=5)) < TOLERANCE

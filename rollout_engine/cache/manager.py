@@ -105,6 +105,16 @@ class KVCacheManager(Generic[Owner]):
             self.forget_waiting(owner)
         return allocation
 
+    def fork_running(
+        self, source: Owner, allocation: Allocation, owner: Owner, reach: int, room: int
+    ) -> Allocation | None:
+        """`fork` from these pages of a running sequence, whose prompt `owner` has too."""
+        kept = _Kept(self._still_read(allocation), self._published[source])
+        forked = self._fork(owner, kept, allocation.computed + 1, reach, room)
+        if forked:
+            self._totals.cached_tokens += forked.computed
+        return forked
+
     def hold(self, conversation: int, owner: Owner, allocation: Allocation) -> None:
         """Keeps these pages of a running sequence, the partial one too, for a next turn."""
         self.release_held(conversation)

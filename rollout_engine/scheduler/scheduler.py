@@ -24,6 +24,7 @@ from rollout_engine.scheduler.output import StepOutput
 from rollout_engine.scheduler.plan import StepPlan, build_plan
 from rollout_engine.scheduler.queue import Queue
 from rollout_engine.scheduler.route_log import RouteLog
+from rollout_engine.scheduler.running_prompts import RunningPrompts
 from rollout_engine.scheduler.samples import append_samples
 from rollout_engine.scheduler.sequence import UNQUEUED, Sequence, SequenceGroup
 
@@ -75,6 +76,7 @@ class Scheduler:
         self._cache = KVCacheManager[Sequence](self.limits, self.totals)
         self._route_log = RouteLog(self.limits) if self._routed_experts else None
         self._extension: SchedulerExtension | None = None  # while the batch has hosts
+        self._running_prompts = RunningPrompts()
         self._queue.clear()
         self._parked: set[Sequence] = set()  # halted, and neither running nor queued
         self._unfinished = 0
@@ -168,6 +170,7 @@ class Scheduler:
     def forget_prefixes(self) -> None:
         """Running sequences keep their pages, but no later one shares them."""
         self._cache.forget_prefixes()
+        self._running_prompts = RunningPrompts()
 
     def restart_prefills(self) -> None:
         """Takes the pages of the running sequences that have no log-probability yet."""
@@ -394,10 +397,16 @@ class Scheduler:
             places -= sum(
                 self._children_next_in_line(p) for p, _ in plan.forks if p not in plan.dropped
             )
+        deferred = []
         while budget > 0 and places > 0 and self._may_admit() and (sequence := queue.head()):
             if sequence.script and self._in_flight:
                 break
             self._blocked = None
+            if self._should_defer(sequence):
+                queue.remove(sequence)
+                deferred.append(sequence)
+                places -= 1
+                continue
             if promised is None:
                 promised = batch.pages_to_grow(chunk) + self._reservation().pages
             reach = self._next_reach(sequence)
@@ -419,6 +428,22 @@ class Scheduler:
                 child = self._cache.last_pending_fork(queue.precedence)
                 assert child  # nothing else holds pages
                 self._cache.unpin_prefix(child)
+        for sequence in deferred:
+            sequence.deferred = True
+            queue.push(sequence)
+
+    def _should_defer(self, waiting: Sequence) -> bool:
+        """Whether this step prefills its prompt for another sequence, from which it can then fork.
+
+        It waits only once, as that one may end with its first token.
+        """
+        source = None if waiting.deferred else self._running_prompts.source_for(waiting)
+        return source is not None and not self._has_prefilled(source)
+
+    def _has_prefilled(self, running: Sequence) -> bool:
+        """And still has all the pages of its prompt."""
+        batch, index = self._batch, running.batch_index
+        return bool(batch.computed[index] >= running.shared_length and not batch.first_page[index])
 
     def _next_reach(self, waiting: Sequence) -> int:
         """Its length after one more chunk. It starts only if there are pages for that."""
@@ -439,6 +464,10 @@ class Scheduler:
             allocation = cache.fork(sequence, reach, room)
         elif sequence.later_turn and cache.is_held(sequence.conversation):
             allocation = cache.resume(sequence.conversation, sequence, sequence.length, reach, room)
+        elif (source := self._running_prompts.source_for(sequence)) and self._has_prefilled(source):
+            # Its last token is computed again, for the logits.
+            prompt = self._batch.allocation_of(source)._replace(computed=sequence.length - 1)
+            allocation = cache.fork_running(source, prompt, sequence, reach, room)
         else:
             # The tokens whose logits are needed are always computed.
             cacheable = sequence.tokens()[: None if script else -1 - sequence.unscored]
@@ -447,6 +476,7 @@ class Scheduler:
         if not allocation:
             return False
         self._batch.add(sequence, allocation)
+        self._running_prompts.add(sequence)
         if script:
             self._extension = self._extension or script.new_extension(self.pool)
             self._extension.start(sequence, allocation.pages)
@@ -501,6 +531,7 @@ class Scheduler:
             self._extension.release(sequence)
         self._cache.free(sequence, allocation.pages)
         batch.remove(sequence)
+        self._running_prompts.discard(sequence)
         for plan in self._in_flight:
             plan.dropped.add(sequence)
         self._blocked = None

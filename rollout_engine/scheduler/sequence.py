@@ -98,6 +98,7 @@ class Sequence:
     # The scheduler's.
     group: SequenceGroup = UNQUEUED
     probe: bool = False  # it runs ahead of its siblings, to tell their length
+    deferred: bool = False  # it has waited a step for another sequence to prefill its prompt
     arrival: int = 0
     batch_index: int = -1  # while it runs
     matcher: Matcher | None = None  # of its constraint, while it runs
