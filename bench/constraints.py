@@ -93,7 +93,8 @@ def libraries() -> None:
                 for seconds in _follow(new_follower(), rollout.token_ids[:-1])
             ]
             print(
-                f"  {label}, {name}: compiles in {compiling * 1e3:.1f} ms; a token takes "
+                f"  {label}, {name}: compiles in {compiling * 1e3:.1f} ms; each of {len(times):,} "
+                "tokens takes "
                 f"{fmean(times) * 1e6:.0f} µs on average, and "
                 f"{quantiles(times, n=100)[-1] * 1e6:.0f} µs at the 99th percentile"
             )

@@ -15,7 +15,7 @@ KEYWORDS = {"n": 3, "max_new_tokens": 20, "ignore_eos": True, "seed": 0}
 def test_submitted_groups_go_on_after_sleep(backend, model, level):
     engine = RolloutEngine.from_model(model, backend=backend)
     expected = engine.generate_group(PROMPT, **KEYWORDS)
-    kept, aborted = engine.submit(PROMPT, **KEYWORDS), engine.submit(PROMPT, **KEYWORDS)
+    kept, aborted = engine.submit(PROMPT, **KEYWORDS), engine.submit(PROMPT[1:], **KEYWORDS)
     for _ in range(5):
         engine.step()
     engine.sleep(level)
