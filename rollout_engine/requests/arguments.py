@@ -84,7 +84,8 @@ def _is_per_prompt(name: str, value: Any) -> bool:
         return is_list(value)
     if getattr(value, "ndim", 1) > 1:
         return True
-    return is_list(next((item for item in value if item is not None), None))
+    first = next((item for item in value if item is not None), None)
+    return len(value) > 0 if first is None else is_list(first)
 
 
 def _check_total(rollouts: int) -> None:
