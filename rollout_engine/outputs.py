@@ -59,6 +59,19 @@ class Rollout:
     """If asked for: [prompt + prefix + new tokens - 1, layers with experts, experts a token]."""
 
 
+def empty_rollout(index: int, finish_reason: FinishReason) -> Rollout:
+    return Rollout(
+        token_ids=[],
+        logprobs=[],
+        raw_logprobs=[],
+        tempered_logprobs=[],
+        versions=[],
+        text="",
+        finish_reason=finish_reason,
+        index=index,
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     """One reply of the model, which is `token_ids[start:end]` of its conversation."""

@@ -8,7 +8,8 @@ from typing import Any
 from rollout_engine import Rollout, RolloutEngine
 from rollout_engine.adapters.noise import digest
 from rollout_engine.adapters.samples import Sample
-from rollout_engine.server.control import EngineControl, aborted_rollout
+from rollout_engine.outputs import empty_rollout
+from rollout_engine.server.control import EngineControl
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Server(EngineControl):
         if keywords.get("max_new_tokens"):
             keywords["max_new_tokens"] += len(prefix)
         if not await self.admitted():
-            return [aborted_rollout()] * len(sample.indices)
+            return [empty_rollout(0, "aborted")] * len(sample.indices)
         group = await self.engine.generate_group(prompt, prefix=prefix, **keywords)
         self._counts.update(
             groups=1,

@@ -42,7 +42,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Item = TypeVar("_Item")
 
-_POLL_SECONDS = 0.005  # while a sleep waits for conversations
+_POLL_SECONDS = 0.005  # while a sleep waits for calls in flight
 _BLOCK_ENDED = "the `async with` block ended while this call was in flight"
 
 
@@ -365,7 +365,8 @@ class AsyncRolloutEngine:
         check_outside_filter(self.engine._collector)
         self.engine._conversations.check_outside_respond()
         async with self._falling_asleep:
-            await self._finish_conversations()
+            if self._conversing:  # their tools may need the engine's thread
+                await self._wait_even_if_paused(lambda: self._conversing)
             async with self._collecting:
                 await _until_stopped(self._thread.call(drain_and_sleep), cancelled)
 
@@ -417,13 +418,11 @@ class AsyncRolloutEngine:
             async with self._falling_asleep:
                 pass
 
-    async def _finish_conversations(self) -> None:
-        """Off the engine's thread, which their tools may need."""
-        if not self._conversing:
-            return
-        self._thread.call(partial(self._thread.ignore_pause, True))
+    async def _wait_even_if_paused(self, unfinished: Callable[[], object]) -> None:
+        """Lets calls run while `unfinished` is true, and keeps the engine's thread free."""
         try:
-            while self._conversing:
+            await self._call(self._thread.ignore_pause, True)
+            while unfinished():
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             self._thread.call(partial(self._thread.ignore_pause, False))

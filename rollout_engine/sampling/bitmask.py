@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rollout_engine.arrays import ceil_div
+
 Bitmask = NDArray[np.uint32]
 
 NO_BITMASKS: Bitmask = np.zeros((0, 0), np.uint32)
 
 
 def bitmask_words(vocabulary_size: int) -> int:
-    return -(-vocabulary_size // 32)
+    return ceil_div(vocabulary_size, 32)
 
 
 def bitmask_of(ids: Collection[int] | NDArray[Any], vocabulary_size: int) -> Bitmask:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollout_engine.sampling.bitmask import Bitmask
-from rollout_engine.sampling.grammar import Lookahead, Matcher, Vocabulary, compute_bitmasks
+from rollout_engine.sampling.grammar import Matcher, Vocabulary, compute_bitmasks
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,4 +64,4 @@ def constrained_bitmasks(continuations: list[Continuation]) -> Bitmask:
 def _grammar_bitmasks(continuations: list[Continuation]) -> Bitmask:
     for each in continuations:
         each.matcher.advance(each.completion)
-    return compute_bitmasks([Lookahead(each.matcher, each.draft) for each in continuations])
+    return compute_bitmasks([(each.matcher, each.draft) for each in continuations])

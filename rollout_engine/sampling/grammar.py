@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -106,15 +106,11 @@ class Matcher:
         return self.native.compute_ff_tokens()
 
 
-class Lookahead(NamedTuple):
-    """Asks for the bitmask after a matcher's tokens, and for one after each token of a draft."""
+def compute_bitmasks(lookaheads: list[tuple[Matcher, list[int]]]) -> Bitmask:
+    """For each matcher, a row after its tokens, and one after each token of its draft.
 
-    matcher: Matcher
-    draft: list[int]
-
-
-def compute_bitmasks(lookaheads: list[Lookahead]) -> Bitmask:
-    """Their rows in turn, computed on several threads. Rows behind a refused guess allow all."""
+    They are computed on several threads. Rows behind a refused guess allow all.
+    """
     from llguidance import numpy as fill
 
     plain, drafting, rows = [], [], 0
@@ -124,7 +120,7 @@ def compute_bitmasks(lookaheads: list[Lookahead]) -> Bitmask:
         else:
             plain.append((matcher.native, rows))
         rows += 1 + len(draft)
-    bitmasks = np.full((rows, lookaheads[0].matcher.words), -1, np.int32)
+    bitmasks = np.full((rows, lookaheads[0][0].words), -1, np.int32)
     threads = _threads(os.getpid())
     if plain:
         fill.fill_next_token_bitmask_par(threads, plain, bitmasks)

@@ -8,9 +8,6 @@ from torch import Tensor
 
 from rollout_engine.engine.async_engine import AsyncRolloutEngine, AsyncWeightUpdate
 from rollout_engine.engine.sync_engine import RolloutEngine
-from rollout_engine.outputs import Rollout
-
-_POLL_SECONDS = 0.005  # while a sleep waits for running requests
 
 
 class EngineControl:
@@ -89,7 +86,8 @@ class EngineControl:
             if abort:
                 await self._abort_running()
             async with self._sleeping_or_waking:
-                await self._finish_running()
+                # `engine.sleep` would wait for them on the thread that aborts and pauses need.
+                await self.engine._wait_even_if_paused(lambda: self.engine._thread._awaited)
                 await self.engine.sleep(level)
         finally:
             self._pending_sleeps -= 1
@@ -141,16 +139,6 @@ class EngineControl:
             await abort()
         await self.engine.abort_all()
 
-    async def _finish_running(self) -> None:
-        """Frozen ones too. `engine.sleep` would wait on the thread that aborts and pauses need."""
-        thread = self.engine._thread
-        try:
-            await self.engine._call(thread.ignore_pause, True)
-            while thread._awaited:
-                await asyncio.sleep(_POLL_SECONDS)
-        finally:
-            await self.engine._call(thread.ignore_pause, False)
-
     def _release(self, reason: str) -> None:
         self._holds.discard(reason)
         self._changed.set()
@@ -161,17 +149,3 @@ async def _until(event: asyncio.Event, condition: Callable[[], bool]) -> None:
     while not condition():
         event.clear()
         await event.wait()
-
-
-def aborted_rollout(index: int = 0) -> Rollout:
-    """The answer to a request that was not admitted."""
-    return Rollout(
-        token_ids=[],
-        logprobs=[],
-        raw_logprobs=[],
-        tempered_logprobs=[],
-        versions=[],
-        text="",
-        finish_reason="aborted",
-        index=index,
-    )

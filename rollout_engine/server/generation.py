@@ -6,16 +6,15 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from rollout_engine.config import CONSTRAINTS, SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
-from rollout_engine.outputs import FinishReason, Group, StreamEvent
+from rollout_engine.outputs import FinishReason, Group, StreamEvent, empty_rollout
 from rollout_engine.requests.generation import GenerationRequest
 from rollout_engine.requests.sampling_setup import SamplingSetup
-from rollout_engine.server.control import EngineControl, aborted_rollout
+from rollout_engine.server.control import EngineControl
 from rollout_engine.server.errors import ApiError, queue_full
 from rollout_engine.server.metrics import Metrics
 from rollout_engine.server.settings import ServerSettings
@@ -253,10 +252,7 @@ def empty_groups(prompts: Sequence[list[int]], params: Params, reason: FinishRea
         Group(
             prompt_ids=prompt,
             seed=own.seed or 0,
-            rollouts=[
-                replace(aborted_rollout(own.first_index + place), finish_reason=reason)
-                for place in range(own.n)
-            ],
+            rollouts=[empty_rollout(own.first_index + place, reason) for place in range(own.n)],
         )
         for prompt, own in zip(prompts, _for_each(params, prompts), strict=True)
     ]

@@ -1,10 +1,17 @@
 """Joins a conversation's turns and the ids between them into one rollout."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from rollout_engine.outputs import Conversation, ConversationFinishReason, Rollout, Turn
+from rollout_engine.outputs import (
+    Conversation,
+    ConversationFinishReason,
+    Rollout,
+    Turn,
+    empty_rollout,
+)
 from rollout_engine.sampling.mask import SamplingMask
 
 # Each list of a rollout, with its entry for a token that the model did not sample.
@@ -17,15 +24,8 @@ class Transcript:
     def __init__(self, index: int, details: tuple[str, ...]) -> None:
         self.turns: list[Turn] = []
         self._loss_mask: list[int] = []
-        self._whole = Rollout(
-            token_ids=[],
-            logprobs=[],
-            raw_logprobs=[],
-            tempered_logprobs=[],
-            versions=[],
-            text="",
-            finish_reason="aborted",
-            index=index,
+        self._whole = replace(
+            empty_rollout(index, "aborted"),
             top_logprobs=[] if "top_logprobs" in details else None,
             sampling_mask=SamplingMask([]) if "sampling_mask" in details else None,
             entropies=[] if "entropy" in details else None,
