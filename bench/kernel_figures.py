@@ -15,8 +15,9 @@ from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.kernels.cuda.cache import CacheOptions
 from rollout_engine.kernels.cuda.kernels import CudaKernels
 from rollout_engine.kernels.quantised import INT8
+from rollout_engine.layers.attention import SelfAttention
+from rollout_engine.layers.block import PreNormBlock
 from rollout_engine.models.decoder import Decoder
-from rollout_engine.models.llama import LlamaLayer
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.selftest.attention_checks import sequence_layout
 
@@ -35,7 +36,8 @@ class OneLayer:
         peers = Collectives(spec.part_of.rank, spec.part_of.ranks) if spec.part_of else None
         self.model = Decoder(spec, self.kernels, dtype, tied=not peers, peers=peers)
         if spec.qkv_bias:
-            cast(LlamaLayer, self.model.layers[0]).attention.qkv.write_bias(0, torch.zeros(1))
+            attention = cast(PreNormBlock, self.model.layers[0]).attention
+            cast(SelfAttention, attention).qkv.write_bias(0, torch.zeros(1))
         rotary = spec.rope.table(_CONTEXT)
         self.cache = self.kernels.new_cache(spec.cache_shape, pages_for(_CONTEXT), rotary)
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 
 from rollout_engine.kernels.protocol import CacheShape
+from rollout_engine.layers.feed_forward import Experts
 from rollout_engine.layers.rotary import Rope
-from rollout_engine.models.spec import Experts, ModelSpec
+from rollout_engine.models.spec import ModelSpec
 
 
 def one_layer(

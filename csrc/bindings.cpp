@@ -123,6 +123,7 @@ void bind_program(py::module_& module) {
   def_keeping<2, 3, 4, 5, 6, 9, 10>(program, "mix", &Program::mix);
   def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
   def_keeping<2, 3, 6, 7, 9, 10>(program, "attention", &Program::attention);
+  def_keeping<2, 3, 4, 6, 7, 8, 9, 11>(program, "gated_delta_rule", &Program::gated_delta_rule);
 }
 
 void bind_training(py::module_& module) {
@@ -215,6 +216,12 @@ PYBIND11_MODULE(_native, module) {
       .def("select_rows", &KvCache::select_rows)
       .def("move_keys", &KvCache::move_keys, WithoutGil())
       .def("copy_pages", &KvCache::copy_pages, WithoutGil());
+
+  py::class_<StateCache>(module, "StateCache")
+      .def(py::init<Device&, Grid<float>, int, int, int, int, int, int>(), py::keep_alive<1, 2>(),
+           py::keep_alive<1, 3>())
+      .def("plan", &StateCache::plan)
+      .def("copy_states", &StateCache::copy_states, WithoutGil());
 
   bind_program(module);
   bind_training(module);

@@ -47,6 +47,22 @@ class Matrix:
     def write_rows(self, first_row: int, rows: _Array, type: ElementType, /) -> None: ...
     def write_bias(self, first_row: int, bias: _Array, /) -> None: ...
 
+class StateCache:
+    def __init__(
+        self,
+        device: Device,
+        storage: _Array,
+        layers: int,
+        key_heads: int,
+        value_heads: int,
+        key_dim: int,
+        value_dim: int,
+        conv_size: int,
+        /,
+    ) -> None: ...
+    def plan(self, positions: _Array, slots: _Array, runs: _Array, /) -> None: ...
+    def copy_states(self, copies: _Array, /) -> None: ...
+
 class KvCache:
     def __init__(
         self,
@@ -101,6 +117,20 @@ class Program:
         key_norm: _Array | None,
         eps: float,
         residual: _Array | None,
+        y: _Array,
+        /,
+    ) -> None: ...
+    def gated_delta_rule(
+        self,
+        qkvz: _Array,
+        ba: _Array,
+        states: StateCache,
+        layer: int,
+        conv: _Array,
+        a_log: _Array,
+        dt_bias: _Array,
+        norm: _Array,
+        eps: float,
         y: _Array,
         /,
     ) -> None: ...

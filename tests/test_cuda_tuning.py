@@ -22,10 +22,11 @@ from rollout_engine.kernels.fp8 import quantise
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import FP8, GROUPS, SIDE
 from rollout_engine.kernels.sum_tree import PartialSums
+from rollout_engine.layers.feed_forward import Experts
 from rollout_engine.layers.rotary import Rope
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.decoder import Decoder
-from rollout_engine.models.spec import Experts, ModelSpec
+from rollout_engine.models.spec import ModelSpec
 from rollout_engine.worker.cuda_backend import cuda_kernels
 from rollout_engine.worker.tuning import suite, tuner
 from rollout_engine.worker.tuning.probe import Probe, Sizes, batch_of

@@ -20,6 +20,51 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m['role'] }}\n{{ m['content'] }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+_QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+_RECURRENT = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 11,
+    "linear_value_head_dim": 19,
+}
+_RECURRENT_EXPERTS = _RECURRENT | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 29}
+_GROUPED_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 21,
+    "n_group": 3,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.7,
+}
+_LATENT = _GROUPED_EXPERTS | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 23,
+    "kv_lora_rank": 27,
+    "qk_rope_head_dim": 6,
+    "qk_nope_head_dim": 13,
+    "v_head_dim": 9,
+}
+FAMILY_SETTINGS = {
+    "qwen3": {"head_dim": 18},
+    "qwen3_moe": {"head_dim": 18} | _QWEN_EXPERTS,
+    "qwen3_5_text": _RECURRENT,
+    "qwen3_5_moe_text": _RECURRENT_EXPERTS,
+    "qwen3_next": _RECURRENT_EXPERTS,
+    "glm4_moe": _GROUPED_EXPERTS | {"head_dim": 20, "use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": _LATENT,
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 1},
+    "gemma3_text": {
+        "head_dim": 18,
+        "query_pre_attn_scalar": 25,
+        "sliding_window": 21,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "smollm3": {"no_rope_layer_interval": 2},
+}
 
 
 def make_model(kind="llama", seed=0, dtype=torch.float32, **overrides):
@@ -36,10 +81,7 @@ def make_model(kind="llama", seed=0, dtype=torch.float32, **overrides):
         "eos_token_id": None,
         "pad_token_id": None,
     }
-    if kind.startswith("qwen3"):
-        settings["head_dim"] = 18
-    if kind == "qwen3_moe":
-        settings |= {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+    settings |= copy.deepcopy(FAMILY_SETTINGS.get(kind, {}))
     config = AutoConfig.for_model(kind, **settings | copy.deepcopy(overrides))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     model.config._experts_implementation = "eager"  # the default needs aligned sizes
@@ -47,6 +89,11 @@ def make_model(kind="llama", seed=0, dtype=torch.float32, **overrides):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = (noise * 0.2 + ("norm" in name)).to(dtype)
+        if name.endswith("A_log"):  # some heads forget at once, and some remember for pages
+            parameter.data = torch.linspace(-5, 1, len(noise)).to(dtype)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.data = torch.randn(buffer.shape, generator=generator) * 0.2
     return model
 
 

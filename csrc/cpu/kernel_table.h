@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/delta_task.h"
+
 namespace rollout {
 
 constexpr int kPageSize = 16;    // tokens in a page of the KV cache
@@ -189,6 +191,9 @@ struct KernelTable {
   // Folds consecutive partial results in order, and normalises them into the tile's rows of `y`.
   void (*fold_partials)(const AttentionLayer& layer, const RowTile& tile, int kv_head,
                         float* partials, int count, float* y);
+
+  size_t (*delta_scratch_bytes)(const DeltaShape& shape);
+  void (*gated_delta_rule)(const DeltaLayer& layer, const DeltaTask& task, char* scratch);
 
   // Below, z = (logits - peak) * scale.
   float (*peak)(const float* logits, int size);

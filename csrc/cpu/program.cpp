@@ -151,6 +151,22 @@ void Program::attention(Grid<float> qkv, KvCache& cache, int index, int window,
   });
 }
 
+void Program::gated_delta_rule(Grid<float> qkvz, Grid<float> ba, StateCache& states, int index,
+                               Grid<float> conv, Span<float> a_log, Span<float> dt_bias,
+                               Span<float> norm, float eps, Grid<float> y) {
+  const DeltaLayer layer = states.layer(index, conv, a_log, dt_bias, norm, eps);
+  require(&states.device() == &device_, "the states belong to another device");
+  use(y, layer.shape.value_heads * layer.shape.value_dim);
+  use(qkvz, conv.columns + y.columns);
+  use(ba, 2 * layer.shape.value_heads);
+  checks_.push_back([&states](int64_t rows) {
+    require(states.planned_rows() == rows, "the states were planned for another number of rows");
+    return states.scratch_bytes();
+  });
+  operations_.push_back(
+      [=, &states](Team& team, int64_t) { states.run(team, layer, qkvz.data, ba.data, y.data); });
+}
+
 int64_t Program::run(int64_t rows) {
   require(rows >= 0 && rows <= max_rows_, "the buffers hold fewer rows");
   if (rows == 0) return 0;

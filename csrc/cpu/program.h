@@ -13,6 +13,7 @@
 #include "cpu/device.h"
 #include "cpu/kv_cache.h"
 #include "cpu/mixture.h"
+#include "cpu/state_cache.h"
 
 namespace rollout {
 
@@ -35,6 +36,9 @@ class Program {
   void attention(Grid<float> qkv, KvCache& cache, int layer, int window,
                  std::optional<Span<float>> query_norm, std::optional<Span<float>> key_norm,
                  float eps, std::optional<Grid<float>> residual, Grid<float> y);
+  void gated_delta_rule(Grid<float> qkvz, Grid<float> ba, StateCache& states, int layer,
+                        Grid<float> conv, Span<float> a_log, Span<float> dt_bias, Span<float> norm,
+                        float eps, Grid<float> y);
 
   // Returns how many rows the last operation left.
   int64_t run(int64_t rows);

@@ -41,5 +41,29 @@ class AttentionMetadata:
     shifts: Ints = field(default_factory=lambda: NO_INTS)
 
 
+BEGUN = -1
+
+
+@dataclass(frozen=True)
+class StateMetadata:
+    """Where a step's rows find the states of recurrent layers.
+
+    A slot serves one page of one sequence. It holds the state at the start of that page, and what
+    each of the page's tokens has added. A row reads the entries before its own and then writes its
+    own, so a sequence may go back to any position within its slot's page.
+
+    A row at the start of a page first begins that page in its slot: with zeros at position 0, and
+    otherwise from the full slot of the page before, which may be the same slot. No run may touch a
+    slot that another run of the step writes.
+    """
+
+    positions: Ints  # [rows]
+    slots: Ints  # [rows]
+    runs: Ints
+    """[runs, (first row, rows, source)]: consecutive tokens of one sequence. The runs cover the
+    rows in order. If a run's first row starts a page, `source` is the slot of the page before, or
+    BEGUN if the row's slot has begun its page already."""
+
+
 def pages_for(tokens: Count) -> Count:
     return ceil_div(tokens, PAGE_SIZE)

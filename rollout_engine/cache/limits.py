@@ -16,6 +16,10 @@ class Limits:
     swap_pages: int = 0
     swap_from: int = 0  # a sequence of fewer tokens is cheaper to compute again
     cache_kind: CacheKind = field(default_factory=FullAttention)
+    # For a model with recurrent layers. Slots in the swap space are numbered on from the pool's.
+    state_slots: int = 0
+    idle_states: int = 0
+    swap_states: int = 0
 
     @property
     def pool_tokens(self) -> int:

@@ -77,7 +77,7 @@ class Shard:
             return torch.zeros_like(plain(whole))
         if parameter.split is None:
             return whole
-        axis, run = parameter.split
+        axis, [run] = parameter.split
         if isinstance(whole, Quantised):
             scales = whole.scales.narrow(axis, run.start // SIDE, ceil_div(len(run), SIDE))
             return replace(

@@ -42,6 +42,8 @@ class Epilogue(Enum):
     NONE = auto()
     SWIGLU = auto()
     """silu(gate) * up. The matrix has the gate's rows, and then as many of the up projection."""
+    GEGLU = auto()
+    """The same with GELU, in its tanh approximation, in place of SiLU."""
 
 
 @dataclass(frozen=True)
@@ -73,4 +75,4 @@ class MatrixSpec:
 
     @property
     def gated(self) -> bool:
-        return self.epilogue is Epilogue.SWIGLU
+        return self.epilogue is not Epilogue.NONE

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout_engine.arrays import Ints
-from rollout_engine.cache.layout import AttentionMetadata
+from rollout_engine.cache.layout import AttentionMetadata, StateMetadata
+from rollout_engine.kernels.delta_rule import DeltaWeights, RecurrentShape
 from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.peers import Peers, add_across_ranks
 from rollout_engine.kernels.quantised import FP8, Operand
+from rollout_engine.kernels.routing import SigmoidRouting
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum_in_tree
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 
@@ -30,18 +32,56 @@ Memory = Literal["weights", "cache"]
 
 @dataclass(frozen=True)
 class CacheShape:
+    """Of the layers that have attention. A row of `qkv` has its queries, keys and values."""
+
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
+    unrotated: int = 0
+    """The last dimensions of a query or a key, which rope leaves as they are."""
+    scale: float | None = None
+    """Of the scores, if it is not head_dim ** -0.5."""
+    ropes: tuple[int, ...] = ()
+    """For each layer, which of the rotary tables it uses. Empty if there is only one."""
+    latent: bool = False
+    """A key's unrotated dimensions are its value too. So `qkv` has no values, nor has the cache."""
+    quantises_result: bool = True
+    """False if something other than a quantised product reads attention's result."""
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.head_dim - self.unrotated
+
+    @property
+    def value_dim(self) -> int:
+        return self.unrotated if self.latent else self.head_dim
+
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale or self.head_dim**-0.5
+
+    @property
+    def vectors_per_token(self) -> int:
+        """The keys and values that one layer stores, each of `head_dim`."""
+        return self.kv_heads * (1 if self.latent else 2)
+
+    @property
+    def qkv_features(self) -> int:
+        return (self.heads + self.vectors_per_token) * self.head_dim
 
     @property
     def elements_per_token(self) -> int:
-        return self.layers * self.kv_heads * self.head_dim * 2  # keys and values
+        return self.layers * self.vectors_per_token * self.head_dim
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         scale = 4 if dtype == FP8 else 0  # of each key and each value
-        return self.layers * self.kv_heads * 2 * (self.head_dim * dtype.itemsize + scale)
+        return self.layers * self.vectors_per_token * (self.head_dim * dtype.itemsize + scale)
+
+    def rotary_of(self, layer: int, rotary: Tensor) -> Tensor:
+        """A view of the layer's table, among those that `Kernels.new_cache` takes."""
+        first = self.ropes[layer] * self.rotary_dim if self.ropes else 0
+        return rotary[:, first : first + self.rotary_dim]
 
 
 @dataclass(frozen=True)
@@ -98,6 +138,22 @@ class HostCache(KVCache, Protocol):
         """
 
 
+class Recurrence(Protocol):
+    def gated_delta_rule(self, layer: int, qkvz: Sums, ba: Sums, weights: DeltaWeights) -> Operand:
+        """The convolution, the recurrence and the gated norm, as `kernels/delta_rule.py` has them.
+
+        A row of `qkvz` has the queries, the keys, the values, and then the gates of the norm.
+        """
+
+
+class StateCache(Recurrence, Protocol):
+    def plan(self, layout: StateMetadata) -> None:
+        """Sets what the next calls write and read: once a step, for all layers."""
+
+    def copy_states(self, copies: Ints) -> None:
+        """Copies [count, (source slot, target slot)] in every layer, one after another."""
+
+
 class Operations(Protocol):
     """What a model is made of. The methods that end in `_operand` are for a result that only a
     product in a layer reads: under FP8, it may come quantised."""
@@ -122,7 +178,8 @@ class Operations(Protocol):
         add = partial(add_across_ranks, peers, (peers.ranks,))
         return self.call(add, summed(x), summed(x).shape[1])
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
+    def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
+        """The table's rows are widened to fp32 before they are scaled."""
 
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         """x @ W.T + b, and then the matrix's epilogue. x is quantised if the matrix is."""
@@ -133,10 +190,24 @@ class Operations(Protocol):
         """As `linear`, but it may leave the top of the tree to the kernel that reads the result."""
         return self.linear(x, matrix)
 
-    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
+    def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        """Cuts `x` into equal heads, and multiplies each by its own matrix. The result is in fp32.
+
+        The matrices come from `new_experts`, and are neither quantised nor gated.
+        """
+
+    def gather_columns(self, sources: Sequence[Sums], columns: Tensor) -> Tensor:
+        """These columns, as int32, of up to four sources laid side by side. It is all in fp32."""
+
+    def gate_operand(self, x: Tensor, gate: Tensor) -> Operand:
+        """x * sigmoid(gate), for attention's result."""
+
+    def route(
+        self, scores: Sums, normalise: bool, chosen: Tensor, sigmoid: SigmoidRouting | None = None
+    ) -> Tensor:
         """Fills `chosen` with each row's best experts, best first and ties to the lowest.
 
-        Returns their probabilities: among all experts or, to `normalise`, among the chosen.
+        Returns their weights, which `kernels/routing.py` defines.
         """
 
     def mix(
@@ -154,6 +225,12 @@ class Operations(Protocol):
         the order of `tree`, which only the reference back end ignores.
         """
 
+    def add_shared_expert(self, mixed: Sums, shared: Sums, gate: Sums | None) -> Tensor:
+        """mixed + shared * sigmoid(gate), in fp32. `gate` has one column."""
+
+    def rms_norm(self, x: Sums, weight: Tensor, eps: float) -> Tensor:
+        """In fp32, for a result that no product reads."""
+
     def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the norm of the sum."""
 
@@ -167,7 +244,13 @@ class Kernels(Operations, Protocol):
     kv_dtype: torch.dtype
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> KVCache:
-        """`rotary` is [positions, head_dim]: the cosines, then the sines."""
+        """`rotary` has a row for each position, with the layers' tables side by side.
+
+        A table has `rotary_dim` columns: the cosines, then the sines.
+        """
+
+    def new_states(self, shape: RecurrentShape, slots: int) -> StateCache:
+        """Its memory is part of "cache"."""
 
     def release(self, memory: Memory) -> None:
         """Gives it back to the system and loses its contents. Captured functions stay valid."""

@@ -14,7 +14,8 @@ from torch.nn import functional
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, AttentionMetadata, pages_for
 from rollout_engine.kernels import fp8, int8
-from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.delta_rule import RecurrentShape
+from rollout_engine.kernels.formats import Epilogue, MatrixSpec
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
@@ -36,7 +37,9 @@ from rollout_engine.kernels.quantised import (
     Quantisers,
     plain,
 )
+from rollout_engine.kernels.reference_states import ReferenceStates
 from rollout_engine.kernels.rounding import rounded
+from rollout_engine.kernels.routing import SigmoidRouting, best_experts, expert_weights
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
 from rollout_engine.kernels.weight_scales import WeightScales
 from rollout_engine.sampling.bitmask import allowed_flags
@@ -52,7 +55,7 @@ QUANTISERS = {
 class ReferenceMatrix:
     def __init__(self, spec: MatrixSpec) -> None:
         parts, inputs, dtype = spec.parts, spec.inputs, spec.weight_format.dtype
-        self.gated = spec.gated
+        self.epilogue = spec.epilogue
         row_bytes = inputs * dtype.itemsize  # torch 2.4 cannot fill FP8
         self.weight = torch.zeros(sum(parts), row_bytes, dtype=torch.uint8).view(dtype)
         self.bias = torch.zeros(len(self.weight), dtype=torch.float32)
@@ -73,7 +76,7 @@ class ReferenceCache:
         self._dtype = dtype  # which only rounds: the pages hold fp32
         self._shape = shape
         self._rotary = rotary
-        size = (shape.layers, pages, PAGE_SIZE, 2, shape.kv_heads, shape.head_dim)
+        size = (shape.layers, pages, PAGE_SIZE, shape.vectors_per_token, shape.head_dim)
         self.pages = torch.empty(size, dtype=torch.float32)
 
     def plan(self, layout: AttentionMetadata) -> None:
@@ -91,18 +94,19 @@ class ReferenceCache:
 
     def move_keys(self, moves: Ints) -> None:
         sources, targets, distances = torch.from_numpy(moves).unbind(1)
-        angles = self._rotary[distances] / self._rotary[0, 0]
-        for slots in self.pages.flatten(1, 2):
-            k, v = slots[sources].unbind(1)
-            slots[targets] = rounded(torch.stack([rotate(k, angles), v], dim=1), self._dtype)
+        for layer, slots in enumerate(self.pages.flatten(1, 2)):
+            rotary, moved = self._shape.rotary_of(layer, self._rotary), slots[sources]
+            keys = moved[:, : self._shape.kv_heads]
+            keys.copy_(rotate(keys, rotary[distances] / rotary[0, 0]))
+            slots[targets] = rounded(moved, self._dtype)
 
     def attention(self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None) -> Tensor:
         shape, layout, pages = self._shape, self._layout, self.pages[layer]
-        qkv = summed(qkv)
+        qkv, rotary = summed(qkv), shape.rotary_of(layer, self._rotary)
         q, k, v = split_heads(qkv, shape, norm)
         positions = torch.from_numpy(layout.positions)
         slots = torch.from_numpy(layout.slots)
-        new = torch.stack([rotate(k, self._rotary[positions]), v], dim=1)
+        new = torch.cat([rotate(k, rotary[positions]), v], dim=1)
         pages.flatten(0, 1)[slots] = rounded(new, self._dtype)
 
         scores: list[list[Tensor]] = [[] for _ in qkv]
@@ -115,9 +119,9 @@ class ReferenceCache:
             behind = min(max(int(at.min()) - window + 1 - start, 0), length) if window else 0
             ids = layout.pages[first_page : first_page + pages_for(length)].tolist()
             kv = pages[ids].flatten(0, 1)[behind:length]
-            k, v = kv.repeat_interleave(shape.heads // shape.kv_heads, dim=2).unbind(1)
-            rotated = rotate(q[first_row : first_row + rows], self._rotary[at.clamp(min=0)])
-            score = torch.einsum("rhd,khd->rhk", rotated, k) * shape.head_dim**-0.5
+            k, v = keys_and_values(kv, shape)
+            rotated = rotate(q[first_row : first_row + rows], rotary[at.clamp(min=0)])
+            score = torch.einsum("rhd,khd->rhk", rotated, k) * shape.softmax_scale
             distance = at[:, None, None] - torch.arange(start + behind, start + length)
             hidden = (distance < 0) | (distance >= (window or len(self._rotary)))
             for row, row_score in enumerate(score.masked_fill(hidden, -torch.inf), first_row):
@@ -164,6 +168,11 @@ class ReferenceKernels(HostKernels):
         self._tensors["cache"].append(cache.pages)
         return cache
 
+    def new_states(self, shape: RecurrentShape, slots: int) -> ReferenceStates:
+        states = ReferenceStates(shape, slots)
+        self._tensors["cache"] += states.tensors
+        return states
+
     def release(self, memory: Memory) -> None:
         for tensor in self._tensors[memory]:
             tensor.untyped_storage().resize_(0)
@@ -181,9 +190,9 @@ class ReferenceKernels(HostKernels):
         function(y, x)
         return y
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+    def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         assert isinstance(table, ReferenceMatrix)
-        return table.weight[tokens].float()
+        return table.weight[tokens].float() * scale
 
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, ReferenceMatrix)
@@ -194,15 +203,22 @@ class ReferenceKernels(HostKernels):
             x = QUANTISERS[matrix.weight.dtype].activations(x).dequantise()
             weight = Quantised(matrix.weight, scales.table[scales.rows], GROUPS).dequantise()
         y = functional.linear(x, weight, matrix.bias)
-        if matrix.gated:
-            gate, up = y.chunk(2, dim=-1)
-            return functional.silu(gate) * up
-        return y
+        return y if matrix.epilogue is Epilogue.NONE else gated(y, matrix.epilogue)
 
-    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
-        scores = summed(scores)
-        chosen.copy_(scores.argsort(dim=1, descending=True, stable=True)[:, : chosen.shape[1]])
-        return expert_weights(chosen, normalise, scores)
+    def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        return torch.cat(list(map(self.linear, x.chunk(len(matrices), dim=1), matrices)), dim=1)
+
+    def gather_columns(self, sources: Sequence[Sums], columns: Tensor) -> Tensor:
+        return torch.cat(list(map(summed, sources)), dim=1).index_select(1, columns)
+
+    def gate_operand(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
+
+    def route(
+        self, scores: Sums, normalise: bool, chosen: Tensor, sigmoid: SigmoidRouting | None = None
+    ) -> Tensor:
+        chosen.copy_(best_experts(summed(scores), chosen.shape[1], sigmoid))
+        return expert_weights(chosen, normalise, sigmoid, summed(scores))
 
     def mix(
         self,
@@ -221,6 +237,12 @@ class ReferenceKernels(HostKernels):
             return expert_result(self, gate_up, down, index - held.start, rows)
 
         return weighted_sum(results_in_turn(expert, x, chosen), weights)
+
+    def add_shared_expert(self, mixed: Sums, shared: Sums, gate: Sums | None) -> Tensor:
+        return summed(mixed) + summed(shared) * (1 if gate is None else summed(gate).sigmoid())
+
+    def rms_norm(self, x: Sums, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(summed(x), weight, eps)
 
     def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x is not None:
@@ -281,9 +303,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def expert_weights(chosen: Tensor, normalise: bool, scores: Tensor) -> Tensor:
-    weights = scores.softmax(1).gather(1, chosen.long())
-    return weights / weights.sum(1, keepdim=True) if normalise else weights
+def gated(halves: Tensor, epilogue: Epilogue) -> Tensor:
+    gate, up = halves.chunk(2, dim=-1)
+    if epilogue is Epilogue.GEGLU:
+        return functional.gelu(gate, approximate="tanh") * up
+    return functional.silu(gate) * up
 
 
 def expert_result(
@@ -304,18 +328,27 @@ def results_in_turn(expert: Callable[[int, Tensor], Tensor], x: Tensor, chosen: 
 def split_heads(
     qkv: Tensor, shape: CacheShape, norm: HeadNorm | None
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """With a latent cache, there are no value heads."""
     heads = qkv.view(len(qkv), -1, shape.head_dim)
-    q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+    q, k, v = heads.tensor_split([shape.heads, shape.heads + shape.kv_heads], dim=1)
     if norm:
         q, k = rms_norm(q, norm.query, norm.eps), rms_norm(k, norm.key, norm.eps)
     return q, k, v
 
 
+def keys_and_values(cached: Tensor, shape: CacheShape) -> tuple[Tensor, Tensor]:
+    """For each query head, from [tokens, vectors_per_token, head_dim]."""
+    k, v = cached.repeat_interleave(shape.heads // shape.kv_heads, dim=1).tensor_split(
+        [shape.heads], dim=1
+    )
+    return k, k[..., shape.rotary_dim :] if shape.latent else v
+
+
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:
-    """[rows, heads, head_dim], by each row's cosines and sines."""
+    """The first dimensions of [rows, heads, head_dim], by each row's cosines and sines."""
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high, rest = heads.tensor_split([angles.shape[1] // 2, angles.shape[1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 def _penalise(logits: Tensor, draw: np.void, seen: SeenTokens) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import SumTree
 
 Shape = tuple[int, ...]
+Features = range | tuple[range, ...]  # of a module's outputs, those that this rank holds
 
 
 class TensorSource(Protocol):
@@ -33,7 +35,7 @@ class Split(NamedTuple):
     """The part of a checkpoint's tensor that a tensor-parallel rank holds."""
 
     axis: int
-    indices: range
+    runs: tuple[range, ...]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ class Parameter:
     """Whether a quantised model stores it quantised."""
     first_rank_only: bool = False
     """True for a bias on results that the ranks add up, since it must be counted once."""
+    in_fp32: bool = False
+    """Whether it is stored in fp32 whatever the model's type, as all but the matrices are."""
+    precise: bool = False
+    """Whether it keeps every bit even where norms are rounded to the model's type."""
+    absorbed: bool = False
+    """Whether it is cut into a matrix for each head. Those are never quantised."""
 
     def read(self, source: TensorSource, dtype: torch.dtype) -> Operand:
         """Quantised codes stay codes only if a model of `dtype` stores them so."""
@@ -59,22 +67,51 @@ class Parameter:
 class Parameters:
     """A model's tensors, by their names in a checkpoint."""
 
-    def __init__(self, kernels: Operations, dtype: torch.dtype) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: Operations, dtype: torch.dtype, norm_offset: float = 0.0) -> None:
+        self._kernels, self._norm_offset = kernels, norm_offset
         self._dtype = dtype
         self._format = WeightFormat.of(dtype)
+        self._unquantised = WeightFormat(unquantised_dtype(dtype))
         self.matrices: list[Matrix] = []
         self.declared: dict[str, Parameter] = {}
         self._writers: dict[str, Callable[[Any], object]] = {}
 
     def vector(self, module: str, size: int) -> Tensor:
-        vector = torch.zeros(size, dtype=torch.float32, device=self._kernels.device)
-        self._declare(f"{module}.weight", Parameter((size,)), vector.copy_)
+        vector = self._zeros(size)
+        self._declare(f"{module}.weight", Parameter((size,), in_fp32=True), vector.copy_)
         return vector
+
+    def norm(self, module: str, size: int) -> Tensor:
+        """What an RMSNorm multiplies by: its weight, or in some families 1 + its weight."""
+        vector = self.vector(module, size)
+        if offset := self._norm_offset:
+            self._writers[f"{module}.weight"] = lambda weight: vector.copy_(weight.float() + offset)
+        return vector
+
+    def precise_vector(self, name: str, held: range) -> Tensor:
+        vector = self._zeros(len(held))
+        parameter = Parameter((len(held),), Split(0, (held,)), in_fp32=True, precise=True)
+        self._declare(name, parameter, vector.copy_)
+        return vector
+
+    def convolution(self, module: str, channels: tuple[range, ...], size: int) -> Tensor:
+        """A depthwise one, as [size, channels]."""
+        count = sum(map(len, channels))
+        taps, parameter = (
+            self._zeros(size, count),
+            Parameter((count, 1, size), Split(0, channels), in_fp32=True),
+        )
+        self._declare(f"{module}.weight", parameter, lambda weight: taps.copy_(weight[:, 0].T))
+        return taps
+
+    def columns(self, *indices: np.ndarray) -> Tensor:
+        """For `gather_columns`: all of these, one after another. No checkpoint has them."""
+        joined = np.concatenate([each.ravel() for each in indices], dtype=np.int32)
+        return torch.from_numpy(joined).to(self._kernels.device)
 
     def table(self, module: str, rows: range, tree: SumTree) -> Matrix:
         """These rows of a matrix that is never quantised: the embedding or a router."""
-        return self._table(module, rows, tree, WeightFormat(unquantised_dtype(self._dtype)))
+        return self._table(module, rows, tree, self._unquantised)
 
     def head(self, module: str, rows: range, tree: SumTree) -> Matrix:
         return self._table(module, rows, tree, WeightFormat.of(head_dtype(self._dtype)))
@@ -96,20 +133,48 @@ class Parameters:
 
     def column_parallel(
         self,
-        modules: Mapping[str, range],
+        modules: Mapping[str, Features],
         tree: SumTree,
         bias: bool = False,
         epilogue: Epilogue = Epilogue.NONE,
+        quantisable: bool = True,
     ) -> Matrix:
         """One matrix for this rank's outputs of several linear modules with the same input."""
-        spec = MatrixSpec(tuple(map(len, modules.values())), tree, self._format, epilogue)
-        splits = {module: Split(0, outputs) for module, outputs in modules.items()}
-        return self._register(self._new_matrix(spec), spec, splits, bias)
+        splits = {
+            module: Split(0, (held,) if isinstance(held, range) else held)
+            for module, held in modules.items()
+        }
+        parts = tuple(sum(map(len, split.runs)) for split in splits.values())
+        spec = MatrixSpec(parts, tree, self._format if quantisable else self._unquantised, epilogue)
+        return self._register(self._new_matrix(spec), spec, splits, bias, quantisable)
 
     def row_parallel(self, module: str, outputs: int, tree: SumTree, bias: bool = False) -> Matrix:
         """A linear module whose inputs `tree.terms` are this rank's. Ranks add their results."""
-        spec = MatrixSpec((outputs,), tree, self._format)
-        return self._register(self._new_matrix(spec), spec, {module: Split(1, tree.terms)}, bias)
+        spec, split = MatrixSpec((outputs,), tree, self._format), Split(1, (tree.terms,))
+        return self._register(self._new_matrix(spec), spec, {module: split}, bias)
+
+    def absorbed(
+        self, module: str, heads: range, key_dim: int, value_dim: int, latent: int
+    ) -> tuple[Sequence[Matrix], Sequence[Matrix]]:
+        """Latent attention's up projection, for `linear_per_head`.
+
+        For each head, one matrix takes a query into the latent space, and one takes a result out.
+        """
+        keys, values = (
+            self._kernels.new_experts(len(heads), MatrixSpec((m,), SumTree(n), self._unquantised))
+            for m, n in ((latent, key_dim), (value_dim, latent))
+        )
+
+        def write(weight: Tensor) -> None:
+            for key, value, rows in zip(keys, values, weight.chunk(len(heads)), strict=True):
+                key.write_rows(0, rows[:key_dim].T)
+                value.write_rows(0, rows[key_dim:])
+
+        held = scaled(heads, key_dim + value_dim)
+        parameter = Parameter((len(held), latent), Split(0, (held,)), absorbed=True)
+        self._declare(f"{module}.weight", parameter, write)
+        self.matrices += [*keys, *values]
+        return keys, values
 
     def experts(
         self,
@@ -130,7 +195,8 @@ class Parameters:
         """Norms and biases are stored in fp32. They are rounded if asked, or if quantising."""
         parameter = self.declared[name]
         weight = parameter.read(source, self._dtype)
-        if len(parameter.shape) == 1 and (round_vectors or self._format.quantised):
+        rounds = round_vectors or self._format.quantised
+        if rounds and parameter.in_fp32 and not parameter.precise:
             weight = rounded(plain(weight), unquantised_dtype(self._dtype))
         self._writers[name](weight)
         self._kernels.wait()  # its owner may change it next, on another stream
@@ -142,30 +208,45 @@ class Parameters:
     def _table(self, module: str, rows: range, tree: SumTree, stored_as: WeightFormat) -> Matrix:
         table = self._new_matrix(MatrixSpec((len(rows),), tree, stored_as))
         self.matrices.append(table)
-        parameter = Parameter((len(rows), tree.size), Split(0, rows), stored_as.quantised)
+        parameter = Parameter((len(rows), tree.size), Split(0, (rows,)), stored_as.quantised)
         self._declare(f"{module}.weight", parameter, partial(table.write_rows, 0))
         return table
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float32, device=self._kernels.device)
 
     def _new_matrix(self, spec: MatrixSpec) -> Matrix:
         return self._kernels.new_matrix(_checked(spec))
 
     def _register(
-        self, matrix: Matrix, spec: MatrixSpec, splits: Mapping[str, Split | None], bias: bool
+        self,
+        matrix: Matrix,
+        spec: MatrixSpec,
+        splits: Mapping[str, Split | None],
+        bias: bool,
+        quantisable: bool = True,
     ) -> Matrix:
         self.matrices.append(matrix)
         first_row = 0
         for (module, split), rows in zip(splits.items(), spec.parts, strict=True):
-            weight = Parameter((rows, spec.inputs), split, quantisable=True)
+            weight = Parameter((rows, spec.inputs), split, quantisable)
             self._declare(f"{module}.weight", weight, partial(matrix.write_rows, first_row))
             if bias:
                 summed = split is not None and split.axis == 1
-                vector = Parameter((rows,), None if summed else split, first_rank_only=summed)
+                vector = Parameter(
+                    (rows,), None if summed else split, first_rank_only=summed, in_fp32=True
+                )
                 self._declare(f"{module}.bias", vector, partial(matrix.write_bias, first_row))
             first_row += rows
         return matrix
 
     def _declare(self, name: str, parameter: Parameter, write: Callable[[Any], object]) -> None:
         self.declared[name], self._writers[name] = parameter, write
+
+
+def scaled(items: range, width: int) -> range:
+    """The features of these items, such as heads, if each has `width` of them."""
+    return range(items.start * width, items.stop * width)
 
 
 def head_dtype(dtype: torch.dtype) -> torch.dtype:

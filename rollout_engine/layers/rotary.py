@@ -22,29 +22,44 @@ class Rope:
     scaled_context: int  # how far the scaling is meant to reach
 
     @classmethod
-    def from_config(cls, config: Any, head_dim: int) -> "Rope":
-        # In transformers 5, rope_scaling is an alias of rope_parameters.
+    def unscaled(cls, theta: float, rotary_dim: int) -> "Rope":
+        steps = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu")
+        return cls(1.0 / theta ** (steps / rotary_dim), 1.0, 0)
+
+    @classmethod
+    def from_config(
+        cls, config: Any, head_dim: int, partial: bool = False, layer_type: str | None = None
+    ) -> "Rope":
+        """`partial` says whether the family's definition heeds a partial_rotary_factor."""
+        # In transformers 5, rope_scaling is an alias of rope_parameters, and may have a block for
+        # each type of layer.
         parameters = getattr(config, "rope_scaling", None) or {}
+        of_layer = {"layer_type": layer_type} if layer_type in parameters else {}
+        parameters = parameters.get(layer_type, parameters)
         kind = parameters.get("rope_type", parameters.get("type", "default"))
         if kind != "default" and kind not in _SCALED_TYPES:
             raise CheckpointError(
                 f"rope type {kind!r} is not supported; supported: {', '.join(_SCALED_TYPES)}"
             )
         share = parameters.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", 1))
-        if share not in (None, 1):
+        rotary_dim = head_dim if share is None else int(head_dim * share)
+        if rotary_dim != head_dim and not partial:
             raise CheckpointError(f"partial_rotary_factor={share} is not supported")
+        if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+            raise CheckpointError(
+                f"partial_rotary_factor={share} must leave an even number of a head's {head_dim} "
+                "dimensions to rotate"
+            )
 
         if kind == "default":
-            theta = parameters.get("rope_theta") or config.rope_theta
-            steps = torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu")
-            return cls(1.0 / theta ** (steps / head_dim), 1.0, 0)
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, torch.device("cpu"))
+            return cls.unscaled(parameters.get("rope_theta") or config.rope_theta, rotary_dim)
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, torch.device("cpu"), **of_layer)
         original = parameters.get("original_max_position_embeddings")
         reach = (original or config.max_position_embeddings) * (parameters.get("factor") or 1)
         return cls(frequencies.float(), scale, int(reach))
 
     def table(self, positions: int) -> Tensor:
-        """[positions, head_dim]: the cosines, then the sines."""
+        """[positions, rotary_dim]: the cosines, then the sines."""
         frequencies = self.frequencies.numpy()
         table = np.empty((positions, 2 * len(frequencies)), np.float32)
         for start in range(0, positions, _TABLE_CHUNK):

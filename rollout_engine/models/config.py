@@ -28,7 +28,9 @@ class ModelConfig:
     @cached_property
     def _declarations(self) -> tuple[dict[str, Parameter], list[CacheKind]]:
         model = Decoder(self.spec, cast(Operations, _NoKernels()), self.dtype, self.tied)
-        return model.parameters.declared, [layer.cache_kind for layer in model.layers]
+        return model.parameters.declared, [
+            kind for layer in model.layers if (kind := layer.cache_kind)
+        ]
 
     @property
     def parameters(self) -> dict[str, Parameter]:

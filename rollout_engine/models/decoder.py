@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels.peers import Peers, join_columns
-from rollout_engine.kernels.protocol import Attention, Operations
+from rollout_engine.kernels.protocol import Attention, Operations, Recurrence
 from rollout_engine.kernels.sum_tree import SumTree
+from rollout_engine.layers.context import ForwardContext
 from rollout_engine.layers.parameters import Parameters
-from rollout_engine.models.family import ForwardContext, MakeLayer
+from rollout_engine.models.family import MakeLayer
 from rollout_engine.models.registry import family_of
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
@@ -32,14 +33,12 @@ class Decoder:
         self._peers = peers
         self.spec = spec
         self.kernels = kernels
-        parameters = self.parameters = Parameters(kernels, dtype)
+        parameters = self.parameters = Parameters(kernels, dtype, spec.norm_offset)
         hidden, trees = SumTree(spec.hidden_size), SumTrees.of(spec, dtype)
         make_layer = make_layer or family_of(spec.model_type).make_layer
         self.embedding = parameters.table("model.embed_tokens", range(spec.vocab_size), hidden)
-        self.layers = [
-            make_layer(spec, trees, parameters, i) for i in range(spec.cache_shape.layers)
-        ]
-        self.norm = parameters.vector("model.norm", spec.hidden_size)
+        self.layers = [make_layer(spec, trees, parameters, i) for i in range(spec.layers)]
+        self.norm = parameters.norm("model.norm", spec.hidden_size)
         if tied:
             self.head = parameters.tied_head("model.embed_tokens", self.embedding, hidden)
         else:
@@ -56,14 +55,17 @@ class Decoder:
         cache: Attention,
         routes: Tensor,
         last_attention: Callable[[Tensor], Attention] | None = None,
+        states: Recurrence | None = None,
     ) -> Tensor:
-        """[rows] -> [rows, hidden], at the positions that `cache` was planned for.
+        """[rows] -> [rows, hidden], at the positions that `cache` and `states` were planned for.
 
         The first rows of `routes` get the experts that were chosen. `last_attention` takes the
         residual, and replaces `cache` in the last layer, as `HostCache.narrowing` does.
         """
-        step = ForwardContext(self.kernels, cache, iter(routes[:, : len(tokens)]), self._peers)
-        residual, change = self.kernels.embed(tokens, self.embedding), None
+        own_routes = iter(routes[:, : len(tokens)])
+        step = ForwardContext(self.kernels, cache, own_routes, self._peers, states)
+        residual = self.kernels.embed(tokens, self.embedding, self.spec.embedding_scale)
+        change = None
         for layer in self.layers:
             if last_attention and layer is self.layers[-1]:
                 step = replace(step, cache=last_attention(residual))

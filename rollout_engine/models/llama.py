@@ -1,15 +1,13 @@
-"""Llama, whose layer the other dense families use too."""
+"""Llama, whose layer most other families use too, or build on."""
 
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
-from rollout_engine.kernels.sum_tree import Sums
 from rollout_engine.layers.attention import SelfAttention
-from rollout_engine.layers.feed_forward import Mlp
+from rollout_engine.layers.block import PreNormBlock, Sublayer, TokenMixer
+from rollout_engine.layers.feed_forward import MixtureOfExperts, Mlp
 from rollout_engine.layers.parameters import Parameters
-from rollout_engine.models.family import ForwardContext, ModelFamily
+from rollout_engine.models.family import ModelFamily
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
 
@@ -26,7 +24,7 @@ def self_attention(
     return SelfAttention(
         parameters,
         f"model.layers.{index}.self_attn",
-        index,
+        spec.index_in_cache(index),
         head_dim=spec.cache_shape.head_dim,
         keys=spec.key_features,
         qkv_tree=trees.qkv,
@@ -35,30 +33,33 @@ def self_attention(
         qkv_bias=spec.qkv_bias,
         output_bias=spec.output_bias,
         head_norm_eps=spec.norm_eps if spec.head_norm else None,
+        gated=spec.gated_attention,
     )
 
 
-class LlamaLayer:
-    """h += attention(norm(h)), and then h += mlp(norm(h))."""
-
-    may_drop_rows = True
-
-    def __init__(
-        self, spec: ModelSpec, trees: SumTrees, parameters: Parameters, index: int
-    ) -> None:
-        name, hidden, self._eps = f"model.layers.{index}", spec.hidden_size, spec.norm_eps
-        self._attention_norm = parameters.vector(f"{name}.input_layernorm", hidden)
-        self.attention = self_attention(spec, trees, parameters, index)
-        self._mlp_norm = parameters.vector(f"{name}.post_attention_layernorm", hidden)
-        self.mlp = Mlp(parameters, f"{name}.mlp", hidden, trees.down, spec.mlp_bias)
-        self.cache_kind = self.attention.cache_kind
-
-    def forward(self, step: ForwardContext, residual: Tensor, change: Sums | None) -> Sums:
-        kernels = step.kernels
-        x = kernels.norm_operand(change, residual, self._attention_norm, self._eps)
-        change = step.all_reduce(self.attention.forward(kernels, step.cache, x))
-        x = kernels.norm_operand(change, residual, self._mlp_norm, self._eps)
-        return step.all_reduce(self.mlp.forward(kernels, x))
+def feed_forward(spec: ModelSpec, trees: SumTrees, parameters: Parameters, index: int) -> Sublayer:
+    name = f"model.layers.{index}.mlp"
+    if spec.experts and index in spec.experts.layers:
+        return MixtureOfExperts(parameters, name, spec.experts, trees.router, trees.experts)
+    return Mlp(parameters, name, spec.hidden_size, trees.down, spec.mlp_bias, spec.epilogue)
 
 
-FAMILY = ModelFamily(read_spec, LlamaLayer)
+def make_layer(
+    spec: ModelSpec,
+    trees: SumTrees,
+    parameters: Parameters,
+    index: int,
+    attention: TokenMixer | None = None,
+) -> PreNormBlock:
+    """A family with another kind of `attention` brings its own."""
+    return PreNormBlock(
+        parameters,
+        f"model.layers.{index}",
+        spec.hidden_size,
+        spec.norm_eps,
+        attention or self_attention(spec, trees, parameters, index),
+        feed_forward(spec, trees, parameters, index),
+    )
+
+
+FAMILY = ModelFamily(read_spec, make_layer)

@@ -5,7 +5,7 @@ from typing import Any
 
 from rollout_engine.errors import CheckpointError
 from rollout_engine.models.family import ModelFamily
-from rollout_engine.models.llama import LlamaLayer
+from rollout_engine.models.llama import make_layer
 from rollout_engine.models.spec import ModelSpec
 
 
@@ -17,4 +17,4 @@ def read_spec(config: Any) -> ModelSpec:
     return replace(ModelSpec.from_common_fields(config), windows=windows)
 
 
-FAMILY = ModelFamily(read_spec, LlamaLayer)
+FAMILY = ModelFamily(read_spec, make_layer)

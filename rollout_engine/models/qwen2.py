@@ -3,10 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from rollout_engine.errors import CheckpointError
 from rollout_engine.models.family import ModelFamily
-from rollout_engine.models.llama import LlamaLayer
-from rollout_engine.models.spec import ModelSpec
+from rollout_engine.models.llama import make_layer
+from rollout_engine.models.spec import ModelSpec, layer_kinds
 
 
 def read_spec(config: Any) -> ModelSpec:
@@ -17,10 +16,7 @@ def read_spec(config: Any) -> ModelSpec:
 def layer_windows(config: Any) -> tuple[int | None, ...]:
     window = config.sliding_window if config.use_sliding_window else None
     window_of = {"full_attention": None, "sliding_attention": window}
-    kinds = getattr(config, "layer_types", None) or ()
-    if unknown := set(kinds) - set(window_of):
-        raise CheckpointError(f"layer_types {sorted(unknown)} are not supported")
-    return tuple(window_of[kind] for kind in kinds)
+    return tuple(window_of[kind] for kind in layer_kinds(config, *window_of))
 
 
-FAMILY = ModelFamily(read_spec, LlamaLayer)
+FAMILY = ModelFamily(read_spec, make_layer)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from rollout_engine.models.family import ModelFamily
-from rollout_engine.models.llama import LlamaLayer
+from rollout_engine.models.llama import make_layer
 from rollout_engine.models.qwen2 import layer_windows
 from rollout_engine.models.spec import ModelSpec
 
@@ -16,4 +16,4 @@ def read_spec(config: Any) -> ModelSpec:
     )
 
 
-FAMILY = ModelFamily(read_spec, LlamaLayer)
+FAMILY = ModelFamily(read_spec, make_layer)

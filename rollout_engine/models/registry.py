@@ -5,7 +5,18 @@ from typing import Any
 
 from rollout_engine.errors import CheckpointError
 from rollout_engine.kernels.quantised import BLOCKS
-from rollout_engine.models import llama, mistral, qwen2, qwen3, qwen3_moe
+from rollout_engine.models import (
+    deepseek_v3,
+    gemma3,
+    glm4_moe,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 from rollout_engine.models.family import ModelFamily
 from rollout_engine.models.spec import ModelSpec
 
@@ -15,6 +26,14 @@ FAMILIES = {
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_5_text": qwen3_5.FAMILY,
+    "qwen3_5_moe_text": qwen3_5.FAMILY,
+    "qwen3_next": qwen3_5.NEXT_FAMILY,
+    "glm4_moe": glm4_moe.FAMILY,
+    "glm4_moe_lite": deepseek_v3.GLM_FAMILY,
+    "deepseek_v3": deepseek_v3.FAMILY,
+    "gemma3_text": gemma3.FAMILY,
+    "smollm3": smollm3.FAMILY,
 }
 _SUPPORTED_QUANTIZATION: dict[str, tuple[Any, ...]] = {
     "weight_block_size": (BLOCKS, list(BLOCKS)),

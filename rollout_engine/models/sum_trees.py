@@ -23,7 +23,9 @@ _ENOUGH_BLOCKS = 64  # of rows, times the leaves, for one token to keep a GPU's 
 class SumTrees:
     qkv: SumTree
     router: SumTree
-    # Tensor parallelism cuts these three, so each is one rank's part.
+    recurrent_input: SumTree
+    # Tensor parallelism cuts the rest, so each is one rank's part.
+    recurrent_output: SumTree
     output: SumTree
     down: SumTree
     experts: SumTree
@@ -33,18 +35,30 @@ class SumTrees:
         whole, rank, ranks = spec.part_of or (spec, 0, 1)
         shape, hidden, inner = whole.cache_shape, whole.hidden_size, whole.intermediate_size
         leaves, block = math.lcm(*tensor_parallel_sizes(whole, dtype)), _BLOCK
-        head = shape.head_dim
+        head = whole.attended_dim
         if dtype in QUANTISED:
             block, head = SIDE, math.lcm(head, SIDE)
         feature = block if dtype in QUANTISED or inner >= block * leaves else 1
         experts = whole.experts.count if whole.experts else 0
 
-        qkv_rows = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-        output = SumTree.with_leaves(leaves, shape.heads * shape.head_dim, head)
+        recurrent_inputs = recurrent_outputs = 0
+        key_head = 1  # the outputs that come from one key head of a recurrent layer
+        if recurrent := whole.recurrent_shape:
+            recurrent_outputs = recurrent.value_features
+            recurrent_inputs = recurrent.channels + recurrent_outputs
+            key_head = recurrent_outputs // recurrent.key_heads
+        if dtype in QUANTISED:
+            key_head = math.lcm(key_head, SIDE)
+
+        qkv_rows = shape.head_dim if whole.latent_heads else shape.qkv_features
+        output = SumTree.with_leaves(leaves, shape.heads * whole.attended_dim, head)
+        recurrent_output = SumTree.with_leaves(leaves, recurrent_outputs, key_head)
         down = SumTree.with_leaves(leaves, inner, feature)
         return cls(
             qkv=_split_for_few_rows(SumTree(hidden, block), qkv_rows),
             router=_split_for_few_rows(SumTree(hidden, _BLOCK), experts),
+            recurrent_input=_split_for_few_rows(SumTree(hidden, block), recurrent_inputs),
+            recurrent_output=_split_for_few_rows(recurrent_output, hidden).shard(rank, ranks),
             output=_split_for_few_rows(output, hidden).shard(rank, ranks),
             down=_split_for_few_rows(down, hidden).shard(rank, ranks),
             experts=SumTree.with_leaves(leaves, experts, 1).shard(rank, ranks),
@@ -56,6 +70,8 @@ def tensor_parallel_sizes(spec: ModelSpec, dtype: torch.dtype) -> list[int]:
     shape, sizes = spec.cache_shape, [1]
     for ranks in range(2, shape.heads + 1):
         if shape.heads % ranks or (shape.kv_heads % ranks and ranks % shape.kv_heads):
+            continue
+        if spec.recurrent_shape and spec.recurrent_shape.key_heads % ranks:
             continue
         queries = shape.heads // ranks * shape.head_dim
         keys = shape.kv_heads // min(ranks, shape.kv_heads) * shape.head_dim

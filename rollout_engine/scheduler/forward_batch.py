@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollout_engine.arrays import Ints, Records
-from rollout_engine.cache.layout import AttentionMetadata
+from rollout_engine.cache.layout import AttentionMetadata, StateMetadata
 from rollout_engine.cache.manager import PageMoves
 
 
@@ -45,6 +45,16 @@ class PageTableUpdate(NamedTuple):
         return table
 
 
+class StateRows(NamedTuple):
+    """For recurrent layers. `StateMetadata` describes the first two."""
+
+    slots: Ints
+    runs: Ints
+    copies: Ints
+    """[count, (from, to)], to be made one after another before the forward pass. The slots from
+    `Limits.state_slots` on are those of the swap space."""
+
+
 class ForwardBatch(NamedTuple):
     tokens: Ints
     """One for each row. `-1 - i` stands for draw `i` of the step before, which is still running."""
@@ -55,6 +65,11 @@ class ForwardBatch(NamedTuple):
     sample_rows: Ints  # the row that each draw samples from
     page_table_update: PageTableUpdate | None = None
     moves: CacheMoves | None = None
+    states: StateRows | None = None
+
+    def recurrence(self) -> StateMetadata:
+        assert self.states
+        return StateMetadata(self.positions, self.states.slots, self.states.runs)
 
     def attention(self, page_table: Ints) -> AttentionMetadata:
         return AttentionMetadata(self.positions, self.slots, page_table, self.segments, self.shifts)

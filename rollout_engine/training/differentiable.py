@@ -15,8 +15,9 @@ from torch.nn import functional
 from rollout_engine.kernels.formats import Epilogue, MatrixSpec
 from rollout_engine.kernels.protocol import Matrix, Operations, TorchFunction
 from rollout_engine.kernels.quantised import FP8, Operand, plain, unquantised_dtype
-from rollout_engine.kernels.reference import expert_result, expert_weights, results_in_turn
+from rollout_engine.kernels.reference import expert_result, results_in_turn
 from rollout_engine.kernels.rounding import rounded
+from rollout_engine.kernels.routing import SigmoidRouting, expert_weights
 from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
 from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
@@ -92,7 +93,7 @@ class Differentiable(Operations):
     def call(self, function: TorchFunction, x: Tensor, columns: int) -> Tensor:
         return self._forward.call(function, x, columns)
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+    def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         """A lookup has no arithmetic, so torch's has the engine's bits."""
         assert isinstance(table, LiveMatrix)
         rows = functional.embedding(tokens, table.weights[0].value, self._padding_id)
@@ -106,11 +107,13 @@ class Differentiable(Operations):
         sums = self._multiply(x, matrix)
         return self._swiglu(sums) if matrix.spec.gated else sums
 
-    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
+    def route(
+        self, scores: Sums, normalise: bool, chosen: Tensor, sigmoid: SigmoidRouting | None = None
+    ) -> Tensor:
         scores, replayed = summed(scores), self._routing.replayed
         weights = self._forward.route(scores.detach(), normalise, chosen)
         self._routing.measure_load(scores, chosen)
-        definition = partial(expert_weights, chosen, normalise)
+        definition = partial(expert_weights, chosen, normalise, sigmoid)
         if replayed is not None:  # where it agrees with the router, the kernel's bits stay
             differs = ((replayed != chosen) & (replayed != OWN_CHOICE)).any(1, keepdim=True)
             chosen.copy_(replayed.where(differs, chosen))

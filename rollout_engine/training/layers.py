@@ -12,8 +12,8 @@ from rollout_engine.host import trim_heap
 from rollout_engine.kernels.protocol import Attention
 from rollout_engine.kernels.sum_tree import Sums, summed
 from rollout_engine.kernels.training import TrainingKernels
+from rollout_engine.layers.context import ForwardContext
 from rollout_engine.layers.parameters import Parameters
-from rollout_engine.models.family import ForwardContext
 from rollout_engine.models.registry import family_of
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
@@ -38,7 +38,7 @@ class LayerSetup:
 
 
 class LiveLayer:
-    cache_kind: CacheKind = FullAttention()
+    cache_kind: CacheKind | None = FullAttention()
     may_drop_rows = False
 
     def __init__(

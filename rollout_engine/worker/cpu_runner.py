@@ -37,10 +37,12 @@ class CpuModelRunner:
         spec = model.spec
         self._kernels = kernels
         self._always_banned = always_banned
-        rotary = spec.rope.table(limits.longest_sequence(context))
+        rotary = spec.rotary_tables(limits.longest_sequence(context))
         self._pool_pages = limits.pages  # the swap space lies behind them
         pages = limits.pages + limits.swap_pages
         self._cache = kernels.new_cache(spec.cache_shape, pages, rotary)
+        slots, shape = limits.state_slots + limits.swap_states, spec.recurrent_shape
+        self._states = kernels.new_states(shape, slots) if shape else None
         self._max_step_tokens = limits.max_step_tokens
         self._page_table = self._last_tokens = NO_INTS
         self._records_routes = records_routes
@@ -55,7 +57,13 @@ class CpuModelRunner:
         self._drops_rows = model.layers[-1].may_drop_rows and not self._records_routes
         routes = model.new_routes(len(tokens))
         self._routes = routes.numpy()
-        forward = partial(model.forward, cache=cache, routes=routes, last_attention=cache.narrowing)
+        forward = partial(
+            model.forward,
+            cache=cache,
+            routes=routes,
+            last_attention=cache.narrowing,
+            states=self._states,
+        )
         self._forward = kernels.capture(forward, tokens)
         self._logits = kernels.capture(model.logits, hidden)
 
@@ -116,6 +124,9 @@ class CpuModelRunner:
             if len(batch.moves.keys):
                 self._cache.move_keys(batch.moves.keys)
         self._cache.plan(batch.attention(self._page_table))
+        if self._states and batch.states:
+            self._states.copy_states(batch.states.copies)
+            self._states.plan(batch.recurrence())
         tokens = batch.tokens
         if min(tokens.tolist()) < 0:
             tokens = tokens.copy()

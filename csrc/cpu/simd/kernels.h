@@ -4,6 +4,7 @@
 #include "cpu/simd/attention.h"
 #include "cpu/simd/attention_backward.h"
 #include "cpu/simd/backward.h"
+#include "cpu/simd/delta_rule.h"
 #include "cpu/simd/fp8.h"
 #include "cpu/simd/int8_kernels.h"
 #include "cpu/simd/logits.h"
@@ -29,6 +30,8 @@ constexpr KernelTable make_table(const char* name) {
           partial_size,
           attend,
           fold_partials,
+          delta_scratch_bytes,
+          gated_delta_rule,
           peak,
           sum_exp,
           sum_z_exp,

@@ -19,6 +19,8 @@ from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.arena import Arena
 from rollout_engine.kernels.cpu.fp8 import quantise
 from rollout_engine.kernels.cpu.launcher import Launcher
+from rollout_engine.kernels.cpu.states import CpuStates
+from rollout_engine.kernels.delta_rule import RecurrentShape
 from rollout_engine.kernels.formats import MatrixSpec, dtype_name
 from rollout_engine.kernels.masks import fill_masks
 from rollout_engine.kernels.peers import Peers, add_across_ranks
@@ -33,6 +35,7 @@ from rollout_engine.kernels.protocol import (
     TorchFunction,
 )
 from rollout_engine.kernels.quantised import BLOCKS, FP8, INT8, Operand, plain
+from rollout_engine.kernels.routing import SigmoidRouting
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, summed, top_depth
 from rollout_engine.kernels.weight_scales import WeightScales
 from rollout_engine.sampling.bitmask import NO_BITMASKS, bitmask_words
@@ -195,6 +198,9 @@ class CpuKernels(HostKernels):
         )
         return CpuCache(native, shape, self._launcher)
 
+    def new_states(self, shape: RecurrentShape, slots: int) -> CpuStates:
+        return CpuStates(self.native, self._launcher, self._arenas["cache"], shape, slots)
+
     def release(self, memory: Memory) -> None:
         self._arenas[memory].release()
 
@@ -207,7 +213,7 @@ class CpuKernels(HostKernels):
     def call(self, function: TorchFunction, x: Tensor, columns: int) -> Tensor:
         return self._launcher.call(function, x, columns)
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+    def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         assert isinstance(table, CpuMatrix)
         shape = (len(tokens), table.tree.size)
         return self._launcher.launch(_native.Program.embed, shape, tokens, table.native)
@@ -235,7 +241,9 @@ class CpuKernels(HostKernels):
         shape = (len(x), matrix.native.operand_size)
         return self._launcher.launch(_native.Program.convert_operand, shape, x, matrix.native)
 
-    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
+    def route(
+        self, scores: Sums, normalise: bool, chosen: Tensor, sigmoid: SigmoidRouting | None = None
+    ) -> Tensor:
         shape = (len(chosen), chosen.shape[1])
         return self._launcher.launch(_native.Program.route, shape, scores, normalise, chosen)
 

@@ -27,6 +27,7 @@ from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.peers import Peers
 from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix, Memory, TorchFunction
 from rollout_engine.kernels.quantised import Operand, plain, unquantised_dtype
+from rollout_engine.kernels.routing import SigmoidRouting
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 
@@ -69,7 +70,7 @@ class CudaKernels(Kernels):
             x = PartialSums(x[None], (peers.ranks,))
         return all_reduce(self.target, x, peers)
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+    def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         assert isinstance(table, CudaMatrix)
         return embed(self.target, tokens, table.weight)
 
@@ -90,7 +91,9 @@ class CudaKernels(Kernels):
             return cublas.linear(self.target, plain(x), matrix)
         return matmul.linear_parts(self.target, matrix.operand(self.target, x), matrix)
 
-    def route(self, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
+    def route(
+        self, scores: Sums, normalise: bool, chosen: Tensor, sigmoid: SigmoidRouting | None = None
+    ) -> Tensor:
         return experts.route(self.target, scores, normalise, chosen)
 
     def mix(

@@ -12,7 +12,8 @@ from rollout_engine.kernels.cuda.matrix import quantisers
 from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.quantised import Operand
-from rollout_engine.kernels.reference import expert_weights, rms_norm
+from rollout_engine.kernels.reference import rms_norm
+from rollout_engine.kernels.routing import expert_weights
 from rollout_engine.kernels.sum_tree import Sums
 from rollout_engine.models.spec import Experts
 from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes, batch_of
@@ -96,7 +97,7 @@ class RouterProbe(Probe):
     def expected(self, rows: Tensor) -> Sequence[Expected]:
         scores = self._scores.totals[rows].double() + 0  # a GPU's sort may put -0 below 0
         chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : self._experts.per_token]
-        weights = expert_weights(chosen, self._experts.normalise, scores)
+        weights = expert_weights(chosen, self._experts.normalise, None, scores)
         return Expected(chosen.double()), Expected(weights, APPROXIMATION * weights)
 
 
