@@ -8,13 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.functional import vjp
-from torch.nn import functional
 
 from rollout_engine.arrays import Ints
-from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.formats import Epilogue, MatrixSpec
 from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix
 from rollout_engine.kernels.quantised import Operand
-from rollout_engine.kernels.reference import rotate, split_heads
+from rollout_engine.kernels.reference import gated, keys_and_values, rotate, split_heads
 from rollout_engine.kernels.rounding import rounded
 
 # For a trainer's head. Each run of rows passes over the head's whole gradient, which a GPU hides
@@ -55,17 +54,16 @@ class TrainingKernels:
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         return self.forward.linear(x, matrix)
 
-    def swiglu(self, halves: Tensor) -> Operand:
+    def swiglu(self, halves: Tensor, epilogue: Epilogue = Epilogue.SWIGLU) -> Operand:
         """What a gated matrix's `linear_operand` gives, from its sums as [rows, gate and up]."""
-        gate, up = halves.chunk(2, dim=1)
-        return (functional.silu(gate) * up).to(self.forward.operand_dtype)
+        return gated(halves, epilogue).to(self.forward.operand_dtype)
 
-    def swiglu_backward(self, halves: Tensor, dy: Tensor) -> Tensor:
+    def swiglu_backward(
+        self, halves: Tensor, dy: Tensor, epilogue: Epilogue = Epilogue.SWIGLU
+    ) -> Tensor:
         """`halves` is in `backward_dtype`."""
-        gate, up = halves.float().chunk(2, dim=1)
-        opening = gate.sigmoid()
-        silu = gate * opening
-        return torch.cat([dy * up * (opening + silu * (1 - opening)), dy * silu], dim=1)
+        gradient: Tensor = vjp(partial(gated, epilogue=epilogue), halves.to(dy.dtype), dy)[1]
+        return gradient
 
     def rms_norm_backward(
         self, x: Tensor, weight: Tensor, eps: float, dy: Tensor
@@ -79,7 +77,10 @@ class TrainingKernels:
     def plan_attention_backward(
         self, shape: CacheShape, rotary: Tensor, mask: TreeMask
     ) -> AttentionBackward:
-        """Once for all layers. `rotary` is on the host, as `Kernels.new_cache` takes it."""
+        """Once for all layers that share `rotary`, which is one contiguous table on the host.
+
+        So `shape.ropes` is not read. In a latent shape, a key's gradient includes its value's.
+        """
         attend = partial(_tree_attention, shape, rotary, self.forward.kv_dtype, mask)
         return lambda qkv, dy, window: vjp(partial(attend, window), qkv, dy)[1]
 
@@ -98,10 +99,7 @@ def _tree_attention(
     if window:
         visible &= positions[:, None] - positions < window
     q, k, v = split_heads(qkv, shape, None)
-    k, v = (
-        rounded(x, kv_dtype).repeat_interleave(shape.heads // shape.kv_heads, dim=1)
-        for x in (rotate(k, angles), v)
-    )
-    scores = torch.einsum("qhd,khd->hqk", rotate(q, angles), k) * shape.head_dim**-0.5
+    k, v = keys_and_values(rounded(torch.cat([rotate(k, angles), v], dim=1), kv_dtype), shape)
+    scores = torch.einsum("qhd,khd->hqk", rotate(q, angles), k) * shape.softmax_scale
     weights = scores.masked_fill(~visible, -torch.inf).softmax(2)
     return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
