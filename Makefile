@@ -9,7 +9,7 @@ NEWEST_TRL := 1.20.0
 ON_RAY := tests/on_ray/isolated.sh
 
 .PHONY: demo grpo test lint bench test-full test-avx512-emulated test-arm test-installs
-.PHONY: test-slow test-cuda test-gpu test-oldest-triton test-flashinfer
+.PHONY: test-slow test-exhaustive test-cuda test-gpu test-oldest-triton test-flashinfer
 .PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool test-under-trl
 .PHONY: test-clients smollm2
 
@@ -24,14 +24,17 @@ grpo: .venv/.engine
 # No test needs a GPU. One process runs on each core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 test: .venv/.dev
-	$(PYTEST) --ignore-glob='*/test_cuda_*' -m "not slow"
+	$(PYTEST) --ignore-glob='*/test_cuda_*' -m "not slow and not exhaustive"
 
 test-slow: .venv/.dev
-	$(PYTEST) --ignore-glob='*/test_cuda_*' -m slow
+	$(PYTEST) --ignore-glob='*/test_cuda_*' -m "slow and not exhaustive"
+
+test-exhaustive: .venv/.dev
+	OMP_NUM_THREADS=1 $(PYTEST) -m exhaustive
 
 # The kernels run in Triton's interpreter, and are compiled for each architecture.
 test-cuda: .venv/.dev
-	OMP_NUM_THREADS=1 $(PYTEST) tests/test_cuda_*.py
+	OMP_NUM_THREADS=1 $(PYTEST) tests/test_cuda_*.py -m "not exhaustive"
 
 test-under-trl: .venv/.dev
 	$(BIN)/pytest -q tests/trainers/test_trl*.py -m "not slow"
@@ -54,8 +57,8 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
-test-full: test test-slow test-cuda test-pool test-trainers test-avx512-emulated test-oldest test-newest \
-	test-clients test-installs test-oldest-triton test-flashinfer test-arm
+test-full: test test-slow test-cuda test-exhaustive test-pool test-trainers test-avx512-emulated \
+	test-oldest test-newest test-clients test-installs test-oldest-triton test-flashinfer test-arm
 
 test-pool: .venv/.dev smollm2
 	$(ON_RAY) $(BIN)/pytest -q tests/on_ray

@@ -63,6 +63,7 @@ class EngineConfig(Checked):
     order: str = "longest"
     chunk_tokens: int = 128
     swap_tokens: int | None = None
+    state_slots: int | None = None
     threads: int | None = None
     speculation: str = "auto"
     history_tokens: int = 2**25
@@ -96,6 +97,7 @@ class EngineConfig(Checked):
         self._check("order", choice, ("longest", "arrival"))
         self._check("chunk_tokens", integer, 1, MAX_INT32)
         self._check_optional("swap_tokens", integer, 0, MAX_INT32)
+        self._check_optional("state_slots", integer, 2, MAX_INT32 // 2)
         self._check_optional("threads", integer, 1, 1024)
         self._check("speculation", choice, ("auto", "off", "always"))
         self._check("history_tokens", integer, 0, 2**48)

@@ -13,6 +13,9 @@ from rollout_engine.cache.prefix_index import PrefixHash, PrefixIndex
 from rollout_engine.outputs import Stats
 
 Owner = TypeVar("Owner", bound=Hashable)
+# Takes a waiting sequence, how many of its tokens have pages, and the era of those. Returns how
+# many of them it can really skip, which with recurrent layers may be fewer.
+Resumable = Callable[[Owner, int, int], int]
 
 
 class Allocation(NamedTuple):
@@ -48,8 +51,10 @@ class _Kept(NamedTuple):
 class KVCacheManager(Generic[Owner]):
     """Matches, forks, swaps and frees pages. Within a step, all frees precede all allocations."""
 
-    def __init__(self, limits: Limits, totals: Stats) -> None:
-        self._limits, self._totals = limits, totals
+    def __init__(
+        self, limits: Limits, totals: Stats, resumable: Resumable[Owner] | None = None
+    ) -> None:
+        self._limits, self._totals, self._resumable = limits, totals, resumable
         self._index = PrefixIndex(PAGE_SIZE)
         self.pool = PagePool(limits.pages, limits.idle_pages, self._index)
         self._swap = SwapSpace(limits.swap_pages)
@@ -59,6 +64,13 @@ class KVCacheManager(Generic[Owner]):
         self._pins: dict[_Pinned[Owner], None] = {}
         self._pin_of: dict[Owner, _Pinned[Owner]] = {}
         self._moves = PageMoves([], [], [])
+
+    def era(self, running: Owner | None = None) -> int:
+        """Of the weights that a running sequence began under, or else of the current ones."""
+        return self._index.era if running is None else self._published[running].era
+
+    def cached_length(self, tokens: Ints) -> int:
+        return self._index.match(tokens, self._limits.cache_kind)[1].pages * PAGE_SIZE
 
     def is_pending_fork(self, owner: Owner) -> bool:
         return owner in self._pin_of
@@ -75,6 +87,9 @@ class KVCacheManager(Generic[Owner]):
         """
         swapped, step_tokens = self._swapped.get(owner), self._limits.max_step_tokens
         shared, prefix = self._index.match(cacheable, kind, swapped.prefix.era if swapped else None)
+        if self._resumable and prefix.pages:
+            usable = self._resumable(owner, prefix.pages * PAGE_SIZE, prefix.era)
+            shared, prefix = self._index.match(cacheable[:usable], kind, prefix.era)
         cached = computed = prefix.pages * PAGE_SIZE
         incoming: list[int] = []
         if swapped and swapped.allocation.computed > cached:
@@ -219,6 +234,9 @@ class KVCacheManager(Generic[Owner]):
         self, owner: Owner, source: _Pinned[Owner] | _Kept, length: int, reach: int, room: int
     ) -> Allocation | None:
         first, pages, computed = source.allocation
+        if self._resumable:
+            computed = self._resumable(owner, computed, source.prefix.era)
+            pages = pages[: pages_for(computed) - first]
         full, limits = computed // PAGE_SIZE - first, self._limits
         if min(pages_for(reach) - first, pages_for(limits.held_tokens(reach))) - full > room:
             return None

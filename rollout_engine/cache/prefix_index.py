@@ -26,7 +26,7 @@ class PrefixIndex:
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
-        self._era = 0
+        self.era = 0
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
@@ -35,7 +35,7 @@ class PrefixIndex:
 
     def start_era(self) -> None:
         """No match will find an earlier page, nor one that an earlier sequence publishes later."""
-        self._era += 1
+        self.era += 1
 
     def match(
         self, tokens: Ints, kind: CacheKind, era: int | None = None
@@ -44,7 +44,7 @@ class PrefixIndex:
 
         It looks in the current era, unless the sequence brings pages of an earlier one.
         """
-        era = self._era if era is None else era
+        era = self.era if era is None else era
         best = prefix = PrefixHash(0, era.to_bytes(_DIGEST_BYTES, "little"), era)
         pages: list[int] = []
         first_cached = 0  # of the run of cached pages that ends at `prefix`

@@ -123,6 +123,7 @@ ENGINE: Flags = {
     "order": {"help": "of queued rollouts: longest (expected) first, or by arrival"},
     "chunk_tokens": _int("growth that each rollout must have room for before another starts"),
     "swap_tokens": _int("host memory for preempted rollouts, in tokens"),
+    "state_slots": _int("how many states of recurrent layers the cache holds"),
     "threads": _int("CPU threads (default: the usable cores)"),
     "tensor_parallel_size": _int("devices to split the model over"),
     "batch_invariant": {

@@ -83,6 +83,8 @@ class RolloutEngine:
         context = context_length(config, spec)
         if config.routed_experts and not spec.experts:
             raise ArgumentError("routed_experts is set, but the model has no experts")
+        if config.state_slots and not spec.recurrent_shape:
+            raise ArgumentError("state_slots is set, but the model has no recurrent layers")
         weights = checkpoint.weights(config.dtype)
         model_config = weights.model_config
         vocabulary, history = Vocabulary.of(checkpoint), History(config.history_tokens)
@@ -117,6 +119,7 @@ class RolloutEngine:
             max_running=limits.max_running,
             max_step_tokens=limits.max_step_tokens,
             swap_tokens=limits.swap_pages * PAGE_SIZE,
+            state_slots=limits.state_slots or None,
             async_scheduling=overlaps_steps(config, executor.device_info),
             threads=config.threads or usable_cores(),
         )

@@ -60,6 +60,9 @@ class Batch:
         self.inspect_from: Ints = NO_INTS  # below this length, only a stop id needs a look
         self.steered_until: Ints = NO_INTS  # from this length on, its draws are plain
         self.started_at: Ints = NO_INTS  # its length when it joined the batch
+        # With recurrent layers, its state's slot, and the start of the page that the slot serves.
+        self.state_slot: Ints = NO_INTS
+        self.state_start: Ints = NO_INTS
         self.sampling = np.zeros(0, bool)  # false if it is scored, or a host
         self.draws: Records = np.zeros(0, DRAW)
 
@@ -129,6 +132,11 @@ class Batch:
         if not self.sequences:
             self.stop_ids.clear()
             self.has_details = False
+
+    def pause_at(self, sequence: Sequence, position: int | None) -> None:
+        """No step computes its tokens from `position` on, until this is called again."""
+        last = sequence.max_length - int(self.sampling[sequence.batch_index])
+        self.max_computed[sequence.batch_index] = min(last, position or last)
 
     def seen_tokens(self) -> dict[int, SeenTokens]:
         """By index. They see the tokens that are appended, until a sequence or a page is added."""

@@ -4,6 +4,7 @@ Noise is addressed, so a guess is right exactly if the sampler picks it anyway. 
 bad, changes a result.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
 from typing import Protocol
@@ -55,8 +56,16 @@ def ready_for_drafts(batch: Batch) -> list[Sequence]:
     return list(compress(batch.sequences, drawing.tolist()))
 
 
-def place_drafts(proposed: list[Draft], batch: Batch, pool: PagePool) -> list[Draft]:
-    """They take only what is left over, so they never hold a sequence back or preempt one."""
+def place_drafts(
+    proposed: list[Draft],
+    batch: Batch,
+    pool: PagePool,
+    make_room: Callable[[Draft], None] | None = None,
+) -> list[Draft]:
+    """They take only what is left over, so they never hold a sequence back or preempt one.
+
+    `make_room` is for what else a draft needs than pages, and may shorten it.
+    """
     placed = []
     for draft in proposed:
         sequence = draft.sequence
@@ -64,6 +73,8 @@ def place_drafts(proposed: list[Draft], batch: Batch, pool: PagePool) -> list[Dr
         spare = max(pool.available - len(batch), 0)
         del draft.tokens[(held + spare) * PAGE_SIZE - sequence.length :]
         del draft.tokens[sequence.halt_at - len(sequence.completion) - 1 :]
+        if make_room:
+            make_room(draft)
         if draft.tokens:
             missing = pages_for(sequence.length + len(draft.tokens)) - held
             batch.add_draft(sequence, draft.tokens, pool.allocate(missing) if missing > 0 else [])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import cast
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from rollout_engine.scheduler.ordering import Arrival, Ordering
 from rollout_engine.scheduler.output import StepOutput
 from rollout_engine.scheduler.plan import StepPlan, build_plan
 from rollout_engine.scheduler.queue import Queue
+from rollout_engine.scheduler.recurrent_states import RecurrentStates
 from rollout_engine.scheduler.route_log import RouteLog
 from rollout_engine.scheduler.running_prompts import RunningPrompts
 from rollout_engine.scheduler.samples import append_samples
@@ -73,7 +75,11 @@ class Scheduler:
     def reset(self) -> None:
         """Drops every sequence and cached prefix. Safe wherever an exception struck."""
         self._batch = Batch(self.limits)
-        self._cache = KVCacheManager[Sequence](self.limits, self.totals)
+        self._states = (
+            RecurrentStates(self.limits, self._batch) if self.limits.state_slots else None
+        )
+        resumable = self._states.resumable if self._states else None
+        self._cache = KVCacheManager[Sequence](self.limits, self.totals, resumable)
         self._route_log = RouteLog(self.limits) if self._routed_experts else None
         self._extension: SchedulerExtension | None = None  # while the batch has hosts
         self._running_prompts = RunningPrompts()
@@ -162,6 +168,8 @@ class Scheduler:
         if self._cache.is_held(conversation):
             self._cache.release_held(conversation)
             self._blocked = None
+            if self._states:
+                self._states.pool.let_go(conversation)
 
     def close_waves(self) -> None:
         """No later arrival overtakes the sequences that were added so far."""
@@ -171,6 +179,8 @@ class Scheduler:
         """Running sequences keep their pages, but no later one shares them."""
         self._cache.forget_prefixes()
         self._running_prompts = RunningPrompts()
+        if self._states:
+            self._states.pool.evict_idle()
 
     def restart_prefills(self) -> None:
         """Takes the pages of the running sequences that have no log-probability yet."""
@@ -209,6 +219,8 @@ class Scheduler:
         output = append_samples(plan, samples, self._batch, self.pool, self.totals)
         if output.failed is not None:
             return output
+        if self._states:
+            self._states.settle_drafts()
         if self._route_log and samples.routes is not None:
             self._route_log.record(plan, samples.routes, self._batch)
         if plan.extra and self._extension:
@@ -219,6 +231,8 @@ class Scheduler:
         for sequence in output.finished:
             if sequence.batch_index >= 0:
                 self._stop(sequence, hold=bool(sequence.conversation))
+            elif self._states:  # a child, which its first token has finished
+                self._states.forget(sequence)
             if self._ordering.finished(sequence):
                 self._queue.reorder(sequence.group)
         self._unfinished -= len(output.finished)
@@ -232,6 +246,9 @@ class Scheduler:
             if sequence not in plan.dropped:
                 self.pool.release(self._batch.roll_back(sequence))
                 plan.dropped.add(sequence)
+                if self._states and self._states.has_gone_too_far(sequence):
+                    self._stop(sequence)
+                    self._queue.push(sequence)
         self._decode_plan = None
         self.update(plan, samples)
 
@@ -240,6 +257,12 @@ class Scheduler:
         batch = self._batch
         running = [page for s in batch.sequences for page in batch.allocation_of(s).pages]
         self._cache.audit(running + (self._extension.held_pages() if self._extension else []))
+        for holder in self._states.audit() if self._states else ():
+            if isinstance(holder, Sequence):
+                assert holder.batch_index < 0
+                assert not holder.finish_reason
+            else:
+                assert self._cache.is_held(cast(int, holder))
 
     def _schedule(self) -> StepPlan | None:
         batch, cached = self._batch, self._decode_plan
@@ -258,6 +281,8 @@ class Scheduler:
                 )
             ):
                 plan = cached.next_plan(batch)
+                if self._states:
+                    plan.forward = plan.forward._replace(states=self._states.lay_out())
                 _, indices, lengths = plan.running
                 batch.computed[indices], batch.length[indices] = lengths, lengths + 1
                 self._in_flight.append(plan)
@@ -266,7 +291,11 @@ class Scheduler:
         elif not (plan := self._schedule_afresh()):
             self._decode_plan = None
             return None
+        if self._states:
+            plan.forward = plan.forward._replace(states=self._states.lay_out())
         batch.computed[batch.order] += batch.scheduled[batch.order]
+        if self._states:
+            self._states.save_snapshots()
         batch.length[plan.running.indices] += 1
         self._decode_plan = DecodePlanCache.after(plan, batch)
         self._in_flight.append(plan)
@@ -290,7 +319,8 @@ class Scheduler:
             return []
         ready = self._batch.sequences if all_decode else ready_for_drafts(self._batch)
         proposed = self.drafter.propose([s for s in ready if s.drafting], rows, most_rows - rows)
-        return place_drafts(proposed, self._batch, self.pool)
+        make_room = self._states.make_room_for if self._states else None
+        return place_drafts(proposed, self._batch, self.pool, make_room)
 
     def _reservation(self) -> Reservation:
         if not self._extension:
@@ -435,8 +465,11 @@ class Scheduler:
     def _should_defer(self, waiting: Sequence) -> bool:
         """Whether this step prefills its prompt for another sequence, from which it can then fork.
 
-        It waits only once, as that one may end with its first token.
+        It waits only once, as that one may end with its first token. A recurrent state cannot
+        be shared within a step, so for that it waits until the prefill has saved it.
         """
+        if self._states and self._states.should_wait(waiting, self._cache.era()):
+            return True
         source = None if waiting.deferred else self._running_prompts.source_for(waiting)
         return source is not None and not self._has_prefilled(source)
 
@@ -477,6 +510,11 @@ class Scheduler:
             return False
         self._batch.add(sequence, allocation)
         self._running_prompts.add(sequence)
+        if self._states:
+            self._states.pool.let_go(sequence.conversation)
+            prefills = allocation.computed < sequence.shared_length
+            cached = cache.cached_length(sequence.prompt) if prefills else 0
+            self._states.start(sequence, cache.era(sequence), cached)
         if script:
             self._extension = self._extension or script.new_extension(self.pool)
             self._extension.start(sequence, allocation.pages)
@@ -496,6 +534,8 @@ class Scheduler:
                 self._blocked = None
 
     def _can_swap(self, sequence: Sequence) -> bool:
+        if self._states and not self._states.can_swap:
+            return False
         return sequence.recorded > 0 and self._cache.can_swap(self._batch.allocation_of(sequence))
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -517,6 +557,8 @@ class Scheduler:
             self._queue.remove(sequence)
             self._cache.forget_waiting(sequence)
             self._blocked = None
+            if self._states:
+                self._states.forget(sequence)
 
     def _stop(self, sequence: Sequence, swap: bool = False, hold: bool = False) -> None:
         """Frees its pages at once. Steps run in order, so one in flight may still use them."""
@@ -529,6 +571,8 @@ class Scheduler:
             self._cache.hold(sequence.conversation, sequence, written)
         if sequence.script and self._extension:
             self._extension.release(sequence)
+        if self._states:
+            self._states.stop(sequence, swap, sequence.conversation if hold else None)
         self._cache.free(sequence, allocation.pages)
         batch.remove(sequence)
         self._running_prompts.discard(sequence)

@@ -101,7 +101,8 @@ class HostBackend:
             if name == "cpu"
             else ReferenceKernels(kv_dtype, rounds_inputs)
         )
-        self.memory = MemoryBudget.of_host(usable_memory(), spec.cache_shape.token_bytes(kv_dtype))
+        token_bytes = spec.cache_shape.token_bytes(kv_dtype)
+        self.memory = MemoryBudget.of_host(usable_memory(), token_bytes, spec.state_bytes)
 
     def new_runner(
         self, model: Decoder, limits: Limits, context: int, banned: Ints

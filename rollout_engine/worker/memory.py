@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.cache.kinds import FullAttention, kind_of_pool
 from rollout_engine.cache.layout import PAGE_SIZE, pages_for
 from rollout_engine.cache.limits import Limits
@@ -18,6 +19,8 @@ from rollout_engine.models.spec import ModelSpec
 
 _MAX_PAGES = 2**31 // PAGE_SIZE - 1  # slots are 32-bit
 _MOST_DEFAULT_SWAP_BYTES = 4 << 30  # all of it is pinned when the engine is made, which takes time
+_IDLE_STATES = 8  # at least, so that the prompts of a few calls in flight keep their snapshots
+_HELD_STATES = 64  # beside two slots for each running sequence, for conversations between turns
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,10 @@ class MemoryBudget:
     # The weights and the working memory on this device. The CPU back end counts only weights.
     taken_bytes: int | None = None
     overread: int = 0  # as `kind_of_pool` takes it
+    state_bytes: int = 0  # of one sequence in the recurrent layers
 
     @classmethod
-    def of_host(cls, memory: int, token_bytes: int) -> "MemoryBudget":
+    def of_host(cls, memory: int, token_bytes: int, state_bytes: int = 0) -> "MemoryBudget":
         return cls(
             memory,
             memory,
@@ -49,6 +53,7 @@ class MemoryBudget:
             fixed_rows=6,
             swap_bytes=0,  # the same memory does more in the pool
             flops_per_swapped_byte=200e9 / 10e9,
+            state_bytes=state_bytes,
         )
 
     @classmethod
@@ -79,7 +84,12 @@ class MemoryBudget:
     def shared_by(self, ranks: int) -> "MemoryBudget":
         """Where all ranks keep their parts in the same memory."""
         taken = self.taken_bytes and self.taken_bytes * ranks
-        return replace(self, token_bytes=self.token_bytes * ranks, taken_bytes=taken)
+        return replace(
+            self,
+            token_bytes=self.token_bytes * ranks,
+            state_bytes=self.state_bytes * ranks,
+            taken_bytes=taken,
+        )
 
     def step_tokens_for(self, config: EngineConfig) -> int:
         return config.max_step_tokens or max(self.max_step_tokens, config.max_running or 0)
@@ -113,13 +123,18 @@ def scheduler_limits(
     config: EngineConfig, memory: MemoryBudget, model_config: ModelConfig, context: int
 ) -> Limits:
     max_running = config.max_running or memory.max_running
-    most_tokens = memory.free_bytes // memory.token_bytes
+    slots = _state_slots(config, memory, model_config, max_running)
+    if slots:  # some are left for snapshots and drafts
+        max_running = min(max_running, slots - max(slots // 8, 1))
+    free_bytes = memory.free_bytes - slots * memory.state_bytes
+    most_tokens = free_bytes // memory.token_bytes
     idle_tokens = config.prefix_cache_tokens
     if idle_tokens is None:
         idle_tokens = memory.prefix_cache_bytes // memory.token_bytes
 
     if config.kv_cache_tokens is None:
         allowed = min(_allowed_bytes(config, memory, model_config), memory.free_bytes)
+        allowed -= slots * memory.state_bytes
         tokens = min(
             allowed // (memory.token_bytes * PAGE_SIZE) * PAGE_SIZE,
             2 * max_running * (context + PAGE_SIZE) + idle_tokens,  # more would never be touched
@@ -128,24 +143,49 @@ def scheduler_limits(
         tokens = config.kv_cache_tokens
     else:
         raise ArgumentError(
-            f"kv_cache_tokens is {config.kv_cache_tokens}, but the {memory.free_bytes / 2**30:.1f} "
+            f"kv_cache_tokens is {config.kv_cache_tokens}, but the {free_bytes / 2**30:.1f} "
             f"GiB that the cache can have hold at most {most_tokens} tokens of this model"
         )
     pages = min(max(1, pages_for(tokens)), _MAX_PAGES)
     # A rollout reads its prompt's routes from their pages, and FlashInfer is given every page.
     frees_pages = config.batch_invariant and not config.routed_experts
+    swap_pages = _swap_pages(config, memory, pages, slots)
+    idle_states = max(memory.prefix_cache_bytes // memory.state_bytes, _IDLE_STATES) if slots else 0
     return Limits(
         pages=pages,
         idle_pages=min(idle_tokens // PAGE_SIZE, pages),
         max_running=max_running,
         max_step_tokens=min(memory.step_tokens_for(config), pages * PAGE_SIZE),
         chunk_tokens=config.chunk_tokens,
-        swap_pages=_swap_pages(config, memory, pages),
+        swap_pages=swap_pages,
         swap_from=_swap_from(memory, model_config.spec),
         cache_kind=kind_of_pool(model_config.cache_kinds, memory.overread)
         if frees_pages
         else FullAttention(),
+        state_slots=slots,
+        idle_states=idle_states if idle_tokens else 0,
+        swap_states=min(ceil_div(slots * swap_pages, pages), swap_pages),
     )
+
+
+def _state_slots(
+    config: EngineConfig, memory: MemoryBudget, model_config: ModelConfig, max_running: int
+) -> int:
+    """By default, the states of recurrent layers get up to half of the cache's memory."""
+    if not memory.state_bytes:
+        return 0
+    pool_bytes = (config.kv_cache_tokens or PAGE_SIZE) * memory.token_bytes
+    allowed = min(_allowed_bytes(config, memory, model_config), memory.free_bytes)
+    share = allowed - pool_bytes if config.kv_cache_tokens else allowed // 2
+    default = max(min(share // memory.state_bytes, 2 * max_running + _HELD_STATES), 2)
+    # A size that the user names overrides the fractions, as kv_cache_tokens does.
+    room = memory.free_bytes if config.kv_cache_tokens else allowed
+    if (slots := config.state_slots or default) * memory.state_bytes + pool_bytes > room:
+        raise ArgumentError(
+            f"the cache can have {_size(room)}, but state_slots={slots} takes "
+            f"{_size(slots * memory.state_bytes)} and the pages at least {_size(pool_bytes)}"
+        )
+    return slots
 
 
 def weight_budget(config: EngineConfig, memory: MemoryBudget) -> int | None:
@@ -176,13 +216,15 @@ def _allowed_bytes(config: EngineConfig, memory: MemoryBudget, model_config: Mod
     return min(allowed, budget - taken)
 
 
-def _swap_pages(config: EngineConfig, memory: MemoryBudget, pool_pages: int) -> int:
+def _swap_pages(config: EngineConfig, memory: MemoryBudget, pool_pages: int, slots: int) -> int:
+    """The swap space has states and pages in the pool's proportion."""
+    token_bytes = memory.token_bytes + slots * memory.state_bytes // (pool_pages * PAGE_SIZE)
     if config.swap_tokens is None:
-        return min(memory.swap_bytes // (memory.token_bytes * PAGE_SIZE), pool_pages)
+        return min(memory.swap_bytes // (token_bytes * PAGE_SIZE), pool_pages)
     host = usable_memory()
     if memory.swap_bytes:  # on a GPU each rank pins its own, and torch pins in powers of two
         host = 1 << (host // config.tensor_parallel_size).bit_length() - 1
-    if config.swap_tokens > (most := host // memory.token_bytes):
+    if config.swap_tokens > (most := host // token_bytes):
         raise ArgumentError(
             f"swap_tokens is {config.swap_tokens}, but the host's memory holds at most {most} "
             "tokens of this model"
@@ -193,6 +235,8 @@ def _swap_pages(config: EngineConfig, memory: MemoryBudget, pool_pages: int) -> 
 def _swap_from(memory: MemoryBudget, spec: ModelSpec) -> int:
     """The length from which a prefill costs more than moving its pages out and in again."""
     shape = spec.cache_shape
+    if spec.recurrent_shape or shape.latent:  # their tokens take few bytes for their arithmetic
+        return 0
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.active_features)
     # In FLOPs a token and layer: the products take 2 * weights, and attention 2 * queries * length.

@@ -88,6 +88,11 @@ class EpisodeInputs:
             raise ArgumentError(f"collect's {min(given)} does not apply to Hogwild! episodes")
         if capacity.route_shape:
             raise ArgumentError("routed_experts does not apply to Hogwild! episodes")
+        if capacity.limits.state_slots:
+            raise ArgumentError(
+                "Hogwild! episodes do not work with recurrent layers: a worker reads the others' "
+                "tokens through the KV cache, which those layers lack"
+            )
         chat, keywords = split_chat_keywords(keywords)
         self._prompts = PromptEncoder(self._vocabulary, capacity.context, chat)
         own = HogwildOptions.field_names()
