@@ -237,7 +237,7 @@ def update_weights(core: EngineCore, source: WeightSource, options: UpdateOption
             incoming.view(source)
         return update._commit(isinstance(source, Module) and is_converted_to_fp8(source))
     if isinstance(source, str | os.PathLike):
-        source = read_folder(source)
+        source = read_folder(source, core.model.config)
     if isinstance(source, bytes | Tensor) or not isinstance(source, Iterable):
         raise wrong_type(
             "source", "a module, a folder, a mapping or an iterable of (name, tensor)", source

@@ -24,6 +24,7 @@ class ModelConfig:
     spec: ModelSpec
     dtype: torch.dtype
     tied: bool  # the head is the embedding, and has no name of its own
+    mtp_layers: int = 0  # for multi-token prediction, which a checkpoint may have after the last
 
     @cached_property
     def _declarations(self) -> tuple[dict[str, Parameter], list[CacheKind]]:
@@ -43,6 +44,11 @@ class ModelConfig:
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         return {name: parameter.shape for name, parameter in self.parameters.items()}
+
+    def skips(self, name: str) -> bool:
+        """Whether a tensor is in a layer for multi-token prediction."""
+        extra = range(self.spec.layers, self.spec.layers + self.mtp_layers)
+        return name.startswith(tuple(f"model.layers.{layer}." for layer in extra))
 
     def is_quantisable(self, name: str) -> bool:
         return name in self.parameters and self.parameters[name].quantisable

@@ -1,6 +1,6 @@
 """What a model family provides: how to read its config, and how to build a layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -33,3 +33,9 @@ class ModelFamily(NamedTuple):
     read_spec: Callable[[Any], ModelSpec]
     """Takes a transformers config, and refuses the settings that the family does not handle."""
     make_layer: MakeLayer
+    since: str = "4.53"
+    """The first supported version of transformers that has it."""
+    assumes: Mapping[str, tuple[object, ...]] = {}
+    """Fields that transformers' model never reads, with the values that describe what it does."""
+    ignores: tuple[str, ...] = ()
+    """Fields that change nothing where `read_spec` leaves them unread."""

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import transformers
+
 from rollout_engine.errors import CheckpointError
 from rollout_engine.kernels.quantised import BLOCKS
 from rollout_engine.models import (
@@ -35,6 +37,15 @@ FAMILIES = {
     "gemma3_text": gemma3.FAMILY,
     "smollm3": smollm3.FAMILY,
 }
+# Types that only a checkpoint's own code defines, though it computes what one of ours does.
+SAME_AS = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
+# Vision models, with the type of their `text_config`.
+TEXT_MODEL_OF = {
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+    "gemma3": "gemma3_text",
+    "kimi_k25": "kimi_k2",
+}
 _SUPPORTED_QUANTIZATION: dict[str, tuple[Any, ...]] = {
     "weight_block_size": (BLOCKS, list(BLOCKS)),
     "activation_scheme": ("dynamic",),
@@ -46,10 +57,17 @@ _SUPPORTED_QUANTIZATION: dict[str, tuple[Any, ...]] = {
 
 def family_of(model_type: object) -> ModelFamily:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
+        supported = ", ".join(sorted([*FAMILIES, *SAME_AS, *TEXT_MODEL_OF]))
         raise CheckpointError(
-            f"the architecture {model_type!r} is not supported; supported: {', '.join(FAMILIES)}"
+            f"the architecture {model_type!r} is not supported; supported: {supported}"
         )
-    return FAMILIES[model_type]
+    family = FAMILIES[model_type]
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"the architecture {model_type!r} needs transformers {family.since} or later, but "
+            f"{transformers.__version__} is installed"
+        )
+    return family
 
 
 def model_spec(config: Any) -> ModelSpec:

@@ -15,7 +15,7 @@ from rollout_engine.errors import WeightError
 from rollout_engine.kernels.formats import named_dtype
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.layers.parameters import Shape
-from rollout_engine.weights.names import EMBEDDING
+from rollout_engine.weights.names import EMBEDDING, is_router_bias
 from rollout_engine.weights.tensors import Grid, LoraProduct, StoredTensor, Write
 
 _SIDE, _EXPERT_SIDE = 32, 8  # of the grid of entries that is remembered of a matrix
@@ -34,9 +34,14 @@ class _Record:
 
 
 class BaseWeights:
-    """A few entries of each matrix that an engine has been given, without their adapters."""
+    """A few entries of each matrix that an engine has been given, without their adapters.
+
+    It has the routers' biases whole, since an update may leave them out. The model's own copies do
+    not outlast a change of type, or a sleep that drops the weights.
+    """
 
     def __init__(self) -> None:
+        self.router_biases: dict[str, StoredTensor] = {}
         self._records: dict[str, _Record] = {}
 
     def recording(self, write: Write) -> Write:
@@ -45,6 +50,9 @@ class BaseWeights:
         def record_and_write(name: str, stored: StoredTensor, round_vectors: bool) -> None:
             if len(stored.shape) == 2 and stored.dtype != "fp8":
                 stored = replace(stored, read=partial(self._read_and_record, name, stored))
+            elif is_router_bias(name):
+                copy = stored.read().detach().to("cpu", copy=True)
+                stored = self.router_biases[name] = StoredTensor.of(name, copy)
             write(name, stored, round_vectors)
 
         return record_and_write

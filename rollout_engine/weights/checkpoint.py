@@ -13,6 +13,7 @@ from rollout_engine.models.registry import model_spec
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.validation import wrong_type
 from rollout_engine.weights.block_fp8 import merge_scales
+from rollout_engine.weights.configs import mtp_layers, text_config
 from rollout_engine.weights.modules import (
     adapters_break_tie,
     is_converted_to_fp8,
@@ -51,7 +52,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    config: Any
+    config: Any  # of the text model, as `text_config` gives it
     generation_config: dict[str, Any]
     tokenizer: Any
     tensors: dict[str, StoredTensor]
@@ -69,8 +70,8 @@ class Checkpoint:
         generation: Any = getattr(inner, "generation_config", None)
         settings = generation.to_dict() if generation else {}
         untied = live or adapters_break_tie(model)
-        tensors = module_tensors(model, live)
-        return cls(inner.config, settings, tokenizer, tensors, untied, is_converted_to_fp8(model))
+        config, tensors = text_config(inner.config), module_tensors(model, live)
+        return cls(config, settings, tokenizer, tensors, untied, is_converted_to_fp8(model))
 
     def special_ids(self, name: str) -> list[int]:
         """`eos_token_id` or `pad_token_id`, from the most specific place that has it."""
@@ -94,19 +95,28 @@ class Checkpoint:
         """Refuses tensors that are not the model's."""
         if dtype == "auto" and self.converted_to_fp8:
             dtype = "fp8"
-        used = (pair for pair in self.tensors.items() if checkpoint_name(pair[0]) is not None)
-        tensors = dict(piece for pair in used for piece in unpacked(*pair))
-        for name, stored in tensors.items():
-            stored.check_dtype(name)
-        merge_scales(tensors)
+        model = ModelConfig(self.spec, torch.float32, False, mtp_layers(self.config))
+        tensors = self._own_tensors(model)
         tied = self.config.tie_word_embeddings and not self.untied and merge_tied(tensors)
 
         stored_dtype = lossless_dtype(tensors.values()) if dtype == "auto" else dtype
-        model = ModelConfig(self.spec, named_dtype(stored_dtype), tied)
+        model = replace(model, dtype=named_dtype(stored_dtype), tied=tied)
         if (dtype, stored_dtype) == ("auto", "fp8"):
             _refuse_a_mixture(tensors, model)
         model.check({name: stored.shape for name, stored in tensors.items()})
         return Weights(tensors, model, auto_dtype=dtype == "auto")
+
+    def _own_tensors(self, model: ModelConfig) -> dict[str, StoredTensor]:
+        tensors: dict[str, StoredTensor] = {}
+        for name, whole in self.tensors.items():
+            if (known := checkpoint_name(name)) is None or model.skips(known):
+                continue
+            whole.check_dtype(name)
+            for piece, stored in unpacked(known, whole):
+                if tensors.setdefault(piece, stored) is not stored:
+                    raise CheckpointError(f"{piece} is stored twice, the second time as {name}")
+        merge_scales(tensors)
+        return tensors
 
 
 def _refuse_a_mixture(tensors: dict[str, StoredTensor], model: ModelConfig) -> None:

@@ -4,19 +4,16 @@ import copy
 import reprlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from rollout_engine.errors import ArgumentError, CheckpointError
-from rollout_engine.models.registry import family_of, model_spec
+from rollout_engine.models.registry import FAMILIES, SAME_AS, TEXT_MODEL_OF, family_of, model_spec
 from rollout_engine.validation import token_ids, wrong_type
-
-Fields: TypeAlias = Mapping[str, Any]
+from rollout_engine.weights.rope_fields import ROPE_BLOCKS, Fields, is_unread_block, with_rope
 
 SPECIAL_IDS = ("eos_token_id", "pad_token_id")
-_ROPE_BLOCKS = ("rope_scaling", "rope_parameters")  # transformers 4's name, and 5's
-_DEFAULT_ROPE_THETA = 10_000.0
 _ABSENT = object()
 
 
@@ -25,14 +22,31 @@ def checked_overrides(overrides: Any) -> dict[str, Any]:
         return {}
     if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
         raise wrong_type("hf_overrides", "a mapping from config fields to values", overrides)
-    for name in _ROPE_BLOCKS:
+    if "text_config" in overrides:  # as vLLM's users write them for a vision model
+        outer = {name: value for name, value in overrides.items() if name != "text_config"}
+        return checked_overrides(outer | checked_overrides(overrides["text_config"]))
+    for name in ROPE_BLOCKS:
         if not isinstance(overrides.get(name), Mapping | None):
             raise wrong_type(f"{name} in hf_overrides", "a mapping", overrides[name])
     return dict(overrides)
 
 
+def text_config(config: Any) -> Any:
+    """A loaded model's config, or its text model's, as transformers' own class for the family."""
+    kind = config.model_type
+    if kind in FAMILIES and kind in CONFIG_MAPPING and isinstance(config, CONFIG_MAPPING[kind]):
+        return config
+    return make_config(config.to_dict(), {})
+
+
+def mtp_layers(config: Any) -> int:
+    """How many layers for multi-token prediction a checkpoint may have after its last."""
+    return getattr(config, "num_nextn_predict_layers", None) or 0
+
+
 def make_config(stored: Fields, overrides: Fields) -> Any:
     """Refuses an override that the engine would ignore, unless the config says the same anyway."""
+    stored = _text_fields(stored)
     config = _config(stored, overrides)
     for name, value in overrides.items():
         if name in SPECIAL_IDS:
@@ -45,63 +59,34 @@ def make_config(stored: Fields, overrides: Fields) -> Any:
     return config
 
 
+def _text_fields(stored: Fields) -> Fields:
+    """A vision model's `text_config`, with what may stand on either level."""
+    kind = stored.get("model_type")
+    if not isinstance(kind, str) or kind not in TEXT_MODEL_OF:
+        return stored
+    if not isinstance(text := stored.get("text_config"), Mapping):
+        raise CheckpointError(f"the config of this {kind} model has no text_config")
+    fields = {"model_type": TEXT_MODEL_OF[kind], **text}
+    for name in (*SPECIAL_IDS, "quantization_config"):
+        if stored.get(name) is not None:
+            fields[name] = stored[name]
+    if (tied := stored.get("tie_word_embeddings")) is not None:
+        # A head that is stored with values of its own is used whatever this says.
+        fields["tie_word_embeddings"] = bool(tied or text.get("tie_word_embeddings"))
+    return fields
+
+
 def _config(stored: Fields, overrides: Fields) -> Any:
-    fields = {**stored, **overrides}
-    family_of(fields.get("model_type"))
-    for name in (*_ROPE_BLOCKS, "rope_theta"):
-        fields.pop(name, None)
+    fields = with_rope(stored, overrides)
+    kind = fields.get("model_type")
+    fields["model_type"] = SAME_AS.get(str(kind), kind)
+    family_of(fields["model_type"])
     for source in (stored, overrides):  # transformers 5 saves the count under a name that 4 ignores
         for name in ("num_experts", "num_local_experts"):
             if name in source:
                 fields["num_experts"] = source[name]
     fields.pop("num_local_experts", None)
-    return AutoConfig.for_model(**copy.deepcopy(fields | _rope_fields(stored, overrides)))
-
-
-def _rope_fields(stored: Fields, overrides: Fields) -> dict[str, Any]:
-    """In the spelling of transformers 4, which 5 reads too. An overridden block keeps the base."""
-    if any(overrides.get(name) for name in _ROPE_BLOCKS):
-        scaling = _scaling("hf_overrides", overrides)
-    elif removed := [name for name in _ROPE_BLOCKS if name in overrides]:
-        # None picks the other of two blocks. Otherwise it turns the scaling off.
-        both = all(stored.get(name) for name in _ROPE_BLOCKS)
-        kept = {name: stored[name] for name in _ROPE_BLOCKS if both and name not in removed}
-        scaling = _scaling("config.json", kept)
-    else:
-        scaling = _scaling("config.json", stored)
-    theta = _theta("hf_overrides", overrides) or _theta("config.json", stored)
-    return {"rope_scaling": scaling, "rope_theta": theta or _DEFAULT_ROPE_THETA}
-
-
-def _scaling(place: str, fields: Fields) -> dict[str, Any] | None:
-    """The rope's block without its base. Two blocks must describe the same rope."""
-    blocks = [dict(fields[name]) for name in _ROPE_BLOCKS if fields.get(name)]
-    for block in blocks:
-        block.setdefault("rope_type", block.pop("type", "default"))
-        block.setdefault("rope_theta", fields.get("rope_theta") or _DEFAULT_ROPE_THETA)
-    if len(blocks) == 2 and blocks[0] != blocks[1]:
-        raise CheckpointError(
-            f"{place} is ambiguous: it has both rope_scaling={fields['rope_scaling']} and "
-            f"rope_parameters={fields['rope_parameters']}, and transformers would drop the second "
-            "with its rope_theta. Keep one block, or pass the one that you mean as "
-            "hf_overrides={'rope_parameters': {...}}"
-        )
-    return {key: v for key, v in blocks[0].items() if key != "rope_theta"} if blocks else None
-
-
-def _theta(place: str, fields: Fields) -> Any:
-    given = {
-        f"{name}.rope_theta": (fields.get(name) or {}).get("rope_theta") for name in _ROPE_BLOCKS
-    }
-    given["rope_theta"] = fields.get("rope_theta")
-    thetas = {name: theta for name, theta in given.items() if theta is not None}
-    if len(set(thetas.values())) > 1:
-        listed = " and ".join(f"{name}={theta}" for name, theta in thetas.items())
-        raise CheckpointError(
-            f"{place} is ambiguous: it has {listed}, and versions of transformers differ in which "
-            "they use. Keep one, or pass the one that you mean as hf_overrides={'rope_theta': ...}"
-        )
-    return next(iter(thetas.values()), None)
+    return AutoConfig.for_model(**copy.deepcopy(fields))
 
 
 def _check_ids(name: str, value: Any, vocab_size: int) -> None:
@@ -114,18 +99,19 @@ def _check_ids(name: str, value: Any, vocab_size: int) -> None:
 
 def _is_ignored(name: str, stored: Fields, overrides: Fields, effect: object) -> bool:
     """Found by leaving the override out, since one field can turn another off."""
+    others = {key: value for key, value in overrides.items() if key != name}
     try:
-        without = _config(stored, {key: v for key, v in overrides.items() if key != name})
+        without = _config(stored, others)
         if _effect(without) != effect:
             return False
     except Exception:  # the model needs this override, whatever transformers raises for its lack
         return False
     value = overrides[name]
-    if name in _ROPE_BLOCKS:  # only a block that names no type of scaling can go unread
-        block = _scaling("hf_overrides", {name: value}) or {}
-        return block.get("rope_type") == "default" and len(block) > 1
+    if name in ROPE_BLOCKS:
+        return is_unread_block(name, value)
     return name != "rope_theta" and value not in (
         stored.get(name, _ABSENT),
+        with_rope(stored, others).get(name, _ABSENT),
         getattr(without, name, _ABSENT),
     )
 
@@ -133,5 +119,9 @@ def _is_ignored(name: str, stored: Fields, overrides: Fields, effect: object) ->
 def _effect(config: Any) -> object:
     """What the engine takes from a config, apart from special ids, in a form that compares."""
     spec: Any = model_spec(config)
-    rope = spec.rope.frequencies.tolist(), spec.rope.scale, spec.rope.scaled_context
-    return replace(spec, rope=rope), bool(config.tie_word_embeddings)
+    rope, *others = [
+        (rope.frequencies.tolist(), rope.scale, rope.scaled_context)
+        for rope in (spec.rope, *spec.other_ropes)
+    ]
+    tied = bool(config.tie_word_embeddings)
+    return replace(spec, rope=rope, other_ropes=others), tied, mtp_layers(config)

@@ -26,7 +26,13 @@ from rollout_engine.weights.lora import (
     take_products,
 )
 from rollout_engine.weights.modules import module_tensors
-from rollout_engine.weights.names import EMBEDDING, HEAD, checkpoint_name, is_adapted
+from rollout_engine.weights.names import (
+    EMBEDDING,
+    HEAD,
+    checkpoint_name,
+    is_adapted,
+    is_router_bias,
+)
 from rollout_engine.weights.packed_experts import unpacked
 from rollout_engine.weights.precision import needs_float32
 from rollout_engine.weights.tensors import (
@@ -70,7 +76,8 @@ class IncomingWeights:
     def view(self, source: Module | Mapping[str, Any]) -> None:
         """Takes a whole source without copying it."""
         if isinstance(source, Module):
-            self._tensors = module_tensors(source)
+            tensors = module_tensors(source).items()
+            self._tensors = {name: t for name, t in tensors if not self._model_config.skips(name)}
             return
         for name, tensor in source.items():
             self._accept(name, tensor)
@@ -87,7 +94,7 @@ class IncomingWeights:
         """Writes a tensor into the model on `device` at once, or stages it if it needs others."""
         for known in self._accept(name, tensor):
             stored = self._tensors[known]
-            if self._is_tied(known) or len(stored.shape) == 1:
+            if self._is_tied(known) or len(stored.shape) != 2:
                 self._copy(known, stays_on_gpu=device.type == "cuda")
             elif self._is_kept_exactly(known) or self._is_adapted(known, name):
                 self._copy(known)  # these can be most of the model, so they wait on the host
@@ -116,6 +123,8 @@ class IncomingWeights:
             merge_products(self._tensors, products, merged)
         if self._model_config.tied:
             self._merge_tied()
+        if not any(map(is_router_bias, self._tensors)):
+            self._tensors |= base_weights.router_biases
         self._model_config.check({name: stored.shape for name, stored in self._tensors.items()})
 
     def needs_float32(self, model: ModelConfig) -> bool:
@@ -146,7 +155,7 @@ class IncomingWeights:
         """Checks what can be checked of one tensor. Returns its names in a checkpoint."""
         if not isinstance(name, str):
             raise wrong_type("a tensor's name", "a string", name)
-        if (known := checkpoint_name(name)) is None:
+        if (known := checkpoint_name(name)) is None or self._model_config.skips(known):
             return []
         pieces = dict(unpacked(known, StoredTensor.of(name, tensor)))
         for piece, stored in pieces.items():
@@ -183,7 +192,7 @@ class IncomingWeights:
         model = self._model_config
         if self._may_widen and model.dtype == FP8 and not model.is_quantisable(known):
             return True  # the projections decide the type
-        return len(stored.shape) == 1 or stored.dtype == "fp8" or is_scale(known)
+        return len(stored.shape) != 2 or stored.dtype == "fp8" or is_scale(known)
 
     def _copy(self, known: str, stays_on_gpu: bool = False) -> None:
         stored = self._tensors[known]

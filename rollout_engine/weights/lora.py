@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollout_engine.errors import ArgumentError, WeightError
 from rollout_engine.validation import real, wrong_type
+from rollout_engine.weights.names import spellings
 from rollout_engine.weights.tensors import LoraProduct, StoredTensor
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.([^.]+?))??(?:\.weight)?")
@@ -59,7 +60,11 @@ def scales_from_settings(settings: Mapping[str, Any]) -> Scales:
             raise WeightError(
                 f"{adapter.layer} has several adapters; pass the module, which knows the active"
             )
-        own = (a for key, a in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", adapter.layer))
+        own = (
+            own_alpha
+            for key, own_alpha in patterns.items()
+            if any(re.fullmatch(rf"(.*\.)?({key})", name) for name in spellings(adapter.layer))
+        )
         return float(next(own, alpha) / (rank**0.5 if settings.get("use_rslora") else rank))
 
     return scale

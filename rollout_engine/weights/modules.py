@@ -1,7 +1,7 @@
 """Reads a trainer's module through its wrappers, and leaves it as it is."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, product
@@ -20,6 +20,7 @@ from rollout_engine.weights.names import (
     HEAD,
     checkpoint_name,
     is_adapted,
+    is_beside_the_decoder,
     layer_index,
     unwrapped,
 )
@@ -33,13 +34,19 @@ def transformers_model(module: Module) -> Any:
     return next(configured, None)
 
 
+def decoder_modules(module: Module) -> Iterator[tuple[str, Module]]:
+    """As `named_modules`, without a vision tower and its like."""
+    named = module.named_modules(remove_duplicate=False)
+    return ((name, part) for name, part in named if not is_beside_the_decoder(name))
+
+
 def is_converted_to_fp8(module: Module) -> bool:
     """Whether `training.convert_to_fp8` has changed its layers, which then carry this mark."""
     return any(getattr(layer, "multiplies_in_fp8", False) for layer in module.modules())
 
 
 def has_dropout(module: Module) -> bool:
-    return any(isinstance(layer, Dropout) and layer.p for layer in module.modules())
+    return any(isinstance(layer, Dropout) and layer.p for _, layer in decoder_modules(module))
 
 
 def checkpointed_layers(module: Module) -> set[int]:
@@ -65,13 +72,17 @@ def adapters_break_tie(module: Module) -> bool:
 
 def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor]:
     """By their names in a checkpoint: the weights that its forward pass would use now."""
-    state = {unwrapped(name): tensor for name, tensor in module.state_dict(keep_vars=live).items()}
+    state = {
+        unwrapped(name): tensor
+        for name, tensor in module.state_dict(keep_vars=live).items()
+        if not is_beside_the_decoder(name)
+    }
     if live:
         _refuse_copies(module, state)
     scales: dict[tuple[str, str | None], float] = {}
     already_merged: set[str] = set()
     deltas: defaultdict[str, list[Callable[[], Tensor]]] = defaultdict(list)
-    for path, layer in module.named_modules(remove_duplicate=False):
+    for path, layer in decoder_modules(module):
         # A wrapper hands attributes through, so ask for the children that only PEFT's layers have.
         children = dict(layer.named_children())
         if "token_adapter" in children:

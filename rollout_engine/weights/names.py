@@ -1,4 +1,4 @@
-"""A tensor's name in a checkpoint, from its name inside a trainer's wrappers."""
+"""A tensor's name in a checkpoint, from its name inside a trainer's wrappers or a vision model."""
 
 import re
 
@@ -14,13 +14,32 @@ _WRAPPERS = {
 }
 _PEFT_ROOT = "base_model.model."
 _LAYER = re.compile(r"model\.layers\.(\d+)")
+_LANGUAGE_MODEL = re.compile(  # as modules name it, and as Gemma's and Kimi's files do
+    r"^(?:model\.language_model|language_model\.model)(?=\.|$)"
+)
+_BESIDE_THE_DECODER = re.compile(  # vision towers, their projectors, and multi-token prediction
+    r"(model\.)?(visual|vision_tower|multi_modal_projector|mm_projector|mtp|mtp_layers)(\.|$)"
+)
 _TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 
 
 def unwrapped(name: str) -> str:
-    """Of a module or a tensor. The names of PEFT's adapters stay in it."""
+    """Of a module or a tensor, in a text-only model. The names of PEFT's adapters stay in it."""
     parts = (part for part in name.split(".") if part not in _WRAPPERS)
-    return ".".join(parts).removeprefix(_PEFT_ROOT)
+    name = ".".join(parts).removeprefix(_PEFT_ROOT)
+    # transformers renames the layers of Kimi K2.5 as it does those of its tower when it saves them.
+    name = name.replace("language_model.model.blocks.", "language_model.model.layers.")
+    return _LANGUAGE_MODEL.sub("model", name).removeprefix("language_model.")
+
+
+def spellings(name: str) -> list[str]:
+    """What `unwrapped` gave, and what a vision model may have called it."""
+    return [name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}"]
+
+
+def is_beside_the_decoder(name: str) -> bool:
+    """Whether a module or a tensor takes no part in predicting the next token of a text."""
+    return bool(_BESIDE_THE_DECODER.match(unwrapped(name)))
 
 
 def layer_index(name: str) -> int | None:
@@ -34,10 +53,15 @@ def is_adapted(name: str) -> bool:
     return ".base_layer." in name or ".modules_to_save." in name
 
 
+def is_router_bias(name: str) -> bool:
+    """No gradient trains it, so transformers keeps it in a buffer, which some trainers skip."""
+    return name.endswith(".e_score_correction_bias")
+
+
 def checkpoint_name(name: str) -> str | None:
     """None for a tensor that the forward pass does not use."""
     # Older Llama checkpoints store the rotary frequencies, which transformers ignores too.
     # Beside a module that PEFT trains whole lies the frozen original.
     if name.endswith("rotary_emb.inv_freq") or ".original_module." in name:
         return None
-    return _TRAINED_COPY.sub("", unwrapped(name))
+    return None if is_beside_the_decoder(name) else _TRAINED_COPY.sub("", unwrapped(name))

@@ -14,10 +14,13 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from rollout_engine.errors import CheckpointError, RolloutEngineError
+from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.registry import model_spec
 from rollout_engine.validation import wrong_type
 from rollout_engine.weights.checkpoint import Checkpoint
-from rollout_engine.weights.configs import SPECIAL_IDS, Fields, checked_overrides, make_config
+from rollout_engine.weights.configs import SPECIAL_IDS, checked_overrides, make_config
+from rollout_engine.weights.names import checkpoint_name
+from rollout_engine.weights.rope_fields import Fields
 from rollout_engine.weights.tensors import StoredTensor
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -58,13 +61,17 @@ def open_pretrained(
     )
 
 
-def read_folder(path: str | os.PathLike[str]) -> Iterator[tuple[str, Tensor]]:
-    """A checkpoint's tensors, one at a time. Its files are checked before the first is read."""
+def read_folder(path: str | os.PathLike[str], model: ModelConfig) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that `model` does not skip, one at a time. The files are checked first."""
     folder = Path(path).expanduser()
     if not folder.is_dir():
         raise CheckpointError(f"{os.fspath(path)!r} is not a folder")
     _refuse_an_adapter(folder)
-    return ((name, stored.read()) for name, stored in _list_tensors(folder).items())
+    return (
+        (name, stored.read())
+        for name, stored in _list_tensors(folder).items()
+        if (known := checkpoint_name(name)) is not None and not model.skips(known)
+    )
 
 
 @contextmanager

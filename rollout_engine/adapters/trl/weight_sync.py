@@ -17,6 +17,7 @@ from rollout_engine import EngineConfig, EngineStateError, RolloutEngine
 from rollout_engine.adapters.settings import refuse
 from rollout_engine.adapters.trl.fingerprint import fingerprint
 from rollout_engine.weights.checkpoint import Checkpoint
+from rollout_engine.weights.configs import text_config
 from rollout_engine.weights.pretrained import open_pretrained
 
 Gather = Callable[[], Iterator[tuple[str, Tensor]]]  # TRL's walk over a sharded model's weights
@@ -107,7 +108,8 @@ class WeightSync(TrainerCallback):
         if self._sharded:  # this process lacks the whole model, so the first sync brings it
             revision = (self._trainer.args.model_init_kwargs or {}).get("revision")
             stored = open_pretrained(model.name_or_path, revision)
-            return SyncedEngine(replace(stored, config=model.config, tokenizer=tokenizer), config)
+            stored = replace(stored, config=text_config(model.config), tokenizer=tokenizer)
+            return SyncedEngine(stored, config)
         with _readable(model):
             return SyncedEngine(Checkpoint.from_model(model, tokenizer), config)
 
