@@ -1,6 +1,7 @@
 """Attention and the cache: against `reference`, and however a sequence is cut or shared."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -20,6 +21,7 @@ Segment = tuple[int, int, int, int, int, int]
 
 # On a GPU, that many rows of prefill take the wide tiles, and of decode give a program several.
 FULL_STEP_ROWS = 4096
+_SMALL_HEADS = CacheShape(1, 6, 3, 18)
 
 
 def ints(values: Iterable[int]) -> Ints:
@@ -44,16 +46,25 @@ def _repeated(layout: AttentionMetadata, copies: int) -> AttentionMetadata:
     return AttentionMetadata(positions, slots, layout.pages, segments)
 
 
-def rotary_table(head_dim: int) -> Tensor:
-    return Rope(1 / 1000 ** (torch.arange(0, head_dim, 2) / head_dim), 1.1, 0).table(2048)
+def rotary_table(rotary_dim: int, index: int = 0) -> Tensor:
+    """Each index has its own frequencies and scale."""
+    steps = torch.arange(0, rotary_dim, 2) / rotary_dim
+    return Rope(1 / (1000 / 10**index) ** steps, 1.1 + index / 10, 0).table(2048)
+
+
+def rotary_tables(shape: CacheShape) -> Tensor:
+    indices = range(max(shape.ropes, default=0) + 1)
+    return torch.cat([rotary_table(shape.rotary_dim, index) for index in indices], dim=1)
 
 
 class OneLayer:
+    """The last of a cache."""
+
     def __init__(
         self, kernels: Kernels, shape: CacheShape, window: int | None = None, pages: int = 128
     ) -> None:
-        self.cache = kernels.new_cache(shape, pages, rotary_table(shape.head_dim))
-        self._device, self._window = kernels.device, window
+        self.cache = kernels.new_cache(shape, pages, rotary_tables(shape))
+        self._device, self._layer, self._window = kernels.device, shape.layers - 1, window
         weights = (1 + randn(shape.head_dim, seed=seed) / 10 for seed in (1, 2))
         query, key = (weight.to(self._device) for weight in weights)
         self._norm = HeadNorm(query, key, 1e-6) if window is None else None
@@ -63,7 +74,8 @@ class OneLayer:
 
     def operand(self, qkv: Tensor, layout: AttentionMetadata) -> Operand:
         self.cache.plan(layout)
-        return self.cache.attention(0, qkv.to(self._device, copy=True), self._window, self._norm)
+        qkv = qkv.to(self._device, copy=True)
+        return self.cache.attention(self._layer, qkv, self._window, self._norm)
 
 
 def tolerance(subject: Subject, dtype: torch.dtype) -> float:
@@ -72,7 +84,7 @@ def tolerance(subject: Subject, dtype: torch.dtype) -> float:
 
 
 def random_qkv(rows: int, shape: CacheShape, seed: int = 0) -> Tensor:
-    return randn(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, seed=seed)
+    return randn(rows, shape.qkv_features, seed=seed)
 
 
 def however_cut(
@@ -137,14 +149,15 @@ def however_sharded(subject: Subject, dtype: torch.dtype, shape: CacheShape) -> 
     )
 
     def prefill_and_decode(queries: range, keys: range) -> Tensor:
-        stored = [shape.heads + side * shape.kv_heads + head for side in (0, 1) for head in keys]
+        sides = range(0, shape.vectors_per_token, shape.kv_heads)
+        stored = [shape.heads + side + head for side in sides for head in keys]
         own = qkv[:, [*queries, *stored]].flatten(1)
-        own_shape = CacheShape(1, len(queries), len(keys), shape.head_dim)
+        own_shape = replace(shape, heads=len(queries), kv_heads=len(keys))
         layer = OneLayer(subject.kernels(dtype), own_shape)
         steps = [
             layer.attend(own[at:], sequence_layout(pages, at, length)) for at in (0, length - 1)
         ]
-        return torch.cat(steps).view(-1, len(queries), shape.head_dim)
+        return torch.cat(steps).view(-1, len(queries), shape.value_dim)
 
     heads, kv_heads, group = (
         range(shape.heads),
@@ -160,7 +173,7 @@ def however_sharded(subject: Subject, dtype: torch.dtype, shape: CacheShape) -> 
 
 def summed_as_loaded(subject: Subject, dtype: torch.dtype, shape: CacheShape) -> Figures:
     """QKV that comes as the nodes of a tree gives the bits of their sum."""
-    cache, rows = subject.cuda_kernels(dtype).new_cache(shape, 1, rotary_table(shape.head_dim)), 5
+    cache, rows = subject.cuda_kernels(dtype).new_cache(shape, 1, rotary_tables(shape)), 5
     nodes = subject.put(torch.stack([random_qkv(rows, shape, seed) for seed in range(6)]))
     total = (nodes[0] + nodes[1] + nodes[2]) + (nodes[3] + nodes[4] + nodes[5])
     query, key = (subject.put(randn(shape.head_dim, seed=seed)) for seed in (1, 2))
@@ -209,10 +222,9 @@ def shifted_segments(subject: Subject, dtype: torch.dtype, shape: CacheShape) ->
     return {"error": error_within(results[0], results[1], tolerance(subject, dtype))}
 
 
-def moved_keys(subject: Subject, dtype: torch.dtype) -> Figures:
+def moved_keys(subject: Subject, dtype: torch.dtype, shape: CacheShape = _SMALL_HEADS) -> Figures:
     """A block that is moved behind another reads as if it had been written there."""
-    shape, results = CacheShape(1, 6, 3, 18), []
-    qkv = random_qkv(41, shape)
+    qkv, results = random_qkv(41, shape), []
     for kernels, moved in (
         (subject.kernels(torch.float32, dtype), True),
         (ReferenceKernels(), False),

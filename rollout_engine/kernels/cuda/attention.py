@@ -22,6 +22,7 @@ from rollout_engine.cache import layout
 from rollout_engine.kernels.cuda import attention_plan
 from rollout_engine.kernels.cuda.attention_plan import ROW, TILE, TileCounts, TileSizes
 from rollout_engine.kernels.cuda.fp8 import pointers, quantise_results, store_quantised
+from rollout_engine.kernels.cuda.heads import load_angles, load_heads, rotated, store_heads
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
     MAX_REGISTERS,
@@ -47,8 +48,9 @@ MOST_KEYS_IN_A_BLOCK = 64  # a block is loaded whole, even if a window hides its
 _QUERIES_OF_A_WARP = 16
 _MOST_COLUMNS = 128  # of the values in one program, whose registers hold two sets of them
 _NARROW_PROGRAMS = 2  # that fit on a multiprocessor
-_MOST_WAVES = 4
-_GUESSED_SPLITS = 16  # of a row in a graph
+MOST_WAVES = 4
+_MOST_FOLDED_VALUES = 2048  # of a partial result, in one program
+GUESSED_SPLITS = 16  # of a row in a graph
 NO_WINDOW = 2**30
 
 PAGE_SIZE, SPLIT = tl.constexpr(layout.PAGE_SIZE), tl.constexpr(attention_plan.SPLIT)
@@ -66,7 +68,7 @@ OWN_START, SHIFTS, PARTIALS = word(TILE, "own_start"), word(TILE, "shifts"), wor
 
 @dataclass(frozen=True)
 class Partials:
-    values: Tensor  # [capacity, heads, head_dim]
+    values: Tensor  # [capacity, heads, value_dim]
     scales: Tensor  # [capacity, heads, (peak, total)]
 
 
@@ -81,14 +83,14 @@ class DevicePlan:
 def tile_sizes(target: Target, shape: CacheShape, dtype: torch.dtype) -> TileSizes:
     group, wide_from = shape.heads // shape.kv_heads, None
     # Other GPUs and fp32 spread a tile over warps in other ways, so they keep to one shape.
-    if _has_wgmma(target, dtype):
+    if has_wgmma(target, dtype):
         rows_to_fill = min(ceil_div(WIDE_QUERIES, shape.heads), 16)  # one multiprocessor
         wide_from = rows_to_fill * target.multiprocessors
     at_once = ceil_div(_NARROW_PROGRAMS * target.multiprocessors, shape.kv_heads)
     return TileSizes(NARROW_QUERIES // group, WIDE_QUERIES // group, wide_from, at_once)
 
 
-def _has_wgmma(target: Target, dtype: torch.dtype) -> bool:
+def has_wgmma(target: Target, dtype: torch.dtype) -> bool:
     return target.capability[0] == 9 and dtype != torch.float32
 
 
@@ -96,17 +98,17 @@ def _keys_in_a_block(target: Target, dtype: torch.dtype, width: int) -> int:
     """The bits depend on it, so it follows only from the GPU, the cache's type and the head."""
     if dtype == torch.float32:
         return 16
-    keys = MOST_KEYS_IN_A_BLOCK if _has_wgmma(target, dtype) else 32
+    keys = MOST_KEYS_IN_A_BLOCK if has_wgmma(target, dtype) else 32
     return keys if width <= _MOST_COLUMNS else keys // 2
 
 
-def _folded_together(heads: int) -> int:
-    return min(padded(heads), 8)
+def _folded_together(heads: int, value_dim: int) -> int:
+    return min(padded(heads), 8, _MOST_FOLDED_VALUES // padded(value_dim))
 
 
 def can_quantise(heads: int, head_dim: int) -> bool:
     """Whether the heads that one program folds are whole groups of the result."""
-    together = _folded_together(heads)
+    together = _folded_together(heads, head_dim)
     whole_groups = heads <= together or together * head_dim % SIDE == 0
     return head_dim == padded(head_dim, least=16) and whole_groups
 
@@ -121,12 +123,13 @@ def _programs(
     """
     wave = _NARROW_PROGRAMS * target.multiprocessors
     wide = ceil_div(rows, sizes.wide_rows) if sizes.has_wide_tiles(rows) else 0
-    tiles = plan.tiles or TileCounts(max(_GUESSED_SPLITS * rows, sizes.at_once), wide)
-    return min(tiles.narrow * jobs_of_a_tile, _MOST_WAVES * wave), tiles.wide * jobs_of_a_tile
+    tiles = plan.tiles or TileCounts(max(GUESSED_SPLITS * rows, sizes.at_once), wide)
+    return min(tiles.narrow * jobs_of_a_tile, MOST_WAVES * wave), tiles.wide * jobs_of_a_tile
 
 
 def attend(
     target: Target,
+    shape: CacheShape,
     queries: Queries,
     plan: DevicePlan,
     sizes: TileSizes,
@@ -139,7 +142,6 @@ def attend(
     rows, heads, head_dim = queries.rotated.shape
     kv_heads, width = pages.shape[2], padded(head_dim, least=16)
     columns = min(width, _MOST_COLUMNS)
-    shape = {"HEADS": heads, "HEAD_DIM": head_dim, "WIDTH": width}
     in_fp32 = pages.dtype == torch.float32  # then its products need twice the room
     # A tile can quantise its result only if no group of it spans two heads.
     finishes = isinstance(y, Tensor) or head_dim % SIDE == 0
@@ -161,33 +163,51 @@ def attend(
             *(partials.values, partials.scales),
             *pointers(y),
             min(window or NO_WINDOW, NO_WINDOW),
-            SCALE=math.log2(math.e) / math.sqrt(head_dim),
+            SCALE=score_scale(shape),
+            HEADS=heads,
             KV_HEADS=kv_heads,
             SLOTS=pages.shape[3],
+            HEAD_DIM=head_dim,
+            HALF=shape.rotary_dim // 2,
+            ANGLES=rotary.stride(0),
+            WIDTH=width,
             COLUMNS=columns,
             QUERIES=tile_queries,
             KEYS=_keys_in_a_block(target, pages.dtype, width),
-            WGMMA=_has_wgmma(target, pages.dtype),
+            WGMMA=has_wgmma(target, pages.dtype),
             WIDE=tile_queries == WIDE_QUERIES,
             FINISH_WHOLE=finishes,
-            **shape,
             num_warps=8 if in_fp32 else tile_queries // _QUERIES_OF_A_WARP,
             maxnreg=MAX_REGISTERS,
             num_stages=2 if in_fp32 else 3,
         )
-    together = _folded_together(heads)
+    fold_partials(target, rows, plan, partials, y, finishes)
+
+
+def score_scale(shape: CacheShape) -> float:
+    """Kernels take powers of two, and not of e."""
+    return math.log2(math.e) * shape.softmax_scale
+
+
+def fold_partials(
+    target: Target, rows: int, plan: DevicePlan, partials: Partials, y: Operand, skip_whole: bool
+) -> None:
+    _, heads, value_dim = partials.values.shape
+    together = _folded_together(heads, value_dim)
     target.launch(
         _fold_partials,
         (rows, ceil_div(heads, together)),
         *(plan.rows, partials.values, partials.scales, *pointers(y)),
+        HEADS=heads,
+        HEAD_DIM=value_dim,
+        WIDTH=padded(value_dim, least=16),
         TOGETHER=together,
-        SKIP_WHOLE=finishes,
-        **shape,
+        SKIP_WHOLE=skip_whole,
     )
 
 
 @triton.jit
-def _fold(
+def fold(
     peak: Block, total: Block, values: Block, next_peak: Block, next_total: Block, more: Block
 ) -> tuple[Block, Block, Block]:
     """Exact if either side is empty: the other's factor is then 1."""
@@ -198,23 +218,30 @@ def _fold(
 
 
 @triton.jit
-def _normalised(values: Block, total: Block) -> Block:
+def normalised(values: Block, total: Block) -> Block:
     """A padding row has read nothing, and gets zeros."""
     return values * tl.math.div_rn(1.0, tl.where(total == 0, 1.0, total))[:, None]
 
 
 @triton.jit
-def _rotated(
-    query: Pointer, angles: Pointer, real: Block, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr
-) -> Block:
-    HALF: tl.constexpr = HEAD_DIM // 2
-    column = tl.arange(0, WIDTH)[None, :]
-    inside = real[:, None] & (column < HEAD_DIM)
-    own = tl.load(query[:, None] + column, inside, 0.0)
-    own *= tl.load(angles[:, None] + column % HALF, inside, 0.0)
-    other = tl.load(query[:, None] + (column + HALF) % HEAD_DIM, inside, 0.0)
-    other *= tl.load(angles[:, None] + HALF + column % HALF, inside, 0.0)
-    return tl.where(column < HALF, own - other, own + other)
+def rotate_again(
+    unrotated: Pointer,
+    rotary: Pointer,
+    position: Block,
+    real: Block,
+    scratch: Pointer,
+    HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
+) -> None:
+    """Stores the rotary dimensions of queries that read with a shift, at their shifted positions.
+
+    They go through memory, because wgmma reads only a loaded block from shared memory.
+    """
+    real = real[:, None]
+    cos, sin = load_angles(rotary, tl.maximum(position, 0)[:, None], real, HALF, ANGLES)
+    queries = rotated(load_heads(unrotated[:, None], real, HALF, 0), cos, sin)
+    store_heads(scratch[:, None], real, queries, HALF, 0)
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -234,7 +261,7 @@ def _sum_of_weights(weights: Block, dtype: tl.constexpr, WGMMA: tl.constexpr) ->
 
 
 @triton.jit
-def _pages_from(
+def pages_from(
     start: Scalar,
     end_key: Scalar,
     own_start: Scalar,
@@ -249,6 +276,14 @@ def _pages_from(
         listed = tl.where(first < own_start, prefix_pages, own_pages) + first // PAGE_SIZE
         pages += (tl.load(page_table + listed, first < end_key),)
     return pages
+
+
+@triton.jit
+def page_of_each(key: Block, pages: tuple[Scalar, ...]) -> Block:
+    page = tl.full(key.shape, 0, tl.int32)
+    for index in tl.static_range(len(pages)):
+        page = tl.where(key // PAGE_SIZE == index, pages[index], page)
+    return page.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
@@ -290,17 +325,14 @@ def _attend_keys(
     peak, total, values = no_peak, no_total, no_values
     # Page numbers are read a block ahead by hand. Triton would wait for all loads to get them.
     lists = (end_key, own_start, prefix_pages, own_pages, page_table)
-    pages = _pages_from(first_key, *lists, KEYS // PAGE_SIZE)
+    pages = pages_from(first_key, *lists, KEYS // PAGE_SIZE)
     for start in range(bound(first_key), bound(end_key), KEYS):
-        page = tl.full((KEYS,), 0, tl.int32)
-        for index in tl.static_range(KEYS // PAGE_SIZE):
-            page = tl.where(key // PAGE_SIZE == index, pages[index], page)
-        page_at = page.to(tl.uint32).to(tl.int64) * (2 * SIDE)
+        page_at = page_of_each(key, pages) * (2 * SIDE)
         stored = key < end_key - start
         at = (keys + page_at + key % PAGE_SIZE * HEAD_DIM)[:, None]
         k = tl.load(at + key_column, stored[:, None] & (key_column < HEAD_DIM), 0.0)
         v = tl.load(at + SIDE + value_column, stored[:, None] & (value_column < HEAD_DIM), 0.0)
-        pages = _pages_from(start + KEYS, *lists, KEYS // PAGE_SIZE)
+        pages = pages_from(start + KEYS, *lists, KEYS // PAGE_SIZE)
         if SCALED:  # a key's scale goes into its scores, and a value's into its weights
             k, v = narrow(widen(k), q.dtype), narrow(widen(v), q.dtype)
             scales = scales_in(keys + page_at, HEAD_DIM) + key % PAGE_SIZE
@@ -321,7 +353,7 @@ def _attend_keys(
 
         # Using the scores keeps this branch late, so the previous block's product overlaps theirs.
         if start > first_key and start == start // SPLIT * SPLIT:
-            folded_peak, folded_total, folded_values = _fold(
+            folded_peak, folded_total, folded_values = fold(
                 folded_peak, folded_total, folded_values, peak, total, values
             )
             peak, total, values = tl.maximum(no_peak, block_peak), no_total, no_values
@@ -331,7 +363,7 @@ def _attend_keys(
         scaled = weights * tl.load(scales + SIDE // 4, stored, 0.0)[None, :] if SCALED else weights
         values = dot(narrow(scaled, q.dtype), v, values * old[:, None])
         peak, total = higher, tl.fma(total, old, _sum_of_weights(weights, q.dtype, WGMMA))
-    peak, total, values = _fold(folded_peak, folded_total, folded_values, peak, total, values)
+    peak, total, values = fold(folded_peak, folded_total, folded_values, peak, total, values)
     return peak, total, values
 
 
@@ -355,6 +387,8 @@ def _attend(
     KV_HEADS: tl.constexpr,
     SLOTS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    ANGLES: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -385,16 +419,14 @@ def _attend(
         features = real[:, None] & (feature < HEAD_DIM)
         at_q = queries + first_query * HEAD_DIM + (query[:, None] * HEAD_DIM + feature)
         if scratch is not None and shifts >= 0:
-            # These go through memory, because wgmma reads only a loaded block from shared memory.
             shifted = tl.load(positions, real, 0) - tl.load(work + shifts + row, real, 0)
-            angles = rotary + tl.maximum(shifted, 0).to(tl.int64) * HEAD_DIM
-            source = unrotated + first_query * HEAD_DIM + query * HEAD_DIM
-            rotated = _rotated(source, angles, real, HEAD_DIM, WIDTH)
-            at_q = (
-                scratch + (first_job * QUERIES + tl.arange(0, QUERIES))[:, None] * WIDTH + feature
-            )
-            tl.store(at_q, narrow(rotated, queries.dtype.element_ty))
-            tl.debug_barrier()
+            source = unrotated + first_query * 2 * HALF + query * 2 * HALF
+            own = scratch + (first_job * QUERIES + tl.arange(0, QUERIES)) * WIDTH
+            rotate_again(source, rotary, shifted, real, own, HALF, ANGLES)
+            if 2 * HALF == HEAD_DIM:
+                at_q = own[:, None] + feature
+            else:
+                at_q = tl.where(feature < 2 * HALF, own[:, None] + feature, at_q)
         q = tl.load(at_q, features, 0.0)
 
         position = tl.load(positions, real, 0) - tl.load(tile + ORIGIN)
@@ -419,7 +451,7 @@ def _attend(
         column = first_column + tl.arange(0, COLUMNS)[None, :]
         inside = real[:, None] & (column < HEAD_DIM)
         if FINISH_WHOLE and tl.load(tile + WHOLE) != 0:
-            result = _normalised(values, total)
+            result = normalised(values, total)
             at = y + first_query * HEAD_DIM + (query[:, None] * HEAD_DIM + column)
             if y_scales is None:
                 tl.store(at, narrow(result, y.dtype.element_ty), inside)
@@ -468,8 +500,8 @@ def _fold_partials(
         next_peak = tl.load(partial_scales + 2 * partial, head < HEADS)
         next_total = tl.load(partial_scales + 2 * partial + 1, head < HEADS)
         more = tl.load(partial_values + partial[:, None] * HEAD_DIM + column, inside)
-        peak, total, values = _fold(peak, total, values, next_peak, next_total, more)
-    values = _normalised(values, total)
+        peak, total, values = fold(peak, total, values, next_peak, next_total, more)
+    values = normalised(values, total)
     if y_scales is None:
         at = y + (row * HEADS + head[:, None]) * HEAD_DIM + column
         tl.store(at, narrow(values, y.dtype.element_ty), inside)

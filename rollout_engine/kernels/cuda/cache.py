@@ -11,13 +11,12 @@ from torch import Tensor
 from rollout_engine.arrays import Ints, ceil_div
 from rollout_engine.cache.layout import PAGE_SIZE, AttentionMetadata
 from rollout_engine.errors import CheckpointError
+from rollout_engine.kernels.cuda import attention, latent_attention
 from rollout_engine.kernels.cuda.attention import (
     MAX_GROUP,
     DevicePlan,
     Partials,
-    attend,
     can_quantise,
-    tile_sizes,
 )
 from rollout_engine.kernels.cuda.attention_plan import AttentionPlan, plan_attention
 from rollout_engine.kernels.cuda.flashinfer_attention import (
@@ -34,6 +33,7 @@ from rollout_engine.kernels.quantised import FP8, Operand, plain, unquantised_dt
 from rollout_engine.kernels.sum_tree import PartialSums
 
 _MAX_HEAD_DIM = 256
+_MAX_LATENT, _MAX_LATENT_ROTARY = 512, 64  # a block of each must fit in shared memory
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,20 @@ class CacheOptions:
 
     def workspace_bytes(self, shape: CacheShape) -> int:
         library = 0 if self.batch_invariant else WORKSPACE_BYTES
-        return self.partials * shape.heads * (shape.head_dim + 2) * 4 + library
+        return self.partials * shape.heads * (shape.value_dim + 2) * 4 + library
 
 
 def check_shape(shape: CacheShape) -> None:
     group = shape.heads // shape.kv_heads
-    if group > MAX_GROUP or shape.head_dim > _MAX_HEAD_DIM:
+    if shape.latent:
+        assert shape.kv_heads == 1
+        if shape.value_dim > _MAX_LATENT or shape.rotary_dim > _MAX_LATENT_ROTARY:
+            raise CheckpointError(
+                f"the CUDA back end takes a kv_lora_rank of up to {_MAX_LATENT} and a "
+                f"qk_rope_head_dim of {_MAX_LATENT_ROTARY}; the model has {shape.value_dim} and "
+                f"{shape.rotary_dim}"
+            )
+    elif group > MAX_GROUP or shape.head_dim > _MAX_HEAD_DIM:
         raise CheckpointError(
             f"the CUDA back end takes up to {MAX_GROUP} query heads for each key head and a "
             f"head_dim of {_MAX_HEAD_DIM}; the model has {group} and {shape.head_dim}"
@@ -57,7 +65,7 @@ def check_shape(shape: CacheShape) -> None:
 
 
 def page_shape(shape: CacheShape, dtype: torch.dtype) -> tuple[int, int, int, int]:
-    """FlashInfer's "HND": a head's keys in a page are contiguous.
+    """FlashInfer's "HND": a head's keys in a page are contiguous. Latents have no values.
 
     In FP8, further slots hold their fp32 scales, and end on a multiple of 16 bytes.
     """
@@ -65,7 +73,7 @@ def page_shape(shape: CacheShape, dtype: torch.dtype) -> tuple[int, int, int, in
     if dtype == FP8:
         slots += ceil_div(4 * PAGE_SIZE, shape.head_dim)
         slots += -slots % (16 // math.gcd(16, shape.head_dim))
-    return 2, shape.kv_heads, slots, shape.head_dim
+    return 1 if shape.latent else 2, shape.kv_heads, slots, shape.head_dim
 
 
 class CudaCache:
@@ -81,12 +89,16 @@ class CudaCache:
         check_shape(shape)
         self._target = target
         self._shape = shape
-        self._output_dtype = output_dtype
-        self._rotary = rotary.to(target.device)
+        self._attention = latent_attention if shape.latent else attention
+        quantises = shape.quantises_result and not shape.latent
+        quantises = quantises and can_quantise(shape.heads, shape.head_dim)
+        self._output_dtype = output_dtype if quantises else unquantised_dtype(output_dtype)
+        self._rotary = rotary.to(target.device).contiguous()
+        self._ropes = self._send(np.array(shape.ropes)) if shape.ropes else None
         page = page_shape(shape, options.dtype)
         self.pool = target.allocate("cache", (shape.layers, pages, *page), options.dtype)
         self._partials = self._new_partials(options.partials)
-        self.tile_sizes = tile_sizes(target, shape, options.dtype)
+        self.tile_sizes = self._attention.tile_sizes(target, shape, options.dtype)
         self._library = None
         if not options.batch_invariant and FlashInferAttention.can_serve(shape, options.dtype):
             workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=target.device)
@@ -121,11 +133,11 @@ class CudaCache:
         self, layer: int, qkv: Tensor | PartialSums, window: int | None, norm: HeadNorm | None
     ) -> Operand:
         target, plan, pages, levels = self._target, self._plan, self.pool[layer], self._levels
-        queries = store_keys_and_values(target, qkv, plan.rows, self._rotary, pages, norm)
-        heads, head_dim, dtype = self._shape.heads, self._shape.head_dim, self._output_dtype
-        if levels or not can_quantise(heads, head_dim):
-            dtype = unquantised_dtype(dtype)  # the product will quantise it
-        y = new_operand(target, (len(queries.rotated), heads * head_dim), dtype)
+        shape, rotary = self._shape, self._shape.rotary_of(layer, self._rotary)
+        queries = store_keys_and_values(target, shape, qkv, plan.rows, rotary, pages, norm)
+        # A product quantises what comes to it plain.
+        dtype = unquantised_dtype(self._output_dtype) if levels else self._output_dtype
+        y = new_operand(target, (len(queries.rotated), shape.heads * shape.value_dim), dtype)
         if (library := self._library) and levels:
             target.submit(
                 lambda: plain(y).copy_(
@@ -133,12 +145,13 @@ class CudaCache:
                 )
             )
         else:
-            attend(
+            self._attention.attend(
                 target,
+                shape,
                 queries,
                 plan,
                 self.tile_sizes,
-                self._rotary,
+                rotary,
                 pages,
                 self._partials,
                 window,
@@ -155,11 +168,11 @@ class CudaCache:
 
     def move_sent_keys(self, moves: Tensor) -> None:
         if moves.numel():
-            move_keys(self._target, moves, self._rotary, self.pool)
+            move_keys(self._target, self._shape, moves, self._rotary, self._ropes, self.pool)
 
     def _new_partials(self, count: int) -> Partials:
         allocate, heads = partial(self._target.allocate, "cache"), self._shape.heads
-        sizes = (self._shape.head_dim, 2)
+        sizes = (self._shape.value_dim, 2)
         return Partials(*(allocate((count, heads, size), torch.float32) for size in sizes))
 
     def _send(self, array: Ints) -> Tensor:

@@ -75,14 +75,14 @@ class FlashInferAttention:
     def __init__(self, shape: CacheShape, dtype: torch.dtype, workspace: Tensor) -> None:
         self._flashinfer = import_module("flashinfer")
         self._sizes = (shape.heads, shape.kv_heads, shape.head_dim, PAGE_SIZE)
-        self._dtype = dtype
+        self._dtype, self._scale = dtype, shape.softmax_scale
         self._workspace = workspace
         self._wrappers: dict[tuple[bool, int | None], Any] = {}
         self._planned: dict[int | None, Any] = {}  # by window, for this step
 
     @staticmethod
     def can_serve(shape: CacheShape, dtype: torch.dtype) -> bool:
-        fits = dtype.itemsize == 2 and shape.head_dim in (64, 128, 256)
+        fits = dtype.itemsize == 2 and shape.head_dim in (64, 128, 256) and not shape.latent
         return fits and find_spec("flashinfer") is not None
 
     def start_step(self) -> None:
@@ -114,6 +114,7 @@ class FlashInferAttention:
             *arrays,
             *self._sizes,
             causal=True,
+            sm_scale=self._scale,
             window_left=window - 1 if window else -1,
             q_data_type=self._dtype,
         )

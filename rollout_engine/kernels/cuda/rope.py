@@ -10,20 +10,24 @@ from torch import Tensor
 from rollout_engine.arrays import ceil_div
 from rollout_engine.cache import layout
 from rollout_engine.kernels.cuda.attention_plan import ROW
-from rollout_engine.kernels.cuda.fp8 import encode, peak_bits, scale_of
-from rollout_engine.kernels.cuda.language import (
-    MAX_REGISTERS,
-    Block,
-    Pointer,
-    Scalar,
-    narrow,
-    padded,
-    widen,
+from rollout_engine.kernels.cuda.fp8 import encode
+from rollout_engine.kernels.cuda.heads import (
+    Heads,
+    columns_of,
+    fp8_scale,
+    head_sizes,
+    load_angles,
+    load_heads,
+    multiplied,
+    rotated,
+    selected,
+    store_heads,
 )
-from rollout_engine.kernels.cuda.partial_sums import as_partial_sums, load_sum
+from rollout_engine.kernels.cuda.language import MAX_REGISTERS, Block, Pointer, Scalar, padded
+from rollout_engine.kernels.cuda.partial_sums import as_partial_sums
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.protocol import HeadNorm
+from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 from rollout_engine.kernels.quantised import unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums
 
@@ -35,62 +39,64 @@ SHIFTED = word(ROW, "shifted")
 
 
 class Queries(NamedTuple):
-    """Each is [rows, heads, head_dim]."""
-
-    rotated: Tensor  # to each row's position, and rounded for the product with the keys
-    unrotated: Tensor  # in fp32, and written only for rows that read with a shift
+    rotated: Tensor  # [rows, heads, head_dim] at each row's position, rounded as the keys are
+    unrotated: Tensor  # [rows, heads, rotary_dim] in fp32, only for rows that read with a shift
 
 
 def store_keys_and_values(
     target: Target,
+    shape: CacheShape,
     qkv: Tensor | PartialSums,
     rows: Tensor,
     rotary: Tensor,
     pages: Tensor,
     norm: HeadNorm | None,
 ) -> Queries:
-    """`pages` is a layer's [pages, *page_shape]."""
+    """`rotary` is a layer's table, and `pages` are its [pages, *page_shape]."""
     sums = as_partial_sums(qkv)
     _, count, features = sums.nodes.shape
-    _, _, kv_heads, slots, head_dim = pages.shape
-    heads = features // head_dim - 2 * kv_heads
-    shape = (count, heads, head_dim)
     queries = Queries(
-        target.empty(shape, unquantised_dtype(pages.dtype)),
-        target.empty(shape, torch.float32),
+        target.empty((count, shape.heads, shape.head_dim), unquantised_dtype(pages.dtype)),
+        target.empty((count, shape.heads, shape.rotary_dim), torch.float32),
     )
     norms = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
     target.launch(
         _store,
-        (ceil_div(count * features // head_dim, _HEAD_BLOCK),),
+        (ceil_div(count * features // shape.head_dim, _HEAD_BLOCK),),
         *(sums.nodes, count, rows, rotary, pages, *queries, *norms),
         FANOUTS=sums.fanouts,
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        SLOTS=slots,
-        HALF=head_dim // 2,
+        HEADS=shape.heads,
         HEAD_BLOCK=_HEAD_BLOCK,
-        HALF_BLOCK=padded(head_dim // 2),
+        **_sizes(shape, rotary, pages),
         num_warps=8,
         maxnreg=MAX_REGISTERS,
     )
     return queries
 
 
-def move_keys(target: Target, moves: Tensor, rotary: Tensor, pool: Tensor) -> None:
-    """As `KVCache.move_keys`."""
-    layers, pages, _, kv_heads, slots, head_dim = pool.shape
+def move_keys(
+    target: Target,
+    shape: CacheShape,
+    moves: Tensor,
+    rotary: Tensor,
+    ropes: Tensor | None,
+    pool: Tensor,
+) -> None:
+    """As `KVCache.move_keys`. `ropes` is `shape.ropes` on the device, if there are any."""
+    layers, pages = pool.shape[:2]
     target.launch(
         _move,
         (moves.numel() // 3, layers),
-        *(moves, rotary, pool, pages),
-        KV_HEADS=kv_heads,
-        SLOTS=slots,
-        HALF=head_dim // 2,
-        KV_HEAD_BLOCK=padded(kv_heads),
-        HALF_BLOCK=padded(head_dim // 2),
+        *(moves, rotary, ropes, pool, pages),
+        KV_HEAD_BLOCK=padded(shape.kv_heads),
+        **_sizes(shape, rotary, pool),
         num_warps=8,
     )
+
+
+def _sizes(shape: CacheShape, rotary: Tensor, pages: Tensor) -> dict[str, int]:
+    page = {"VECTORS": shape.vectors_per_token, "SLOTS": pages.shape[-2]}
+    return head_sizes(shape) | page | {"KV_HEADS": shape.kv_heads, "ANGLES": rotary.stride(0)}
 
 
 @triton.jit
@@ -103,9 +109,15 @@ def _sum_in_pairs(x: Block) -> Block:
 
 
 @triton.jit
-def _store_heads(at: Pointer, inside: Block, low: Block, high: Block, HALF: tl.constexpr) -> None:
-    tl.store(at, narrow(low, at.dtype.element_ty), inside)
-    tl.store(at + HALF, narrow(high, at.dtype.element_ty), inside)
+def _normed(heads: Heads, weights: Heads, eps: Scalar, HEAD_DIM: tl.constexpr) -> Heads:
+    squares = _sum_in_pairs(heads[0] * heads[0] + heads[1] * heads[1])
+    if len(heads) > 2:
+        squares += _sum_in_pairs(heads[2] * heads[2])
+    scale = tl.rsqrt(squares / HEAD_DIM + eps)
+    normed = ()  # type: Heads
+    for part in tl.static_range(len(heads)):
+        normed += (heads[part] * scale * weights[part],)
+    return normed
 
 
 @triton.jit
@@ -116,18 +128,23 @@ def scales_in(head: Pointer, HEAD_DIM: tl.constexpr) -> Pointer:
 
 @triton.jit
 def _store_in_page(
-    heads: Pointer, real: Block, offset: Scalar, low: Block, high: Block, HALF: tl.constexpr
+    in_page: Pointer,
+    real: Block,
+    offset: Scalar,
+    heads: Heads,
+    HALF: tl.constexpr,
+    REST: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, low.shape[1])[None, :]
-    at, inside = heads + offset * 2 * HALF + column, real & (column < HALF)
-    if heads.dtype.element_ty == tl.float8e4nv:
-        low, high = tl.where(inside, low, 0.0), tl.where(inside, high, 0.0)
-        scale = scale_of(tl.maximum(peak_bits(low, 1), peak_bits(high, 1)))
-        tl.store(scales_in(heads, 2 * HALF) + offset, scale, real)
-        tl.store(at, encode(low, scale), inside)
-        tl.store(at + HALF, encode(high, scale), inside)
+    HEAD_DIM: tl.constexpr = 2 * HALF + REST
+    at = in_page + offset * HEAD_DIM
+    if in_page.dtype.element_ty == tl.float8e4nv:
+        scale = fp8_scale(heads)
+        tl.store(scales_in(in_page, HEAD_DIM) + offset, scale, real)
+        for part in tl.static_range(len(heads)):
+            column, exists = columns_of(part, HALF, REST)
+            tl.store(at + column, encode(heads[part], scale), real & exists)
     else:
-        _store_heads(at, inside, low, high, HALF)
+        store_heads(at, real, heads, HALF, REST)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -145,81 +162,83 @@ def _store(
     FANOUTS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    VECTORS: tl.constexpr,
     SLOTS: tl.constexpr,
     HALF: tl.constexpr,
+    REST: tl.constexpr,
+    ANGLES: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
 ) -> None:
     """The query, key and value heads of all rows form one list, and a program takes a block."""
-    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    ALL_HEADS: tl.constexpr = HEADS + VECTORS
+    HEAD_DIM: tl.constexpr = 2 * HALF + REST
     index = tl.program_id(0) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
-    column = tl.arange(0, HALF_BLOCK)[None, :]
     row, head = (index // ALL_HEADS).to(tl.int64), index % ALL_HEADS
     real = row < count
-    inside = real & (column < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    position = tl.load(rows + row * ROW_WORDS + POSITION, real, 0).to(tl.int64)
+    position = tl.load(rows + row * ROW_WORDS + POSITION, real, 0)
     slot = tl.load(rows + row * ROW_WORDS + SLOT, real, -1).to(tl.int64)
 
-    at = qkv + index.to(tl.int64) * 2 * HALF + column
-    stride = tl.cast(count, tl.int64) * ALL_HEADS * 2 * HALF
-    low, high = load_sum(at, inside, stride, FANOUTS), load_sum(at + HALF, inside, stride, FANOUTS)
+    stride = tl.cast(count, tl.int64) * ALL_HEADS * HEAD_DIM
+    heads = load_heads(qkv + index.to(tl.int64) * HEAD_DIM, real, HALF, REST, stride, FANOUTS)
     if query_norm is not None:
-        scale = tl.rsqrt(_sum_in_pairs(low * low + high * high) / (2 * HALF) + eps)
-        weight = tl.where(is_query, query_norm, key_norm) + column
-        low = tl.where(is_value, low, low * scale * tl.load(weight, inside, 0.0))
-        high = tl.where(is_value, high, high * scale * tl.load(weight + HALF, inside, 0.0))
+        weights = load_heads(tl.where(is_query, query_norm, key_norm), real, HALF, REST)
+        heads = selected(is_value, heads, _normed(heads, weights, eps, HEAD_DIM))
 
-    query = (row * HEADS + head) * 2 * HALF + column
+    query = row * HEADS + head
     shifted = tl.load(rows + row * ROW_WORDS + SHIFTED, real, 0) != 0
-    _store_heads(unrotated + query, inside & is_query & shifted, low, high, HALF)
-    angles = rotary + position * 2 * HALF + column
-    cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HALF, inside, 0.0)
-    rotated_low, rotated_high = low * cos - high * sin, high * cos + low * sin
-    low, high = tl.where(is_value, low, rotated_low), tl.where(is_value, high, rotated_high)
-    _store_heads(queries + query, inside & is_query, low, high, HALF)
+    store_heads(unrotated + query * 2 * HALF, real & is_query & shifted, heads, HALF, 0)
+    cos, sin = load_angles(rotary, position, real, HALF, ANGLES)
+    heads = selected(is_value, heads, rotated(heads, cos, sin))
+    store_heads(queries + query * HEAD_DIM, real & is_query, heads, HALF, REST)
 
     # In a page the values' heads follow the keys', as they do here. A padding row has no slot.
-    heads = pages + (slot // PAGE_SIZE * 2 * KV_HEADS + head - HEADS) * SLOTS * 2 * HALF
-    _store_in_page(heads, (slot >= 0) & (head >= HEADS), slot % PAGE_SIZE, low, high, HALF)
+    in_page = pages + (slot // PAGE_SIZE * VECTORS + head - HEADS) * SLOTS * HEAD_DIM
+    _store_in_page(in_page, (slot >= 0) & (head >= HEADS), slot % PAGE_SIZE, heads, HALF, REST)
 
 
 @triton.jit
 def _load_from_page(
-    heads: Pointer, real: Block, offset: Scalar, column: Block, HALF: tl.constexpr
-) -> tuple[Block, Block]:
-    at, inside = heads + offset * 2 * HALF + column, real & (column < HALF)
-    low, high = widen(tl.load(at, inside, 0.0)), widen(tl.load(at + HALF, inside, 0.0))
-    if heads.dtype.element_ty == tl.float8e4nv:
-        scale = tl.load(scales_in(heads, 2 * HALF) + offset, real, 0.0)
-        low, high = low * scale, high * scale
-    return low, high
+    in_page: Pointer, real: Block, offset: Scalar, HALF: tl.constexpr, REST: tl.constexpr
+) -> Heads:
+    HEAD_DIM: tl.constexpr = 2 * HALF + REST
+    heads = load_heads(in_page + offset * HEAD_DIM, real, HALF, REST)
+    if in_page.dtype.element_ty == tl.float8e4nv:
+        heads = multiplied(heads, tl.load(scales_in(in_page, HEAD_DIM) + offset, real, 0.0))
+    return heads
 
 
 @triton.jit(do_not_specialize=["pages"])
 def _move(
     moves: Pointer,
     rotary: Pointer,
+    ropes: Pointer,
     pool: Pointer,
     pages: Scalar,
     KV_HEADS: tl.constexpr,
+    VECTORS: tl.constexpr,
     SLOTS: tl.constexpr,
     HALF: tl.constexpr,
+    REST: tl.constexpr,
+    ANGLES: tl.constexpr,
     KV_HEAD_BLOCK: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
 ) -> None:
-    SIDE: tl.constexpr = KV_HEADS * SLOTS * 2 * HALF
+    HEAD: tl.constexpr = SLOTS * (2 * HALF + REST)  # the size of a head's part of a page
+    PAGE: tl.constexpr = VECTORS * HEAD
     moves += 3 * tl.program_id(0)
+    layer = tl.program_id(1).to(tl.int64)
     source, target = tl.load(moves).to(tl.int64), tl.load(moves + 1).to(tl.int64)
-    head, column = tl.arange(0, KV_HEAD_BLOCK)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
-    angles, scale = rotary + tl.load(moves + 2).to(tl.int64) * 2 * HALF + column, tl.load(rotary)
-    cos = tl.load(angles, column < HALF, 0.0) / scale
-    sin = tl.load(angles + HALF, column < HALF, 0.0) / scale
-
-    heads = pool + tl.program_id(1).to(tl.int64) * pages * 2 * SIDE + head * SLOTS * 2 * HALF
-    old, new = heads + source // PAGE_SIZE * 2 * SIDE, heads + target // PAGE_SIZE * 2 * SIDE
+    if ropes is not None:
+        rotary += tl.load(ropes + layer) * 2 * HALF
+    head = tl.arange(0, KV_HEAD_BLOCK)[:, None]
     real, offset = head < KV_HEADS, target % PAGE_SIZE
-    low, high = _load_from_page(old, real, source % PAGE_SIZE, column, HALF)
-    _store_in_page(new, real, offset, low * cos - high * sin, high * cos + low * sin, HALF)
-    low, high = _load_from_page(old + SIDE, real, source % PAGE_SIZE, column, HALF)
-    _store_in_page(new + SIDE, real, offset, low, high, HALF)
+    cos, sin = load_angles(rotary, tl.load(moves + 2), tl.full((1, 1), 1, tl.int1), HALF, ANGLES)
+    scale = tl.load(rotary)
+
+    in_layer = pool + layer * pages * PAGE + head * HEAD
+    old, new = in_layer + source // PAGE_SIZE * PAGE, in_layer + target // PAGE_SIZE * PAGE
+    keys = _load_from_page(old, real, source % PAGE_SIZE, HALF, REST)
+    _store_in_page(new, real, offset, rotated(keys, cos / scale, sin / scale), HALF, REST)
+    if VECTORS > KV_HEADS:
+        values = _load_from_page(old + KV_HEADS * HEAD, real, source % PAGE_SIZE, HALF, REST)
+        _store_in_page(new + KV_HEADS * HEAD, real, offset, values, HALF, REST)
