@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "attention_plan.h"
+#include "casters.h"
 #include "cpu/attention_backward.h"
 #include "cpu/fp8.h"
 #include "cpu/program.h"
@@ -14,64 +15,6 @@
 
 namespace py = pybind11;
 using namespace rollout;
-
-// Arrays are borrowed as they are: a conversion would leave us holding a temporary.
-namespace pybind11::detail {
-
-template <class T>
-std::optional<array_t<T, array::c_style>> borrow(handle source, int dimensions) {
-  if (!array_t<T, array::c_style>::check_(source)) return {};
-  auto view = reinterpret_borrow<array_t<T, array::c_style>>(source);
-  if (view.ndim() != dimensions || !view.writeable()) return {};
-  return view;
-}
-
-template <class T>
-struct type_caster<Span<T>> {
-  PYBIND11_TYPE_CASTER(Span<T>, const_name("contiguous 1-D array"));
-  bool load(handle source, bool) {
-    auto view = borrow<T>(source, 1);
-    if (view) value = {view->mutable_data(), view->shape(0)};
-    return view.has_value();
-  }
-};
-
-template <class T>
-struct type_caster<Grid<T>> {
-  PYBIND11_TYPE_CASTER(Grid<T>, const_name("contiguous 2-D array"));
-  bool load(handle source, bool) {
-    auto view = borrow<T>(source, 2);
-    if (view) value = {view->mutable_data(), view->shape(0), view->shape(1)};
-    return view.has_value();
-  }
-};
-
-template <>
-struct type_caster<SeenTokens> {
-  PYBIND11_TYPE_CASTER(SeenTokens, const_name("SeenTokens"));
-  bool load(handle source, bool) {
-    using Fields = std::tuple<int32_t, Span<int32_t>, Span<int32_t>, Span<int32_t>>;
-    make_caster<Fields> fields;
-    if (!fields.load(source, false)) return false;
-    std::tie(value.counted, value.tokens, value.counts, value.rest) =
-        cast_op<Fields>(std::move(fields));
-    return true;
-  }
-};
-
-template <>
-struct type_caster<LogitBias> {
-  PYBIND11_TYPE_CASTER(LogitBias, const_name("LogitBias"));
-  bool load(handle source, bool) {
-    using Fields = std::tuple<Span<int32_t>, Span<float>>;
-    make_caster<Fields> fields;
-    if (!fields.load(source, false)) return false;
-    std::tie(value.tokens, value.values) = cast_op<Fields>(std::move(fields));
-    return true;
-  }
-};
-
-}  // namespace pybind11::detail
 
 namespace {
 
@@ -116,11 +59,16 @@ void bind_program(py::module_& module) {
   py::class_<Program> program(module, "Program");
   program.def(py::init<Device&>(), py::keep_alive<1, 2>());
   program.def("run", &Program::run, WithoutGil());
-  def_keeping<2, 3, 4>(program, "embed", &Program::embed);
+  def_keeping<2, 3, 5>(program, "embed", &Program::embed);
   def_keeping<2, 3, 4>(program, "convert_operand", &Program::convert_operand);
   def_keeping<2, 3, 4>(program, "linear", &Program::linear);
-  def_keeping<2, 4, 5>(program, "route", &Program::route);
+  def_keeping<2, 3, 4>(program, "linear_per_head", &Program::linear_per_head);
+  def_keeping<2, 4>(program, "gather_columns", &Program::gather_columns);
+  def_keeping<2, 3, 4>(program, "sigmoid_gate", &Program::sigmoid_gate);
+  def_keeping<2, 4, 5, 6>(program, "route", &Program::route);
   def_keeping<2, 3, 4, 5, 6, 9, 10>(program, "mix", &Program::mix);
+  def_keeping<2, 3, 4, 5>(program, "add_shared_expert", &Program::add_shared_expert);
+  def_keeping<2, 3, 5>(program, "rms_norm", &Program::rms_norm);
   def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
   def_keeping<2, 3, 6, 7, 9, 10>(program, "attention", &Program::attention);
   def_keeping<2, 3, 4, 6, 7, 8, 9, 11>(program, "gated_delta_rule", &Program::gated_delta_rule);
@@ -132,8 +80,8 @@ void bind_training(py::module_& module) {
   module.def("swiglu_backward", swiglu_backward, WithoutGil());
   module.def("rms_norm_backward", rms_norm_backward, WithoutGil());
   py::class_<AttentionBackward>(module, "AttentionBackward")
-      .def(py::init<Device&, ElementType, Grid<float>, int, int, Span<int32_t>>(),
-           py::keep_alive<1, 2>(), py::keep_alive<1, 4>())
+      .def(py::init<Device&, ElementType, const HeadShape&, Grid<float>, Span<int32_t>>(),
+           py::keep_alive<1, 2>(), py::keep_alive<1, 5>())
       .def("run", &AttentionBackward::run, WithoutGil());
 }
 
@@ -189,6 +137,11 @@ PYBIND11_MODULE(_native, module) {
       .value("fp8", ElementType::kFp8)
       .value("int8", ElementType::kInt8);
 
+  py::enum_<Epilogue>(module, "Epilogue")
+      .value("NONE", Epilogue::kNone)
+      .value("SWIGLU", Epilogue::kSwiglu)
+      .value("GEGLU", Epilogue::kGeglu);
+
   py::class_<Device>(module, "Device")
       .def(py::init<const std::string&, int>())
       .def("keep_threads", keep_threads)
@@ -198,7 +151,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<SumTree>(module, "SumTree").def(py::init<std::vector<int>, std::vector<int>>());
 
   py::class_<Matrix>(module, "Matrix")
-      .def(py::init<Device&, int, SumTree, ElementType, bool, bool>(), py::keep_alive<1, 2>())
+      .def(py::init<Device&, int, SumTree, ElementType, Epilogue, bool>(), py::keep_alive<1, 2>())
       .def_property_readonly("storage_bytes", &Matrix::storage_bytes)
       .def_property_readonly("converts_inputs", &Matrix::converts_inputs)
       .def_property_readonly("operand_size", &Matrix::operand_size)
@@ -208,10 +161,14 @@ PYBIND11_MODULE(_native, module) {
       .def("write_rows", &Matrix::write_rows, WithoutGil())
       .def("write_bias", &Matrix::write_bias);
 
+  py::class_<HeadShape>(module, "HeadShape")
+      .def(py::init<int, int, int, int, std::optional<float>, bool>())
+      .def("page_bytes", &HeadShape::page_bytes);
+
   py::class_<KvCache>(module, "KvCache")
-      .def(py::init<Device&, Grid<uint8_t>, ElementType, Grid<float>, int, int>(),
-           py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 5>())
-      .def_static("head_bytes", &KvCache::head_bytes)
+      .def(py::init<Device&, Grid<uint8_t>, ElementType, const HeadShape&, Grid<float>,
+                    std::vector<int>>(),
+           py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 6>())
       .def("plan", &KvCache::plan)
       .def("select_rows", &KvCache::select_rows)
       .def("move_keys", &KvCache::move_keys, WithoutGil())

@@ -18,6 +18,11 @@ class ElementType:
     fp8: ElementType
     int8: ElementType
 
+class Epilogue:
+    NONE: Epilogue
+    SWIGLU: Epilogue
+    GEGLU: Epilogue
+
 class Device:
     def __init__(self, instruction_set: str, threads: int, /) -> None: ...
     def keep_threads(self, calls: Callable[[], _Result], /) -> _Result: ...
@@ -38,7 +43,7 @@ class Matrix:
         outputs: int,
         tree: SumTree,
         type: ElementType,
-        gated: bool,
+        epilogue: Epilogue,
         rounds_inputs: bool,
         /,
     ) -> None: ...
@@ -63,19 +68,30 @@ class StateCache:
     def plan(self, positions: _Array, slots: _Array, runs: _Array, /) -> None: ...
     def copy_states(self, copies: _Array, /) -> None: ...
 
+class HeadShape:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        unrotated: int,
+        scale: float | None,
+        latent: bool,
+        /,
+    ) -> None: ...
+    def page_bytes(self, type: ElementType, /) -> int: ...
+
 class KvCache:
     def __init__(
         self,
         device: Device,
         storage: _Array,
         type: ElementType,
+        shape: HeadShape,
         rotary: _Array,
-        heads: int,
-        kv_heads: int,
+        ropes: Sequence[int],
         /,
     ) -> None: ...
-    @staticmethod
-    def head_bytes(head_dim: int, type: ElementType, /) -> int: ...
     def plan(
         self, positions: _Array, slots: _Array, pages: _Array, segments: _Array, shifts: _Array, /
     ) -> None: ...
@@ -85,11 +101,22 @@ class KvCache:
 
 class Program:
     def __init__(self, device: Device, /) -> None: ...
-    def embed(self, tokens: _Array, table: Matrix, y: _Array, /) -> None: ...
+    def embed(self, tokens: _Array, table: Matrix, scale: float, y: _Array, /) -> None: ...
     def convert_operand(self, x: _Array, matrix: Matrix, y: _Array, /) -> None: ...
     def linear(self, x: _Array, matrix: Matrix, y: _Array, /) -> None: ...
+    def linear_per_head(self, x: _Array, matrices: tuple[Matrix, ...], y: _Array, /) -> None: ...
+    def gather_columns(
+        self, sources: tuple[_Array, ...], columns: _Array, y: _Array, /
+    ) -> None: ...
+    def sigmoid_gate(self, x: _Array, gate: _Array, y: _Array, /) -> None: ...
     def route(
-        self, scores: _Array, normalise: bool, chosen: _Array, weights: _Array, /
+        self,
+        scores: _Array,
+        normalise: bool,
+        sigmoid: tuple[_Array, int, int, float] | None,
+        chosen: _Array,
+        weights: _Array,
+        /,
     ) -> None: ...
     def mix(
         self,
@@ -104,6 +131,10 @@ class Program:
         y: _Array,
         /,
     ) -> None: ...
+    def add_shared_expert(
+        self, mixed: _Array, shared: _Array, gate: _Array | None, y: _Array, /
+    ) -> None: ...
+    def rms_norm(self, x: _Array, weight: _Array, eps: float, y: _Array, /) -> None: ...
     def add_rms_norm(
         self, x: _Array | None, residual: _Array, weight: _Array, eps: float, y: _Array, /
     ) -> None: ...
@@ -187,9 +218,8 @@ class AttentionBackward:
         self,
         device: Device,
         type: ElementType,
+        shape: HeadShape,
         rotary: _Array,
-        heads: int,
-        kv_heads: int,
         positions: _Array,
         /,
     ) -> None: ...
@@ -198,8 +228,10 @@ class AttentionBackward:
 def multiply_borrowed(
     matrix: Matrix, parts: Sequence[tuple[_Array, ElementType]], x: _Array, y: _Array, /
 ) -> None: ...
-def swiglu(device: Device, halves: _Array, y: _Array, /) -> None: ...
-def swiglu_backward(device: Device, halves: _Array, dy: _Array, dhalves: _Array, /) -> None: ...
+def swiglu(device: Device, epilogue: Epilogue, halves: _Array, y: _Array, /) -> None: ...
+def swiglu_backward(
+    device: Device, epilogue: Epilogue, halves: _Array, dy: _Array, dhalves: _Array, /
+) -> None: ...
 def rms_norm_backward(
     device: Device,
     eps: float,

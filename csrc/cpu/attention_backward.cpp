@@ -4,15 +4,15 @@
 #include <memory>
 
 #include "cpu/check.h"
-#include "cpu/kv_cache.h"
 
 namespace rollout {
 
-AttentionBackward::AttentionBackward(Device& device, ElementType type, Grid<float> rotary,
-                                     int heads, int kv_heads, Span<int32_t> positions)
+AttentionBackward::AttentionBackward(Device& device, ElementType type, const HeadShape& shape,
+                                     Grid<float> rotary, Span<int32_t> positions)
     : device_(device),
-      layer_(attention_layer(type, rotary, heads, kv_heads)),
+      layer_(shape.layer(type, rotary)),
       positions_(positions.begin(), positions.end()) {
+  require(rotary.columns == layer_.rotary_dim, "the backward pass takes one layer's rotary table");
   int depth = 0;
   for (int32_t position : positions) {
     require(position >= 0 && position <= depth, "the rows are not in depth-first order");
@@ -45,21 +45,22 @@ void AttentionBackward::cut_chunks() {
 }
 
 void AttentionBackward::run(int window, Grid<float> qkv, Grid<float> dy, Grid<float> dqkv) {
-  const int64_t rows = positions_.size(), dim = layer_.head_dim, kv_heads = layer_.kv_heads;
+  const int64_t rows = positions_.size(), kv_heads = layer_.kv_heads;
   require(window >= 0, "a window cannot be negative");
-  require(qkv.has_shape(rows, (layer_.heads + 2 * kv_heads) * dim) &&
-              dqkv.has_shape(rows, qkv.columns) && dy.has_shape(rows, layer_.heads * dim),
+  require(qkv.has_shape(rows, layer_.qkv_features) && dqkv.has_shape(rows, qkv.columns) &&
+              dy.has_shape(rows, layer_.heads * layer_.value_dim),
           "a buffer does not fit the planned rows");
   AttentionLayer layer = layer_;
   layer.window = window;
   const KernelTable& kernels = device_.kernels();
-  const int64_t head_floats = ancestor_count_ * 2 * dim;
+  const int64_t head_floats = ancestor_count_ * kv_floats();
   const std::unique_ptr<float[]> of_ancestors(new float[kv_heads * head_floats]);
   device_.team().run(kernels.attention_backward_scratch_bytes(layer, longest_), [&](Team& team) {
     team.for_each_with_scratch(chunks_.size() * kv_heads, [&](int64_t index, char* scratch) {
       const Chunk& chunk = chunks_[index / kv_heads];
       const int head = index % kv_heads;
-      float* share = of_ancestors.get() + head * head_floats + chunk.earlier_ancestors * 2 * dim;
+      float* share =
+          of_ancestors.get() + head * head_floats + chunk.earlier_ancestors * kv_floats();
       kernels.attention_backward(
           layer,
           {qkv.data, dy.data, dqkv.data, share, positions_.data(), chunk.ancestors.data(),
@@ -78,10 +79,12 @@ void AttentionBackward::add_to_ancestors(int kv_head, const float* of_ancestors,
   for (const Chunk& chunk : chunks_) {
     for (int32_t row : chunk.ancestors) {
       float* dkey = dqkv.row(row) + (layer_.heads + kv_head) * dim;
-      for (float* target : {dkey, dkey + layer_.kv_heads * dim}) {
-        for (int d = 0; d < dim; ++d) target[d] += of_ancestors[d];
-        of_ancestors += dim;
+      for (int d = 0; d < dim; ++d) dkey[d] += of_ancestors[d];
+      if (!layer_.latent) {
+        float* dvalue = dkey + layer_.kv_heads * dim;
+        for (int d = 0; d < dim; ++d) dvalue[d] += of_ancestors[dim + d];
       }
+      of_ancestors += kv_floats();
     }
   }
 }

@@ -5,6 +5,7 @@
 
 #include "cpu/buffer.h"
 #include "cpu/device.h"
+#include "cpu/head_shape.h"
 
 namespace rollout {
 
@@ -12,7 +13,7 @@ class AttentionBackward {
  public:
   // The rows are in depth-first order, so their `positions` are all that describes the trees.
   // Keys and values are rounded to `type`.
-  AttentionBackward(Device& device, ElementType type, Grid<float> rotary, int heads, int kv_heads,
+  AttentionBackward(Device& device, ElementType type, const HeadShape& shape, Grid<float> rotary,
                     Span<int32_t> positions);
 
   void run(int window, Grid<float> qkv, Grid<float> dy, Grid<float> dqkv);
@@ -26,6 +27,8 @@ class AttentionBackward {
     int64_t earlier_ancestors;  // how many all earlier chunks have
   };
 
+  // Of the gradients of one key and its value.
+  int64_t kv_floats() const { return (layer_.latent ? 1 : 2) * layer_.head_dim; }
   void cut_chunks();
   void add_to_ancestors(int kv_head, const float* of_ancestors, Grid<float> dqkv) const;
 

@@ -32,6 +32,11 @@ static constexpr int bytes_of(ElementType type) {
   return type == ElementType::kFloat32 ? 4 : is_quantised(type) ? 1 : 2;
 }
 
+// What a product computes from its sums. rollout_engine/kernels/formats.py defines them.
+enum class Epilogue { kNone, kSwiglu, kGeglu };
+
+static constexpr bool is_gated(Epilogue epilogue) { return epilogue != Epilogue::kNone; }
+
 // A run of terms that is summed from zero. Its sum goes on a stack, whose top is then added to the
 // sum below it `additions` times.
 struct Leaf {
@@ -58,7 +63,7 @@ struct Panels {
   int inputs;
   int outputs;
   ElementType type;
-  bool gated;
+  Epilogue epilogue;
   const float* scales;          // FP8's, as [block of rows][block of inputs]
   const int32_t* first_scales;  // [panel][2 * lanes]: where each output's start; they never fall
   Node node;                    // the inputs that a product sums. The first leaf gets the bias
@@ -97,17 +102,24 @@ struct LaneRun {
 // One layer of the cache, as [page][kv head][keys | values]. Keys are [dim][slot] and values
 // [dim / 16][slot][16], so both of attention's products read rows of 16 in sequence.
 // In FP8 a float scale for each key follows, and then one for each value.
+// A latent cache has only the keys and their scales: a key's unrotated dimensions are its value.
 struct AttentionLayer {
   char* pages;
-  const float* rotary;      // [position][cos | sin], head_dim floats a row
+  const float* rotary;      // [position][cos | sin], rotary_dim floats of each row
   const float* query_norm;  // [head_dim], or null
   const float* key_norm;
-  int64_t head_bytes;  // keys and values of one head in one page
+  int64_t head_bytes;     // keys and values of one head in one page
+  int64_t rotary_stride;  // the floats from one position's row to the next
   ElementType type;
   int heads;
   int kv_heads;
   int head_dim;
-  int window;  // 0 when a row sees all earlier keys
+  int rotary_dim;  // the first dimensions of a query or a key, which rope rotates
+  int value_dim;
+  int qkv_features;  // of a row: its queries, its keys, and its values unless they are latent
+  bool latent;
+  float scale;  // of the scores
+  int window;   // 0 when a row sees all earlier keys
   float norm_eps;
 };
 
@@ -127,6 +139,8 @@ struct RowTile {
   int segment_count;
   int first_row;
   int rows;
+  int first_head;  // among the query heads that share a KV head
+  int heads;
 };
 
 // The splits [begin, end). A page belongs to the split that holds its first position.
@@ -139,8 +153,8 @@ struct BackwardTask {
   const float* qkv;  // like the next two, it has every row
   const float* dy;
   float* dqkv;
-  float* of_ancestors;  // [position][key | value]: what these rows add to the gradients of earlier
-                        // ones
+  float* of_ancestors;  // [position][key | value, unless it is latent]: what these rows add to the
+                        // gradients of earlier ones
   const int32_t* positions;
   const int32_t* ancestors;  // of the first row, by position
   int first_row, end_row;
@@ -173,9 +187,13 @@ struct KernelTable {
 
   // Products in fp32 or FP8, products in int8, and products that round their inputs to bfloat16.
   ProductKernels floats, integers, bfloat16s;
+  void (*rms_norm)(const float* x, const float* weight, int size, float eps, float* y);
   // residual += x unless x is null; y = norm(residual) * weight.
   void (*add_rms_norm)(const float* x, float* residual, const float* weight, int size, float eps,
                        float* y);
+
+  // y = x * sigmoid(gate)
+  void (*sigmoid_gate)(const float* x, const float* gate, int size, float* y);
 
   void (*quantise)(const Band& band);
   void (*dequantise)(const Band& band);
@@ -203,8 +221,9 @@ struct KernelTable {
                       uint32_t position);
 
   // For a trainer's pass. `halves` has `size` sums of the gate, and as many of the up projection.
-  void (*swiglu)(const float* halves, int size, float* y);
-  void (*swiglu_backward)(const float* halves, const float* dy, int size, float* dhalves);
+  void (*swiglu)(Epilogue epilogue, const float* halves, int size, float* y);
+  void (*swiglu_backward)(Epilogue epilogue, const float* halves, const float* dy, int size,
+                          float* dhalves);
   // It adds to `dweight`.
   void (*rms_norm_backward)(const float* x, const float* weight, const float* dy, int size,
                             float eps, float* dx, float* dweight);

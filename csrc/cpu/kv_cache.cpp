@@ -23,34 +23,28 @@ int splits_of(const RowTile& tile, Span<int32_t> positions) {
 
 }  // namespace
 
-AttentionLayer attention_layer(ElementType type, Grid<float> rotary, int heads, int kv_heads) {
-  require(type != ElementType::kInt8, "the cache cannot hold int8");
-  require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "kv_heads must divide heads");
-  require(rotary.columns > 0 && rotary.columns % 2 == 0 && rotary.columns <= kMaxHeadDim,
-          "head_dim must be even and at most 1024");
-  AttentionLayer layer{};
-  layer.rotary = rotary.data;
-  layer.head_bytes = KvCache::head_bytes(rotary.columns, type);
-  layer.type = type;
-  layer.heads = heads;
-  layer.kv_heads = kv_heads;
-  layer.head_dim = rotary.columns;
-  return layer;
-}
-
-KvCache::KvCache(Device& device, Grid<uint8_t> storage, ElementType type, Grid<float> rotary,
-                 int heads, int kv_heads)
+KvCache::KvCache(Device& device, Grid<uint8_t> storage, ElementType type, const HeadShape& shape,
+                 Grid<float> rotary, std::vector<int> ropes)
     : device_(device),
       storage_(storage),
-      shape_(attention_layer(type, rotary, heads, kv_heads)),
+      shape_(shape.layer(type, rotary)),
+      ropes_(std::move(ropes)),
       context_(rotary.rows),
-      page_bytes_(kv_heads * shape_.head_bytes),
-      page_count_(storage.columns / page_bytes_) {}
+      page_bytes_(shape.page_bytes(type)),
+      page_count_(storage.columns / page_bytes_) {
+  if (ropes_.empty()) ropes_.resize(storage.rows);
+  require(int64_t(ropes_.size()) == storage.rows, "each layer needs one rotary table");
+  for (int table : ropes_) {
+    require(table >= 0 && table < rotary.columns / shape_.rotary_dim,
+            "a layer's rotary table does not exist");
+  }
+}
 
 AttentionLayer KvCache::layer(int index) const {
   require(index >= 0 && index < storage_.rows, "the cache has no such layer");
   AttentionLayer layer = shape_;
   layer.pages = reinterpret_cast<char*>(storage_.row(index));
+  layer.rotary += ropes_[index] * layer.rotary_dim;
   return layer;
 }
 
@@ -121,17 +115,37 @@ void KvCache::check_segment(const Segment& segment, Span<int32_t> positions,
 
 // Tiles are as tall as they can be, since their rows share the reading of pages. If that leaves
 // threads idle, the tiles' splits are spread over them, and only then do the tiles get shorter.
+// Last of all, a row's query heads go to several tiles.
 void KvCache::choose_tasks(Span<int32_t> positions, Span<int32_t> pages, Span<Segment> segments) {
   constexpr int kTileQueries = 48;  // enough to hide the read of a page behind its arithmetic
-  for (int height = std::max(1, kTileQueries * shape_.kv_heads / shape_.heads);;
-       height = (height + 1) / 2) {
+  constexpr int kLatentTileQueries = 128;  // each tile also unpacks the page's values
+  constexpr int kLeastHeads = 8;
+  const int group = shape_.heads / shape_.kv_heads;
+  int height = std::max(1, (shape_.latent ? kLatentTileQueries : kTileQueries) / group);
+  for (int parts = 1;;) {
     cut_tiles(positions.size, segments, height);
     assign_segments(segments, pages);
+    share_heads(parts);
     split_counts_.clear();
     for (const RowTile& tile : tiles_) split_counts_.push_back(splits_of(tile, positions));
     pieces_.clear();
-    if (fills_threads(tiles_.size())) return;
-    if ((spread_splits() && fills_threads(pieces_.size())) || height == 1) return;
+    if (fills_threads(tiles_.size()) || (spread_splits() && fills_threads(pieces_.size()))) return;
+    if (height > 1) {
+      height = (height + 1) / 2;
+    } else if ((parts *= 2) * kLeastHeads > group) {
+      return;
+    }
+  }
+}
+
+// Makes `parts` tiles of each, which read the same pages for different query heads.
+void KvCache::share_heads(int parts) {
+  const int64_t count = tiles_.size();
+  tiles_.resize(count * parts);
+  for (int64_t index = count * parts - 1; index >= 0; --index) {
+    const Part heads = even_part(shape_.heads / shape_.kv_heads, parts, index % parts);
+    RowTile& tile = tiles_[index] = tiles_[index / parts];
+    tile.first_head = heads.first, tile.heads = heads.count;
   }
 }
 
@@ -225,6 +239,7 @@ void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, b
   const int64_t tiles = tiles_.size();
   team.for_each(tiles * shape_.kv_heads, [&](int64_t task) {
     const RowTile& tile = tiles_[task % tiles];
+    if (tile.first_head > 0) return;  // another tile stores these rows
     for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
       kernels.store_kv(layer, qkv.row(row), task / tiles, positions_[row], slots_[row]);
     }

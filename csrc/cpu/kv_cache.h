@@ -5,23 +5,17 @@
 
 #include "cpu/buffer.h"
 #include "cpu/device.h"
+#include "cpu/head_shape.h"
 #include "segment.h"
 
 namespace rollout {
 
-// Checks the sizes, and gives a layer without pages, norms or a window.
-AttentionLayer attention_layer(ElementType type, Grid<float> rotary, int heads, int kv_heads);
-
 class KvCache {
  public:
-  static int64_t head_bytes(int head_dim, ElementType type) {
-    const int64_t scales = type == ElementType::kFp8 ? 2 * sizeof(float) : 0;
-    return ((head_dim + round_up(head_dim, kPageSize)) * bytes_of(type) + scales) * kPageSize;
-  }
-
-  // `storage` is [layer][page * kv head * head_bytes]; `rotary` is [position][head_dim].
-  KvCache(Device& device, Grid<uint8_t> storage, ElementType type, Grid<float> rotary, int heads,
-          int kv_heads);
+  // `storage` has a row of pages for each layer. `rotary` has a row for each position, with tables
+  // side by side, and `ropes` says which of them each layer uses. It may be empty for the first.
+  KvCache(Device& device, Grid<uint8_t> storage, ElementType type, const HeadShape& shape,
+          Grid<float> rotary, std::vector<int> ropes);
 
   // Checks every index and cuts the rows into tiles, once for all layers.
   void plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> pages,
@@ -48,6 +42,7 @@ class KvCache {
   void check_segment(const Segment& segment, Span<int32_t> positions, Span<int32_t> pages) const;
   void cut_tiles(int rows, Span<Segment> segments, int height);
   void assign_segments(Span<Segment> segments, Span<int32_t> pages);
+  void share_heads(int parts);
   void choose_tasks(Span<int32_t> positions, Span<int32_t> pages, Span<Segment> segments);
   bool has_selected_row(const RowTile& tile) const;
   bool spread_splits();
@@ -56,6 +51,7 @@ class KvCache {
   Device& device_;
   Grid<uint8_t> storage_;
   AttentionLayer shape_;
+  std::vector<int> ropes_;
   int64_t context_;
   int64_t page_bytes_, page_count_;
 

@@ -14,7 +14,7 @@ const ProductKernels& kernels_for(const KernelTable& table, ElementType type, bo
 
 }  // namespace
 
-Matrix::Matrix(Device& device, int outputs, SumTree tree, ElementType type, bool gated,
+Matrix::Matrix(Device& device, int outputs, SumTree tree, ElementType type, Epilogue epilogue,
                bool rounds_inputs)
     : device_(device),
       kernels_(kernels_for(device.kernels(), type, rounds_inputs)),
@@ -23,16 +23,16 @@ Matrix::Matrix(Device& device, int outputs, SumTree tree, ElementType type, bool
       lanes_(device.kernels().lanes) {
   const int inputs = tree_.terms();
   require(outputs > 0 && inputs > 0, "a matrix needs rows and columns");
-  require(!gated || nodes() == 1, "a gate needs whole sums");
+  require(!is_gated(epilogue) || nodes() == 1, "a gate needs whole sums");
   require(!rounds_inputs || type == ElementType::kBFloat16, "only bfloat16 rounds its inputs");
   for (const Leaf& leaf : tree_.leaves()) {
     require(!is_quantised(type) || leaf.begin % kScaleBlock == 0, "a leaf starts inside a block");
   }
   require(!kernels_.ask_permission || kernels_.ask_permission(),
           "Linux does not let this process use AMX; set ROLLOUT_ENGINE_ISA=avx512-bf16");
-  panel_count_ = ceil_div(outputs, gated ? lanes_ : 2 * lanes_);
+  panel_count_ = ceil_div(outputs, is_gated(epilogue) ? lanes_ : 2 * lanes_);
   panels_.inputs = inputs, panels_.outputs = outputs;
-  panels_.type = type, panels_.gated = gated, panels_.node = tree_.node(0);
+  panels_.type = type, panels_.epilogue = epilogue, panels_.node = tree_.node(0);
   panels_.all_leaves = {tree_.leaves().data(), int(tree_.leaves().size())};
   panels_.padded_inputs = tree_.padded_terms();
   panels_.operand_stride = kernels_.operand_size(panels_);
@@ -79,7 +79,7 @@ void Matrix::bind_scales(Grid<float> scales, Span<int32_t> scale_rows) {
 
 // Counts columns through all panels.
 int64_t Matrix::column_of(int row) const {
-  if (!panels_.gated) return row;
+  if (!gated()) return row;
   const int half = row / panels_.outputs, output = row % panels_.outputs;
   return int64_t(output / lanes_ * 2 + half) * lanes_ + output % lanes_;
 }
@@ -115,7 +115,7 @@ void Matrix::write_rows(int first_row, Grid<uint8_t> rows, ElementType type) {
 // A task for each panel, as its two vectors may share their words.
 void Matrix::pack_in_tasks(Team& team, int first_row, int count, const uint8_t* source,
                            ElementType type) const {
-  const int rows_per_panel = panels_.gated ? lanes_ : 2 * lanes_;
+  const int rows_per_panel = gated() ? lanes_ : 2 * lanes_;
   const int before = first_row % panels_.outputs % rows_per_panel;  // in the first panel
   const int64_t row_bytes = int64_t(panels_.inputs) * bytes_of(type);
   team.for_each(ceil_div(before + count, rows_per_panel), [&](int64_t task) {

@@ -17,10 +17,11 @@ class Matrix {
  public:
   // A gated matrix has 2 * outputs rows: the gate's, then the up projection's. `tree` is over the
   // inputs. With `rounds_inputs`, a bfloat16 matrix multiplies inputs of its own type.
-  Matrix(Device& device, int outputs, SumTree tree, ElementType type, bool gated,
+  Matrix(Device& device, int outputs, SumTree tree, ElementType type, Epilogue epilogue,
          bool rounds_inputs);
 
   int64_t storage_bytes() const { return panel_count_ * panels_.panel_bytes; }
+  bool gated() const { return is_gated(panels_.epilogue); }
   bool quantised() const { return is_quantised(panels_.type); }
   bool converts_inputs() const { return quantised() || rounds_inputs_; }
   int64_t operand_size() const { return panels_.operand_stride; }
@@ -51,7 +52,7 @@ class Matrix {
   int panel_count() const { return panel_count_; }
 
  private:
-  int64_t weight_rows() const { return int64_t(panels_.outputs) * (panels_.gated ? 2 : 1); }
+  int64_t weight_rows() const { return int64_t(panels_.outputs) * (gated() ? 2 : 1); }
   int64_t column_of(int row) const;
   void check_rows(int first_row, int64_t count) const;
   void pack_in_tasks(Team& team, int first_row, int count, const uint8_t* source,

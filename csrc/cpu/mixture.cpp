@@ -1,6 +1,5 @@
 #include "cpu/mixture.h"
 
-#include <cmath>
 #include <numeric>
 
 namespace rollout {
@@ -12,23 +11,6 @@ int64_t input_or_result_size(const Matrix& gate_up) {
 }
 
 }  // namespace
-
-void route(const float* scores, int experts, int count, bool normalise, int32_t* chosen,
-           float* weights) {
-  for (int expert = 0; expert < experts; ++expert) {
-    int place = std::min(expert, count);
-    for (; place > 0 && scores[expert] > scores[chosen[place - 1]]; --place) {
-      if (place < count) chosen[place] = chosen[place - 1];
-    }
-    if (place < count) chosen[place] = expert;
-  }
-  const float peak = scores[chosen[0]];
-  float all = 0, best = 0;
-  for (int expert = 0; expert < experts; ++expert) all += expf(scores[expert] - peak);
-  for (int i = 0; i < count; ++i) best += weights[i] = expf(scores[chosen[i]] - peak);
-  const float total = normalise && !std::isnan(all) ? best : all;  // a NaN must reach the logits
-  for (int i = 0; i < count; ++i) weights[i] /= total;
-}
 
 Mixture::Products::Products(Experts experts) : experts_(std::move(experts)) {
   products_.reserve(experts_.size());

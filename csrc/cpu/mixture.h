@@ -10,10 +10,6 @@
 
 namespace rollout {
 
-// The best `count` of a row's scores, best first and ties to the lowest, with their probabilities.
-void route(const float* scores, int experts, int count, bool normalise, int32_t* chosen,
-           float* weights);
-
 class Mixture {
  public:
   using Experts = std::vector<const Matrix*>;

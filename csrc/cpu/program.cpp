@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "cpu/check.h"
+#include "cpu/column_gather.h"
+#include "cpu/head_products.h"
 
 namespace rollout {
 namespace {
@@ -29,11 +31,12 @@ void Program::use(const Matrix& matrix) const {
           "the matrix has no scales");
 }
 
-void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {
+void Program::embed(Span<int32_t> tokens, const Matrix& table, float scale, Grid<float> y) {
   const Panels& panels = table.panels();
   use(table);
   use(y, panels.inputs);
-  require(!panels.gated && !table.quantised(), "a gated or quantised matrix is no embedding table");
+  require(!table.gated() && !table.quantised(),
+          "a gated or quantised matrix is no embedding table");
   max_rows_ = std::min(max_rows_, tokens.size);
   checks_.push_back([tokens, &panels](int64_t rows) {
     for (int64_t row = 0; row < rows; ++row) {
@@ -43,7 +46,10 @@ void Program::embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y) {
     return size_t(0);
   });
   operations_.push_back([=, &panels, embed = table.kernels().embed](Team& team, int64_t rows) {
-    team.for_each(rows, [&](int64_t row) { embed(panels, tokens[row], y.row(row)); });
+    team.for_each(rows, [&](int64_t row) {
+      embed(panels, tokens[row], y.row(row));
+      for (float& value : Span<float>{y.row(row), y.columns}) value *= scale;
+    });
   });
 }
 
@@ -66,15 +72,43 @@ void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {
   });
 }
 
-void Program::route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Grid<float> weights) {
-  require(chosen.columns >= 1 && chosen.columns <= scores.columns, "there are too few experts");
+void Program::linear_per_head(Grid<float> x, const std::vector<const Matrix*>& matrices,
+                              Grid<float> y) {
+  const HeadProducts products(matrices);
+  for (const Matrix* matrix : matrices) use(*matrix);
+  use(x, products.inputs());
+  use(y, products.outputs());
+  checks_.push_back([bytes = products.scratch_bytes()](int64_t) { return bytes; });
+  operations_.push_back([=](Team& team, int64_t rows) { products.run(team, x, rows, y); });
+}
+
+void Program::gather_columns(const std::vector<Grid<float>>& sources, Span<int32_t> columns,
+                             Grid<float> y) {
+  for (Grid<float> source : sources) use(source, source.columns);
+  use(y, columns.size);
+  operations_.push_back([y, gather = ColumnGather(sources, columns)](Team& team, int64_t rows) {
+    for_each_row(team, rows, [&](int64_t row) { gather.copy_row(row, y.row(row)); });
+  });
+}
+
+void Program::sigmoid_gate(Grid<float> x, Grid<float> gate, Grid<float> y) {
+  for (Grid<float> buffer : {x, gate, y}) use(buffer, y.columns);
+  operations_.push_back([=, apply = device_.kernels().sigmoid_gate](Team& team, int64_t rows) {
+    for_each_row(team, rows,
+                 [&](int64_t row) { apply(x.row(row), gate.row(row), y.columns, y.row(row)); });
+  });
+}
+
+void Program::route(Grid<float> scores, bool normalise, std::optional<SigmoidRouting> sigmoid,
+                    Grid<int32_t> chosen, Grid<float> weights) {
+  const Router router(scores.columns, chosen.columns, normalise, sigmoid);
   use(scores, scores.columns);
   use(weights, chosen.columns);
   max_rows_ = std::min(max_rows_, chosen.rows);
+  checks_.push_back([=](int64_t) { return router.scratch_bytes(); });
   operations_.push_back([=](Team& team, int64_t rows) {
-    for_each_row(team, rows, [&](int64_t row) {
-      rollout::route(scores.row(row), scores.columns, chosen.columns, normalise, chosen.row(row),
-                     weights.row(row));
+    for_each_row_with_scratch(team, rows, [&](int64_t row, char* scratch) {
+      router.route(scores.row(row), chosen.row(row), weights.row(row), scratch);
     });
   });
 }
@@ -110,6 +144,27 @@ void Program::mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
   operations_.push_back([=](Team& team, int64_t rows) { mixture->run(team, x, rows, y); });
 }
 
+void Program::add_shared_expert(Grid<float> mixed, Grid<float> shared,
+                                std::optional<Grid<float>> gate, Grid<float> y) {
+  for (Grid<float> buffer : {mixed, shared, y}) use(buffer, y.columns);
+  if (gate) use(*gate, 1);
+  operations_.push_back([=](Team& team, int64_t rows) {
+    for_each_row(team, rows, [&](int64_t row) {
+      const float weight = gate ? sigmoid(*gate->row(row)) : 1;
+      std::transform(mixed.row(row), mixed.row(row + 1), shared.row(row), y.row(row),
+                     [weight](float routed, float own) { return routed + own * weight; });
+    });
+  });
+}
+
+void Program::rms_norm(Grid<float> x, Span<float> weight, float eps, Grid<float> y) {
+  for (Grid<float> buffer : {x, y}) use(buffer, weight.size);
+  operations_.push_back([=, norm = device_.kernels().rms_norm](Team& team, int64_t rows) {
+    for_each_row(team, rows,
+                 [&](int64_t row) { norm(x.row(row), weight.data, weight.size, eps, y.row(row)); });
+  });
+}
+
 void Program::add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,
                            float eps, Grid<float> y) {
   if (x) use(*x, weight.size);
@@ -131,8 +186,8 @@ void Program::attention(Grid<float> qkv, KvCache& cache, int index, int window,
   for (const auto& norm : {query_norm, key_norm}) {
     require(!norm || norm->size == layer.head_dim, "a head's norm has the wrong size");
   }
-  use(qkv, int64_t(layer.heads + 2 * layer.kv_heads) * layer.head_dim);
-  use(y, int64_t(layer.heads) * layer.head_dim);
+  use(qkv, layer.qkv_features);
+  use(y, int64_t(layer.heads) * layer.value_dim);
   if (residual) use(*residual, residual->columns);
   layer.window = window;
   layer.query_norm = query_norm ? query_norm->data : nullptr;

@@ -13,6 +13,7 @@
 #include "cpu/device.h"
 #include "cpu/kv_cache.h"
 #include "cpu/mixture.h"
+#include "cpu/router.h"
 #include "cpu/state_cache.h"
 
 namespace rollout {
@@ -21,14 +22,22 @@ class Program {
  public:
   explicit Program(Device& device) : device_(device) {}
 
-  void embed(Span<int32_t> tokens, const Matrix& table, Grid<float> y);
+  void embed(Span<int32_t> tokens, const Matrix& table, float scale, Grid<float> y);
   // For a matrix that converts its inputs, in rows of its operand_size().
   void convert_operand(Grid<float> x, const Matrix& matrix, Grid<float> y);
   void linear(Grid<float> x, const Matrix& matrix, Grid<float> y);
-  void route(Grid<float> scores, bool normalise, Grid<int32_t> chosen, Grid<float> weights);
+  void linear_per_head(Grid<float> x, const std::vector<const Matrix*>& matrices, Grid<float> y);
+  void gather_columns(const std::vector<Grid<float>>& sources, Span<int32_t> columns,
+                      Grid<float> y);
+  void sigmoid_gate(Grid<float> x, Grid<float> gate, Grid<float> y);
+  void route(Grid<float> scores, bool normalise, std::optional<SigmoidRouting> sigmoid,
+             Grid<int32_t> chosen, Grid<float> weights);
   void mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
            const Mixture::Experts& gate_up, const Mixture::Experts& down, int32_t first_expert,
            const SumTree& tree, Grid<float> workspace, Grid<float> y);
+  void add_shared_expert(Grid<float> mixed, Grid<float> shared, std::optional<Grid<float>> gate,
+                         Grid<float> y);
+  void rms_norm(Grid<float> x, Span<float> weight, float eps, Grid<float> y);
   void add_rms_norm(std::optional<Grid<float>> x, Grid<float> residual, Span<float> weight,
                     float eps, Grid<float> y);
   // Given the `residual`, it moves the cache's selected rows to the front of that and of `y`, and

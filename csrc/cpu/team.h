@@ -104,12 +104,17 @@ class Team {
 
 // Row-wise work is too brief to hand out a row at a time.
 template <class Function>
-void for_each_row(Team& team, int64_t rows, Function function) {
+void for_each_row_with_scratch(Team& team, int64_t rows, Function function) {
   constexpr int64_t kRowsPerTask = 4;
-  team.for_each(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
+  team.for_each_with_scratch(ceil_div(rows, kRowsPerTask), [&](int64_t task, char* scratch) {
     const int64_t end = std::min(rows, (task + 1) * kRowsPerTask);
-    for (int64_t row = task * kRowsPerTask; row < end; ++row) function(row);
+    for (int64_t row = task * kRowsPerTask; row < end; ++row) function(row, scratch);
   });
+}
+
+template <class Function>
+void for_each_row(Team& team, int64_t rows, Function function) {
+  for_each_row_with_scratch(team, rows, [&](int64_t row, char*) { function(row); });
 }
 
 }  // namespace rollout

@@ -40,7 +40,7 @@ void multiply_borrowed(const Matrix& matrix, const std::vector<WeightRows>& part
                        Grid<float> y) {
   constexpr int64_t kScratchBytes = 1 << 20;
   const Panels& layout = matrix.panels();
-  require(!layout.gated && matrix.nodes() == 1, "a borrowed matrix must be whole and ungated");
+  require(!matrix.gated() && matrix.nodes() == 1, "a borrowed matrix must be whole and ungated");
   require(layout.type != ElementType::kFp8 || layout.scales, "the matrix has no scales");
   require(x.columns == matrix.operand_size() && y.has_shape(x.rows, matrix.result_size()),
           "a buffer does not fit the matrix");
@@ -73,21 +73,25 @@ void multiply_borrowed(const Matrix& matrix, const std::vector<WeightRows>& part
       [&](Team& team) { team.for_each_with_scratch(groups * shares, multiply); });
 }
 
-void swiglu(Device& device, Grid<float> halves, Grid<float> y) {
+void swiglu(Device& device, Epilogue epilogue, Grid<float> halves, Grid<float> y) {
+  require(is_gated(epilogue), "the epilogue has no gate");
   require(halves.has_shape(y.rows, 2 * y.columns), "the halves do not fit the result");
   device.team().run(0, [&](Team& team) {
     for_each_row(team, y.rows, [&](int64_t row) {
-      device.kernels().swiglu(halves.row(row), y.columns, y.row(row));
+      device.kernels().swiglu(epilogue, halves.row(row), y.columns, y.row(row));
     });
   });
 }
 
-void swiglu_backward(Device& device, Grid<float> halves, Grid<float> dy, Grid<float> dhalves) {
+void swiglu_backward(Device& device, Epilogue epilogue, Grid<float> halves, Grid<float> dy,
+                     Grid<float> dhalves) {
+  require(is_gated(epilogue), "the epilogue has no gate");
   require(halves.has_shape(dy.rows, 2 * dy.columns) && dhalves.has_shape(dy.rows, halves.columns),
           "the halves do not fit the result");
   device.team().run(0, [&](Team& team) {
     for_each_row(team, dy.rows, [&](int64_t row) {
-      device.kernels().swiglu_backward(halves.row(row), dy.row(row), dy.columns, dhalves.row(row));
+      device.kernels().swiglu_backward(epilogue, halves.row(row), dy.row(row), dy.columns,
+                                       dhalves.row(row));
     });
   });
 }

@@ -13,8 +13,9 @@ void multiply_borrowed(const Matrix& matrix, const std::vector<WeightRows>& part
                        Grid<float> y);
 
 // A row of `halves` has the gate's sums, and then the up projection's.
-void swiglu(Device& device, Grid<float> halves, Grid<float> y);
-void swiglu_backward(Device& device, Grid<float> halves, Grid<float> dy, Grid<float> dhalves);
+void swiglu(Device& device, Epilogue epilogue, Grid<float> halves, Grid<float> y);
+void swiglu_backward(Device& device, Epilogue epilogue, Grid<float> halves, Grid<float> dy,
+                     Grid<float> dhalves);
 
 void rms_norm_backward(Device& device, float eps, Grid<float> x, Span<float> weight, Grid<float> dy,
                        Grid<float> dx, Span<float> dweight);

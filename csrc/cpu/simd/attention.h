@@ -84,9 +84,9 @@ class TileAttention {
   TileAttention(const AttentionLayer& layer, const RowTile& tile, char* scratch)
       : layer_(layer),
         tile_(tile),
-        group_(layer.heads / layer.kv_heads),
+        group_(tile.heads),
         dim_(layer.head_dim),
-        padded_dim_(round_up(dim_, kPageSize)),
+        padded_dim_(round_up(layer.value_dim, kPageSize)),
         scratch_(scratch) {
     int64_t pages = 0, scores = 0;
     for (int v = 0; v < tile.segment_count; ++v) {
@@ -226,14 +226,14 @@ class TileAttention {
   }
 
   void prepare_queries(const TileSegment& segment, int kv_head, const float* qkv) {
-    const int64_t stride = (layer_.heads + 2 * layer_.kv_heads) * dim_;
-    const float scale = 1 / sqrtf(dim_);
+    const int64_t stride = layer_.qkv_features;
+    qkv += first_head_of(layer_, tile_, kv_head) * dim_;
     for (int row = 0; row < segment.rows; ++row) {
       visible_[row] = visible_keys(segment, row);
-      const float* heads = qkv + (segment.first_row + row) * stride + kv_head * group_ * dim_;
+      const float* heads = qkv + (segment.first_row + row) * stride;
       for (int h = 0; h < group_; ++h) {
         prepare_head(layer_, heads + h * dim_, layer_.query_norm,
-                     max(0, query_position(segment, row)), scale,
+                     max(0, query_position(segment, row)), layer_.scale,
                      queries_ + (row * group_ + h) * dim_);
       }
     }
@@ -308,29 +308,66 @@ class TileAttention {
 
     for (int i = 0; i < count; ++i) apply_scales(reads[i], queries, true);
 
+    // Latents are multiplied in fp32, so a pass covers more bytes than the page has.
+    const int widening = layer_.latent ? sizeof(float) / bytes_of(layer_.type) : 1;
     const int next = end_read_ - first_read_ + index + count,
-              passes = ceil_div(queries, kQueryRows);
+              passes = ceil_div(queries, kQueryRows) * widening;
     Lookahead lookaheads[kBlockPages] = {{upcoming(next), passes},
                                          {upcoming(next + 1), passes},
                                          {upcoming(next + 2), passes},
                                          {upcoming(next + 3), passes}};
+    outputs += first * padded_dim_;
+    if (layer_.latent) return weigh_latents(reads, count, queries, lookaheads, outputs);
     with_type(layer_.type, [&](auto type) {
       for_each_tile<kQueryRows>(queries, [&](auto height, int q) {
-        for (int d = 0; d < dim_; d += kMostRuns * kPageSize) {
-          with_constant<kMostRuns>(min(kMostRuns, (padded_dim_ - d) / kPageSize), [&](auto runs) {
+        for (int d = 0; d < padded_dim_; d += kMostRuns * kPageSize) {
+          with_constant<kMostRuns>(runs_from(d), [&](auto runs) {
             weigh_tile<decltype(height)::value, decltype(type)::value, decltype(runs)::value>(
                 reads, count, q * kPageSize, values_offset(layer_, d), lookaheads,
-                outputs + (first + q) * padded_dim_ + d, padded_dim_);
+                outputs + q * padded_dim_ + d, padded_dim_);
           });
         }
       });
     });
   }
 
+  // Latents lie as keys do. A few of their dimensions at a time are laid out as values, and all the
+  // queries take them while they are in L1.
+  void weigh_latents(const PageRead* reads, int count, int queries, Lookahead* lookaheads,
+                     float* outputs) const {
+    alignas(kCacheLine) float values[kBlockPages][kMostRuns][kPageSize * kPageSize];
+    PageRead unpacked[kBlockPages];
+    for (int i = 0; i < count; ++i) {
+      unpacked[i] = reads[i];
+      unpacked[i].keys = reinterpret_cast<const char*>(values[i]);
+    }
+    for (int d = 0; d < padded_dim_; d += kMostRuns * kPageSize) {
+      with_type(layer_.type, [&](auto type) {
+        for (int i = 0; i < count; ++i) {
+          for (int run = 0; run < runs_from(d); ++run) {
+            unpack_latents<decltype(type)::value>(layer_, reads[i].keys, d + run * kPageSize,
+                                                  values[i][run]);
+          }
+        }
+      });
+      for_each_tile<kQueryRows>(queries, [&](auto height, int q) {
+        with_constant<kMostRuns>(runs_from(d), [&](auto runs) {
+          weigh_tile<decltype(height)::value, ElementType::kFloat32, decltype(runs)::value>(
+              unpacked, count, q * kPageSize, 0, lookaheads, outputs + q * padded_dim_ + d,
+              padded_dim_);
+        });
+      });
+    }
+  }
+
+  // The runs of 16 of a value's dimensions that one tile takes.
+  int runs_from(int dim) const { return min(kMostRuns, (padded_dim_ - dim) / kPageSize); }
+
   const AttentionLayer& layer_;
   const RowTile& tile_;
-  const int group_;  // query heads for each KV head
-  const int dim_, padded_dim_;
+  const int group_;       // the tile's query heads in each row
+  const int dim_;         // of a query or a key
+  const int padded_dim_;  // of a value
   const int32_t* positions_ = nullptr;
 
   char* scratch_;

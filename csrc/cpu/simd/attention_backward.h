@@ -72,21 +72,23 @@ void round_as_stored(const AttentionLayer& layer, float* x) {
 // The transpose of prepare_head's rotation. The values of `gradient` lie `stride` apart.
 void rotate_back(const AttentionLayer& layer, const float* gradient, int stride, int position,
                  float scale, float* __restrict out) {
-  const int half = layer.head_dim / 2;
-  const float* cos = layer.rotary + int64_t(position) * layer.head_dim;
+  const int half = layer.rotary_dim / 2;
+  const float* cos = layer.rotary + position * layer.rotary_stride;
   const float* sin = cos + half;
   for (int i = 0; i < half; ++i) {
     const float low = gradient[i * stride], high = gradient[(half + i) * stride];
     out[i] = (low * cos[i] + high * sin[i]) * scale;
     out[half + i] = (high * cos[i] - low * sin[i]) * scale;
   }
+  for (int i = layer.rotary_dim; i < layer.head_dim; ++i) out[i] = gradient[i * stride] * scale;
 }
 
 class PathBackward {
  public:
   static int64_t scratch_floats(const AttentionLayer& layer, int longest) {
     const int64_t width = round_up(layer.head_dim, 2 * kLanes);
-    return longest * (4 * width + 2 * kTileQueries + 1) + 5 * width * kTileQueries;
+    const int stacks = layer.latent ? 3 : 4;
+    return longest * (stacks * width + 2 * kTileQueries + 1) + 5 * width * kTileQueries;
   }
 
   PathBackward(const AttentionLayer& layer, const BackwardTask& task, float* scratch)
@@ -94,15 +96,14 @@ class PathBackward {
         task_(task),
         group_(layer.heads / layer.kv_heads),
         dim_(layer.head_dim),
+        value_dim_(layer.value_dim),
         width_(round_up(dim_, 2 * kLanes)),
-        qkv_stride_((layer.heads + 2 * layer.kv_heads) * dim_),
+        qkv_stride_(layer.qkv_features),
         key_offset_((layer.heads + task.kv_head) * dim_),
-        value_offset_(key_offset_ + layer.kv_heads * dim_),
-        query_scale_(1 / sqrtf(dim_)) {
+        value_offset_(key_offset_ + layer.kv_heads * dim_) {
     const auto take = [&](int64_t floats) { return (scratch += floats) - floats; };
-    for (float** stack : {&keys_, &values_, &dkeys_, &dvalues_}) {
-      *stack = take(task.longest * width_);
-    }
+    for (float** stack : {&keys_, &dkeys_, &dvalues_}) *stack = take(task.longest * width_);
+    values_ = layer.latent ? keys_ + layer.rotary_dim : take(task.longest * width_);
     for (float** tile : {&queries_, &dy_, &queries_t_, &dy_t_, &dqueries_t_}) {
       *tile = take(width_ * kTileQueries);
       memset(*tile, 0, width_ * kTileQueries * sizeof(float));
@@ -129,14 +130,16 @@ class PathBackward {
  private:
   void push(int row) {
     const int64_t at = depth_ * width_;
-    for (float* stack : {keys_, values_, dkeys_, dvalues_}) {
+    for (float* stack : {keys_, dkeys_, dvalues_}) {
       memset(stack + at, 0, width_ * sizeof(float));
     }
     const float* qkv = task_.qkv + row * qkv_stride_;
     prepare_head(layer_, qkv + key_offset_, nullptr, depth_, 1, keys_ + at);
-    memcpy(values_ + at, qkv + value_offset_, dim_ * sizeof(float));
     round_as_stored(layer_, keys_ + at);
-    round_as_stored(layer_, values_ + at);
+    if (!layer_.latent) {
+      memcpy(values_ + at, qkv + value_offset_, dim_ * sizeof(float));
+      round_as_stored(layer_, values_ + at);
+    }
     path_[depth_++] = row;
   }
 
@@ -145,10 +148,14 @@ class PathBackward {
       const int row = path_[--depth_];
       const bool own = row >= task_.first_row;
       float* dkey = own ? task_.dqkv + row * qkv_stride_ + key_offset_
-                        : task_.of_ancestors + int64_t(depth_) * 2 * dim_;
-      float* dvalue = dkey + (own ? value_offset_ - key_offset_ : dim_);
+                        : task_.of_ancestors + int64_t(depth_) * (layer_.latent ? 1 : 2) * dim_;
+      const float* dvalue = dvalues_ + depth_ * width_;
       rotate_back(layer_, dkeys_ + depth_ * width_, 1, depth_, 1, dkey);
-      memcpy(dvalue, dvalues_ + depth_ * width_, dim_ * sizeof(float));
+      if (layer_.latent) {
+        for (int d = 0; d < value_dim_; ++d) dkey[layer_.rotary_dim + d] += dvalue[d];
+      } else {
+        memcpy(dkey + (own ? value_offset_ - key_offset_ : dim_), dvalue, dim_ * sizeof(float));
+      }
     }
   }
 
@@ -159,35 +166,35 @@ class PathBackward {
     for (int q = 0; q < kTileQueries; ++q) at_[q] = task_.positions[row_of(min(q, count - 1))];
     for (int q = 0; q < count; ++q) {
       const float* query = task_.qkv + row_of(q) * qkv_stride_ + head_of(q) * dim_;
-      const float* dy = task_.dy + (row_of(q) * layer_.heads + head_of(q)) * dim_;
-      prepare_head(layer_, query, nullptr, at_[q], query_scale_, queries_ + q * width_);
-      memcpy(dy_ + q * width_, dy, dim_ * sizeof(float));
+      const float* dy = task_.dy + (row_of(q) * layer_.heads + head_of(q)) * value_dim_;
+      prepare_head(layer_, query, nullptr, at_[q], layer_.scale, queries_ + q * width_);
+      memcpy(dy_ + q * width_, dy, value_dim_ * sizeof(float));
     }
-    transpose_tile(queries_, queries_t_);
-    transpose_tile(dy_, dy_t_);
+    transpose_tile(queries_, dim_, queries_t_);
+    transpose_tile(dy_, value_dim_, dy_t_);
     begin_ = layer_.window ? max(0, at_[0] - layer_.window + 1) : 0;
     keys_seen_ = at_[count - 1] + 1 - begin_;
     // Lanes past `count` hold earlier queries or zeros, and nothing reads their results.
     vectors_ = round_up(count, 2 * kLanes) / kLanes;
 
-    score(keys_, queries_t_, count, weights_);
-    score(values_, dy_t_, count, dweights_);
+    score(keys_, queries_t_, dim_, count, weights_);
+    score(values_, dy_t_, value_dim_, count, dweights_);
     softmax();
     memset(dqueries_t_, 0, dim_ * kTileQueries * sizeof(float));
     for (int key = 0; key < keys_seen_; key += kKeyBlock) {
       add_gradients(key, min(kKeyBlock, keys_seen_ - key), count);
     }
     for (int q = 0; q < count; ++q) {
-      rotate_back(layer_, dqueries_t_ + q, kTileQueries, at_[q], query_scale_,
+      rotate_back(layer_, dqueries_t_ + q, kTileQueries, at_[q], layer_.scale,
                   task_.dqkv + row_of(q) * qkv_stride_ + head_of(q) * dim_);
     }
   }
 
   // From [query][dimension] to [dimension][query].
-  void transpose_tile(const float* tile, float* transposed) const {
+  void transpose_tile(const float* tile, int dim, float* transposed) const {
     Words square[kLanes];
     for (int q = 0; q < kTileQueries; q += kLanes) {
-      for (int d = 0; d < dim_; d += kLanes) {
+      for (int d = 0; d < dim; d += kLanes) {
         for (int i = 0; i < kLanes; ++i) square[i] = load<Words>(tile + (q + i) * width_ + d);
         transpose(square);
         for (int i = 0; i < kLanes; ++i) {
@@ -197,8 +204,8 @@ class PathBackward {
     }
   }
 
-  void score(const float* stack, const float* transposed, int count, float* scores) const {
-    multiply_strided<false>({stack + begin_ * width_, width_, 1}, transposed, keys_seen_, dim_,
+  void score(const float* stack, const float* transposed, int dim, int count, float* scores) const {
+    multiply_strided<false>({stack + begin_ * width_, width_, 1}, transposed, keys_seen_, dim,
                             count, kTileQueries, scores);
   }
 
@@ -235,7 +242,7 @@ class PathBackward {
     const float *weights = weights_ + first * kTileQueries,
                 *dscores = dweights_ + first * kTileQueries;
     const int64_t at = (begin_ + first) * width_;
-    multiply_strided<true>({weights, kTileQueries, 1}, dy_, keys, count, dim_, width_,
+    multiply_strided<true>({weights, kTileQueries, 1}, dy_, keys, count, value_dim_, width_,
                            dvalues_ + at);
     multiply_strided<true>({dscores, kTileQueries, 1}, queries_, keys, count, dim_, width_,
                            dkeys_ + at);
@@ -258,9 +265,9 @@ class PathBackward {
   const AttentionLayer& layer_;
   const BackwardTask& task_;
   const int group_, dim_;  // the query heads for each KV head, and their size
-  const int64_t width_;    // that size, padded to whole tiles
+  const int value_dim_;
+  const int64_t width_;  // a key's size, padded to whole tiles
   const int64_t qkv_stride_, key_offset_, value_offset_;
-  const float query_scale_;
 
   // The stack, as [position][width].
   float *keys_, *values_, *dkeys_, *dvalues_;

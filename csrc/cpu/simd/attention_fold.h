@@ -8,6 +8,11 @@ namespace {
 
 constexpr float kNoPeak = -1e30f;  // finite, so that folding two empty results gives no NaN
 
+// Among all of a row's query heads.
+ROLLOUT_INLINE int first_head_of(const AttentionLayer& layer, const RowTile& tile, int kv_head) {
+  return kv_head * (layer.heads / layer.kv_heads) + tile.first_head;
+}
+
 // A softmax that is not yet normalised, for each query of a tile. It is a view of `size()` floats.
 struct PartialAttention {
   int queries, padded_dim;
@@ -16,8 +21,8 @@ struct PartialAttention {
   float* totals;  // of the weights
 
   PartialAttention(const AttentionLayer& layer, const RowTile& tile, float* memory)
-      : queries(tile.rows * (layer.heads / layer.kv_heads)),
-        padded_dim(round_up(layer.head_dim, kPageSize)),
+      : queries(tile.rows * tile.heads),
+        padded_dim(round_up(layer.value_dim, kPageSize)),
         values(memory),
         peaks(memory ? values + queries * padded_dim : nullptr),
         totals(memory ? peaks + round_up(queries, kLanes) : nullptr) {}
@@ -50,10 +55,10 @@ struct PartialAttention {
 
   void write_normalised(const AttentionLayer& layer, const RowTile& tile, int kv_head,
                         float* y) const {
-    const int group = layer.heads / layer.kv_heads, dim = layer.head_dim;
+    const int first_head = first_head_of(layer, tile, kv_head), dim = layer.value_dim;
     for (int q = 0; q < queries; ++q) {
-      const int64_t row = tile.first_row + q / group;
-      float* out = y + (row * layer.heads + kv_head * group + q % group) * dim;
+      const int64_t row = tile.first_row + q / tile.heads;
+      float* out = y + (row * layer.heads + first_head + q % tile.heads) * dim;
       const float scale = 1 / totals[q];
       for (int d = 0; d < dim; ++d) out[d] = values[q * padded_dim + d] * scale;
     }

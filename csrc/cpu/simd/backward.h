@@ -1,28 +1,29 @@
 // The row-wise kernels that only a trainer's pass needs.
 #pragma once
 
-#include "cpu/simd/panels.h"
+#include "cpu/simd/activations.h"
 
 namespace rollout {
 namespace {
 
 // It has the bits of a gated product's epilogue, which is finish_tile.
-void swiglu(const float* halves, int size, float* y) {
+void swiglu(Epilogue epilogue, const float* halves, int size, float* y) {
   for (int i = 0; i < size; i += kLanes) {
     const int count = size - i;
     const Floats gate = load_some(halves + i, count), up = load_some(halves + size + i, count);
-    store_some(y + i, silu(gate) * up, count);
+    store_some(y + i, gated(epilogue, gate, up), count);
   }
 }
 
-void swiglu_backward(const float* halves, const float* dy, int size, float* dhalves) {
+void swiglu_backward(Epilogue epilogue, const float* halves, const float* dy, int size,
+                     float* dhalves) {
   for (int i = 0; i < size; i += kLanes) {
     const int count = size - i;
     const Floats gate = load_some(halves + i, count), up = load_some(halves + size + i, count);
-    const Floats decay = exp_nonpositive(gate < 0 ? gate : -gate);
-    const Floats sigmoid = (gate < 0 ? decay : splat(1)) / (decay + 1.f);
+    const Floats sigmoid = times_sigmoid(splat(1), logit_of(epilogue, gate));
+    const Floats steepness = gate * logit_slope(epilogue, gate);
     const Floats opened = load_some(dy + i, count) * sigmoid;
-    store_some(dhalves + i, opened * up * fma(gate, 1.f - sigmoid, splat(1)), count);
+    store_some(dhalves + i, opened * up * fma(steepness, 1.f - sigmoid, splat(1)), count);
     store_some(dhalves + size + i, opened * gate, count);
   }
 }

@@ -1,6 +1,7 @@
 // The whole template. A file under isa/ sets ROLLOUT_LANES, includes this and names the result.
 #pragma once
 
+#include "cpu/simd/activations.h"
 #include "cpu/simd/attention.h"
 #include "cpu/simd/attention_backward.h"
 #include "cpu/simd/backward.h"
@@ -21,7 +22,9 @@ constexpr KernelTable make_table(const char* name) {
           {pack, embed, operand_size, quantise_fp8_operand, panels_per_task, matmul},
           kInt8Products,
           {pack, embed, operand_size, round_operand, panels_per_task, matmul},
+          rms_norm,
           add_rms_norm,
+          sigmoid_gate,
           quantise,
           dequantise,
           store_kv,

@@ -5,9 +5,22 @@
 #include "cpu/simd/fp8.h"
 #include "cpu/simd/norm.h"
 #include "cpu/simd/tile.h"
+#include "cpu/simd/transpose.h"
 
 namespace rollout {
 namespace {
+
+// Writes only the first `rotary_dim` dimensions.
+ROLLOUT_INLINE void rotate(const AttentionLayer& layer, const float* head, int position,
+                           float scale, float* __restrict out) {
+  const int half = layer.rotary_dim / 2;
+  const float* cos = layer.rotary + position * layer.rotary_stride;
+  const float* sin = cos + half;
+  for (int i = 0; i < half; ++i) {
+    out[i] = (head[i] * cos[i] - head[half + i] * sin[i]) * scale;
+    out[half + i] = (head[half + i] * cos[i] + head[i] * sin[i]) * scale;
+  }
+}
 
 // Normalises a query or key head if the model asks, and rotates it to `position`.
 void prepare_head(const AttentionLayer& layer, const float* head, const float* norm, int position,
@@ -17,13 +30,8 @@ void prepare_head(const AttentionLayer& layer, const float* head, const float* n
     rms_norm(head, norm, layer.head_dim, layer.norm_eps, normed);
     head = normed;
   }
-  const int half = layer.head_dim / 2;
-  const float* cos = layer.rotary + int64_t(position) * layer.head_dim;
-  const float* sin = cos + half;
-  for (int i = 0; i < half; ++i) {
-    out[i] = (head[i] * cos[i] - head[half + i] * sin[i]) * scale;
-    out[half + i] = (head[half + i] * cos[i] + head[i] * sin[i]) * scale;
-  }
+  rotate(layer, head, position, scale, out);
+  for (int i = layer.rotary_dim; i < layer.head_dim; ++i) out[i] = head[i] * scale;
 }
 
 ROLLOUT_INLINE char* keys_of(const AttentionLayer& layer, int64_t page, int kv_head) {
@@ -32,12 +40,13 @@ ROLLOUT_INLINE char* keys_of(const AttentionLayer& layer, int64_t page, int kv_h
 
 // In bytes from a head's keys to its values, from `dim` on.
 ROLLOUT_INLINE int values_offset(const AttentionLayer& layer, int dim = 0) {
-  return (layer.head_dim + dim) * kPageSize * bytes_of(layer.type);
+  return ((layer.latent ? layer.rotary_dim : layer.head_dim) + dim) * kPageSize *
+         bytes_of(layer.type);
 }
 
 // The same, to the scales of its keys or of its values.
 ROLLOUT_INLINE int scales_offset(const AttentionLayer& layer, bool of_values) {
-  return layer.head_bytes - (of_values ? 1 : 2) * kPageSize * sizeof(float);
+  return layer.head_bytes - (of_values || layer.latent ? 1 : 2) * kPageSize * sizeof(float);
 }
 
 // One token's key or value, as the cache holds it.
@@ -65,51 +74,63 @@ struct StoredHead {
 };
 
 template <ElementType Type>
-void store_as(const AttentionLayer& layer, const float* rotated, const float* unrotated, char* page,
-              int offset) {
+void store_scale(const AttentionLayer& layer, bool of_values, float scale, char* page, int offset) {
+  if constexpr (Type == ElementType::kFp8) {
+    memcpy(page + scales_offset(layer, of_values) + offset * sizeof scale, &scale, sizeof scale);
+  }
+}
+
+template <ElementType Type>
+float load_scale(const AttentionLayer& layer, bool of_values, const char* page, int offset) {
+  if constexpr (Type != ElementType::kFp8) return 1;
+  return load<float>(page + scales_offset(layer, of_values) + offset * sizeof(float));
+}
+
+// A latent cache does not read `value`.
+template <ElementType Type>
+void store_slot(const AttentionLayer& layer, const float* key, const float* value, char* page,
+                int offset) {
   constexpr int kBytes = bytes_of(Type), kRowBytes = kPageSize * kBytes;
   const int dim = layer.head_dim;
-  const StoredHead<Type> key(rotated, dim), value(unrotated, dim);
+  const StoredHead<Type> stored_key(key, dim);
   for (int d = 0; d < dim; ++d) {
-    memcpy(page + d * kRowBytes + offset * kBytes, key.bytes + d * kBytes, kBytes);
+    memcpy(page + d * kRowBytes + offset * kBytes, stored_key.bytes + d * kBytes, kBytes);
   }
+  store_scale<Type>(layer, false, stored_key.scale, page, offset);
+  if (layer.latent) return;
+  const StoredHead<Type> stored_value(value, dim);
   for (int d = 0; d < dim; d += kPageSize) {
-    memcpy(page + (dim + d + offset) * kRowBytes, value.bytes + d * kBytes, kRowBytes);
+    memcpy(page + (dim + d + offset) * kRowBytes, stored_value.bytes + d * kBytes, kRowBytes);
   }
-  if constexpr (Type == ElementType::kFp8) {
-    memcpy(page + scales_offset(layer, false) + offset * sizeof(float), &key.scale, sizeof(float));
-    memcpy(page + scales_offset(layer, true) + offset * sizeof(float), &value.scale, sizeof(float));
-  }
+  store_scale<Type>(layer, true, stored_value.scale, page, offset);
 }
 
 void store_kv(const AttentionLayer& layer, const float* qkv, int kv_head, int position, int slot) {
   const float* key = qkv + (layer.heads + kv_head) * layer.head_dim;
-  const float* value = key + layer.kv_heads * layer.head_dim;
+  const float* value = layer.latent ? nullptr : key + layer.kv_heads * layer.head_dim;
   float rotated[kMaxHeadDim];
   prepare_head(layer, key, layer.key_norm, position, 1, rotated);
   with_type(layer.type, [&](auto type) {
-    store_as<decltype(type)::value>(layer, rotated, value,
-                                    keys_of(layer, slot / kPageSize, kv_head), slot % kPageSize);
+    store_slot<decltype(type)::value>(layer, rotated, value,
+                                      keys_of(layer, slot / kPageSize, kv_head), slot % kPageSize);
   });
 }
 
+// A latent cache does not write `value`.
 template <ElementType Type>
 void load_slot(const AttentionLayer& layer, const char* page, int offset, float* key,
                float* value) {
   using Row = PlainRow<Type, kPageSize / kLanes>;
   const int dim = layer.head_dim;
-  float scales[2] = {1, 1};
-  if constexpr (Type == ElementType::kFp8) {
-    for (int side = 0; side < 2; ++side) {
-      scales[side] = load<float>(page + scales_offset(layer, side) + offset * sizeof(float));
-    }
-  }
+  const float key_scale = load_scale<Type>(layer, false, page, offset);
+  const float value_scale = load_scale<Type>(layer, true, page, offset);
   Floats row[Row::kVectors];
   for (int d = 0; d < dim; ++d) {
     Row::read(page + d * Row::kBytes, row);
-    key[d] = row[offset / kLanes][offset % kLanes] * scales[0];
+    key[d] = row[offset / kLanes][offset % kLanes] * key_scale;
+    if (layer.latent) continue;
     Row::read(page + (dim + d / kPageSize * kPageSize + offset) * Row::kBytes, row);
-    value[d] = row[d % kPageSize / kLanes][d % kLanes] * scales[1];
+    value[d] = row[d % kPageSize / kLanes][d % kLanes] * value_scale;
   }
 }
 
@@ -119,11 +140,37 @@ void move_kv(const AttentionLayer& layer, int kv_head, int source, int target, i
     float key[kMaxHeadDim], value[kMaxHeadDim], rotated[kMaxHeadDim];
     load_slot<kType>(layer, keys_of(layer, source / kPageSize, kv_head), source % kPageSize, key,
                      value);
+    memcpy(rotated, key, layer.head_dim * sizeof(float));
     // The table's first cosine is its scale, which the key has already.
-    prepare_head(layer, key, nullptr, distance, 1 / layer.rotary[0], rotated);
-    store_as<kType>(layer, rotated, value, keys_of(layer, target / kPageSize, kv_head),
-                    target % kPageSize);
+    rotate(layer, key, distance, 1 / layer.rotary[0], rotated);
+    store_slot<kType>(layer, rotated, value, keys_of(layer, target / kPageSize, kv_head),
+                      target % kPageSize);
   });
+}
+
+// Widens 16 dimensions of a latent page's values, from `first` on, into [slot][16]. That is how
+// other caches store them. Dimensions that do not exist become 0.
+template <ElementType Type>
+void unpack_latents(const AttentionLayer& layer, const char* page, int first, float* values) {
+  using Row = PlainRow<Type, 1>;
+  constexpr int kRowBytes = kPageSize * bytes_of(Type);
+  for (int d = 0; d < kPageSize; d += kLanes) {
+    const int count = layer.value_dim - first - d;
+    const char* const rows = page + values_offset(layer, count > 0 ? first + d : 0);
+    for (int slot = 0; slot < kPageSize; slot += kLanes) {
+      Words square[kLanes];
+      ROLLOUT_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        Floats row{};
+        if (i < count) Row::read(rows + i * kRowBytes + slot * bytes_of(Type), &row);
+        square[i] = Words(row);
+      }
+      transpose(square);
+      ROLLOUT_UNROLL
+      for (int i = 0; i < kLanes; ++i)
+        store(values + (slot + i) * kPageSize + d, Floats(square[i]));
+    }
+  }
 }
 
 }  // namespace

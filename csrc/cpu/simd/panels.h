@@ -1,6 +1,7 @@
 // What products of every type share: a tile of rows, and what becomes of its sums.
 #pragma once
 
+#include "cpu/simd/activations.h"
 #include "cpu/simd/tile.h"
 
 namespace rollout {
@@ -17,20 +18,16 @@ ROLLOUT_INLINE const char* start_of(const Panels& weights, int panel) {
   return weights.data + panel * weights.panel_bytes;
 }
 
-ROLLOUT_INLINE Floats silu(Floats x) {
-  const Floats decay = exp_nonpositive(x < 0 ? x : -x);
-  return (x < 0 ? x * decay : x) / (decay + 1.f);
-}
-
 // Applies the gate to a finished tile, and writes the columns that exist.
 void finish_tile(const Panels& weights, int panel, const Floats* sums, int rows, float* y) {
-  const int first = panel * (weights.gated ? kLanes : 2 * kLanes);
+  const Epilogue epilogue = weights.epilogue;
+  const int first = panel * (is_gated(epilogue) ? kLanes : 2 * kLanes);
   const int columns = weights.outputs - first;
   y += first;
   for (int r = 0; r < rows; ++r, y += weights.result_stride) {
     const Floats left = sums[2 * r], right = sums[2 * r + 1];
-    store_some(y, weights.gated ? silu(left) * right : left, columns);
-    if (!weights.gated && columns > kLanes) store_some(y + kLanes, right, columns - kLanes);
+    store_some(y, is_gated(epilogue) ? gated(epilogue, left, right) : left, columns);
+    if (!is_gated(epilogue) && columns > kLanes) store_some(y + kLanes, right, columns - kLanes);
   }
 }
 

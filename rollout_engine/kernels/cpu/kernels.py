@@ -14,27 +14,33 @@ from torch import Tensor
 # After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
 from rollout_engine import _native
 from rollout_engine.arrays import Ints
-from rollout_engine.cache.layout import AttentionMetadata
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.arena import Arena
+from rollout_engine.kernels.cpu.cache import CpuCache
+from rollout_engine.kernels.cpu.conversions import (
+    native_epilogue,
+    native_shape,
+    native_tree,
+    native_type,
+)
 from rollout_engine.kernels.cpu.fp8 import quantise
-from rollout_engine.kernels.cpu.launcher import Launcher
+from rollout_engine.kernels.cpu.launcher import Launcher, view_of
+from rollout_engine.kernels.cpu.matrix import CpuMatrix
 from rollout_engine.kernels.cpu.states import CpuStates
 from rollout_engine.kernels.delta_rule import RecurrentShape
-from rollout_engine.kernels.formats import MatrixSpec, dtype_name
+from rollout_engine.kernels.formats import Epilogue, MatrixSpec
 from rollout_engine.kernels.masks import fill_masks
 from rollout_engine.kernels.peers import Peers, add_across_ranks
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
-    HeadNorm,
     HostKernels,
     Matrix,
     Memory,
     RowFunction,
     TorchFunction,
 )
-from rollout_engine.kernels.quantised import BLOCKS, FP8, INT8, Operand, plain
+from rollout_engine.kernels.quantised import BLOCKS, FP8, Operand, plain
 from rollout_engine.kernels.routing import SigmoidRouting
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, summed, top_depth
 from rollout_engine.kernels.weight_scales import WeightScales
@@ -42,7 +48,6 @@ from rollout_engine.sampling.bitmask import NO_BITMASKS, bitmask_words
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens
 
 _Result = TypeVar("_Result")
-NativeRows = tuple[NDArray[np.uint8], _native.ElementType]
 
 _OVERRIDE = "ROLLOUT_ENGINE_ISA"
 _COPIED_ROWS = 1024
@@ -71,16 +76,6 @@ def native_device(threads: int) -> _native.Device:
     return _native.Device(instruction_set(), threads)
 
 
-def native_type(dtype: torch.dtype) -> _native.ElementType:
-    element_type: _native.ElementType = getattr(_native.ElementType, dtype_name(dtype))
-    return element_type
-
-
-def _native_tree(tree: SumTree) -> _native.SumTree:
-    edges, depth = tree.edges, top_depth(tree.fanouts, tree.ranks)
-    return _native.SumTree([edge - edges[0] for edge in edges], tree.fanouts[depth:])
-
-
 @dataclass(frozen=True)
 class _RankSums(PartialSums):
     """A tensor-parallel rank's nodes, as a view of the kernel's result."""
@@ -94,62 +89,6 @@ def _sums(result: Tensor, tree: SumTree) -> Sums:
     depth = top_depth(tree.fanouts, tree.ranks)
     nodes = result.unflatten(1, (tree.nodes(depth), -1)).transpose(0, 1)
     return _RankSums(nodes, tree.fanouts[:depth], result)
-
-
-@dataclass(frozen=True)
-class CpuMatrix:
-    native: _native.Matrix
-    outputs: int
-    tree: SumTree  # over the inputs
-    dtype: torch.dtype
-    scales: WeightScales | None
-    storage: NDArray[np.uint8]
-
-    def write_rows(self, first_row: int, rows: Operand) -> None:
-        self.native.write_rows(first_row, *self.native_rows(first_row, rows))
-
-    def native_rows(self, first_row: int, rows: Operand) -> NativeRows:
-        """In a type that can be packed. If that means quantising them, their scales are kept."""
-        rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)
-        dtype = torch.bfloat16 if self.dtype == INT8 else self.dtype  # packing quantises it
-        converts = {rows.dtype, dtype} <= {torch.float32, torch.bfloat16}
-        rows = rows.to("cpu", rows.dtype if converts else dtype).contiguous()
-        return rows.view(torch.uint8).numpy(), native_type(rows.dtype)
-
-    def write_bias(self, first_row: int, bias: Tensor) -> None:
-        self.native.write_bias(first_row, bias.to("cpu", torch.float32).contiguous().numpy())
-
-
-@dataclass(frozen=True)
-class CpuCache:
-    native: _native.KvCache
-    shape: CacheShape
-    launcher: Launcher
-    narrowed_residual: Tensor | None = None
-
-    def plan(self, layout: AttentionMetadata) -> None:
-        self.native.plan(
-            layout.positions, layout.slots, layout.pages, layout.segments, layout.shifts
-        )
-
-    def select_rows(self, rows: Ints) -> None:
-        self.native.select_rows(rows)
-
-    def narrowing(self, residual: Tensor) -> "CpuCache":
-        return replace(self, narrowed_residual=residual)
-
-    def attention(self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None) -> Tensor:
-        qkv = summed(qkv)
-        norms = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
-        arguments = (qkv, self.native, layer, window or 0, *norms, self.narrowed_residual)
-        shape = (len(qkv), self.shape.heads * self.shape.head_dim)
-        return self.launcher.launch(_native.Program.attention, shape, *arguments)
-
-    def copy_pages(self, copies: Ints) -> None:
-        self.native.copy_pages(copies)
-
-    def move_keys(self, moves: Ints) -> None:
-        self.native.move_keys(moves)
 
 
 class CpuKernels(HostKernels):
@@ -173,9 +112,9 @@ class CpuKernels(HostKernels):
 
     def new_layout(self, spec: MatrixSpec) -> CpuMatrix:
         """A matrix without storage."""
-        parts, tree, dtype, gated = spec.parts, spec.tree, spec.weight_format.dtype, spec.gated
-        outputs = sum(parts) // (2 if gated else 1)
-        native = self._native_matrix(outputs, tree, dtype, gated)
+        parts, tree, dtype = spec.parts, spec.tree, spec.weight_format.dtype
+        outputs = sum(parts) // (2 if spec.gated else 1)
+        native = self._native_matrix(outputs, tree, dtype, spec.epilogue)
         scales = None
         if dtype == FP8:  # an int8 matrix has its scales in its panels
             scales = WeightScales(spec, self.device, partial(quantise, self.native, tiling=BLOCKS))
@@ -190,12 +129,10 @@ class CpuKernels(HostKernels):
             copy.write_rows(int(rows[0]), self.embed(rows, table))
 
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CpuCache:
-        kv_type = native_type(self.kv_dtype)
-        page_bytes = shape.kv_heads * _native.KvCache.head_bytes(shape.head_dim, kv_type)
-        storage = self._arenas["cache"].zeros((shape.layers, pages * page_bytes), np.uint8)
-        native = _native.KvCache(
-            self.native, storage, kv_type, rotary.numpy(), shape.heads, shape.kv_heads
-        )
+        kv_type, heads = native_type(self.kv_dtype), native_shape(shape)
+        layer_bytes = pages * heads.page_bytes(kv_type)
+        storage = self._arenas["cache"].zeros((shape.layers, layer_bytes), np.uint8)
+        native = _native.KvCache(self.native, storage, kv_type, heads, rotary.numpy(), shape.ropes)
         return CpuCache(native, shape, self._launcher)
 
     def new_states(self, shape: RecurrentShape, slots: int) -> CpuStates:
@@ -216,7 +153,7 @@ class CpuKernels(HostKernels):
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         assert isinstance(table, CpuMatrix)
         shape = (len(tokens), table.tree.size)
-        return self._launcher.launch(_native.Program.embed, shape, tokens, table.native)
+        return self._launcher.launch(_native.Program.embed, shape, tokens, table.native, scale)
 
     def all_reduce(self, x: Sums, peers: Peers) -> Tensor:
         assert isinstance(x, _RankSums)
@@ -241,11 +178,25 @@ class CpuKernels(HostKernels):
         shape = (len(x), matrix.native.operand_size)
         return self._launcher.launch(_native.Program.convert_operand, shape, x, matrix.native)
 
+    def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        heads = _natives(matrices)
+        shape = (len(x), len(heads) * heads[0].result_size)
+        return self._launcher.launch(_native.Program.linear_per_head, shape, x, heads)
+
+    def gather_columns(self, sources: Sequence[Sums], columns: Tensor) -> Tensor:
+        arrays = tuple(view_of(summed(source)) for source in sources)
+        shape = (len(arrays[0]), len(columns))
+        return self._launcher.launch(_native.Program.gather_columns, shape, arrays, columns)
+
+    def gate_operand(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self._launcher.launch(_native.Program.sigmoid_gate, _shape_of(x), x, gate)
+
     def route(
         self, scores: Sums, normalise: bool, chosen: Tensor, sigmoid: SigmoidRouting | None = None
     ) -> Tensor:
-        shape = (len(chosen), chosen.shape[1])
-        return self._launcher.launch(_native.Program.route, shape, scores, normalise, chosen)
+        routing = (view_of(sigmoid.bias), *sigmoid[1:]) if sigmoid else None
+        arguments = (scores, normalise, routing, chosen)
+        return self._launcher.launch(_native.Program.route, _shape_of(chosen), *arguments)
 
     def mix(
         self,
@@ -259,10 +210,17 @@ class CpuKernels(HostKernels):
         first, second, tree = _natives(gate_up), _natives(down), tree or SumTree(len(down))
         size = chosen.shape[1] * _native.pair_size(first[0], second[0])
         workspace = self._launcher.buffer((len(x), size))
-        experts = (first, second, tree.terms.start, _native_tree(tree))
+        experts = (first, second, tree.terms.start, native_tree(tree))
         arguments = (self.operand(x, gate_up[0]), chosen, weights, *experts, workspace)
         shape = (len(x), x.shape[1] * tree.nodes(top_depth(tree.fanouts, tree.ranks)))
         return _sums(self._launcher.launch(_native.Program.mix, shape, *arguments), tree)
+
+    def add_shared_expert(self, mixed: Sums, shared: Sums, gate: Sums | None) -> Tensor:
+        shape = _shape_of(mixed)
+        return self._launcher.launch(_native.Program.add_shared_expert, shape, mixed, shared, gate)
+
+    def rms_norm(self, x: Sums, weight: Tensor, eps: float) -> Tensor:
+        return self._launcher.launch(_native.Program.rms_norm, _shape_of(x), x, weight, eps)
 
     def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         shape = (len(residual), len(weight))
@@ -306,9 +264,14 @@ class CpuKernels(HostKernels):
             fill_masks(out.masks, draws.rows["sampling_mask"], bits)
 
     def _native_matrix(
-        self, outputs: int, tree: SumTree, dtype: torch.dtype, gated: bool
+        self, outputs: int, tree: SumTree, dtype: torch.dtype, epilogue: Epilogue
     ) -> _native.Matrix:
-        layout = (_native_tree(tree), native_type(dtype), gated, self._rounds_inputs)
+        layout = (
+            native_tree(tree),
+            native_type(dtype),
+            native_epilogue(epilogue),
+            self._rounds_inputs,
+        )
         return _native.Matrix(self.native, outputs, *layout)
 
     def _as_table(self, matrix: Matrix) -> CpuMatrix:
@@ -316,9 +279,14 @@ class CpuKernels(HostKernels):
         assert isinstance(matrix, CpuMatrix)
         tree, dtype, storage = SumTree(len(matrix.tree.terms)), matrix.dtype, matrix.storage
         rows = len(storage) // (tree.size * dtype.itemsize)
-        native = self._native_matrix(rows, tree, dtype, gated=False)
+        native = self._native_matrix(rows, tree, dtype, Epilogue.NONE)
         native.bind(storage)
         return CpuMatrix(native, rows, tree, dtype, None, storage)
+
+
+def _shape_of(x: Sums) -> tuple[int, int]:
+    rows, columns = summed(x).shape
+    return rows, columns
 
 
 def _natives(matrices: Sequence[Matrix]) -> tuple[_native.Matrix, ...]:

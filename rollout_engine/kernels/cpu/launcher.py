@@ -16,6 +16,11 @@ from rollout_engine.kernels.arena import Arena
 from rollout_engine.kernels.protocol import ArrayFunction, RowFunction, TorchFunction
 
 
+def view_of(tensor: Tensor) -> NDArray[Any]:
+    """It shares the memory but does not keep the tensor, whose death frees a recorded buffer."""
+    return tensor.detach().numpy()
+
+
 class _Recording:
     """Programs and their buffers. A result that the model drops is reused, so it stays in cache."""
 
@@ -49,8 +54,7 @@ class Launcher:
         """Calls a method of `Program` whose last argument is its result, of `shape`."""
         program = self._recording.program if self._recording else _native.Program(self._device)
         result = self.buffer(shape)
-        # detach() shares the memory but not the tensor, whose death frees a recorded buffer.
-        views = (a.detach().numpy() if isinstance(a, Tensor) else a for a in (*args, result))
+        views = (view_of(a) if isinstance(a, Tensor) else a for a in (*args, result))
         operation(program, *views)
         if not self._recording:
             program.run(shape[0])

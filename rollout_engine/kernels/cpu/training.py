@@ -7,8 +7,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout_engine import _native
-from rollout_engine.kernels.cpu.kernels import CpuKernels, CpuMatrix, NativeRows, native_type
-from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.cpu.conversions import native_epilogue, native_shape, native_type
+from rollout_engine.kernels.cpu.kernels import CpuKernels
+from rollout_engine.kernels.cpu.matrix import CpuMatrix, NativeRows
+from rollout_engine.kernels.formats import Epilogue, MatrixSpec
 from rollout_engine.kernels.protocol import CacheShape, Matrix
 from rollout_engine.kernels.quantised import Operand, plain
 from rollout_engine.kernels.training import AttentionBackward, TrainingKernels, TreeMask
@@ -43,14 +45,17 @@ class CpuTrainingKernels(TrainingKernels):
         _native.multiply_borrowed(matrix.layout.native, parts, *_arrays(x, y))
         return y
 
-    def swiglu(self, halves: Tensor) -> Tensor:
+    def swiglu(self, halves: Tensor, epilogue: Epilogue = Epilogue.SWIGLU) -> Tensor:
         y = halves.new_empty((len(halves), halves.shape[1] // 2))
-        _native.swiglu(self.forward.native, *_arrays(halves, y))
+        _native.swiglu(self.forward.native, native_epilogue(epilogue), *_arrays(halves, y))
         return y
 
-    def swiglu_backward(self, halves: Tensor, dy: Tensor) -> Tensor:
+    def swiglu_backward(
+        self, halves: Tensor, dy: Tensor, epilogue: Epilogue = Epilogue.SWIGLU
+    ) -> Tensor:
         gradient = halves.new_empty(halves.shape)
-        _native.swiglu_backward(self.forward.native, *_arrays(halves, dy, gradient))
+        arrays = _arrays(halves, dy, gradient)
+        _native.swiglu_backward(self.forward.native, native_epilogue(epilogue), *arrays)
         return gradient
 
     def rms_norm_backward(
@@ -63,9 +68,9 @@ class CpuTrainingKernels(TrainingKernels):
     def plan_attention_backward(
         self, shape: CacheShape, rotary: Tensor, mask: TreeMask
     ) -> AttentionBackward:
-        kv_type, heads = native_type(self.forward.kv_dtype), (shape.heads, shape.kv_heads)
+        kv_type, heads = native_type(self.forward.kv_dtype), native_shape(shape)
         plan = _native.AttentionBackward(
-            self.forward.native, kv_type, rotary.numpy(), *heads, mask.positions
+            self.forward.native, kv_type, heads, rotary.numpy(), mask.positions
         )
 
         def backward(qkv: Tensor, dy: Tensor, window: int | None) -> Tensor:
