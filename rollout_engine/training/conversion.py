@@ -9,15 +9,18 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rollout_engine.errors import ArgumentError
+from rollout_engine.errors import ArgumentError, CheckpointError
 from rollout_engine.kernels.quantised import FP8, unquantised_dtype
 from rollout_engine.kernels.reference import results_in_turn
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import weighted_sum
+from rollout_engine.models.config import ModelConfig
+from rollout_engine.models.registry import model_spec
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
 from rollout_engine.training.linear_products import Fp8Products, Saved
 from rollout_engine.validation import wrong_type
-from rollout_engine.weights.modules import transformers_model
+from rollout_engine.weights.configs import text_config
+from rollout_engine.weights.modules import decoder_modules, transformers_model
 from rollout_engine.weights.names import unwrapped
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -27,19 +30,21 @@ _UNQUANTISED = unquantised_dtype(FP8)
 def convert_to_fp8(model: _Model) -> _Model:
     """In place, and returns `model`. Its parameters stay as they are, as the master weights.
 
-    Every linear layer and expert multiplies in FP8, forwards and backwards, but for the head and
-    the routers. The other parameters are rounded to bf16 as they are used.
+    Every linear layer and expert multiplies in FP8, forwards and backwards, but for those that
+    the engine does not quantise, such as the head and the routers. The other weights are rounded
+    to bf16 as they are used. A vision tower is left alone.
     """
     if not isinstance(model, nn.Module):
         raise wrong_type("model", "a torch module", model)
     inner = transformers_model(model)
     head = inner.get_output_embeddings() if inner else None
-    spared = set(head.modules()) if head else set()
-    mixtures: list[Any] = [m for m in model.modules() if {"gate", "experts"} <= m._modules.keys()]
+    modules = dict(decoder_modules(model))
+    spared = {*(head.modules() if head else ()), *(_never_quantised(inner) if inner else ())}
+    mixtures: list[Any] = [m for m in modules.values() if {"gate", "experts"} <= m._modules.keys()]
     spared |= {mixture.gate for mixture in mixtures}
     layers = {
         name: module
-        for name, module in model.named_modules()
+        for name, module in modules.items()
         if isinstance(module, nn.Linear) and module not in spared
     }
     _check(model, layers)
@@ -47,7 +52,7 @@ def convert_to_fp8(model: _Model) -> _Model:
         layer.__class__ = Fp8Linear
     for packed in (m.experts for m in mixtures if hasattr(m.experts, "gate_up_proj")):
         packed.forward = partial(_mix_in_fp8, packed)
-    for module in model.modules():
+    for module in modules.values():
         if not isinstance(module, Fp8Linear):
             _round_weight_in_use(module)
         if any(isinstance(child, Fp8Linear) for child in module.children()):
@@ -131,6 +136,18 @@ def _quantised_once(x: Tensor, rows: Tensor, products: Fp8Products) -> Saved:
     return tuple(saved)
 
 
+def _never_quantised(model: Any) -> list[nn.Module]:
+    """As the engine's layers declare them. An architecture that it does not load has none."""
+    try:
+        declared = ModelConfig(model_spec(text_config(model.config)), FP8, False).parameters
+    except CheckpointError:
+        return []
+    names = {name for name, parameter in declared.items() if not parameter.quantisable}
+    return [
+        module for name, module in model.named_modules() if f"{unwrapped(name)}.weight" in names
+    ]
+
+
 def _check(model: nn.Module, layers: dict[str, nn.Linear]) -> None:
     for name, module in model.named_modules():
         if "base_layer" in dict(module.named_children()):
@@ -172,13 +189,20 @@ def _adapter_error(layer: str) -> ArgumentError:
 
 def _round_weight_in_use(module: nn.Module) -> None:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    if module._parameters.get("weight") is None or {_round_result, _shadow_weight} & set(hooks):
+    if not _read_by(module) or {_round_result, _shadow_weight} & set(hooks):
         return
-    if isinstance(module, nn.Embedding):
+    if type(module) is nn.Embedding:  # a subclass may scale its result, as Gemma's does
         module.register_forward_hook(_round_result)  # the same, on far fewer rows
     else:
         module.register_forward_pre_hook(_shadow_weight)
         module.register_forward_hook(_unshadow_weight, always_call=True)
+
+
+def _read_by(module: nn.Module) -> list[Any]:
+    """The modules whose weights it reads. A recurrent layer never calls its convolution."""
+    own = [module] if module._parameters.get("weight") is not None else []
+    convolution = module._modules.get("conv1d")
+    return [*own, convolution] if isinstance(convolution, nn.Conv1d) else own
 
 
 @_uncompiled
@@ -189,9 +213,11 @@ def _round_result(module: nn.Module, arguments: Any, result: Tensor) -> Tensor:
 @_uncompiled
 def _shadow_weight(module: Any, arguments: Any) -> None:
     """An instance's attribute hides the parameter, whose name and owner stay as they are."""
-    vars(module)["weight"] = rounded(module.weight, _UNQUANTISED)
+    for owner in _read_by(module):
+        vars(owner)["weight"] = rounded(owner.weight, _UNQUANTISED)
 
 
 @_uncompiled
 def _unshadow_weight(module: nn.Module, arguments: Any, result: Any) -> None:
-    vars(module).pop("weight", None)
+    for owner in _read_by(module):
+        vars(owner).pop("weight", None)

@@ -4,11 +4,9 @@ So the decoder, which is written once, is also the trainer's forward pass. Gradi
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,55 +20,18 @@ from rollout_engine.kernels.sum_tree import Sums, SumTree, summed, weighted_sum
 from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
 from rollout_engine.training.linear_products import Fp8Products, LinearProducts, PlainProducts
-from rollout_engine.training.live_weights import LiveWeight
+from rollout_engine.training.live_matrices import LiveMatrix
 from rollout_engine.training.operations import (
     Linear,
+    LinearPerHead,
     Stack,
     Tracked,
     derivative_of,
     record,
+    record_linear,
     with_value,
 )
 from rollout_engine.training.routing import OWN_CHOICE, LayerRouting
-
-
-@dataclass(eq=False)
-class LiveMatrix:
-    """Holds on to the trainer's tensors, by their first rows."""
-
-    spec: MatrixSpec
-    weights: dict[int, LiveWeight] = field(default_factory=dict)
-    biases: dict[int, Tensor] = field(default_factory=dict)
-
-    def write_rows(self, first_row: int, rows: Operand | LiveWeight) -> None:
-        assert isinstance(rows, LiveWeight)
-        self.weights[first_row] = rows
-
-    def write_bias(self, first_row: int, bias: Tensor) -> None:
-        self.biases[first_row] = bias
-
-    @property
-    def parameters(self) -> list[Tensor | None]:
-        """As `Linear` takes them."""
-        return [
-            tensor
-            for row, weight in self.weights.items()
-            for tensor in (weight.value, self.biases.get(row), weight.lora_a, weight.lora_b)
-        ]
-
-    @property
-    def learners(self) -> list[Tensor]:
-        present = (tensor for tensor in self.parameters if tensor is not None)
-        return [tensor for tensor in present if tensor.requires_grad and torch.is_grad_enabled()]
-
-    def for_kernels(self, kernels: TrainingKernels) -> Matrix:
-        """Without its epilogue, since the backward pass needs the sums that go into that."""
-        matrix = kernels.new_matrix(replace(self.spec, epilogue=Epilogue.NONE))
-        for first_row, weight in self.weights.items():
-            matrix.write_rows(first_row, weight.value.detach())
-        for first_row, bias in self.biases.items():
-            matrix.write_bias(first_row, bias.detach())
-        return matrix
 
 
 class Differentiable(Operations):
@@ -94,10 +55,10 @@ class Differentiable(Operations):
         return self._forward.call(function, x, columns)
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
-        """A lookup has no arithmetic, so torch's has the engine's bits."""
+        """A lookup and one multiplication have the same bits in torch as in the kernel."""
         assert isinstance(table, LiveMatrix)
         rows = functional.embedding(tokens, table.weights[0].value, self._padding_id)
-        return rounded(rows, table.spec.weight_format.dtype).float()
+        return rounded(rows, table.spec.weight_format.dtype).float() * scale
 
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         return plain(self.linear_operand(x, matrix))
@@ -105,13 +66,35 @@ class Differentiable(Operations):
     def linear_operand(self, x: Operand, matrix: Matrix) -> Operand:
         assert isinstance(matrix, LiveMatrix)
         sums = self._multiply(x, matrix)
-        return self._swiglu(sums) if matrix.spec.gated else sums
+        return self._swiglu(sums, matrix.spec.epilogue) if matrix.spec.gated else sums
+
+    def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        """The first matrix has the weights of all heads, as `LiveParameters` writes them."""
+        first = cast(LiveMatrix, matrices[0])
+        weight, spec = first.weights[0], first.spec
+        products = PlainProducts(spec.weight_format.dtype, self._kernels.backward_dtype)
+        stand_in = LinearPerHead.apply(products, weight.for_backward, x, weight.value)
+        heads = self._forward.new_experts(len(matrices), spec)
+        for head, rows in zip(heads, weight.value.detach(), strict=True):
+            head.write_rows(0, rows)
+        return plain(with_value(stand_in, self._forward.linear_per_head(x.detach(), heads)))
+
+    def gather_columns(self, sources: Sequence[Sums], columns: Tensor) -> Tensor:
+        tensors = list(map(summed, sources))
+        widths = [tensor.shape[1] for tensor in tensors]
+        stand_in = record_linear(partial(_scatter_columns, columns, widths), len(columns), *tensors)
+        value = self._forward.gather_columns([tensor.detach() for tensor in tensors], columns)
+        return plain(with_value(stand_in, value))
+
+    def gate_operand(self, x: Tensor, gate: Tensor) -> Operand:
+        stand_in = record(derivative_of(_gated), x.shape[1], x, gate)
+        return with_value(stand_in, self._forward.gate_operand(x.detach(), gate.detach()))
 
     def route(
         self, scores: Sums, normalise: bool, chosen: Tensor, sigmoid: SigmoidRouting | None = None
     ) -> Tensor:
         scores, replayed = summed(scores), self._routing.replayed
-        weights = self._forward.route(scores.detach(), normalise, chosen)
+        weights = self._forward.route(scores.detach(), normalise, chosen, sigmoid)
         self._routing.measure_load(scores, chosen)
         definition = partial(expert_weights, chosen, normalise, sigmoid)
         if replayed is not None:  # where it agrees with the router, the kernel's bits stay
@@ -140,36 +123,43 @@ class Differentiable(Operations):
         zero = sum(tensor[:0].sum() for matrix in matrices for tensor in matrix.learners)
         return plain(with_value(stand_in, total)) - zero
 
+    def add_shared_expert(self, mixed: Sums, shared: Sums, gate: Sums | None) -> Tensor:
+        mixed, shared = summed(mixed), summed(shared)
+        columns, term = mixed.shape[1], shared
+        if gate is not None:
+            term = record(derivative_of(_gated), columns, shared, summed(gate))
+            gate = summed(gate).detach()
+        stand_in = record_linear(lambda dy: [dy, dy], columns, mixed, term)
+        value = self._forward.add_shared_expert(mixed.detach(), shared.detach(), gate)
+        return plain(with_value(stand_in, value))
+
+    def rms_norm(self, x: Sums, weight: Tensor, eps: float) -> Tensor:
+        return plain(self._norm(self._forward.rms_norm, summed(x), weight, eps))
+
     def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return plain(self._norm(self._forward.add_rms_norm, x, residual, weight, eps))
+        kernel = partial(self._forward.add_rms_norm, None)
+        return plain(self._norm(kernel, _added(x, residual), weight, eps))
 
     def norm_operand(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Operand:
-        return self._norm(self._forward.norm_operand, x, residual, weight, eps)
+        kernel = partial(self._forward.norm_operand, None)
+        return self._norm(kernel, _added(x, residual), weight, eps)
 
     def _norm(
-        self,
-        kernel: Callable[..., Operand],
-        x: Sums | None,
-        residual: Tensor,
-        weight: Tensor,
-        eps: float,
+        self, kernel: Callable[..., Operand], x: Tensor, weight: Tensor, eps: float
     ) -> Operand:
-        """One addition has the same bits in torch as in the kernel."""
-        if x is not None:
-            residual.add_(summed(x))
-        total, backward = residual.clone(), self._kernels.rms_norm_backward
-        stand_in = record(lambda x, w, dy: backward(x, w, eps, dy), len(weight), total, weight)
-        return with_value(stand_in, kernel(None, total.detach(), weight.detach(), eps))
+        backward = self._kernels.rms_norm_backward
+        stand_in = record(lambda x, w, dy: backward(x, w, eps, dy), len(weight), x, weight)
+        return with_value(stand_in, kernel(x.detach(), weight.detach(), eps))
 
-    def _swiglu(self, halves: Tensor) -> Operand:
+    def _swiglu(self, halves: Tensor, epilogue: Epilogue) -> Operand:
         kernels, columns = self._kernels, halves.shape[1] // 2
         stand_in = record(
-            lambda saved, dy: [kernels.swiglu_backward(saved, dy)],
+            lambda saved, dy: [kernels.swiglu_backward(saved, dy, epilogue)],
             columns,
             halves,
             saved_dtype=kernels.backward_dtype,
         )
-        return with_value(stand_in, kernels.swiglu(halves.detach()))
+        return with_value(stand_in, kernels.swiglu(halves.detach(), epilogue))
 
     def _multiply(self, x: Operand, matrix: LiveMatrix) -> Tensor:
         kernels, dtype = self._kernels, matrix.spec.weight_format.dtype
@@ -185,3 +175,19 @@ class Differentiable(Operations):
         )
         stand_in = Linear.apply(stack, saved, node, *matrix.parameters)
         return plain(with_value(stand_in, kernels.linear(values, matrix.for_kernels(kernels))))
+
+
+def _added(x: Sums | None, residual: Tensor) -> Tensor:
+    """One addition has the same bits in torch as in the kernel. The graph keeps the copy."""
+    if x is not None:
+        residual.add_(summed(x))
+    return residual.clone()
+
+
+def _gated(x: Tensor, gate: Tensor) -> Tensor:
+    return x * gate.sigmoid()
+
+
+def _scatter_columns(columns: Tensor, widths: list[int], dy: Tensor) -> Sequence[Tensor]:
+    joined = dy.new_zeros((len(dy), sum(widths)))
+    return joined.scatter_add_(1, columns.long().expand_as(dy), dy).split_with_sizes(widths, dim=1)

@@ -15,6 +15,7 @@ from rollout_engine.training.routing import replayed_routes
 from rollout_engine.training.scorer import ExactOutput, Scorer
 from rollout_engine.training.sequences import Sequences
 from rollout_engine.training.tree_attention import TreeAttention
+from rollout_engine.training.tree_recurrence import TreeRecurrence
 from rollout_engine.validation import boolean
 
 
@@ -82,8 +83,15 @@ def exact_forward(
     if routed_experts is not None:
         routes = replayed_routes(routed_experts, sequences.lengths, spec)
     balances = boolean("router_loss", router_loss) and spec.experts is not None
+    if balances and spec.experts and spec.experts.sigmoid:
+        raise ArgumentError(
+            f"router_loss=True is not supported for {spec.model_type}: transformers defines no "
+            "such loss for its routers, which are balanced by e_score_correction_bias"
+        )
     packed = Packed.of(sequences, routes, boolean("entropy", entropy), balances)
-    result = scorer.run(packed.rows, partial(TreeAttention, spec, packed.tree))
+    shape = spec.recurrent_shape
+    recurrence = partial(TreeRecurrence, shape, packed.tree) if shape else None
+    result = scorer.run(packed.rows, partial(TreeAttention, spec, packed.tree), recurrence)
 
     def unpack(values: Tensor) -> Tensor:
         return sequences.unpack(values[packed.result_of])

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rollout_engine.cache.kinds import CacheKind, FullAttention
 from rollout_engine.host import trim_heap
-from rollout_engine.kernels.protocol import Attention
+from rollout_engine.kernels.protocol import Attention, Recurrence
 from rollout_engine.kernels.sum_tree import Sums, summed
 from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.layers.context import ForwardContext
@@ -18,6 +18,7 @@ from rollout_engine.models.registry import family_of
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
 from rollout_engine.training.differentiable import Differentiable
+from rollout_engine.training.live_matrices import LiveParameters
 from rollout_engine.training.live_weights import LiveWeights
 from rollout_engine.training.routing import LayerRouting, Routing
 
@@ -56,7 +57,7 @@ class LiveLayer:
         self._run = partial(_run_layer, setup, spec, trees, index)
 
     def forward(self, step: ForwardContext, residual: Tensor, change: Sums | None) -> Sums:
-        run = partial(self._run, step.cache)
+        run = partial(self._run, step.cache, step.states)
         self._setup.weights.read(self._index)
         if self._index in self._setup.checkpointed and torch.is_grad_enabled():
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
@@ -73,7 +74,13 @@ class LiveLayer:
 
 
 def _run_layer(
-    setup: LayerSetup, spec: ModelSpec, trees: SumTrees, index: int, cache: Attention, x: Tensor
+    setup: LayerSetup,
+    spec: ModelSpec,
+    trees: SumTrees,
+    index: int,
+    cache: Attention,
+    states: Recurrence | None,
+    x: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     if index in setup.checkpointed and x.is_cpu and x.nbytes >= _TRIM_FROM_BYTES:
         trim_heap()
@@ -81,10 +88,11 @@ def _run_layer(
     if spec.experts and index in spec.experts.layers:
         routing = setup.routing.of_layer(spec.experts.layers.index(index))
     recorder = Differentiable(setup.kernels, routing)
-    parameters = Parameters(recorder, setup.weights.dtype)
+    parameters = LiveParameters(recorder, setup.weights.dtype, spec.norm_offset)
     layer = family_of(spec.model_type).make_layer(spec, trees, parameters, index)
     setup.weights.load(parameters)
     chosen = x.new_empty((len(x), spec.route_shape[1]), dtype=torch.int32)
     residual = x.clone()  # the layer changes it in place
-    change = layer.forward(ForwardContext(recorder, cache, iter([chosen]), None), residual, None)
+    step = ForwardContext(recorder, cache, iter([chosen]), None, states)
+    change = layer.forward(step, residual, None)
     return summed(change), residual, routing.load

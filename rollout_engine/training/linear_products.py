@@ -58,6 +58,8 @@ class Fp8Products:
 
 @dataclass(frozen=True)
 class PlainProducts:
+    """Each operand may have one more axis in front, for heads."""
+
     stored: torch.dtype  # what the weights are rounded to
     computed: torch.dtype
 
@@ -72,7 +74,7 @@ class PlainProducts:
         return (dy.to(self.computed) @ self._rounded(weight)).float()
 
     def weight_gradient(self, dy: Tensor, x: Saved) -> Tensor:
-        return dy.to(self.computed).T @ x[0].to(self.computed)
+        return dy.to(self.computed).mT @ x[0].to(self.computed)
 
     def add_weight_gradient(self, total: Tensor | None, dy: Tensor, x: Tensor) -> Tensor:
         """In fp32, and in place if there is a `total` already."""

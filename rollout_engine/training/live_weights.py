@@ -37,13 +37,16 @@ class LiveWeights:
         self._layers: defaultdict[int | None, dict[str, StoredTensor]] = defaultdict(dict)
         for name in weights.model_config.parameters:
             self._layers[layer_index(name)][name] = weights.tensors[name]
+        self._declared = weights.model_config.parameters
         self._current: dict[str, LiveWeight] = {}
 
     def read(self, layer: int | None) -> None:
         """In place of the last layer. Gathering is collective, so idle experts are read too."""
         self._free()
         for name, stored in self._layers[layer].items():
-            factors = () if layer is None else _learning_factors(stored)
+            # Only `Linear` has a short way to LoRA's factors. Elsewhere the merged weight learns.
+            is_linear = layer is not None and not self._declared[name].absorbed
+            factors = _learning_factors(stored) if is_linear else ()
             with torch.set_grad_enabled(torch.is_grad_enabled() and not factors):
                 value = self._current[EMBEDDING].value if self._is_tied(name) else stored.read()
             self._current[name] = LiveWeight(value, partial(self._value, name), *factors)
@@ -52,7 +55,7 @@ class LiveWeights:
         """Those of the layer that was read last."""
         for name, declared in parameters.declared.items():
             weight = self._current[name]
-            if len(declared.shape) == 1:
+            if declared.in_fp32:
                 parameters.write(
                     name, StoredTensor.of(name, weight.value, live=True), self._rounds_vectors
                 )

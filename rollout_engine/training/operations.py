@@ -8,15 +8,15 @@ that runs again stops before its last product, whose result no gradient needs.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.functional import vjp
 
-from rollout_engine.kernels.quantised import Operand, Quantised
-from rollout_engine.training.linear_products import LinearProducts, Saved
+from rollout_engine.kernels.quantised import Operand, Quantised, plain
+from rollout_engine.training.linear_products import LinearProducts, PlainProducts, Saved
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -33,6 +33,19 @@ def with_value(stand_in: Tensor, value: Operand) -> Operand:
         return Tracked(value.codes, value.scales, value.tiling, stand_in)
     result: Tensor = _Value.apply(value.float, stand_in)
     return result
+
+
+def select_rows(results: Sequence[Operand], rows: Tensor) -> Operand:
+    """Of a kernel's results, laid end to end."""
+
+    def select(parts: list[Tensor]) -> Tensor:
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).index_select(0, rows)
+
+    if not isinstance(first := results[0], Quantised):
+        return select(list(map(plain, results)))
+    quantised = cast(Sequence[Quantised], results)
+    codes = select([part.codes.view(torch.uint8) for part in quantised]).view(first.codes.dtype)
+    return Quantised(codes, select([part.scales for part in quantised]), first.tiling)
 
 
 def in_full_precision(backward: Callable[..., Gradients]) -> Any:
@@ -68,11 +81,11 @@ class Derivative(torch.autograd.Function):
         context: Any,
         backward: Callable[..., Sequence[Tensor]],
         columns: int,
-        saved_dtype: torch.dtype,
+        saved_dtype: torch.dtype | None,
         *inputs: Tensor,
     ) -> Tensor:
         context.derivative = backward
-        if any(context.needs_input_grad):  # or the cast would copy them for nothing
+        if saved_dtype and any(context.needs_input_grad):  # or the cast would copy for nothing
             context.save_for_backward(*(tensor.to(saved_dtype) for tensor in inputs))
         return _stand_in(inputs[0], columns)
 
@@ -89,6 +102,14 @@ def record(
     saved_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     stand_in: Tensor = Derivative.apply(backward, columns, saved_dtype, *inputs)
+    return stand_in
+
+
+def record_linear(
+    backward: Callable[[Tensor], Sequence[Tensor]], columns: int, *inputs: Tensor
+) -> Tensor:
+    """For an operation whose `backward` takes only `dy`, so that no input is kept."""
+    stand_in: Tensor = Derivative.apply(backward, columns, None, *inputs)
     return stand_in
 
 
@@ -139,3 +160,29 @@ class Linear(torch.autograd.Function):
                 d.T @ (inputs @ a.float().T) if of_b else None,
             ]
         return None, None, dx, *gradients
+
+
+class LinearPerHead(torch.autograd.Function):
+    """`weight` is [heads, outputs, inputs], and `read` gives it again on the way back."""
+
+    @staticmethod
+    def forward(
+        context: Any, products: PlainProducts, read: Callable[[], Tensor], x: Tensor, weight: Tensor
+    ) -> Tensor:
+        context.products, context.read, context.heads = products, read, len(weight)
+        if context.needs_input_grad[3]:
+            context.save_for_backward(x.to(products.computed))
+        return _stand_in(x, len(weight) * weight.shape[1])
+
+    @staticmethod
+    @in_full_precision
+    def backward(context: Any, dy: Tensor) -> Gradients:
+        products, (needs_dx, needs_dweight) = context.products, context.needs_input_grad[2:]
+        dy, *x = (
+            tensor.unflatten(1, (context.heads, -1)).transpose(0, 1)
+            for tensor in (dy, *context.saved_tensors)
+        )
+        dx = None
+        if needs_dx:
+            dx = products.input_gradient(dy, context.read()).transpose(0, 1).flatten(1)
+        return None, None, dx, products.weight_gradient(dy, x) if needs_dweight else None

@@ -1,5 +1,6 @@
 """Sequences that begin alike, as trees in which each shared token is one row."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -22,6 +23,26 @@ class PagedRows(NamedTuple):
     page_count: int
     sources: Ints  # for each row of the layout, its row of the tree
     originals: Ints  # for each row of the tree, its first row in the layout
+
+
+class Run(NamedTuple):
+    """The rows at these positions of a path from a root."""
+
+    path: Ints
+    start: int
+    stop: int
+
+    @property
+    def rows(self) -> Ints:
+        return self.path[self.start : self.stop]
+
+    @property
+    def parent(self) -> int | None:
+        return int(self.path[self.start - 1]) if self.start else None
+
+    @property
+    def last(self) -> int:
+        return int(self.path[self.stop - 1])
 
 
 @dataclass(frozen=True)
@@ -75,6 +96,25 @@ class PrefixTree:
         )
         originals = np.unique(source, return_index=True)[1].astype(np.int32)
         return PagedRows(layout, page_count, source, originals)
+
+    def in_runs(self, alignment: int = 1, longest: int | None = None) -> list[list[Run]]:
+        """For a recurrence, level by level: a run's parent is the last row of one a level above.
+
+        A branch starts at a multiple of `alignment`, and repeats the shared rows from there on.
+        """
+        starts = [(shared - shared % alignment, path) for shared, path in self.branches]
+        forks = np.zeros(len(self.token_of), bool)
+        forks[[path[start - 1] for start, path in starts if start]] = True
+        levels: defaultdict[int, list[Run]] = defaultdict(list)
+        depths: dict[int | None, int] = {None: -1}
+        for start, path in starts:
+            cuts = start + 1 + np.flatnonzero(forks[path[start:-1]])
+            for first, stop in pairwise([start, *cuts.tolist(), len(path)]):
+                for ends in pairwise([*range(first, stop, longest or len(path)), stop]):
+                    run = Run(path, *ends)
+                    depths[run.last] = depths[run.parent] + 1
+                    levels[depths[run.last]].append(run)
+        return list(levels.values())
 
 
 def _common_length(a: Ints, b: Ints) -> int:

@@ -32,6 +32,10 @@ def episode_logprobs(
         model, batch, temperature, dtype=dtype, kv_dtype=kv_dtype, compute_dtype=compute_dtype
     )
     spec, views = scorer.spec, Views.of(episode.passes)
+    if spec.recurrent_shape:
+        raise ArgumentError(
+            f"a Hogwild! episode cannot be scored by {spec.model_type}, which has recurrent layers"
+        )
     real = batch.completion_mask.bool()
     targets = batch.completion_ids[real]
     rows = [
@@ -45,7 +49,7 @@ def episode_logprobs(
         raise ArgumentError(f"episode holds {largest}, outside the vocabulary of {spec.vocab_size}")
 
     def attention(kernels: TrainingKernels) -> ViewAttention:
-        rotary = spec.rope.table(len(views.tokens)).to(kernels.forward.device)
+        rotary = spec.rotary_tables(len(views.tokens)).to(kernels.forward.device)
         return ViewAttention(views, spec.cache_shape, rotary, kernels.forward.kv_dtype)
 
     logprobs = scorer.run(Rows(views.tokens, targets.new_tensor(rows), targets), attention).logprobs

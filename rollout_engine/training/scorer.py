@@ -12,22 +12,26 @@ from torch.nn.parallel import DistributedDataParallel
 from rollout_engine.config import EngineConfig, SamplingParams
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.formats import dtype_name
-from rollout_engine.kernels.protocol import Attention
+from rollout_engine.kernels.protocol import Attention, Recurrence
 from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.outputs import GroupTensors
 from rollout_engine.requests.sampling_setup import inverse_temperature
-from rollout_engine.training.differentiable import Differentiable, LiveMatrix
+from rollout_engine.training.differentiable import Differentiable
 from rollout_engine.training.head import Head
 from rollout_engine.training.layers import LayerSetup, LiveLayer
+from rollout_engine.training.live_matrices import LiveMatrix
 from rollout_engine.training.live_weights import LiveWeights
 from rollout_engine.training.routing import Routing, router_loss
 from rollout_engine.weights.checkpoint import Checkpoint, Weights
-from rollout_engine.weights.modules import checkpointed_layers
+from rollout_engine.weights.modules import checkpointed_layers, transformers_model
+from rollout_engine.weights.names import is_beside_the_decoder
 from rollout_engine.worker.backends import choose_backend, open_training_kernels
 
 # A plain tuple of ExactOutput's fields, in which DDP can find the tensors.
 _Tensors = tuple[Tensor, Tensor | None, Tensor | None]
+_MakeAttention = Callable[[TrainingKernels], Attention]
+_MakeRecurrence = Callable[[TrainingKernels], Recurrence]
 
 
 @dataclass(frozen=True)
@@ -94,12 +98,16 @@ class Scorer:
                 return own
         return source.weights(sampled.dtype)
 
-    def run(self, rows: Rows, attention: Callable[[TrainingKernels], Attention]) -> ExactOutput:
+    def run(
+        self, rows: Rows, attention: _MakeAttention, recurrence: _MakeRecurrence | None = None
+    ) -> ExactOutput:
         """The result has a value for each target."""
-        forward = partial(self._forward, rows, attention)
+        forward = partial(self._forward, rows, attention, recurrence)
         return ExactOutput(*_inside_ddp(self._model, forward, rows.tokens))
 
-    def _forward(self, rows: Rows, attention: Callable[[TrainingKernels], Attention]) -> _Tensors:
+    def _forward(
+        self, rows: Rows, attention: _MakeAttention, recurrence: _MakeRecurrence | None
+    ) -> _Tensors:
         spec, dtype = self.spec, self._weights.dtype
         kernels = open_training_kernels(self._config, spec, dtype, len(rows.tokens))
         weights, device = LiveWeights(self._weights), kernels.forward.device
@@ -114,8 +122,9 @@ class Scorer:
             )
             weights.read(None)
             weights.load(decoder.parameters)
+            states = recurrence(kernels) if recurrence else None
             hidden = decoder.forward(
-                rows.tokens.to(device), attention(kernels), decoder.new_routes(0)
+                rows.tokens.to(device), attention(kernels), decoder.new_routes(0), states=states
             )
             matrix = cast(LiveMatrix, decoder.head)
             head = Head(kernels, matrix.spec, self._scale, rows.entropies)
@@ -148,7 +157,8 @@ def _compute_dtype_of(sampled: GroupTensors, dtype: str) -> str | None:
 
 def _padding_id(model: nn.Module) -> int | None:
     """Its embedding does not learn. Trainers often change the config's, which then has no say."""
-    return next(m.padding_idx for m in model.modules() if isinstance(m, nn.Embedding))
+    embedding = transformers_model(model).get_input_embeddings()  # a vision tower has others
+    return next(m.padding_idx for m in embedding.modules() if isinstance(m, nn.Embedding))
 
 
 def _device_of(model: nn.Module) -> torch.device:
@@ -169,6 +179,7 @@ def _inside_ddp(model: nn.Module, forward: Callable[[], _Tensors], ids: Tensor) 
     wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
     if wrapper is None:
         return forward()
+    _refuse_an_idle_tower(wrapper)
     attributes = vars(wrapper.module)
     own = attributes.get("forward")
     attributes["forward"] = lambda _: forward()
@@ -179,3 +190,15 @@ def _inside_ddp(model: nn.Module, forward: Callable[[], _Tensors], ids: Tensor) 
         del attributes["forward"]
         if own:
             attributes["forward"] = own
+
+
+def _refuse_an_idle_tower(wrapper: DistributedDataParallel) -> None:
+    """DDP would wait for its gradients, and leave those in the same bucket unaveraged."""
+    if wrapper.find_unused_parameters or wrapper.static_graph or not torch.is_grad_enabled():
+        return
+    for name, parameter in wrapper.named_parameters():
+        if parameter.requires_grad and is_beside_the_decoder(name):
+            raise ArgumentError(
+                f"{name} gets no gradient from text, and DDP would wait for one: freeze the vision "
+                "tower before wrapping the model, or give DDP find_unused_parameters=True"
+            )

@@ -7,26 +7,30 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
-from rollout_engine.kernels.quantised import Operand, Quantised
+from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.reference import split_heads
 from rollout_engine.kernels.sum_tree import Sums, summed
 from rollout_engine.kernels.training import AttentionBackward, TrainingKernels
 from rollout_engine.models.spec import ModelSpec
-from rollout_engine.training.operations import record, with_value
+from rollout_engine.training.operations import record, select_rows, with_value
 from rollout_engine.training.prefix_tree import PrefixTree
 
 
 class TreeAttention:
-    """For one pass. All layers take turns in one layer's pages."""
+    """For one pass. All layers with the same rope take turns in one layer's pages."""
 
     def __init__(self, spec: ModelSpec, tree: PrefixTree, kernels: TrainingKernels) -> None:
         shape, paged, device = spec.cache_shape, tree.in_pages(), kernels.forward.device
-        rotary = spec.rope.table(int(tree.mask.positions.max()) + 1)
-        self._cache = kernels.forward.new_cache(replace(shape, layers=1), paged.page_count, rotary)
+        self._ropes = shape.ropes or (0,) * shape.layers
+        ropes = tuple(range(1 + len(spec.other_ropes)))
+        shape = replace(shape, layers=len(ropes), ropes=ropes if spec.other_ropes else ())
+        rotary = spec.rotary_tables(int(tree.mask.positions.max()) + 1)
+        self._cache = kernels.forward.new_cache(shape, paged.page_count, rotary)
         self._cache.plan(paged.layout)
-        backward = kernels.plan_attention_backward(shape, rotary, tree.mask)
-        self._backward = partial(_gradients, kernels, shape, backward)
-        self._columns = shape.heads * shape.head_dim
+        tables = (shape.rotary_of(rope, rotary).contiguous() for rope in ropes)
+        plans = (kernels.plan_attention_backward(shape, table, tree.mask) for table in tables)
+        self._backward = [partial(_gradients, kernels, shape, plan) for plan in plans]
+        self._columns = shape.heads * shape.value_dim
         self._repeats_rows = len(paged.sources) > len(paged.originals)
         self._sources = torch.from_numpy(paged.sources).to(device)
         self._originals = torch.from_numpy(paged.originals).to(device)
@@ -35,20 +39,18 @@ class TreeAttention:
         self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None
     ) -> Operand:
         qkv, weights = summed(qkv), (norm.query, norm.key) if norm else ()
-        backward = partial(self._backward, window, norm.eps if norm else 0.0)
+        rope = self._ropes[layer]
+        backward = partial(self._backward[rope], window, norm.eps if norm else 0.0)
         stand_in = record(backward, self._columns, qkv, *weights)
         with torch.no_grad():
-            value = self._attend(qkv.detach(), window, norm)
+            value = self._attend(rope, qkv.detach(), window, norm)
         return with_value(stand_in, value)
 
-    def _attend(self, qkv: Tensor, window: int | None, norm: HeadNorm | None) -> Operand:
+    def _attend(self, rope: int, qkv: Tensor, window: int | None, norm: HeadNorm | None) -> Operand:
         if not self._repeats_rows:
-            return self._cache.attention(0, qkv, window, norm)
-        y = self._cache.attention(0, qkv.index_select(0, self._sources), window, norm)
-        if not isinstance(y, Quantised):
-            return y.index_select(0, self._originals)
-        codes = y.codes.view(torch.uint8).index_select(0, self._originals).view(y.codes.dtype)
-        return Quantised(codes, y.scales.index_select(0, self._originals), y.tiling)
+            return self._cache.attention(rope, qkv, window, norm)
+        y = self._cache.attention(rope, qkv.index_select(0, self._sources), window, norm)
+        return select_rows([y], self._originals)
 
 
 def _gradients(

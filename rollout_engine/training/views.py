@@ -67,24 +67,27 @@ class ViewAttention:
     def __init__(
         self, views: Views, shape: CacheShape, rotary: Tensor, kv_dtype: torch.dtype
     ) -> None:
-        """`rotary` is on the device to compute on."""
+        """`rotary` has the tables of all layers, and is on the device to compute on."""
         self._runs = [rows.to(rotary.device) for rows in views.runs]
         self._reach, self._seen = views.reach.to(rotary.device), views.seen.to(rotary.device)
         self._shape, self._rotary, self._kv_dtype = shape, rotary, kv_dtype
 
     def attention(self, layer: int, qkv: Sums, window: int | None, norm: HeadNorm | None) -> Tensor:
         # Scores grow with the square of the length, so only one layer's exist at a time.
-        attend = partial(self._attend, window, norm)
+        attend = partial(self._attend, layer, window, norm)
         y: Tensor = checkpoint(attend, qkv, use_reentrant=False, preserve_rng_state=False)
         return y
 
-    def _attend(self, window: int | None, norm: HeadNorm | None, qkv: Tensor) -> Tensor:
-        shape, rotary = self._shape, self._rotary
+    def _attend(self, layer: int, window: int | None, norm: HeadNorm | None, qkv: Tensor) -> Tensor:
+        shape, rotary = self._shape, self._shape.rotary_of(layer, self._rotary)
         q, k, v = split_heads(qkv, shape, norm)
-        scores = []
+        scores, values = [], []
         for run, rows in enumerate(self._runs):
             reach, position = self._reach[:, run], torch.arange(len(rows), device=rows.device)
             keys = rounded(rotate(k[rows], rotary[position]), self._kv_dtype)
+            values.append(
+                keys[..., shape.rotary_dim :] if shape.latent else rounded(v[rows], self._kv_dtype)
+            )
             queries = rotate(q, rotary[reach]).unflatten(1, (shape.kv_heads, -1))
             hidden = position >= self._seen[:, run, None]
             if window:
@@ -92,6 +95,5 @@ class ViewAttention:
             scores.append(
                 torch.einsum("rhgd,khd->hgrk", queries, keys).masked_fill(hidden, -torch.inf)
             )
-        weights = (torch.cat(scores, dim=-1) * shape.head_dim**-0.5).softmax(-1)
-        values = rounded(v, self._kv_dtype)[torch.cat(self._runs)]
-        return torch.einsum("hgrk,khd->rhgd", weights, values).flatten(1)
+        weights = (torch.cat(scores, dim=-1) * shape.softmax_scale).softmax(-1)
+        return torch.einsum("hgrk,khd->rhgd", weights, torch.cat(values)).flatten(1)
