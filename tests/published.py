@@ -46,5 +46,7 @@ def edit_config(folder, **fields):
 def edit_tensors(folder, edit):
     path = folder / "model.safetensors"
     tensors = edit(load_file(path))
-    save_file({name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}, path)
+    save_file(
+        {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}, path
+    )
     return folder

@@ -12,6 +12,15 @@ from rollout_engine.errors import CheckpointError
 
 # "dynamic" and "longrope" change frequencies as a sequence grows, which no cached key survives.
 _SCALED_TYPES = ("linear", "llama3", "yarn")
+_SETTINGS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
+    *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor", "truncate"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    # In a text, M-RoPE's three positions are equal, so it is the plain rope.
+    *("mrope_section", "mrope_interleaved"),
+    # Published YaRN models have these, and are trained without them in transformers.
+    *("finetuned", "attn_factor"),
+}
 _TABLE_CHUNK = 4096
 
 
@@ -41,6 +50,8 @@ class Rope:
             raise CheckpointError(
                 f"rope type {kind!r} is not supported; supported: {', '.join(_SCALED_TYPES)}"
             )
+        if unknown := {name for name, value in parameters.items() if value} - _SETTINGS:
+            raise CheckpointError(f"the rope's setting {min(unknown)} is not supported")
         share = parameters.get("partial_rotary_factor", getattr(config, "partial_rotary_factor", 1))
         rotary_dim = head_dim if share is None else int(head_dim * share)
         if rotary_dim != head_dim and not partial:

@@ -59,12 +59,15 @@ class ModelConfig:
 
     @property
     def nbytes(self) -> int:
-        quantisable = sum(math.prod(p.shape) for p in self.parameters.values() if p.quantisable)
-        others = sum(math.prod(p.shape) for p in self.parameters.values() if not p.quantisable)
+        declared = self.parameters.values()
+        quantisable = sum(math.prod(p.shape) for p in declared if p.quantisable)
+        in_fp32 = sum(math.prod(p.shape) for p in declared if p.in_fp32)
+        others = sum(math.prod(p.shape) for p in declared) - quantisable - in_fp32
         if self.dtype == INT8:  # a tied head is a copy, and each group of codes has an fp32 scale
             quantisable += self.tied * self.spec.vocab_size * self.spec.hidden_size
             quantisable += 4 * quantisable // SIDE
-        return quantisable * self.dtype.itemsize + others * self.unquantised_dtype.itemsize
+        matrices = quantisable * self.dtype.itemsize + others * self.unquantised_dtype.itemsize
+        return matrices + 4 * in_fp32
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         """Refuses anything but exactly the model's tensors."""

@@ -11,7 +11,7 @@ from rollout_engine.layers.latent_attention import LatentAttention, LatentHeads
 from rollout_engine.layers.parameters import Parameters
 from rollout_engine.models import llama
 from rollout_engine.models.experts import deepseek_experts
-from rollout_engine.models.family import DecoderLayer, ModelFamily
+from rollout_engine.models.family import SIGMOID_ROUTING, DecoderLayer, ModelFamily
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
 
@@ -78,5 +78,5 @@ def make_layer(
     return llama.make_layer(spec, trees, parameters, index, attention)
 
 
-FAMILY = ModelFamily(read_spec, make_layer)
-GLM_FAMILY = ModelFamily(read_glm_spec, make_layer)
+FAMILY = ModelFamily(read_spec, make_layer, assumes=SIGMOID_ROUTING)
+GLM_FAMILY = ModelFamily(read_glm_spec, make_layer, since="5.0", assumes=SIGMOID_ROUTING)

@@ -26,6 +26,13 @@ class DecoderLayer(Protocol):
         """
 
 
+SIGMOID_ROUTING = {
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "moe_layer_freq": (1,),
+}
+"""What the families with DeepSeek-V3's router assume."""
+
 MakeLayer = Callable[[ModelSpec, SumTrees, Parameters, int], DecoderLayer]
 
 

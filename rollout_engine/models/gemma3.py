@@ -75,4 +75,4 @@ class Gemma3Layer:
         return kernels.rms_norm(self._mlp.forward(step, x), after_mlp, eps)
 
 
-FAMILY = ModelFamily(read_spec, Gemma3Layer)
+FAMILY = ModelFamily(read_spec, Gemma3Layer, ignores=("sliding_window",))

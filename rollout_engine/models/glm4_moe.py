@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from rollout_engine.models.experts import deepseek_experts
-from rollout_engine.models.family import ModelFamily
+from rollout_engine.models.family import SIGMOID_ROUTING, ModelFamily
 from rollout_engine.models.llama import make_layer
 from rollout_engine.models.spec import ModelSpec
 
@@ -19,4 +19,4 @@ def read_spec(config: Any) -> ModelSpec:
     )
 
 
-FAMILY = ModelFamily(read_spec, make_layer)
+FAMILY = ModelFamily(read_spec, make_layer, since="4.54", assumes=SIGMOID_ROUTING)

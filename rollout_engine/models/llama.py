@@ -62,4 +62,5 @@ def make_layer(
     )
 
 
-FAMILY = ModelFamily(read_spec, make_layer)
+# Models that were converted from Mistral keep its window, which transformers' Llama never applies.
+FAMILY = ModelFamily(read_spec, make_layer, ignores=("sliding_window",))

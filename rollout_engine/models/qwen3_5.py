@@ -73,5 +73,9 @@ def make_layer(
     return llama.make_layer(spec, trees, parameters, index, recurrence)
 
 
-FAMILY = ModelFamily(read_spec, make_layer)
-NEXT_FAMILY = ModelFamily(read_spec, partial(make_layer, interleaved=True))
+_ASSUMED: dict[str, tuple[object, ...]] = {
+    "attn_output_gate": (True,),
+    "output_gate_type": ("swish", "silu"),  # of the recurrence's norm
+}
+FAMILY = ModelFamily(read_spec, make_layer, "5.2", _ASSUMED | {"norm_topk_prob": (True,)})
+NEXT_FAMILY = ModelFamily(read_spec, partial(make_layer, interleaved=True), "4.57", _ASSUMED)

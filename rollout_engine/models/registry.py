@@ -13,6 +13,7 @@ from rollout_engine.models import (
     glm4_moe,
     llama,
     mistral,
+    phi3,
     qwen2,
     qwen3,
     qwen3_5,
@@ -21,6 +22,7 @@ from rollout_engine.models import (
 )
 from rollout_engine.models.family import ModelFamily
 from rollout_engine.models.spec import ModelSpec
+from rollout_engine.models.unread_fields import WatchedConfig, refuse_unread
 
 FAMILIES = {
     "llama": llama.FAMILY,
@@ -36,6 +38,7 @@ FAMILIES = {
     "deepseek_v3": deepseek_v3.FAMILY,
     "gemma3_text": gemma3.FAMILY,
     "smollm3": smollm3.FAMILY,
+    "phi3": phi3.FAMILY,
 }
 # Types that only a checkpoint's own code defines, though it computes what one of ours does.
 SAME_AS = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
@@ -73,7 +76,10 @@ def family_of(model_type: object) -> ModelFamily:
 def model_spec(config: Any) -> ModelSpec:
     family = family_of(config.model_type)
     _check_quantization(config)
-    return family.read_spec(config)
+    watched = WatchedConfig(config)
+    spec = family.read_spec(watched)
+    refuse_unread(watched, family, spec)
+    return spec
 
 
 def _check_quantization(config: Any) -> None:

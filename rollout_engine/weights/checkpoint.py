@@ -14,6 +14,7 @@ from rollout_engine.models.spec import ModelSpec
 from rollout_engine.validation import wrong_type
 from rollout_engine.weights.block_fp8 import merge_scales
 from rollout_engine.weights.configs import mtp_layers, text_config
+from rollout_engine.weights.fused import unfused
 from rollout_engine.weights.modules import (
     adapters_break_tie,
     is_converted_to_fp8,
@@ -22,8 +23,8 @@ from rollout_engine.weights.modules import (
 )
 from rollout_engine.weights.names import checkpoint_name
 from rollout_engine.weights.packed_experts import unpacked
-from rollout_engine.weights.precision import needs_float32
-from rollout_engine.weights.tensors import StoredTensor, Write, lossless_dtype, merge_tied
+from rollout_engine.weights.precision import lossless_dtype, needs_float32
+from rollout_engine.weights.tensors import StoredTensor, Write, merge_tied
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Checkpoint:
         tensors = self._own_tensors(model)
         tied = self.config.tie_word_embeddings and not self.untied and merge_tied(tensors)
 
-        stored_dtype = lossless_dtype(tensors.values()) if dtype == "auto" else dtype
+        stored_dtype = lossless_dtype(tensors) if dtype == "auto" else dtype
         model = replace(model, dtype=named_dtype(stored_dtype), tied=tied)
         if (dtype, stored_dtype) == ("auto", "fp8"):
             _refuse_a_mixture(tensors, model)
@@ -116,7 +117,7 @@ class Checkpoint:
                 if tensors.setdefault(piece, stored) is not stored:
                     raise CheckpointError(f"{piece} is stored twice, the second time as {name}")
         merge_scales(tensors)
-        return tensors
+        return unfused(tensors, model)
 
 
 def _refuse_a_mixture(tensors: dict[str, StoredTensor], model: ModelConfig) -> None:

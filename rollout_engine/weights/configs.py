@@ -10,6 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from rollout_engine.errors import ArgumentError, CheckpointError
 from rollout_engine.models.registry import FAMILIES, SAME_AS, TEXT_MODEL_OF, family_of, model_spec
+from rollout_engine.models.unread_fields import may_change_arithmetic
 from rollout_engine.validation import token_ids, wrong_type
 from rollout_engine.weights.rope_fields import ROPE_BLOCKS, Fields, is_unread_block, with_rope
 
@@ -66,6 +67,12 @@ def _text_fields(stored: Fields) -> Fields:
         return stored
     if not isinstance(text := stored.get("text_config"), Mapping):
         raise CheckpointError(f"the config of this {kind} model has no text_config")
+    for name, value in stored.items():
+        if value != text.get(name) and may_change_arithmetic(name, value):
+            raise CheckpointError(
+                f"the config has {name}={reprlib.repr(value)} outside text_config, where "
+                "transformers ignores it. Move it there, or remove it"
+            )
     fields = {"model_type": TEXT_MODEL_OF[kind], **text}
     for name in (*SPECIAL_IDS, "quantization_config"):
         if stored.get(name) is not None:

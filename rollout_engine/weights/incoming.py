@@ -1,7 +1,7 @@
 """Gathers the tensors of one weight update, and checks that they are exactly the model's."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from rollout_engine.models.config import ModelConfig
 from rollout_engine.validation import wrong_type
 from rollout_engine.weights.base_weights import BaseWeights
 from rollout_engine.weights.block_fp8 import is_scale, merge_scales
+from rollout_engine.weights.fused import rows_of_parts, unfused, unfused_products
 from rollout_engine.weights.lora import (
     is_factor,
     is_taken_from_base,
@@ -31,14 +32,15 @@ from rollout_engine.weights.names import (
     HEAD,
     checkpoint_name,
     is_adapted,
+    is_router,
     is_router_bias,
 )
 from rollout_engine.weights.packed_experts import unpacked
-from rollout_engine.weights.precision import needs_float32
+from rollout_engine.weights.precision import lossless_dtype, needs_float32
 from rollout_engine.weights.tensors import (
+    LoraProduct,
     StoredTensor,
     Write,
-    lossless_dtype,
     merge_tied,
     same_values,
     wait_for,
@@ -67,7 +69,7 @@ class IncomingWeights:
         """Whether the matrices so far lose precision in the engine's type."""
         dtype = dtype_name(self._model_config.dtype)
         merged = any(stored.merged for stored in self._tensors.values())
-        return dtype != "float32" and (merged or lossless_dtype(self._tensors.values()) != dtype)
+        return dtype != "float32" and (merged or lossless_dtype(self._tensors) != dtype)
 
     @property
     def has_written(self) -> bool:
@@ -99,28 +101,24 @@ class IncomingWeights:
             elif self._is_kept_exactly(known) or self._is_adapted(known, name):
                 self._copy(known)  # these can be most of the model, so they wait on the host
             else:
-                write(known, stored, False)
+                parts = unfused({known: stored}, self._model_config)
+                for part, rows in parts.items():
+                    write(part, rows, False)
                 self._tensors[known] = replace(stored, read=Tensor)  # lets go of the caller's
-                self._written.add(known)
+                self._written |= {known, *parts}
 
     def finish(self, base_weights: BaseWeights, lora_merged: bool | None) -> None:
         """Refuses the update unless it is whole."""
         merge_scales(self._tensors)
-        if self._scales:
-            adapted = {f"{n.split('.lora_')[0]}.weight" for n in self._tensors if is_factor(n)}
-            if early := adapted & self._written:
-                raise WeightError(
-                    f"{min(early)} was written before its adapter came; with staged=False, an "
-                    "adapted weight keeps PEFT's 'base_layer' in its name"
-                )
-            products = take_products(self._tensors, self._scales)
-            if lora_merged is None:
-                from_base = is_taken_from_base(self._lora)
-                merged = base_weights.already_merged(self._tensors, products, from_base)
-            else:
-                merged = set(products if lora_merged else ())
-            self.rounded_by_merge = any(self._tensors[name].dtype != "float32" for name in merged)
-            merge_products(self._tensors, products, merged)
+        products = self._take_products()
+        self._tensors = unfused(self._tensors, self._model_config)
+        if lora_merged is None:
+            from_base = is_taken_from_base(self._lora)
+            merged = base_weights.already_merged(self._tensors, products, from_base)
+        else:
+            merged = set(products if lora_merged else ())
+        self.rounded_by_merge = any(self._tensors[name].dtype != "float32" for name in merged)
+        merge_products(self._tensors, products, merged)
         if self._model_config.tied:
             self._merge_tied()
         if not any(map(is_router_bias, self._tensors)):
@@ -133,11 +131,23 @@ class IncomingWeights:
 
     def remaining_writes(self, auto_dtype: bool) -> Iterator[tuple[str, StoredTensor, bool]]:
         """Each with whether to round it, decided as for a fresh engine of this type."""
-        chosen = lossless_dtype(self._tensors.values())
+        chosen = lossless_dtype(self._tensors)
         rounded = not auto_dtype or chosen != dtype_name(self._model_config.dtype)
         for name, stored in self._tensors.items():
             if name not in self._written:
                 yield name, stored, rounded
+
+    def _take_products(self) -> Mapping[str, Sequence[LoraProduct]]:
+        if not self._scales:
+            return {}
+        adapted = {f"{n.split('.lora_')[0]}.weight" for n in self._tensors if is_factor(n)}
+        if early := adapted & self._written:
+            raise WeightError(
+                f"{min(early)} was written before its adapter came; with staged=False, an "
+                "adapted weight keeps PEFT's 'base_layer' in its name"
+            )
+        products = take_products(self._tensors, self._scales)
+        return unfused_products(products, self._tensors, self._model_config)
 
     def _merge_tied(self) -> None:
         if self._adapted_tie and not {EMBEDDING, HEAD} <= self._tensors.keys():
@@ -166,13 +176,13 @@ class IncomingWeights:
         return list(pieces)
 
     def _check(self, known: str, name: str, stored: StoredTensor) -> None:
+        model = self._model_config
         if is_factor(known) and re.search(r"\.(experts|gate)\.lora_", known):
             raise WeightError(f"{name} adapts packed experts or a router; pass the module itself")
         if known in self._tensors:
             raise WeightError(f"{known} comes twice in the update, the second time as {name}")
-        if not (is_factor(known) or is_scale(known)):
-            tied = self._model_config.tied and known == HEAD
-            self._model_config.check_one(EMBEDDING if tied else known, stored.shape)
+        if not (is_factor(known) or is_scale(known) or rows_of_parts(known, stored, model)):
+            model.check_one(EMBEDDING if model.tied and known == HEAD else known, stored.shape)
         elif is_factor(known) and not self._scales:
             raise WeightError(
                 f"{name} is a LoRA factor, and no tensor says its scale: "
@@ -187,12 +197,14 @@ class IncomingWeights:
 
     def _is_kept_exactly(self, known: str) -> bool:
         """FP8 codes and their scales need each other, and how norms and biases are rounded
-        depends on the types of all the matrices."""
+        depends on the types of all the matrices, and on the routers' values."""
         stored = self._tensors[known]
         model = self._model_config
         if self._may_widen and model.dtype == FP8 and not model.is_quantisable(known):
             return True  # the projections decide the type
-        return len(stored.shape) != 2 or stored.dtype == "fp8" or is_scale(known)
+        return (
+            len(stored.shape) != 2 or stored.dtype == "fp8" or is_scale(known) or is_router(known)
+        )
 
     def _copy(self, known: str, stays_on_gpu: bool = False) -> None:
         stored = self._tensors[known]

@@ -21,6 +21,7 @@ from rollout_engine.weights.names import (
     checkpoint_name,
     is_adapted,
     is_beside_the_decoder,
+    is_router_bias,
     layer_index,
     unwrapped,
 )
@@ -38,6 +39,11 @@ def decoder_modules(module: Module) -> Iterator[tuple[str, Module]]:
     """As `named_modules`, without a vision tower and its like."""
     named = module.named_modules(remove_duplicate=False)
     return ((name, part) for name, part in named if not is_beside_the_decoder(name))
+
+
+def router_biases(module: Module) -> dict[str, Tensor]:
+    """Those that are buffers, which a walk over the parameters misses."""
+    return {name: buffer for name, buffer in module.named_buffers() if is_router_bias(name)}
 
 
 def is_converted_to_fp8(module: Module) -> bool:

@@ -53,6 +53,10 @@ def is_adapted(name: str) -> bool:
     return ".base_layer." in name or ".modules_to_save." in name
 
 
+def is_router(name: str) -> bool:
+    return name.endswith(".mlp.gate.weight")
+
+
 def is_router_bias(name: str) -> bool:
     """No gradient trains it, so transformers keeps it in a buffer, which some trainers skip."""
     return name.endswith(".e_score_correction_bias")

@@ -1,14 +1,12 @@
 """transformers 5 packs a layer's experts in two tensors. Checkpoints, and we, keep them apart."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from torch import Tensor
-
 from rollout_engine.errors import WeightError
-from rollout_engine.weights.tensors import StoredTensor
+from rollout_engine.weights.tensors import Pieces, StoredTensor
 
 _PACKED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_scale_inv)?")
 
@@ -27,21 +25,8 @@ def unpacked(name: str, stored: StoredTensor) -> Iterator[tuple[str, StoredTenso
         )
     count, rows, columns = stored.shape
     shape = rows // len(modules), columns
-    pieces = _Pieces(stored.read, shape[0])
+    pieces = Pieces(lambda: stored.read().flatten(0, 1).split(shape[0]))
     for index in range(count * len(modules)):
         expert, part = divmod(index, len(modules))
         piece = replace(stored, shape=shape, read=partial(pieces.read, index))
         yield f"{experts}.{expert}.{modules[part]}_proj.weight{suffix}", piece
-
-
-class _Pieces:
-    """Reading may gather from other ranks, so the whole is kept until its last piece is read."""
-
-    def __init__(self, read: Callable[[], Tensor], rows: int) -> None:
-        self._read_whole, self._rows = read, rows
-        self._pieces: tuple[Tensor, ...] = ()
-
-    def read(self, index: int) -> Tensor:
-        pieces = self._pieces or self._read_whole().flatten(0, 1).split(self._rows)
-        self._pieces = pieces if index + 1 < len(pieces) else ()
-        return pieces[index]

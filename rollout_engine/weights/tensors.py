@@ -1,6 +1,6 @@
 """Tensors that are described first and read later, so that all are checked before one is used."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -77,15 +77,20 @@ class LoraProduct:
         return (product.T if self.transposed else product) * self.scale
 
 
+class Pieces:
+    """Reading may gather from other ranks, so the whole is kept until its last piece is read."""
+
+    def __init__(self, read_all: Callable[[], Sequence[Tensor]]) -> None:
+        self._read_all = read_all
+        self._pieces: Sequence[Tensor] = ()
+
+    def read(self, index: int) -> Tensor:
+        pieces = self._pieces or self._read_all()
+        self._pieces = pieces if index + 1 < len(pieces) else ()
+        return pieces[index]
+
+
 Write = Callable[[str, StoredTensor, bool], None]  # as `Parameters.write`
-
-
-def lossless_dtype(tensors: Iterable[StoredTensor]) -> str:
-    """What `dtype="auto"` stores their matrices as."""
-    dtypes = {stored.dtype for stored in tensors if len(stored.shape) == 2}
-    if "fp8" in dtypes:
-        return "fp8"
-    return dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
 
 
 def merge_tied(tensors: dict[str, StoredTensor]) -> bool:

@@ -40,7 +40,7 @@ def _in_the_pass(trainer: Any) -> dict[str, object]:
     replaced = ("_get_per_token_logps_and_entropies", "_prepare_inputs")
     return {
         "dropout; set disable_dropout=True": has_dropout(model),
-        "attention_dropout": getattr(model.config, "attention_dropout", 0),
+        "attention_dropout": getattr(model.config.get_text_config(), "attention_dropout", 0),
         "neftune_noise_alpha": args.neftune_noise_alpha,
         "cast_lm_head_to_fp32": getattr(args, "cast_lm_head_to_fp32", False),
         "use_liger_kernel": args.use_liger_kernel,

@@ -1,23 +1,26 @@
 """Tells whether a model has changed, without keeping a copy of it."""
 
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from rollout_engine.weights.modules import router_biases
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 
 
 def fingerprint(model: Module) -> tuple[object, ...]:
-    """Of the parameters that this process holds, and of which PEFT adapters are on.
+    """Of the weights that this process holds, and of which PEFT adapters are on.
 
     It reads the values, because torch's version counters miss a change made through `.data`.
     """
     sums: dict[torch.device, list[Tensor]] = {}
     generators: dict[torch.device, torch.Generator] = {}
-    for parameter in model.parameters():
+    for parameter in chain(model.parameters(), router_biases(model).values()):
         values = _local_values(parameter)
         if values.is_meta or not values.numel():
             continue

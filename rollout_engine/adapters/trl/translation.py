@@ -141,5 +141,6 @@ def _can_take_mask(trainer: Any, params: SamplingParams) -> bool:
     # Without top-k, a single flat distribution widens the whole batch's mask to the vocabulary.
     # The worst case decides, so that the objective does not change from one batch to the next.
     rows = max(args.generation_batch_size // args.world_size, args.per_device_eval_batch_size)
-    length = params.max_new_tokens or trainer.model.config.max_position_embeddings
-    return bool(top_k or rows * length * trainer.model.config.vocab_size <= _MOST_MASK_ENTRIES)
+    config = trainer.model.config.get_text_config()
+    length = params.max_new_tokens or config.max_position_embeddings
+    return bool(top_k or rows * length * config.vocab_size <= _MOST_MASK_ENTRIES)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import wraps
+from itertools import chain
 from typing import Any
 
 from accelerate.utils import gather_object, is_peft_model
@@ -18,6 +19,7 @@ from rollout_engine.adapters.settings import refuse
 from rollout_engine.adapters.trl.fingerprint import fingerprint
 from rollout_engine.weights.checkpoint import Checkpoint
 from rollout_engine.weights.configs import text_config
+from rollout_engine.weights.modules import router_biases
 from rollout_engine.weights.pretrained import open_pretrained
 
 Gather = Callable[[], Iterator[tuple[str, Tensor]]]  # TRL's walk over a sharded model's weights
@@ -94,9 +96,10 @@ class WeightSync(TrainerCallback):
         gather = self._gather if self._sharded else None
         if gather:  # TRL's gather merges the adapters, whether they are on or off
             refuse({"a sharded model whose adapters are off": _adapters_are_off(model)})
+        biases = router_biases(model).items()  # which are never sharded, and which TRL leaves out
         with (
             profiling_context(self._trainer, "sync_weights"),
-            nullcontext(gather()) if gather else _readable(model) as source,
+            nullcontext(chain(gather(), biases)) if gather else _readable(model) as source,
         ):
             self.engine.update_weights(source, self._trainer.state.global_step, staged=False)
         self._updates = self.engine.stats().weight_updates
