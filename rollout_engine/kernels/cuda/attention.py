@@ -279,7 +279,7 @@ def pages_from(
 
 
 @triton.jit
-def page_of_each(key: Block, pages: tuple[Scalar, ...]) -> Block:
+def page_of_each(key: Block, pages: tl.tuple) -> Block:
     page = tl.full(key.shape, 0, tl.int32)
     for index in tl.static_range(len(pages)):
         page = tl.where(key // PAGE_SIZE == index, pages[index], page)

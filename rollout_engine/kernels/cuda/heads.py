@@ -15,16 +15,13 @@ from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow,
 from rollout_engine.kernels.cuda.partial_sums import load_sum
 from rollout_engine.kernels.protocol import CacheShape
 
-Heads: TypeAlias = tuple[Block, ...]
+Heads: TypeAlias = tl.tuple
+
+block_for = triton.constexpr_function(padded)
 
 
 def head_sizes(shape: CacheShape) -> dict[str, int]:
     return {"HALF": shape.rotary_dim // 2, "REST": shape.unrotated}
-
-
-@triton.constexpr_function
-def block_for(size: int) -> int:
-    return padded(size)
 
 
 @triton.jit

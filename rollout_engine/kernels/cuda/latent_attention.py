@@ -155,7 +155,7 @@ def _attend_split(
     position: Block,
     window: Scalar,
     first_key: Scalar,
-    lists: tuple[Scalar, ...],
+    lists: tl.tuple,
     pool: Pointer,
     SCALE: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -167,7 +167,8 @@ def _attend_split(
     QUERIES: tl.constexpr = q_latent.shape[0]
     HEAD_DIM: tl.constexpr = ROTARY + LATENT
     SCALED: tl.constexpr = pool.dtype.element_ty == tl.float8e4nv
-    key, dtype = tl.arange(0, KEYS), q_latent.dtype
+    DTYPE: tl.constexpr = q_latent.dtype
+    key = tl.arange(0, KEYS)
     end_key = tl.minimum(lists[0], (first_key // SPLIT + 1) * SPLIT)
     peak, total = tl.full((QUERIES,), NO_PEAK, tl.float32), tl.full((QUERIES,), 0, tl.float32)
     values = tl.full(q_latent.shape, 0, tl.float32)
@@ -179,7 +180,7 @@ def _attend_split(
         latents = _load(at + ROTARY, stored, LATENT, q_latent.shape[1])
         pages = pages_from(start + KEYS, *lists, KEYS // PAGE_SIZE)
         if SCALED:  # a token's scale goes into its scores, and into its weights
-            k_rotary, latents = narrow(widen(k_rotary), dtype), narrow(widen(latents), dtype)
+            k_rotary, latents = narrow(widen(k_rotary), DTYPE), narrow(widen(latents), DTYPE)
             scales = tl.load(scales_in(page, HEAD_DIM) + key % PAGE_SIZE, stored, 0.0)[None, :]
 
         scores = dot(q_rotary, tl.trans(k_rotary), tl.full((QUERIES, KEYS), 0, tl.float32))
@@ -194,7 +195,7 @@ def _attend_split(
         higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights, old = tl.exp2(tl.fma(scores, SCALE, -higher[:, None])), tl.exp2(peak - higher)
         scaled = weights * scales if SCALED else weights
-        values = dot(narrow(scaled, dtype), latents, values * old[:, None])
+        values = dot(narrow(scaled, DTYPE), latents, values * old[:, None])
         peak, total = higher, tl.fma(total, old, tl.sum(weights, 1))
     return peak, total, values
 
