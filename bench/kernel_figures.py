@@ -6,11 +6,12 @@ They come from the compiled code and its launches. Nothing runs, so they are not
 import argparse
 from typing import cast
 
+import numpy as np
 import torch
 
 from bench.machine_code import SHARED_BYTES, Compiler, Launch
 from bench.shapes import SHAPES
-from rollout_engine.cache.layout import pages_for
+from rollout_engine.cache.layout import StateMetadata, pages_for
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.kernels.cuda.cache import CacheOptions
 from rollout_engine.kernels.cuda.kernels import CudaKernels
@@ -38,15 +39,21 @@ class OneLayer:
         if spec.qkv_bias:
             attention = cast(PreNormBlock, self.model.layers[0]).attention
             cast(SelfAttention, attention).qkv.write_bias(0, torch.zeros(1))
-        rotary = spec.rope.table(_CONTEXT)
+        rotary = spec.rotary_tables(_CONTEXT)
         self.cache = self.kernels.new_cache(spec.cache_shape, pages_for(_CONTEXT), rotary)
+        shape = spec.recurrent_shape
+        self.states = self.kernels.new_states(shape, 1) if shape else None
 
     def step(self, rows: int) -> list[Launch]:
         """Of the rows that end a sequence of at least 2,048 tokens, with the head last."""
         first, end = len(self._compiler.launches), max(rows, 2048)
-        self.cache.plan(sequence_layout(range(pages_for(_CONTEXT)), end - rows, end))
-        tokens = torch.zeros(rows, dtype=torch.int32)
-        self.model.logits(self.model.forward(tokens, self.cache, self.model.new_routes(rows))[:256])
+        layout = sequence_layout(range(pages_for(_CONTEXT)), end - rows, end)
+        self.cache.plan(layout)
+        if self.states:
+            run = np.array([[0, rows, 0]], np.int32)
+            self.states.plan(StateMetadata(layout.positions, np.zeros(rows, np.int32), run))
+        tokens, routes = torch.zeros(rows, dtype=torch.int32), self.model.new_routes(rows)
+        self.model.logits(self.model.forward(tokens, self.cache, routes, states=self.states)[:256])
         return self._compiler.launches[first:]
 
 
@@ -63,7 +70,7 @@ def main() -> None:
         layer = OneLayer(compiler, SHAPES[name], torch.bfloat16)
         for rows in args.rows:
             print(f"\n{name}, {rows} rows, sm_{args.arch}")
-            print(f"{'kernel':<16}programs  waves  registers  spilled  shared  inner loop")
+            print(f"{'kernel':<20}programs  waves  registers  spilled  shared  inner loop")
             for launch in layer.step(rows):
                 print(_line(launch, args.arch, compiler.multiprocessors))
 
@@ -71,9 +78,9 @@ def main() -> None:
 def _line(launch: Launch, arch: int, multiprocessors: int) -> str:
     binary = launch.binary
     waves = launch.programs / (binary.resident(arch) * multiprocessors)
-    line = f"{binary.kernel:<16}{launch.programs:>8}{waves:>7.2f}{binary.registers:>11}"
+    line = f"{binary.kernel:<20}{launch.programs:>8}{waves:>7.2f}{binary.registers:>11}"
     line += f"{binary.spilled:>9}{binary.shared >> 10:>7}K"
-    if loop := binary.loop:
+    if (loop := binary.loop) and {"WIDTH", "QUERIES"} & set(launch.constants):
         sizes = ("ROWS", "WIDTH", "STEP") if "ROWS" in launch.constants else ("QUERIES", "KEYS")
         tile = "x".join(str(launch.constants.get(size)) for size in sizes)
         line += f"  {tile}: {loop.instructions} instructions, {loop.barriers} barriers, "

@@ -60,21 +60,21 @@ def the_rest(compiler, spec, dtype):
 def exact_mode(compiler, spec, dtype):
     kernels = CudaTrainingKernels(OneLayer(compiler, spec, dtype).kernels)
     first, shape, mask = len(compiler.launches), spec.cache_shape, forest(40)
-    rows, hidden, inner = len(mask.positions), spec.hidden_size, spec.intermediate_size
+    rows, hidden, inner = len(mask.positions), spec.hidden_size, spec.active_features
     gate = kernels.new_matrix(MatrixSpec.of([inner], hidden, dtype))
     gate.write_rows(0, torch.empty(inner, hidden, dtype=kernels.forward.operand_dtype))
     kernels.linear(torch.empty(4096, hidden, dtype=kernels.forward.operand_dtype), gate)
     halves = torch.empty(1, 2 * inner)
-    kernels.swiglu(halves)
-    kernels.swiglu_backward(halves.to(kernels.backward_dtype), torch.empty(1, inner))
+    kernels.swiglu(halves, spec.epilogue)
+    kernels.swiglu_backward(halves.to(kernels.backward_dtype), torch.empty(1, inner), spec.epilogue)
     for size in (hidden, shape.head_dim):
         kernels.rms_norm_backward(
             torch.empty(1, size), torch.empty(size), 1e-6, torch.empty(1, size)
         )
-    backward = kernels.plan_attention_backward(shape, spec.rope.table(1), mask)
-    qkv = torch.empty(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    backward = kernels.plan_attention_backward(shape, spec.rotary_tables(1), mask)
+    qkv = torch.empty(rows, shape.qkv_features)
     for window in (None, 50):
-        backward(qkv, torch.empty(rows, shape.heads * shape.head_dim), window)
+        backward(qkv, torch.empty(rows, shape.heads * shape.value_dim), window)
     return [(None, launch) for launch in compiler.launches[first:]]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from rollout_engine.kernels.delta_rule import RecurrentShape
 from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import FP8, INT8
@@ -13,12 +14,14 @@ from rollout_engine.selftest import dense_checks as dense
 from rollout_engine.selftest import engine_checks as engine
 from rollout_engine.selftest import fp8_checks as fp8
 from rollout_engine.selftest import int8_checks as int8
+from rollout_engine.selftest import row_checks as rows
 from rollout_engine.selftest import sampler_checks as sampling
 from rollout_engine.selftest import training_checks as training
 from rollout_engine.selftest import tree_checks as tree
 from rollout_engine.selftest.exact_checks import exact_mode
 from rollout_engine.selftest.expert_checks import experts
 from rollout_engine.selftest.page_checks import page_moves
+from rollout_engine.selftest.recurrence_checks import gated_delta_rule
 from rollout_engine.selftest.subject import Check, Subject
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -37,6 +40,7 @@ def checks(subject: Subject) -> dict[str, Check]:
         length = 1100 if not subject.interpreted else 550 if window is None else window + 70
         found[f"kernels/linear/{name}"] = partial(dense.linear, dtype=dtype)
         found[f"kernels/experts/{name}"] = partial(experts, dtype=dtype)
+        found[f"kernels/products/{name}"] = partial(rows.products, dtype=dtype)
         found[f"kernels/norm/{name}"] = partial(dense.embedding_and_norm, dtype=dtype)
         found[f"kernels/attention/{name}"] = partial(
             attention.however_cut, dtype=dtype, shape=shape, length=length, window=window
@@ -44,6 +48,9 @@ def checks(subject: Subject) -> dict[str, Check]:
         found[f"kernels/shifts/{name}"] = partial(
             attention.shifted_segments, dtype=dtype, shape=shape
         )
+    found["kernels/elementwise"] = partial(rows.elementwise, dtype=torch.bfloat16)
+    found["kernels/routing"] = rows.sigmoid_routing
+    found |= _recurrence_checks(subject)
     found["kernels/attention/shapes"] = attention.other_shapes
     in_bfloat16: dict[str, Any] = {"dtype": torch.bfloat16, "shape": _ATTENTION[torch.bfloat16][0]}
     found["kernels/attention/sharded"] = partial(attention.however_sharded, **in_bfloat16)
@@ -98,6 +105,20 @@ def checks(subject: Subject) -> dict[str, Check]:
         found["engine/overlap"] = engine.overlap_against_serial
         found["engine/libraries"] = engine.libraries  # last: FlashInfer may compile for minutes
     return found
+
+
+def _recurrence_checks(subject: Subject) -> dict[str, Check]:
+    real, odd = RecurrentShape(2, 16, 32, 128, 128, 4), RecurrentShape(2, 2, 6, 11, 19, 4)
+    shapes = {torch.bfloat16: real, torch.float16: odd, torch.float32: real}
+    if subject.interpreted:  # in fp32, a head of 19 takes two programs
+        shapes = {torch.bfloat16: RecurrentShape(1, 2, 4, 16, 8, 3)}
+        shapes[torch.float32] = RecurrentShape(2, 1, 2, 11, 19, 4)
+    return {
+        f"kernels/recurrence/{dtype_name(dtype)}": partial(
+            gated_delta_rule, dtype=dtype, shape=shape
+        )
+        for dtype, shape in shapes.items()
+    }
 
 
 def _training_checks(subject: Subject) -> dict[str, Check]:

@@ -14,6 +14,7 @@ from rollout_engine.kernels.cuda.attention import MOST_KEYS_IN_A_BLOCK
 from rollout_engine.kernels.cuda.cache import CacheOptions, check_shape, page_shape
 from rollout_engine.kernels.cuda.kernels import CudaKernels
 from rollout_engine.kernels.cuda.language import INTERPRETED
+from rollout_engine.kernels.cuda.states import check_recurrent_shape
 from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Interpreter, Target
 from rollout_engine.kernels.cuda.truncation import MAX_VOCABULARY
@@ -66,6 +67,8 @@ class CudaBackend:
     ) -> None:
         spec = model_config.spec
         check_shape(spec.cache_shape)
+        if spec.recurrent_shape:
+            check_recurrent_shape(spec.recurrent_shape)
         if spec.vocab_size > MAX_VOCABULARY:
             raise CheckpointError(
                 f"the CUDA back end takes up to {MAX_VOCABULARY} tokens; "
@@ -97,6 +100,7 @@ class CudaBackend:
             memory,
             free_bytes=free - taken,
             taken_bytes=taken,
+            state_bytes=spec.state_bytes,
             overread=MOST_KEYS_IN_A_BLOCK - PAGE_SIZE,
         )
         if self.memory.free_bytes < page_bytes:
@@ -109,13 +113,15 @@ class CudaBackend:
     def new_runner(
         self, model: Decoder, limits: Limits, context: int, banned: Ints
     ) -> CudaModelRunner:
-        rotary = model.spec.rope.table(limits.longest_sequence(context))
+        rotary = model.spec.rotary_tables(limits.longest_sequence(context))
         cache = self.kernels.new_cache(model.spec.cache_shape, limits.pages, rotary)
-        swapper = None
+        states = swapper = None
+        if shape := model.spec.recurrent_shape:
+            states = self.kernels.new_states(shape, limits.state_slots, limits.swap_states)
         if limits.swap_pages:
             swapper = Swapper(self._target, cache.pool, limits.swap_pages, self._staging_pages)
         runner = CudaModelRunner(
-            model, self._target, cache, swapper, banned, self._config, limits, context
+            model, self._target, cache, states, swapper, banned, self._config, limits, context
         )
         if not INTERPRETED:  # where it would take minutes
             runner.warm_up()

@@ -17,6 +17,8 @@ from rollout_engine.kernels.cuda.attention import DevicePlan
 from rollout_engine.kernels.cuda.cache import CudaCache
 from rollout_engine.kernels.cuda.flashinfer_attention import Levels
 from rollout_engine.kernels.cuda.pages import copy_pages
+from rollout_engine.kernels.cuda.state_plan import StatePlan, plan_states
+from rollout_engine.kernels.cuda.states import CudaStates
 from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
@@ -24,7 +26,7 @@ from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
-from rollout_engine.scheduler.forward_batch import ForwardBatch
+from rollout_engine.scheduler.forward_batch import ForwardBatch, StateRows
 from rollout_engine.worker.cuda_graphs import GRAPH_ROWS, GraphCache, bucket, buckets
 from rollout_engine.worker.cuda_sampling import SamplingRunner, to_host
 from rollout_engine.worker.executor import PendingSamples
@@ -40,6 +42,7 @@ class CudaModelRunner:
         model: Decoder,
         target: Target,
         cache: CudaCache,
+        states: CudaStates | None,
         swapper: Swapper | None,
         always_banned: Ints,
         config: EngineConfig,
@@ -49,6 +52,7 @@ class CudaModelRunner:
         self._model = model
         self._target = target
         self._cache = cache
+        self._states = states
         self._swapper = swapper
         self._graph_rows = GRAPH_ROWS if config.cuda_graphs else 0
         self._records_routes = config.routed_experts
@@ -130,6 +134,7 @@ class CudaModelRunner:
             sizes[:0] = min(2 * rows, self._most_rows), rows + 1
             rows *= 2
         padding = ForwardBatch(NO_INTS, NO_INTS, NO_INTS, np.zeros(0, SEGMENT), NO_INTS, NO_INTS)
+        padding = padding._replace(states=StateRows(NO_INTS, NO_INTS, NO_INTS))
         for size in sizes:  # largest first, so that the smaller fit in the same memory
             # A plan for a graph launches attention's kernels even if no row has keys.
             inputs = self._send(
@@ -171,35 +176,49 @@ class CudaModelRunner:
         ids = np.zeros(size, np.int32)
         ids[: len(batch.tokens)] = batch.tokens
         # What a graph reads comes first, so that its addresses follow from the bucket alone.
-        arrays = [ids, *plan, *(update[1:] if update else ()), *(moves[2:] if moves else ())]
-        starts, buffer = self._upload.copy(arrays), self._upload.buffer
+        arrays = {"ids": ids}
+        if self._states:
+            assert batch.states
+            self._states.copy_states(batch.states.copies)
+            arrays["state rows"], arrays["runs"] = plan_states(batch.recurrence(), size)
+        arrays["rows"], arrays["work"] = plan
+        if update:
+            arrays["indices"], arrays["pages"] = update.indices, update.pages
+        if moves:
+            arrays["copies"], arrays["keys"] = moves.copies, moves.keys
+        starts = dict(zip(arrays, self._upload.copy(list(arrays.values())), strict=True))
+        buffer = self._upload.buffer
 
-        def sent(index: int) -> Tensor:
-            return buffer[starts[index] : starts[index] + arrays[index].size]
+        def sent(name: str) -> Tensor:
+            return buffer[starts[name] : starts[name] + arrays[name].size]
 
         if update:
             if (missing := update.size - self._page_table.numel()) > 0:
                 with torch.inference_mode(False):  # it is written again outside that mode
                     self._page_table = functional.pad(self._page_table, (0, missing + update.size))
-            self._page_table.index_put_((sent(3),), sent(4))
+            self._page_table.index_put_((sent("indices"),), sent("pages"))
         if moves:
             if len(moves.swap_outs) or len(moves.swap_ins):
                 assert self._swapper
                 self._swapper.swap(moves.swap_outs, moves.swap_ins)
-            copy_pages(self._target, self._cache.pool, self._cache.pool, sent(-2))
-            self._cache.move_sent_keys(sent(-1))
+            copy_pages(self._target, self._cache.pool, self._cache.pool, sent("copies"))
+            self._cache.move_sent_keys(sent("keys"))
 
         def bind() -> Tensor:
             tiles = None if in_graph else plan.tiles
-            self._cache.bind(DevicePlan(sent(1), sent(2), self._page_table, tiles), levels)
-            return sent(0)
+            self._cache.bind(
+                DevicePlan(sent("rows"), sent("work"), self._page_table, tiles), levels
+            )
+            if self._states:
+                self._states.bind(StatePlan(sent("state rows"), sent("runs")))
+            return sent("ids")
 
         return bind
 
     def _forward(self, ids: Tensor) -> Tensor:
         tokens = self._target.empty((len(ids),), torch.int32)
         self._target.submit(partial(_fill_in_draws, ids, self._sampling.last_tokens, tokens))
-        return self._model.forward(tokens, self._cache, self._routes)
+        return self._model.forward(tokens, self._cache, self._routes, states=self._states)
 
     def _forward_in_graph(self, ids: Tensor) -> Tensor:
         hidden = self._hidden[: len(ids)]

@@ -1,5 +1,7 @@
 """A bound on what the CUDA back end takes of a GPU beside the weights and the cache."""
 
+from typing import NamedTuple
+
 import torch
 
 from rollout_engine.config import EngineConfig
@@ -29,28 +31,65 @@ def working_bytes(spec: ModelSpec, operand: torch.dtype, config: EngineConfig, r
     if config.cuda_graphs and ranks == 1:  # the sampler has graphs too
         sampling *= 2
     sampling += draw_bytes(spec.vocab_size, rows)
-    rotary = 4 * context_length(config, spec) * spec.cache_shape.head_dim
+    tables = 1 + len(spec.other_ropes)
+    rotary = 4 * context_length(config, spec) * tables * spec.cache_shape.rotary_dim
     nccl = _NCCL_BYTES + ranks * _NCCL_BYTES_PER_RANK if ranks > 1 else 0
     return activations + sampling + rotary + nccl + _SLACK_BYTES
 
 
 def step_bytes(spec: ModelSpec, operand: torch.dtype, ranks: int, rows: int) -> int:
     """For a forward pass of up to `rows`, as if it held each kind of activation at once."""
-    shape, hidden = spec.cache_shape, spec.hidden_size
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    hidden = spec.hidden_size
+    shared = hidden + 1 if spec.experts and spec.experts.shared_size else 0  # with its gate
     experts, (expert_layers, chosen) = spec.experts.count if spec.experts else 0, spec.route_shape
 
     def row_bytes(parts: int, gathered: int) -> int:
         # The output projection's parts are still held while the MLP makes its own.
-        products = parts * (2 * hidden + queries + 2 * keys + experts)
+        products = parts * (2 * hidden + experts + shared)
         exchanged = gathered * hidden if ranks > 1 else 0
         routing = experts + (expert_layers + 1) * chosen
-        words = products + exchanged + routing + hidden + queries
+        words = products + exchanged + routing + hidden + shared
         # cuBLAS stores the gate and the up projection before they are multiplied.
-        operands = (2 + chosen) * hidden + 2 * queries + 3 * spec.active_features
-        return 4 * words + operand.itemsize * operands
+        operands = (2 + chosen) * hidden + 3 * spec.active_features
+        mixers = _attention(spec), _recurrence(spec)
+        mixer = max(4 * (parts * m.sums + m.words) + operand.itemsize * m.operands for m in mixers)
+        return 4 * words + operand.itemsize * operands + mixer
 
     small = min(rows, _SMALL_STEP_ROWS) * row_bytes(_PARTS_IN_SMALL_STEPS, gathered=ranks)
     # In a large step, a rank holds a copy of its parts to send, and receives as much.
     large = rows * row_bytes(_PARTS_IN_LARGE_STEPS, gathered=2 * _PARTS_IN_LARGE_STEPS)
     return max(small, large)
+
+
+class _Mixer(NamedTuple):
+    """The elements that attention or a recurrence holds for a row, up to its last product."""
+
+    sums: int = 0  # of products, which may come in parts
+    words: int = 0
+    operands: int = 0
+
+
+def _attention(spec: ModelSpec) -> _Mixer:
+    shape = spec.cache_shape
+    queries, qkv = shape.heads * shape.head_dim, shape.qkv_features
+    rotated, attended = shape.heads * shape.rotary_dim, shape.heads * shape.value_dim
+    if latent := spec.latent_heads:
+        compressed, values = latent.query_rank or 0, shape.heads * latent.value_dim
+        unrotated = shape.heads * latent.nope_dim
+        gathered = compressed + 2 * shape.value_dim + unrotated + qkv
+        return _Mixer(
+            sums=compressed + shape.head_dim + unrotated + rotated,
+            words=gathered + attended + rotated + values,
+            operands=compressed + queries + attended + values,
+        )
+    if spec.gated_attention:
+        return _Mixer(qkv + queries, qkv + queries + rotated, queries + 2 * attended)
+    return _Mixer(qkv, rotated, queries + attended)
+
+
+def _recurrence(spec: ModelSpec) -> _Mixer:
+    if not (shape := spec.recurrent_shape):
+        return _Mixer()
+    gates, values = 2 * shape.value_heads, shape.value_features
+    projected = shape.channels + values + gates  # which Qwen3-Next gathers into another order
+    return _Mixer(projected, projected + gates + values, shape.channels + 2 * values)

@@ -16,11 +16,12 @@ from rollout_engine.kernels.quantised import plain
 
 
 def linear(target: Target, x: Tensor, matrix: CudaMatrix) -> Tensor:
-    """In the type of `x`."""
+    """In the type of the weights."""
+    x = plain(matrix.operand(target, x))
     product = target.empty((len(x), len(matrix.weight)), x.dtype)
     target.submit(partial(torch.mm, x, matrix.weight.T, out=product))
     if matrix.bias is not None:
         target.submit(partial(product.add_, matrix.bias))
     if not matrix.gated:
         return product
-    return plain(swiglu(target, product, matrix.outputs, GATE_RUN, x.dtype))
+    return plain(swiglu(target, product, matrix.outputs, GATE_RUN, x.dtype, matrix.epilogue))

@@ -1,4 +1,4 @@
-"""A mixture of experts in five launches, none of which the host waits for, so graphs can hold it.
+"""A mixture of experts in four launches, none of which the host waits for, so graphs can hold it.
 
 A pair is a row and one of its experts. Each expert multiplies its list of pairs as a plain product
 would, and its results are rounded to the type of the operands. A row's results are then added in a
@@ -17,7 +17,6 @@ from torch import Tensor
 from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda.fp8 import new_operand, pointers, result_dtype
 from rollout_engine.kernels.cuda.language import (
-    INFINITY,
     MAX_REGISTERS,
     Block,
     Pointer,
@@ -35,12 +34,11 @@ from rollout_engine.kernels.cuda.matmul_tile import (
 )
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.partial_sums import (
-    as_partial_sums,
     children,
     leaves_below,
-    load_sum,
 )
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.formats import Epilogue
 from rollout_engine.kernels.protocol import Matrix
 from rollout_engine.kernels.quantised import Operand, plain, unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, top_depth
@@ -70,15 +68,6 @@ class _Pairs:
     expected: int  # in one list
 
 
-def route(target: Target, scores: Sums, normalise: bool, chosen: Tensor) -> Tensor:
-    scores = as_partial_sums(scores)
-    (_, rows, experts), count = scores.nodes.shape, chosen.shape[1]
-    weights = target.empty((rows, count), torch.float32)
-    sizes = (scores.fanouts, experts, count, normalise, padded(experts), padded(count))
-    target.launch(_route, (rows,), scores.nodes, chosen, weights, *sizes, num_warps=1)
-    return weights
-
-
 def mix(
     target: Target,
     x: Operand,
@@ -95,7 +84,7 @@ def mix(
     # Popular experts have more than the mean, and a second tile would read their weights again.
     expected = min(row_class(rows), row_class(ceil_div(2 * row_class(rows) * count, tree.size)))
     pairs = _Pairs(lists, lengths, rows * count, expected)
-    first, second = _stack(gate_up), _stack(down)
+    first, second = stack_of(gate_up), stack_of(down)
     inner = _multiply(target, x, first, pairs, result_dtype(second.weight.dtype))
     results = _multiply(target, inner, second, pairs, unquantised_dtype(second.weight.dtype))
     return add_results(target, plain(results), chosen, weights, tree)
@@ -123,7 +112,7 @@ def add_results(
     return PartialSums(nodes, tree.fanouts[:depth]) if depth else nodes[0]
 
 
-def _stack(experts: Sequence[Matrix]) -> CudaMatrix:
+def stack_of(experts: Sequence[Matrix]) -> CudaMatrix:
     assert isinstance(experts[0], CudaExpert)
     return experts[0].stack
 
@@ -153,6 +142,7 @@ def _multiply(
         PADDED_EXPERTS=padded(experts),
         PAIRS_OF_INPUT=pairs.count // len(pointers(x)[0]),
         GATED=stack.gated,
+        GELU=stack.epilogue is Epilogue.GEGLU,
         ROWS=config.rows,
         WIDTH=config.width,
         STEP=config.step,
@@ -162,38 +152,6 @@ def _multiply(
         maxnreg=MAX_REGISTERS,
     )
     return y
-
-
-@triton.jit
-def _route(
-    scores: Pointer,
-    chosen: Pointer,
-    weights: Pointer,
-    FANOUTS: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    COUNT: tl.constexpr,
-    NORMALISE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PLACES: tl.constexpr,
-) -> None:
-    row, expert, place = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK), tl.arange(0, PLACES)
-    free, stride = expert < EXPERTS, tl.num_programs(0).to(tl.int64) * EXPERTS
-    score = load_sum(scores + row * EXPERTS + expert, free, stride, FANOUTS)
-    score = tl.where(free, score, -INFINITY)
-    rank = tl.where(score == score, score, -INFINITY)  # a row of NaN still needs real experts
-    share = tl.exp(score - tl.max(rank))
-    best, kept = tl.full((PLACES,), 0, tl.int32), tl.full((PLACES,), 0, tl.float32)
-    for i in tl.static_range(COUNT):
-        peak = tl.max(tl.where(free, rank, -INFINITY))
-        winner = tl.min(tl.where(free & (rank == peak), expert, BLOCK))
-        free &= expert != winner
-        best = tl.where(place == i, winner, best)
-        kept = tl.where(place == i, tl.sum(tl.where(expert == winner, share, 0.0)), kept)
-    total = tl.sum(share)
-    if NORMALISE:
-        total = tl.sum(kept) + (total - total)  # a NaN must reach the logits
-    tl.store(chosen + row * COUNT + place, best, place < COUNT)
-    tl.store(weights + row * COUNT + place, kept / total, place < COUNT)
 
 
 @triton.jit(do_not_specialize=["rows", "first_expert"])
@@ -250,6 +208,7 @@ def _grouped_linear(
     PADDED_EXPERTS: tl.constexpr,
     PAIRS_OF_INPUT: tl.constexpr,  # consecutive pairs that read the same row of `x`
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
@@ -274,7 +233,7 @@ def _grouped_linear(
             TMA=False,
         )
     if GATED:
-        total = apply_gate(total)
+        total = apply_gate(total, GELU)
     real = place + tl.arange(0, ROWS) < length
     store_tile(total, y, y_scales, pair, real, output_tile, outputs, outputs)
 

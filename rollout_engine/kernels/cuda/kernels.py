@@ -12,17 +12,20 @@ import torch
 from torch import Tensor
 
 from rollout_engine.arrays import Ints
-from rollout_engine.kernels.cuda import cublas, experts, matmul
+from rollout_engine.kernels.cuda import cublas, elementwise, experts, matmul, routing
 from rollout_engine.kernels.cuda.all_reduce import all_reduce
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
 from rollout_engine.kernels.cuda.draws import PackedDraws, pack_banned
 from rollout_engine.kernels.cuda.fp8 import result_dtype
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.partial_sums import add_up
-from rollout_engine.kernels.cuda.residual import add_rms_norm, embed
+from rollout_engine.kernels.cuda.per_head import linear_per_head
+from rollout_engine.kernels.cuda.residual import add_rms_norm, embed, rms_norm
 from rollout_engine.kernels.cuda.sampler import Sampler
+from rollout_engine.kernels.cuda.states import CudaStates
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
+from rollout_engine.kernels.delta_rule import RecurrentShape
 from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.peers import Peers
 from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix, Memory, TorchFunction
@@ -51,6 +54,9 @@ class CudaKernels(Kernels):
     def new_cache(self, shape: CacheShape, pages: int, rotary: Tensor) -> CudaCache:
         return CudaCache(self.target, shape, pages, rotary, self.cache_options, self.result_dtype)
 
+    def new_states(self, shape: RecurrentShape, slots: int, host_slots: int = 0) -> CudaStates:
+        return CudaStates(self.target, shape, slots, host_slots, self.result_dtype)
+
     def release(self, memory: Memory) -> None:
         self.target.release(memory)
 
@@ -72,7 +78,7 @@ class CudaKernels(Kernels):
 
     def embed(self, tokens: Tensor, table: Matrix, scale: float = 1.0) -> Tensor:
         assert isinstance(table, CudaMatrix)
-        return embed(self.target, tokens, table.weight)
+        return embed(self.target, tokens, table.weight, scale)
 
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         """In fp32, unless it is gated: that result goes straight into the next product."""
@@ -91,10 +97,19 @@ class CudaKernels(Kernels):
             return cublas.linear(self.target, plain(x), matrix)
         return matmul.linear_parts(self.target, matrix.operand(self.target, x), matrix)
 
+    def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        return linear_per_head(self.target, x, experts.stack_of(matrices).weight, len(matrices))
+
+    def gather_columns(self, sources: Sequence[Sums], columns: Tensor) -> Tensor:
+        return elementwise.gather_columns(self.target, sources, columns)
+
+    def gate_operand(self, x: Tensor, gate: Tensor) -> Operand:
+        return elementwise.gate(self.target, x, gate, self.result_dtype)
+
     def route(
         self, scores: Sums, normalise: bool, chosen: Tensor, sigmoid: SigmoidRouting | None = None
     ) -> Tensor:
-        return experts.route(self.target, scores, normalise, chosen)
+        return routing.route(self.target, scores, normalise, chosen, sigmoid)
 
     def mix(
         self,
@@ -113,6 +128,12 @@ class CudaKernels(Kernels):
     ) -> Tensor:
         rounded = results.to(self.operand_dtype).contiguous()
         return add_up(self.target, experts.add_results(self.target, rounded, chosen, weights, tree))
+
+    def add_shared_expert(self, mixed: Sums, shared: Sums, gate: Sums | None) -> Tensor:
+        return elementwise.add_shared_expert(self.target, mixed, shared, gate)
+
+    def rms_norm(self, x: Sums, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(self.target, x, weight, eps)
 
     def add_rms_norm(self, x: Sums | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return plain(add_rms_norm(self.target, x, residual, weight, eps, self.operand_dtype))

@@ -28,6 +28,7 @@ from rollout_engine.kernels.cuda.matmul_tile import (
 )
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.target import Target
+from rollout_engine.kernels.formats import Epilogue
 from rollout_engine.kernels.quantised import FP8, Operand, Quantised
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree, top_depth
 
@@ -112,7 +113,7 @@ def _multiply_by_weight(
         rows = torch.arange(len(values), dtype=torch.int32, device=values.device)
         scale_rows = rows // weight.tiling[0]
     matrix = CudaMatrix(values, tree, len(values), bias=bias)
-    _multiply(target, x, matrix, scales, scale_rows, y, depth)
+    _multiply(target, matrix.operand(target, x), matrix, scales, scale_rows, y, depth)
 
 
 def _multiply(
@@ -152,6 +153,7 @@ def _multiply(
         LEAVES=math.prod(below),
         SIBLINGS=below[-1] if below else 1,
         GATED=matrix.gated,
+        GELU=matrix.epilogue is Epilogue.GEGLU,
         ROWS=config.rows,
         WIDTH=config.width,
         STEP=step,
@@ -196,6 +198,7 @@ def _linear(
     LEAVES: tl.constexpr,  # of the node that a program computes
     SIBLINGS: tl.constexpr,  # leaves with one parent
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,  # rows of `weight` in a tile
     STEP: tl.constexpr,
@@ -240,7 +243,7 @@ def _linear(
                 is_first = first_leaf + node + job % LEAVES == 0
                 result += tl.where(is_first, tl.load(bias + weight_row), 0.0)[:, None]
             if GATED:
-                result = apply_gate(result)
+                result = apply_gate(result, GELU)
             if LEAVES > 1:
                 result += parent
             if (job + 1) % LEAVES == 0:

@@ -7,6 +7,8 @@ In FP8 and int8, each block of 128 inputs is summed on the tensor cores, and the
 in fp32.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -15,11 +17,18 @@ from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, dot, na
 from rollout_engine.kernels.cuda.matrix import GATE_RUN
 
 RUN = tl.constexpr(GATE_RUN)
+GELU_SLOPE, GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi)), tl.constexpr(0.044715)
 
 
 @triton.jit
-def silu_and_mul(gate: Block, up: Block) -> Block:
-    return gate / (1 + tl.exp(-gate)) * up
+def gate_logit(gate: Block, GELU: tl.constexpr) -> Block:
+    """Both activations are `gate` times the sigmoid of this."""
+    return (gate + gate * gate * gate * GELU_CUBIC) * GELU_SLOPE if GELU else gate
+
+
+@triton.jit
+def act_and_mul(gate: Block, up: Block, GELU: tl.constexpr) -> Block:
+    return gate / (1 + tl.exp(-gate_logit(gate, GELU))) * up
 
 
 @triton.jit
@@ -29,12 +38,12 @@ def rows_from(first: Scalar, end: Scalar, COUNT: tl.constexpr) -> Block:
 
 
 @triton.jit
-def apply_gate(tile: Block) -> Block:
+def apply_gate(tile: Block, GELU: tl.constexpr) -> Block:
     """Turns the sums of a gated matrix's rows into half as many outputs."""
     OUTPUTS: tl.constexpr = tile.shape[0] // 2
     runs = tl.reshape(tile, (OUTPUTS // RUN, 2, RUN, tile.shape[1]))
     gate, up = tl.split(tl.permute(runs, (0, 2, 3, 1)))
-    return tl.reshape(silu_and_mul(gate, up), (OUTPUTS, tile.shape[1]))
+    return tl.reshape(act_and_mul(gate, up, GELU), (OUTPUTS, tile.shape[1]))
 
 
 @triton.jit

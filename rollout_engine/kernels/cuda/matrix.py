@@ -9,7 +9,7 @@ from torch import Tensor
 from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda import fp8, int8
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.formats import Epilogue, MatrixSpec
 from rollout_engine.kernels.quantised import BLOCKS, FP8, GROUPS, Operand, Quantisers, plain
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.kernels.weight_scales import WeightScales
@@ -34,7 +34,7 @@ class CudaMatrix:
     weight: Tensor
     tree: SumTree  # over the inputs
     outputs: int  # of one expert, if it stacks several
-    gated: bool = False
+    epilogue: Epilogue = Epilogue.NONE
     scales: WeightScales | None = None
     scale_rows: Tensor | None = None  # for each stored row, its row of the scales
     bias: Tensor | None = None  # in the order of the stored rows
@@ -45,7 +45,7 @@ class CudaMatrix:
         inputs, outputs = len(tree.terms), sum(parts) // (2 if gated else 1)
         height = 2 * (outputs + -outputs % GATE_RUN) if gated else outputs
         weight = target.allocate("weights", (experts * height, inputs), dtype)
-        matrix = cls(weight, tree, outputs, gated)
+        matrix = cls(weight, tree, outputs, spec.epilogue)
         if spec.weight_format.quantised:
             scales = WeightScales(spec, target.device, quantisers(target, dtype).weights, experts)
             matrix.scales, matrix.scale_rows = scales, scales.rows.new_zeros(len(weight))
@@ -53,14 +53,22 @@ class CudaMatrix:
         return matrix
 
     @property
+    def gated(self) -> bool:
+        return self.epilogue is not Epilogue.NONE
+
+    @property
     def scale_pointers(self) -> tuple[Tensor | None, Tensor | None]:
         return self.scales.table if self.scales else None, self.scale_rows
 
     def operand(self, target: Target, x: Operand) -> Operand:
         """`x` as a product with this matrix takes it."""
-        if self.scales and isinstance(x, Tensor):
+        if not isinstance(x, Tensor) or x.dtype == self.weight.dtype:
+            return x
+        if self.scales:
             return quantisers(target, self.weight.dtype).activations(x)
-        return x
+        rounded = target.empty(tuple(x.shape), self.weight.dtype)
+        target.submit(partial(rounded.copy_, x))
+        return rounded
 
     def write_rows(self, first_row: int, rows: Operand) -> None:
         rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)

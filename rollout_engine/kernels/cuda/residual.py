@@ -13,10 +13,10 @@ from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.sum_tree import Sums
 
 
-def embed(target: Target, tokens: Tensor, table: Tensor) -> Tensor:
+def embed(target: Target, tokens: Tensor, table: Tensor, scale: float) -> Tensor:
     rows, size = len(tokens), table.shape[1]
     residual = target.empty((rows, size), torch.float32)
-    target.launch(_embed, (rows,), tokens, table, residual, size, **_shape(size))
+    target.launch(_embed, (rows,), tokens, table, residual, float(scale), size, **_shape(size))
     return residual
 
 
@@ -41,6 +41,15 @@ def add_rms_norm(
     return y
 
 
+def rms_norm(target: Target, x: Sums, weight: Tensor, eps: float) -> Tensor:
+    sums = as_partial_sums(x)
+    _, rows, size = sums.nodes.shape
+    y = target.empty((rows, size), torch.float32)
+    arguments = (sums.nodes, None, weight, y, None, eps, size)
+    target.launch(_add_rms_norm, (rows,), *arguments, FANOUTS=sums.fanouts, **_shape(size))
+    return y
+
+
 def _shape(size: int) -> dict[str, int]:
     """One program for each row, whose order of summing follows from the size alone."""
     return {"BLOCK": padded(size), "num_warps": min(max(padded(size) // 512, 1), 16)}
@@ -48,11 +57,16 @@ def _shape(size: int) -> dict[str, int]:
 
 @triton.jit
 def _embed(
-    tokens: Pointer, table: Pointer, residual: Pointer, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    tokens: Pointer,
+    table: Pointer,
+    residual: Pointer,
+    scale: Scalar,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     values = tl.load(table + tl.load(tokens + row).to(tl.int64) * SIZE + column, column < SIZE)
-    tl.store(residual + row * SIZE + column, widen(values), column < SIZE)
+    tl.store(residual + row * SIZE + column, widen(values) * scale, column < SIZE)
 
 
 @triton.jit
@@ -69,10 +83,13 @@ def _add_rms_norm(
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, inside = row * SIZE + column, column < SIZE
-    total = tl.load(residual + at, inside, 0.0)
-    if x is not None:
-        total += load_sum(x + at, inside, tl.num_programs(0).to(tl.int64) * SIZE, FANOUTS)
-        tl.store(residual + at, total, inside)
+    if x is None:
+        total = tl.load(residual + at, inside, 0.0)
+    else:
+        total = load_sum(x + at, inside, tl.num_programs(0).to(tl.int64) * SIZE, FANOUTS)
+        if residual is not None:
+            total += tl.load(residual + at, inside, 0.0)
+            tl.store(residual + at, total, inside)
     normed = total * tl.rsqrt(tl.sum(total * total) / SIZE + eps) * tl.load(weight + column, inside)
     if y_scales is None:
         tl.store(y + at, narrow(normed, y.dtype.element_ty), inside)

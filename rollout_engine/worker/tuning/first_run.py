@@ -16,7 +16,8 @@ from rollout_engine.worker.memory import cache_dtype
 from rollout_engine.worker.tuning import cache
 from rollout_engine.worker.tuning.tuner import tune
 
-_SIZES = [f.name for f in fields(ModelSpec) if f.name not in ("rope", "context", "part_of")]
+_NOT_SIZES = ("rope", "other_ropes", "context", "part_of")
+_SIZES = [field.name for field in fields(ModelSpec) if field.name not in _NOT_SIZES]
 
 _known: dict[Hashable, dict[str, str]] = {}  # exact mode comes here in every call
 _lock = threading.Lock()  # probes that ran side by side would spoil each other's timings

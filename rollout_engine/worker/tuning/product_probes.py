@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels import int8
-from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.formats import Epilogue, MatrixSpec, WeightFormat
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.quantised import FP8, INT8, QUANTISED, SIDE, Operand
 from rollout_engine.kernels.quantised import spread as spread_scales
@@ -28,9 +28,14 @@ class MatrixShape:
     parts: tuple[int, ...]
     tree: SumTree  # over its inputs
     dtype: torch.dtype
-    gated: bool = False
+    epilogue: Epilogue = Epilogue.NONE
     bias: bool = False
     most_rows: int | None = None  # that it is ever given at once
+    input_in_fp32: bool = False
+
+    @property
+    def gated(self) -> bool:
+        return self.epilogue is not Epilogue.NONE
 
     def goes_to_cublas(self, batch_invariant: bool) -> bool:
         return not batch_invariant and self.dtype not in QUANTISED
@@ -50,14 +55,15 @@ class ProductProbe(Probe):
         inputs = len(shape.tree.terms)
         self._weights = RandomMatrix(shape.parts, inputs, shape.dtype, self.device)
         self._matrix = kernels.new_matrix(
-            MatrixSpec.of(shape.parts, inputs, shape.dtype, shape.gated, shape.tree)
+            MatrixSpec(shape.parts, shape.tree, WeightFormat.of(shape.dtype), shape.epilogue)
         )
         self._weights.write(self._matrix)
         self._bias = None
         if shape.bias:  # it goes into a sum once, so the ranks after the first hold zeros
             self._bias = self.randn(sum(shape.parts)) * (shape.tree.rank == 0)
             self._matrix.write_bias(0, self._bias)
-        self._x = _activations(self, inputs)
+        x = _activations(self, inputs)
+        self._x = x.float() if shape.input_in_fp32 else x
 
     def batches(self) -> Iterator[Batch]:
         for rows in self.selections(self._shape.most_rows):
@@ -72,7 +78,7 @@ class ProductProbe(Probe):
         # cuBLAS may round its partial sums to the weights' type, or use TF32.
         unit = max(torch.finfo(self._shape.dtype).eps, _TF32_UNIT) if self._by_cublas else 0
         sums = self._weights.product(self._x[rows], self._bias, 4 * unit)
-        return [sums.gated() if self._shape.gated else sums]
+        return [sums.gated(self._shape.epilogue) if self._shape.gated else sums]
 
 
 class ExactProductProbe(ProductProbe):
@@ -95,12 +101,41 @@ class ExactProductProbe(ProductProbe):
 
     def _run_modules(self, x: Tensor) -> Operand:
         sums = self._training.linear(x, self._modules)
-        return self._training.swiglu(sums) if self._shape.gated else sums
+        return self._training.swiglu(sums, self._shape.epilogue) if self._shape.gated else sums
+
+
+class HeadProductsProbe(Probe):
+    def __init__(
+        self, kernels: Kernels, sizes: Sizes, heads: int, spec: MatrixSpec, input_dtype: torch.dtype
+    ) -> None:
+        super().__init__(kernels, sizes)
+        self._matrices, dtype = kernels.new_experts(heads, spec), spec.weight_format.dtype
+        self._weights = [
+            RandomMatrix(spec.parts, spec.inputs, dtype, self.device, seed=1 + head)
+            for head in range(heads)
+        ]
+        for weights, matrix in zip(self._weights, self._matrices, strict=True):
+            weights.write(matrix)
+        self._x = self.randn(sizes.distinct_rows, heads * spec.inputs).to(input_dtype)
+
+    def batches(self) -> Iterator[Batch]:
+        for rows in self.selections():
+            run = partial(self.kernels.linear_per_head, self._x[rows], self._matrices)
+            yield batch_of(rows, run)
+
+    def expected(self, rows: Tensor) -> Sequence[Expected]:
+        heads = self._x[rows].to(self.kernels.operand_dtype).chunk(len(self._weights), dim=1)
+        products = list(map(RandomMatrix.multiply, self._weights, heads))
+        values, spread = (torch.cat(each, dim=1) for each in zip(*products, strict=True))
+        return [Expected(values, sum_error(self._weights[0].inputs) * (spread + values.abs()))]
 
 
 class EmbeddingProbe(Probe):
-    def __init__(self, kernels: Kernels, sizes: Sizes, vocabulary: int, hidden: int) -> None:
+    def __init__(
+        self, kernels: Kernels, sizes: Sizes, vocabulary: int, hidden: int, scale: float
+    ) -> None:
         super().__init__(kernels, sizes)
+        self._scale = scale
         self._weights = RandomMatrix([vocabulary], hidden, kernels.operand_dtype, self.device)
         self._table = kernels.new_matrix(MatrixSpec.of([vocabulary], hidden, kernels.operand_dtype))
         self._weights.write(self._table)
@@ -109,10 +144,11 @@ class EmbeddingProbe(Probe):
 
     def batches(self) -> Iterator[Batch]:
         for rows in self.selections():
-            yield batch_of(rows, partial(self.kernels.embed, self._tokens[rows].int(), self._table))
+            tokens = self._tokens[rows].int()
+            yield batch_of(rows, partial(self.kernels.embed, tokens, self._table, self._scale))
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
-        return [Expected(self._weights.rows(self._tokens[rows]).double())]
+        return [Expected((self._weights.rows(self._tokens[rows]).float() * self._scale).double())]
 
 
 class ExpertsProbe(Probe):

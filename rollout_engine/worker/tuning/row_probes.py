@@ -13,12 +13,14 @@ from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.reference import rms_norm
-from rollout_engine.kernels.routing import expert_weights
+from rollout_engine.kernels.routing import SigmoidRouting, best_experts, expert_weights
 from rollout_engine.kernels.sum_tree import Sums
 from rollout_engine.models.spec import Experts
 from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes, batch_of
 from rollout_engine.worker.tuning.sums import RandomSums, SumsShape
 from rollout_engine.worker.tuning.tolerances import APPROXIMATION, Expected
+
+_NUDGES = 32  # each has an even chance to swap two experts that nearly tie
 
 
 class PartialSumsProbe(Probe):
@@ -85,6 +87,18 @@ class RouterProbe(Probe):
         self._experts, rows = experts, sizes.distinct_rows
         untied = torch.arange(rows, device=self.device)[:, None] > 0  # the first row is all ties
         self._scores = RandomSums(self, scores, rows, untied.float())
+        self._sigmoid = None
+        if experts.sigmoid:
+            bias = self.randn(experts.count).mul(256).round() / 1024  # sums with 0.5 are exact
+            self._sigmoid = SigmoidRouting(bias, *experts.sigmoid)
+            self._scores.zero(self._near_ties(self._sigmoid))
+
+    def _near_ties(self, sigmoid: SigmoidRouting) -> Tensor:
+        """Marks the rows whose choices a GPU's approximate sigmoid could change."""
+        best = partial(best_experts, self._scores.totals.double(), self._experts.per_token)
+        nudges = APPROXIMATION * self.randn(_NUDGES, self._experts.count)
+        others = torch.stack([best(sigmoid._replace(bias=sigmoid.bias + by)) for by in nudges])
+        return (others != best(sigmoid)).any(2).any(0)
 
     def batches(self) -> Iterator[Batch]:
         for rows, scores in self._scores.at_every_depth(self.selections()):
@@ -92,12 +106,12 @@ class RouterProbe(Probe):
 
     def _run(self, rows: Tensor, scores: Sums) -> Sequence[Operand]:
         chosen = rows.new_full((len(rows), self._experts.per_token), -1, dtype=torch.int32)
-        return chosen, self.kernels.route(scores, self._experts.normalise, chosen)
+        return chosen, self.kernels.route(scores, self._experts.normalise, chosen, self._sigmoid)
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
         scores = self._scores.totals[rows].double() + 0  # a GPU's sort may put -0 below 0
-        chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : self._experts.per_token]
-        weights = expert_weights(chosen, self._experts.normalise, None, scores)
+        chosen = best_experts(scores, self._experts.per_token, self._sigmoid)
+        weights = expert_weights(chosen, self._experts.normalise, self._sigmoid, scores)
         return Expected(chosen.double()), Expected(weights, APPROXIMATION * weights)
 
 

@@ -1,7 +1,7 @@
 """Partial sums in plain torch. Its additions are a kernel's, so the two must give equal bits."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -39,7 +39,7 @@ class RandomSums:
         count = math.prod(shape.fanouts)
         leaves = probe.randn(count, rows, shape.features).mul_(scale / count**0.5)
         self._leaves = PartialSums(leaves.to(shape.dtype), shape.fanouts)
-        self._depth = 0
+        self._depth, self.depths = 0, len(shape.fanouts) + 1
         self.totals = _nodes_at(self._leaves, 0)[0]
 
     def take(self, rows: Tensor) -> Sums:
@@ -47,14 +47,24 @@ class RandomSums:
         nodes, fanouts = self._leaves.nodes, self._leaves.fanouts
         if len(rows) > _MOST_SPLIT_ROWS or not fanouts:
             return self.totals[rows]
-        depth, self._depth = self._depth, (self._depth + 1) % (len(fanouts) + 1)
+        depth, self._depth = self._depth, (self._depth + 1) % self.depths
         return PartialSums(_nodes_at(PartialSums(nodes[:, rows], fanouts), depth), fanouts[:depth])
 
     def at_every_depth(self, selections: Iterable[Tensor]) -> Iterator[tuple[Tensor, Sums]]:
         """The first selection comes once for each depth, and the others once."""
-        first, *others = selections
-        for rows in [first] * (len(self._leaves.fanouts) + 1) + others:
-            yield rows, self.take(rows)
+        return ((rows, sums) for rows, [sums] in together([self], selections))
+
+    def zero(self, rows: Tensor) -> None:
+        self._leaves.nodes[:, rows] = self.totals[rows] = 0
+
+
+def together(
+    inputs: Sequence[RandomSums], selections: Iterable[Tensor]
+) -> Iterator[tuple[Tensor, list[Sums]]]:
+    """As `at_every_depth`, for a kernel that reads several."""
+    first, *others = selections
+    for rows in [first] * max(each.depths for each in inputs) + others:
+        yield rows, [each.take(rows) for each in inputs]
 
 
 def _nodes_at(x: PartialSums, depth: int) -> Tensor:

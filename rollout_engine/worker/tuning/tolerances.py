@@ -9,15 +9,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from rollout_engine.kernels import reference
+from rollout_engine.kernels.formats import Epilogue
 from rollout_engine.kernels.quantised import FP8, SIDE, Operand, Quantised
 
 FP32_UNIT = 2.0**-23  # the last bit of an fp32 sum, relative to the sum
 FP8_SUM_UNIT = 2.0**-13  # the same in the FP8 tensor cores of Ada and Hopper
 APPROXIMATION = 2.0**-16  # fast exp, rsqrt and division are within a few units of fp32's last bit
 
-_STEEPEST_SILU = 1.1
+_STEEPEST_ACTIVATION = 1.13  # that of GELU. SiLU reaches 1.1
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,13 @@ class Expected:
     values: Tensor
     tolerance: Tensor | None = None  # None asks for the very same values
 
-    def gated(self) -> "Expected":
-        """silu(gate) * up, of the two halves of the columns."""
+    def gated(self, epilogue: Epilogue = Epilogue.SWIGLU) -> "Expected":
+        """Of the two halves of the columns."""
         assert self.tolerance is not None
         (gate, up), (of_gate, of_up) = self.values.chunk(2, 1), self.tolerance.chunk(2, 1)
-        silu = functional.silu(gate)
-        tolerance = _STEEPEST_SILU * of_gate * (up.abs() + of_up) + silu.abs() * of_up
-        return Expected(silu * up, tolerance + APPROXIMATION * (silu * up).abs())
+        activated = reference.gated(torch.cat([gate, torch.ones_like(up)], dim=1), epilogue)
+        tolerance = _STEEPEST_ACTIVATION * of_gate * (up.abs() + of_up) + activated.abs() * of_up
+        return Expected(activated * up, tolerance + APPROXIMATION * (activated * up).abs())
 
     def share_of_tolerance(self, result: Operand) -> float:
         """That the worst value uses. It is infinite for NaN."""
