@@ -2,10 +2,9 @@
 
 import json
 
-import torch
 from safetensors.torch import load_file, save_file
 from tiny import make_model
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForImageTextToText
 
 _QWEN_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
 _QWEN_TOWER |= {"out_hidden_size": 60, "patch_size": 2, "num_position_embeddings": 4}
@@ -17,6 +16,11 @@ VISION_MODELS = {
     "gemma3": ("gemma3_text", _TOWER | {"image_size": 32}),
     "kimi_k25": ("deepseek_v3", _TOWER),
 }
+
+
+def installed(*kinds):
+    """Those that this transformers has. test_configs.py checks what happens to the others."""
+    return [kind for kind in kinds if kind in CONFIG_MAPPING]
 
 
 def make_vision_model(kind, seed=0, **overrides):
@@ -46,7 +50,5 @@ def edit_config(folder, **fields):
 def edit_tensors(folder, edit):
     path = folder / "model.safetensors"
     tensors = edit(load_file(path))
-    save_file(
-        {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}, path
-    )
+    save_file({name: t.contiguous().clone() for name, t in tensors.items()}, path)
     return folder

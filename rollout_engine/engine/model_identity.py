@@ -38,9 +38,9 @@ def model_identity(spec: ModelSpec, tokenizer: Any) -> dict[str, Any]:
     if tokenizer is not None:
         vocabulary = json.dumps(sorted(tokenizer.get_vocab().items())).encode()
         tokens = hashlib.blake2b(vocabulary, digest_size=8).hexdigest()
-    experts = (
-        vars(spec.experts) | {"sigmoid": (*(spec.experts.sigmoid or ()),)} if spec.experts else {}
-    )
+    experts: dict[str, Any] = {}
+    if spec.experts:
+        experts = vars(spec.experts) | {"sigmoid": tuple(spec.experts.sigmoid or ())}
     return {
         **vars(spec.cache_shape),
         "scale": spec.cache_shape.softmax_scale,

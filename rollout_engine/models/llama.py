@@ -15,7 +15,8 @@ from rollout_engine.models.sum_trees import SumTrees
 def read_spec(config: Any) -> ModelSpec:
     bias = config.attention_bias
     common = ModelSpec.from_common_fields(config)
-    return replace(common, qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias)
+    mlp_bias = getattr(config, "mlp_bias", False)  # SmolLM3 lacks it in transformers 4.53
+    return replace(common, qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias)
 
 
 def self_attention(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from transformers import CONFIG_MAPPING
 
 from rollout_engine.errors import CheckpointError
 from rollout_engine.kernels.quantised import BLOCKS
@@ -65,7 +66,7 @@ def family_of(model_type: object) -> ModelFamily:
             f"the architecture {model_type!r} is not supported; supported: {supported}"
         )
     family = FAMILIES[model_type]
-    if model_type not in transformers.CONFIG_MAPPING:
+    if model_type not in CONFIG_MAPPING:
         raise CheckpointError(
             f"the architecture {model_type!r} needs transformers {family.since} or later, but "
             f"{transformers.__version__} is installed"

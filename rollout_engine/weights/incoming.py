@@ -202,9 +202,8 @@ class IncomingWeights:
         model = self._model_config
         if self._may_widen and model.dtype == FP8 and not model.is_quantisable(known):
             return True  # the projections decide the type
-        return (
-            len(stored.shape) != 2 or stored.dtype == "fp8" or is_scale(known) or is_router(known)
-        )
+        is_fp8 = stored.dtype == "fp8" or is_scale(known)
+        return is_fp8 or len(stored.shape) != 2 or is_router(known)
 
     def _copy(self, known: str, stays_on_gpu: bool = False) -> None:
         stored = self._tensors[known]
