@@ -1,13 +1,14 @@
 """Compiles every kernel that models launch: `python compile_kernels.py ARCH MODEL:DTYPE[:WAY]...`.
 
-WAY is a number of tensor-parallel ranks, "tuned" for every candidate configuration, or "exact" for
-what exact mode adds. It prints a JSON line for each launch, and needs TRITON_INTERPRET unset and
-the project's folder on the path.
+WAY is a number of tensor-parallel ranks, "tuned" for every candidate configuration, "exact" for
+what exact mode adds, or "new" for one launch of each kernel that no earlier case had. It prints a
+JSON line for each launch, and needs TRITON_INTERPRET unset and the project's folder on the path.
 """
 
 import json
 import sys
 from dataclasses import asdict, replace
+from unittest import mock
 
 import torch
 
@@ -71,15 +72,29 @@ def exact_mode(compiler, spec, dtype):
         kernels.rms_norm_backward(
             torch.empty(1, size), torch.empty(size), 1e-6, torch.empty(1, size)
         )
-    backward = kernels.plan_attention_backward(shape, spec.rotary_tables(1), mask)
+    backward = kernels.plan_attention_backward(
+        shape, spec.rotary_tables(1)[:, : shape.rotary_dim], mask
+    )
     qkv = torch.empty(rows, shape.qkv_features)
     for window in (None, 50):
         backward(qkv, torch.empty(rows, shape.heads * shape.value_dim), window)
     return [(None, launch) for launch in compiler.launches[first:]]
 
 
+def new_kernels(compiler, spec, dtype):
+    def launch_if_new(kernel, *arguments, **meta):
+        if all(each.binary.kernel != kernel.__name__ for each in compiler.launches):
+            Compiler.launch(compiler, kernel, *arguments, **meta)
+
+    with mock.patch.object(compiler, "launch", launch_if_new):
+        return [*steps(compiler, spec, dtype, [256]), *exact_mode(compiler, spec, dtype)]
+
+
 def launches(compiler, name, dtype, way):
     spec = (SHAPES | UNUSUAL)[name]
+    if way == "new":
+        yield from new_kernels(compiler, spec, dtype)
+        return
     if way == "exact":
         yield from exact_mode(compiler, spec, dtype)
         return

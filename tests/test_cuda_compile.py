@@ -27,11 +27,21 @@ FP8 = ["qwen3-8b:fp8", f"{EXPERTS}:fp8"]
 INT8 = ["qwen3-8b:int8", f"{EXPERTS}:int8"]
 UNUSUAL = ["odd:bfloat16", "widest:float32", "widest:bfloat16"]
 EXACT = ["qwen3-8b:bfloat16:exact", "qwen2.5-0.5b:float16:exact"]
+# Beside Llama's layer, these have a recurrence, latent attention, a shared expert or GELU.
+OTHER_LAYERS = (
+    *("qwen3.5-4b", "qwen3-next-80b", "glm-4.5-air"),
+    *("moonlight-16b", "deepseek-v3", "gemma-3-4b"),
+)
 CASES = {
     90: [
-        *(f"{model}:bfloat16{':tuned' * (model in TARGETS)}" for model in SHAPES),
+        *(
+            f"{model}:bfloat16{':tuned' * (model in TARGETS)}"
+            for model in SHAPES
+            if model not in OTHER_LAYERS
+        ),
         *("qwen2.5-0.5b:float16", "smollm2-135m:fp8", *FP8, *INT8, *RANKS),
         *(*EXACT, "qwen3-8b:fp8:exact"),
+        *("qwen3-next-80b:bfloat16:new", "moonlight-16b:bfloat16:new"),
     ],
     80: [
         "qwen3-8b:bfloat16",
@@ -49,10 +59,10 @@ PRODUCTS = ("_linear", "_grouped_linear")
 
 
 @cache
-def built(arch):
+def built(arch, *cases):
     variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     variables["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), variables.get("PYTHONPATH", "")])
-    command = [sys.executable, TESTS / "compile_kernels.py", str(arch), *CASES[arch]]
+    command = [sys.executable, TESTS / "compile_kernels.py", str(arch), *(cases or CASES[arch])]
     return list(map(json.loads, subprocess.check_output(command, env=variables).splitlines()))
 
 
@@ -82,8 +92,12 @@ def test_no_kernel_is_left_out():
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_spills_stay_out_of_the_inner_loops(arch):
+    check_spills(built(arch))
+
+
+def check_spills(launches):
     """Attention fills all 255 registers, and may move a few: under 1% of its instructions."""
-    for launch in built(arch):
+    for launch in launches:
         if launch["model"] in SHAPES and launch["spilled"]:
             assert launch["loop"], launch
             allowed = launch["loop"]["instructions"] // 100 if launch["kernel"] == "_attend" else 0
@@ -134,6 +148,37 @@ def test_variants_that_must_agree_lay_their_sums_out_alike(arch):
     assert all(
         layouts["qwen3-8b", "bfloat16", name] != {()} for name in ("_add_rms_norm", "_store")
     )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("arch", "case"),
+    [
+        *((90, f"{model}:bfloat16") for model in OTHER_LAYERS),
+        *(
+            (arch, f"{model}:bfloat16")
+            for arch in (80, 100)
+            for model in ("qwen3-next-80b", "deepseek-v3")
+        ),
+        *((89, f"qwen3.5-4b:{dtype}") for dtype in ("fp8", "float32")),
+        *((90, case) for case in ("deepseek-v3:fp8:8", "gemma-3-4b:bfloat16:exact")),
+    ],
+)
+def test_the_other_layers_fit_and_lay_their_sums_out_alike_in_every_batch(arch, case):
+    layouts = defaultdict(set)
+    for launch in built(arch, case):
+        assert launch["shared"] <= SHARED_BYTES[arch] and launch["resident"], launch
+        lengths = tuple(layout.split()[0] for layout in launch["sums"])
+        layouts[launch["kernel"], lengths].add(tuple(launch["sums"]))
+    assert not {kernel: kinds for kernel, kinds in layouts.items() if len(kinds) > 1}
+    if arch in (80, 90):
+        check_spills(built(arch, case))
+
+
+def test_the_recurrence_keeps_its_matrix_in_registers_and_uses_the_tensor_cores():
+    [launch] = launches(90, "_recur")
+    assert not launch["spilled"] and launch["resident"] >= 2, launch
+    assert any(each.startswith("wgmma.") for each in launch["multiplies"]), launch
 
 
 def test_blackwells_assembler_contracts_only_in_the_tritons_that_are_refused_there():

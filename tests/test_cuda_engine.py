@@ -15,6 +15,7 @@ import pytest
 import torch
 from tiny import TOLERANCE, core_of, drain, make_model, random_ids, without_versions
 
+from bench.shapes import SHAPES
 from rollout_engine import (
     ArgumentError,
     CheckpointError,
@@ -22,6 +23,7 @@ from rollout_engine import (
     NumericalError,
     RolloutEngine,
 )
+from rollout_engine.cache.layout import StateMetadata
 from rollout_engine.kernels.cuda.sampler import Sampler
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.upload import Upload
@@ -345,15 +347,31 @@ def test_device_fraction_bounds_all_that_the_engine_takes(pool_bytes):
     assert pool_bytes(5, device_fraction=0.75, kv_cache_tokens=16) == 16 * 320
 
 
-@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-0.6b"])
-@pytest.mark.parametrize("experts", [None, Experts((0, 1), 16, 8, 768, True)])
-def test_a_forward_pass_stays_within_its_bound(binaries, monkeypatch, name, experts):
+def two_layers(name, experts):
     spec = model_spec(shape_config(name))
     shape = replace(spec.cache_shape, layers=2)
-    spec = replace(spec, cache_shape=shape, experts=experts, model_type="qwen3_moe")
+    return replace(spec, cache_shape=shape, experts=experts, model_type="qwen3_moe")
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *(
+            two_layers(name, experts)
+            for name in ("qwen3-8b", "qwen3-0.6b")
+            for experts in (None, Experts((0, 1), 16, 8, 768, True))
+        ),
+        *(
+            pytest.param(SHAPES[name], id=name, marks=pytest.mark.exhaustive)
+            for name in ("qwen3.5-4b", "qwen3-next-80b", "moonlight-16b", "gemma-3-4b")
+        ),
+    ],
+)
+def test_a_forward_pass_stays_within_its_bound(binaries, monkeypatch, spec):
     kernels = cuda_kernels(Interpreter(), EngineConfig(), torch.bfloat16, 4096)
     model = Decoder(spec, kernels, torch.bfloat16, True)
-    cache, held = kernels.new_cache(shape, 256, spec.rope.table(16)), Counter()
+    cache, held = kernels.new_cache(spec.cache_shape, 256, spec.rotary_tables(16)), Counter()
+    states = spec.recurrent_shape and kernels.new_states(spec.recurrent_shape, 1)
 
     def empty(_, shape, dtype):
         tensor = torch.empty(shape, dtype=dtype)
@@ -364,9 +382,13 @@ def test_a_forward_pass_stays_within_its_bound(binaries, monkeypatch, name, expe
 
     monkeypatch.setattr(Interpreter, "empty", empty)
     for rows in (1, 128, 129, 4096):
-        cache.plan(sequence_layout(range(256), 0, rows))
+        cache.plan(layout := sequence_layout(range(256), 0, rows))
+        if states:
+            states.plan(StateMetadata(layout.positions, 0 * layout.slots, np.array([[0, rows, 0]])))
         held["peak"] = 0
-        model.forward(torch.zeros(rows, dtype=torch.int32), cache, model.new_routes(rows))
+        model.forward(
+            torch.zeros(rows, dtype=torch.int32), cache, model.new_routes(rows), states=states
+        )
         assert 0 < held["peak"] <= step_bytes(spec, torch.bfloat16, 1, rows)
 
 

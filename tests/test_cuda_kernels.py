@@ -18,7 +18,12 @@ SUBJECT = Subject("cuda", "cpu")
 CHECKS = {name: check for name, check in checks(SUBJECT).items() if "/tree/" not in name}
 
 
-@pytest.mark.parametrize("name", CHECKS)
+EXHAUSTIVE = ("kernels/recurrence/bfloat16",)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n in EXHAUSTIVE)) for n in CHECKS]
+)
 def test_check(name):
     assert isinstance(CHECKS[name](SUBJECT), dict)  # a check raises if it fails
 

@@ -10,14 +10,18 @@ import torch
 import triton
 import triton.language as tl
 from test_cuda_flashinfer import wrappers_made  # noqa: F401
+from tiny import make_model
 
 from rollout_engine import EngineConfig, KernelError
+from rollout_engine.cache.layout import StateMetadata
 from rollout_engine.distributed.sharding import Shard
 from rollout_engine.kernels.cuda import cache as cuda_cache
 from rollout_engine.kernels.cuda import fp8 as cuda_fp8
 from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.cuda.states import CudaStates
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.training import CudaTrainingKernels
+from rollout_engine.kernels.formats import Epilogue
 from rollout_engine.kernels.fp8 import quantise
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import FP8, GROUPS, SIDE
@@ -26,7 +30,9 @@ from rollout_engine.layers.feed_forward import Experts
 from rollout_engine.layers.rotary import Rope
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.registry import model_spec
 from rollout_engine.models.spec import ModelSpec
+from rollout_engine.selftest.attention_checks import ints, sequence_layout
 from rollout_engine.worker.cuda_backend import cuda_kernels
 from rollout_engine.worker.tuning import suite, tuner
 from rollout_engine.worker.tuning.probe import Probe, Sizes, batch_of
@@ -142,6 +148,65 @@ def test_the_probes_have_the_matrices_of_the_model(monkeypatch, rank):
     assert made == of_the_model
 
 
+FAMILIES = ("qwen3_5_text", "qwen3_next", "glm4_moe", "deepseek_v3", "gemma3_text")
+
+
+def spec_of(kind, **overrides):
+    return model_spec(make_model(kind, **overrides).config)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_the_probes_launch_every_kernel_of_a_family_at_its_sizes(monkeypatch, kind):
+    def record(target, kernel, grid, *arguments, **meta):
+        widths = [a.shape[-1] for a in arguments if isinstance(a, torch.Tensor) and a.ndim > 1]
+        if kernel.__name__ not in ("_store", "_attend", "_attend_latents"):  # their pools differ
+            launched.add((kernel.__name__, *widths, meta.get("GELU")))
+
+    monkeypatch.setattr(Interpreter, "launch", record)
+    spec, launched = spec_of(kind), set()
+    kernels = cuda_kernels(Interpreter(), EngineConfig(), BF16, 3)
+    model, layout = Decoder(spec, kernels, BF16, tied=False), sequence_layout([0], 0, 2)
+    cache = kernels.new_cache(spec.cache_shape, 1, spec.rotary_tables(2))
+    cache.plan(layout)
+    if states := spec.recurrent_shape and kernels.new_states(spec.recurrent_shape, 1):
+        states.plan(StateMetadata(layout.positions, ints([0, 0]), ints([0, 2, 0])[None]))
+    model.logits(model.forward(torch.zeros(2).int(), cache, model.new_routes(2), states=states))
+    of_the_model, launched = launched, set()
+    for name, make in suite.probes_for(Interpreter(), EngineConfig(), spec, BF16, False).items():
+        for batch in make().batches() if name != "the sampler" else ():
+            batch.run()
+    assert len(of_the_model) > 8 and not of_the_model - launched
+
+
+WHOLE_RUNS = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "head_dim": 16,
+    "linear_value_head_dim": 128,
+    "linear_num_value_heads": 2,
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        *((kind, BF16, {}) for kind in FAMILIES),
+        *(
+            (kind, BF16, {"exact_mode": True})
+            for kind in ("qwen3_next", "deepseek_v3", "gemma3_text")
+        ),
+        *((kind, BF16, {"batch_invariant": False}) for kind in ("qwen3_next", "gemma3_text")),
+        *(("qwen3_5_text", dtype, {}) for dtype in (torch.float32, FP8, torch.int8)),
+        ("deepseek_v3", FP8, {}),
+    ],
+)
+def test_the_probes_of_a_family_pass(run_probes, kind, dtype, options):
+    spec = spec_of(kind, **WHOLE_RUNS if kind == "qwen3_5_text" and dtype != BF16 else {})
+    errors = run_probes([""], spec, dtype, **options).errors
+    assert max(errors.values()) <= 0.55, errors
+
+
 def spoil(monkeypatch, owner, name, change):
     """`change` gets the right function, then its arguments."""
     right = getattr(owner, name)
@@ -200,11 +265,11 @@ FAULTS = [
     ("the down product", CudaKernels, "linear_parts", in_bf16, WRONG),
     ("the head's product", CudaKernels, "linear_parts", one_bit_off_in_three_rows, VARYING),
     ("the gate and up product", CudaKernels, "linear_operand", failing_to_compile, "OutOfRes"),
-    ("the embedding", CudaKernels, "embed", lambda f, k, ids, t: f(k, ids // 2, t), WRONG),
+    ("the embedding", CudaKernels, "embed", lambda f, k, i, *a: f(k, i // 2, *a), WRONG),
     ("the first norm", CudaKernels, "norm_operand", lambda f, *a: f(*a[:-1], 0.0), WRONG),
     ("the norm of the output sums", CudaKernels, "add_rms_norm", from_right_to_left, VARYING),
     ("the norm of the output sums", CudaKernels, "add_rms_norm", off_without_a_change, "torch"),
-    ("the router", CudaKernels, "route", lambda f, k, s, _, c: f(k, s, False, c), WRONG),
+    ("the router", CudaKernels, "route", lambda f, k, s, _, *a: f(k, s, False, *a), WRONG),
     ("the mixture of experts", CudaKernels, "mix", swapping_shares, WRONG),
     ("attention", cuda_cache.CudaCache, "attention", in_a_window, WRONG),
     ("attention", cuda_cache, "store_keys_and_values", storing_only_a_prefill, VARYING),
@@ -223,8 +288,53 @@ def test_a_planted_fault_is_named(monkeypatch, run_probes, probe, owner, name, c
     assert caught.value.probe == probe
 
 
-def gating_rounded_sums(right, kernels, halves):
-    return right(kernels, halves.bfloat16().float())
+def without_the_bias(right, kernels, scores, normalise, chosen, sigmoid):
+    return right(kernels, scores, normalise, chosen, sigmoid._replace(bias=0 * sigmoid.bias))
+
+
+def forgetting_faster(right, states, layer, qkvz, ba, weights):
+    return right(states, layer, qkvz, ba, weights._replace(a_log=weights.a_log + 0.5))
+
+
+def with_silu(right, kernels, spec):
+    return right(kernels, replace(spec, epilogue=Epilogue.SWIGLU))
+
+
+NEXT, DEEPSEEK, GEMMA = "qwen3_next", "deepseek_v3", "gemma3_text"
+FAMILY_FAULTS = [
+    (NEXT, "the gated delta rule", CudaStates, "gated_delta_rule", forgetting_faster),
+    (NEXT, "the gated delta rule", CudaStates, "copy_states", lambda *_: None),
+    (NEXT, "the gate of", CudaKernels, "gate_operand", lambda f, k, x, gate: f(k, x, -gate)),
+    (NEXT, "of the shared expert", CudaKernels, "add_shared_expert", lambda f, *a: f(*a[:3], None)),
+    (DEEPSEEK, "the gathering", CudaKernels, "gather_columns", lambda f, k, x, c: f(k, x, c // 2)),
+    (
+        DEEPSEEK,
+        "each head's",
+        CudaKernels,
+        "linear_per_head",
+        lambda f, k, x, m: f(k, x.flip(1), m),
+    ),
+    (DEEPSEEK, "the router", CudaKernels, "route", without_the_bias),
+    (GEMMA, "the fp32 norm", CudaKernels, "rms_norm", lambda f, *a: f(*a[:3], 1e-3)),
+    (GEMMA, "the embedding", CudaKernels, "embed", lambda f, *a: f(*a[:3])),
+    (GEMMA, "the gate and up", CudaKernels, "new_matrix", with_silu),
+]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "words", "owner", "name", "change"), FAMILY_FAULTS)
+def test_a_planted_fault_in_a_familys_own_kernel_is_named(
+    monkeypatch, run_probes, kind, words, owner, name, change
+):
+    spec = spec_of(kind, **{"linear_num_value_heads": 2} if kind == NEXT else {})
+    spoil(monkeypatch, owner, name, change)
+    with pytest.raises(KernelError, match=f"{WRONG}|{VARYING}") as caught:
+        run_probes([words], spec)
+    assert words in caught.value.probe
+
+
+def gating_rounded_sums(right, kernels, halves, epilogue):
+    return right(kernels, halves.bfloat16().float(), epilogue)
 
 
 def in_one_tree(right, kernels, shape, rotary, mask):

@@ -90,6 +90,7 @@ def _grid(shape: RecurrentShape, rows: int) -> tuple[int, int]:
 
 
 def _sizes(shape: RecurrentShape, slots: LayerSlots) -> dict[str, int]:
+    dim = padded(max(shape.key_dim, shape.value_dim))
     return {
         "SLOT_FLOATS": slots.inputs.stride(0),
         "KEY_HEADS": shape.key_heads,
@@ -98,7 +99,8 @@ def _sizes(shape: RecurrentShape, slots: LayerSlots) -> dict[str, int]:
         "VALUE_DIM": shape.value_dim,
         "TAPS": shape.conv_size,
         "ROWS": _ROWS,
-        "DIM": padded(max(shape.key_dim, shape.value_dim)),
+        "DIM": dim,
+        "num_warps": max(_ROWS * dim // 256, 1),  # eight elements for each thread
     }
 
 
@@ -174,8 +176,10 @@ def _convolve(
             in_slot = real & (back > earlier) & (back <= position) & inside
             at = slot_inputs + (position - back) % (TAPS - 1 + PAGE) * CHANNELS + channel
             x = tl.where(in_run, x, tl.load(at + source * SLOT_FLOATS, in_slot, 0.0))
-            tl.store(at + target * SLOT_FLOATS, x, in_slot & moves)
-        total += x * tl.load(conv + tap * CHANNELS + channel, inside, 0.0)
+            moved = tl.load(at + source * SLOT_FLOATS, in_slot & moves)
+            tl.store(at + target * SLOT_FLOATS, moved, in_slot & moves)
+        # Loaded as a whole tile, the weights get the layout of the inputs.
+        total += x * tl.load(conv + tap * CHANNELS + channel + 0 * row, inside, 0.0)
     activated = total / (1 + tl.exp(-total))
 
     if head < 0:

@@ -108,12 +108,15 @@ def _product(a: Block, b: Block) -> Block:
 
 
 @triton.jit
-def _add_page(matrix: Block, keys: Block, deltas: Block, log_decays: Block) -> Block:
-    """The matrix at the start of the next page."""
-    so_far = tl.cumsum(log_decays, 0)
+def _add_page(matrix: Block, keys: Block, deltas: Block, log_decays: Block, full: Scalar) -> Block:
+    """The matrix at the start of the next page if this one is `full`, and otherwise the same.
+
+    Around a branch, the compiler would keep three copies of the matrix, and spill them.
+    """
+    so_far = tl.cumsum(tl.where(full, log_decays, 0.0), 0)
     whole = tl.sum(tl.where(tl.arange(0, PAGE) == PAGE - 1, so_far, 0.0))
-    left = narrow(widen(deltas) * tl.exp(whole - so_far)[None, :], keys.dtype)
-    return dot(left, keys, matrix * tl.exp(whole))
+    left = widen(deltas) * tl.where(full, tl.exp(whole - so_far), 0.0)[None, :]
+    return dot(narrow(left, keys.dtype), keys, matrix * tl.exp(whole))
 
 
 @triton.jit
@@ -130,7 +133,8 @@ def _run_page(
 ) -> tuple[Block, Block]:
     """The outputs and the deltas of the entries from `first` to `end`. Earlier deltas are given."""
     j, t = tl.arange(0, PAGE)[:, None], tl.arange(0, PAGE)[None, :]
-    so_far, dtype = tl.cumsum(log_decays, 0), keys.dtype
+    dtype: tl.constexpr = keys.dtype
+    so_far = tl.cumsum(log_decays, 0)
     between = tl.exp(so_far[None, :] - so_far[:, None])
     with_keys = _product(keys, tl.trans(keys)) * between * -betas[None, :]
     with_keys = narrow(tl.where(j < t, with_keys, 0.0), dtype)
@@ -140,7 +144,8 @@ def _run_page(
     missing = betas[None, :] * (widen(values) - since_start * _product(rounded, tl.trans(keys)))
     recalled = since_start * _product(rounded, tl.trans(queries))
     for entry in range(bound(first), bound(end)):  # each delta needs those before it
-        deltas = tl.where(t == entry, narrow(dot(deltas, with_keys, missing), dtype), deltas)
+        deltas = tl.where(t == entry, dot(narrow(deltas, dtype), with_keys, missing), deltas)
+    deltas = narrow(deltas, dtype)
     return dot(deltas, with_queries, recalled), deltas
 
 
@@ -229,19 +234,19 @@ def _recur(
             queries, new_keys, values, betas, new_log_decays = ahead
             target = tl.load(row_table + (row + first) * ROW_WORDS + TARGET).to(tl.int64)
             ahead = _load_tokens(
-                *(*own, row + PAGE + entry, entry < end - PAGE, is_key, is_value),
+                *own,
+                *(row + PAGE + entry, entry < end - PAGE, is_key, is_value),
                 KEY_FEATURES,
                 CHANNELS,
                 VALUE_HEADS,
             )
-            if begins:
-                matrix = _add_page(matrix, keys, deltas, log_decays)
-                if target >= 0:
-                    tl.store(matrices + target * SLOT_FLOATS + in_matrix, matrix, is_value & is_key)
+            matrix = _add_page(matrix, keys, deltas, log_decays, begins)
+            if begins & (target >= 0):
+                tl.store(matrices + target * SLOT_FLOATS + in_matrix, matrix, is_value & is_key)
             old = entry < first
             keys = tl.where(old[:, None], keys, new_keys)
             log_decays = tl.where(old, log_decays, new_log_decays)
-            deltas = narrow(tl.where(old[None, :], widen(deltas), 0.0), keys.dtype)
+            deltas = tl.where(old[None, :], widen(deltas), 0.0)
             results, deltas = _run_page(
                 matrix,
                 queries,
