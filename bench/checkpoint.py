@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,9 @@ class Checkpoint:
     def shape(self) -> ModelShape:
         config = self._config
         heads = config.num_attention_heads
-        return ModelShape(
-            layers=config.num_hidden_layers,
+        recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
+        shape = ModelShape(
+            layers=config.num_hidden_layers - recurrent,
             hidden=config.hidden_size,
             intermediate=config.intermediate_size,
             heads=heads,
@@ -43,6 +45,17 @@ class Checkpoint:
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
             vocab=config.vocab_size,
             weight_bytes=(config.dtype or torch.float32).itemsize,
+        )
+        if not recurrent:
+            return shape
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        widths = 2 * keys + 3 * values + 2 * config.linear_num_value_heads + 3 * shape.intermediate
+        gates = shape.layers * heads * shape.head_dim
+        return replace(
+            shape,
+            other_weights=shape.hidden * (recurrent * widths + gates),
+            state_values=recurrent * config.linear_key_head_dim * values,
         )
 
     @property

@@ -4,6 +4,7 @@ Everything lands in a cache folder, and is built again only when its requirement
 """
 
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -68,7 +69,9 @@ def gguf_model(cache: Path, checkpoint: Path, weights: str = "f16") -> Path:
     python = environment(cache, "llamacpp")
 
     def convert(folder: Path) -> None:
-        options = ("--outtype", weights, "--outfile", folder / "model.gguf")
+        options: list[str | Path] = ["--outtype", weights, "--outfile", folder / "model.gguf"]
+        if "qwen3_5" in json.loads((checkpoint / "config.json").read_text())["model_type"]:
+            options.append("--no-mtp")  # or the converter insists on a layer for drafts
         _call(folder, python, _gguf_converter(cache, python), checkpoint, *options)
 
     folder = cache / "models" / _fingerprint(checkpoint) / f"gguf-{weights}"

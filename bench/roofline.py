@@ -22,7 +22,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class ModelShape:
-    layers: int
+    layers: int  # with attention
     hidden: int
     intermediate: int
     heads: int
@@ -31,11 +31,13 @@ class ModelShape:
     vocab: int
     weight_bytes: float
     kv_bytes: int = 4
+    other_weights: int = 0  # of recurrent layers, and of the gates on attention
+    state_values: int = 0  # of one sequence, in the matrices of recurrent layers
 
     @property
     def body_weights(self) -> int:
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim  # q and o, k and v
-        return self.layers * self.hidden * (attention + 3 * self.intermediate)
+        return self.layers * self.hidden * (attention + 3 * self.intermediate) + self.other_weights
 
     @property
     def head_weights(self) -> int:
@@ -45,10 +47,12 @@ class ModelShape:
         """`attended` counts pairs of a query and a key, each a product with k and one with v."""
         attention = 2 * self.layers * self.heads * self.head_dim * attended
         products = self.body_weights * rows + self.head_weights * sampled_rows
-        return 2 * (product_cost * products + attention)
+        recurrence = 3 * self.state_values * rows  # for the key, the query and the update
+        return 2 * (product_cost * products + attention + recurrence)
 
-    def read_bytes(self, cached_tokens: int) -> float:
+    def read_bytes(self, cached_tokens: int, sequences: int = 0) -> float:
         cache = 2 * self.layers * self.kv_heads * self.head_dim * cached_tokens * self.kv_bytes
+        cache += 4 * self.state_values * sequences
         return (self.body_weights + self.head_weights) * self.weight_bytes + cache
 
 
@@ -78,5 +82,6 @@ def least_seconds(
                 rows += live
                 attended += live * (prompt + t)
                 cached += prompt + live * t
-        total += limits.seconds(shape.flops(rows, rows, attended, cost), shape.read_bytes(cached))
+        flops = shape.flops(rows, rows, attended, cost)
+        total += limits.seconds(flops, shape.read_bytes(cached, rows))
     return total

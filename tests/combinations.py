@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from manual import section
-from tiny import make_model, make_tokenizer, random_ids
+from tiny import FAMILY_SETTINGS, make_model, make_tokenizer, random_ids
 
 from rollout_engine import Pruner, RolloutEngine
 from rollout_engine.training import episode_logprobs, exact_logprobs
@@ -31,24 +31,34 @@ def combine(features):
 
 
 @cache
-def weights(experts, seed, in_int8=False):
+def weights(kind, seed, in_int8=False):
     sizes = {"head_dim": 128, "num_attention_heads": 2, "intermediate_size": 140}  # for two ranks
-    if experts:
+    family = FAMILY_SETTINGS[kind]
+    if "moe_intermediate_size" in family:
         sizes["moe_intermediate_size"] = 140
+    if "shared_expert_intermediate_size" in family:
+        sizes["shared_expert_intermediate_size"] = 40
+    if "linear_key_head_dim" in family:
+        sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        sizes["linear_num_value_heads"] = 2
+    if "kv_lora_rank" in family:
+        sizes = {}
     if in_int8:  # which needs multiples of 32
         sizes |= {"hidden_size": 64} | {name: 160 for name in sizes if "intermediate" in name}
-    model = make_model("qwen3_moe" if experts else "qwen3", eos_token_id=[3, 256], **sizes)
+    model = make_model(kind, eos_token_id=[3, 256], **sizes)
     if seed:  # a small step of training, after which some tokens can be reused
         model.lm_head.weight.data *= 1.1
     return model.cuda() if torch.cuda.is_available() else model  # only on_gpu/ sees a GPU
 
 
-def check(features, seed=0, engine_class=RolloutEngine, quantised="fp8"):
+def check(features, seed=0, engine_class=RolloutEngine, quantised="fp8", kind=None):
     """What changes results is on in both runs. The rest is on in one, and must change nothing.
 
     The feature "FP8" stands for the type `quantised`, which products round their inputs to.
     """
     experts = bool(features & {"experts", "routes"})
+    kinds = ("qwen3_5_text", "qwen3_next") if "recurrent" in features else ("qwen3", "qwen3_moe")
+    kind = kind or kinds[experts]
     shared = {"routed_experts": "routes" in features, "threads": 1}
     if "FP8" in features:
         shared["compute_dtype" if quantised == "bfloat16" else "dtype"] = quantised
@@ -60,13 +70,13 @@ def check(features, seed=0, engine_class=RolloutEngine, quantised="fp8"):
     if "swapping" in features:
         pool = 256 if "Hogwild!" in features else 128
         options |= {"kv_cache_tokens": pool, "swap_tokens": 128, "chunk_tokens": 1}
-    parts = weights(experts, 0, quantised == "int8"), make_tokenizer()
+    parts = weights(kind, 0, quantised == "int8"), make_tokenizer()
     with (
         RolloutEngine.from_model(*parts, speculation="off", max_running=1, **shared) as plain,
         engine_class.from_model(*parts, **options, **shared) as engine,
     ):
         for epoch in range(2):
-            model = weights(experts, epoch, quantised == "int8")
+            model = weights(kind, epoch, quantised == "int8")
             for each in (plain, engine):
                 each.update_weights(model)
             groups = _generate(engine, features, seed, epoch)

@@ -12,7 +12,7 @@ assert best == sys.argv[2], best
 device, kind = _native.Device(best, 2), _native.ElementType.float32
 weight, x = (np.random.default_rng(0).random((rows, 50), np.float32) for rows in (70, 9))
 matrix, program = (
-    _native.Matrix(device, 70, _native.SumTree([0, 50], []), kind, False, False),
+    _native.Matrix(device, 70, _native.SumTree([0, 50], []), kind, _native.Epilogue.NONE, False),
     _native.Program(device),
 )
 matrix.bind(np.zeros(matrix.storage_bytes, np.uint8))

@@ -18,6 +18,11 @@ MODELS = {
     "qwen3": {"vocab_size": 300},
     "qwen2": {"intermediate_size": 140},
     "qwen3_moe": {"num_hidden_layers": 3, "mlp_only_layers": [0]},
+    "qwen3_5_text": {},
+    "qwen3_next": {"dtype": torch.bfloat16},
+    "glm4_moe": {},
+    "deepseek_v3": {},
+    "gemma3_text": {},
 }
 TYPES = {"qwen2": {"dtype": "fp8", "kv_dtype": "fp8"}, "mistral": {"kv_dtype": "bfloat16"}}
 PER_TOKEN = ("token_ids", "logprobs", "raw_logprobs", "tempered_logprobs", "versions")
@@ -114,10 +119,12 @@ def test_the_one_rule(instruction_set, kind, requests, keywords, options, spare_
     ]
     expected = plain_run(kind, prompts, sizes, budgets, **keywords)
     longest = max(len(prompt) + budget for prompt, budget in zip(prompts, budgets, strict=True))
+    rng = random.Random(seed)
+    if hasattr(parts(kind)[0].config, "linear_key_head_dim"):
+        options = options | {"state_slots": rng.choice([2, 3, 5, 12, None])}
     engine = RolloutEngine.from_model(
         *parts(kind), kv_cache_tokens=longest + spare_tokens, **options, **TYPES.get(kind, {})
     )
-    rng = random.Random(seed)
 
     for _ in range(2):  # the second time in another order, on what the first left in the cache
         order = rng.sample(range(len(prompts)), len(prompts))

@@ -7,9 +7,10 @@ import sys
 from dataclasses import replace
 
 import psutil
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import rollout_engine
 
@@ -67,8 +68,15 @@ FAMILY_SETTINGS = {
 }
 
 
+def needs_family(kind):
+    """The oldest supported transformers lacks most families. Another test checks its message."""
+    if kind not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {kind}")
+
+
 def make_model(kind="llama", seed=0, dtype=torch.float32, **overrides):
     """No size fits a vector width, and no norm or bias keeps its neutral initial value."""
+    needs_family(kind)
     settings = {
         "vocab_size": 258,
         "hidden_size": 60,

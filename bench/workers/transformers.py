@@ -80,7 +80,7 @@ class Engine:
             if len(keep) < len(ids):
                 recorder.sequences = [recorder.sequences[i] for i in keep]
                 ids, mask = ids[keep], mask[keep]
-                cache.batch_select_indices(ids.new_tensor(keep))
+                cache.reorder_cache(ids.new_tensor(keep))
         return recorder.output
 
     def _prefill(self, job: Job) -> tuple[torch.Tensor, torch.Tensor, Any]:
@@ -93,5 +93,6 @@ class Engine:
         cache = self._model.base_model(
             ids[:, :-1], attention_mask=mask[:, :-1], position_ids=positions[:, :-1], use_cache=True
         ).past_key_values
-        cache.batch_repeat_interleave(job.n)
+        # Recurrent layers have no batch_repeat_interleave.
+        cache.reorder_cache(torch.arange(len(ids), device=ids.device).repeat_interleave(job.n))
         return ids.repeat_interleave(job.n, dim=0), mask.repeat_interleave(job.n, dim=0), cache

@@ -140,7 +140,8 @@ class RecurrentStates:
     def make_room_for(self, draft: Draft) -> None:
         """Shortens it to the pages that slots can be spared for."""
         last = draft.sequence.length - 1
-        pages = min((last + len(draft.tokens)) // PAGE_SIZE - last // PAGE_SIZE, self.pool.spare)
+        spare = max(self.pool.spare - len(self._pauses), 0)  # this step may save their snapshots
+        pages = min((last + len(draft.tokens)) // PAGE_SIZE - last // PAGE_SIZE, spare)
         del draft.tokens[(pages + 1) * PAGE_SIZE - 1 - last % PAGE_SIZE :]
         if pages:
             self._draft_slots[draft.sequence] = [self.pool.take() for _ in range(pages)]
