@@ -9,6 +9,7 @@ from torch import Tensor
 from rollout_engine.kernels.formats import MatrixSpec
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import QUANTISED, Operand, Quantised
+from rollout_engine.kernels.reference import split_heads
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.kernels.training import TrainingKernels, TreeMask
 from rollout_engine.layers.rotary import Rope
@@ -34,11 +35,11 @@ def attention_backward(
     kv_dtype: torch.dtype | None = None,
 ) -> Figures:
     kernels, rows = subject.training_kernels(dtype, kv_dtype), len(mask.positions)
-    rope = Rope(1 / 1000 ** torch.linspace(0, 1, shape.head_dim // 2), 1.1, 0)
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    rope = Rope(1 / 1000 ** torch.linspace(0, 1, shape.rotary_dim // 2), 1.1, 0)
     # Products of fp16 values are exact in fp32, so a key rounds alike with and without an FMA.
     rotary = rope.table(int(mask.positions.max()) + 1).half().float()
-    qkv, dy = randn(rows, queries + 2 * keys).half().float(), randn(rows, queries, seed=1)
+    qkv = randn(rows, shape.qkv_features).half().float()
+    dy = randn(rows, shape.heads * shape.value_dim, seed=1)
     backward = kernels.plan_attention_backward(shape, rotary, mask)
     got = backward(subject.put(qkv), subject.put(dy), window)
     if not subject.interpreted:  # which has no races
@@ -47,14 +48,14 @@ def attention_backward(
 
     definition = TrainingKernels(kernels.forward).plan_attention_backward(shape, rotary, mask)
     errors = {}
-    parts = (
-        torch.split(x.cpu(), [queries, keys, keys], 1) for x in (got, definition(qkv, dy, window))
-    )
+    parts = (split_heads(x.cpu(), shape, None) for x in (got, definition(qkv, dy, window)))
     tolerance = 1e-5 + 2 * torch.finfo(kernels.backward_dtype).eps
     for name, ours, theirs in zip(("queries", "keys", "values"), *parts, strict=True):
+        if not theirs.numel():  # a latent cache has no values
+            continue
         # A whole row's error is steady, and a mask that is wrong for one row still shows in it.
-        sizes = theirs.norm(dim=1)
-        error = errors[name] = float(((ours - theirs).norm(dim=1) / (sizes + sizes.mean())).max())
+        sizes, misses = (x.flatten(1).norm(dim=1) for x in (theirs, ours - theirs))
+        error = errors[name] = float((misses / (sizes + sizes.mean())).max())
         require(error <= tolerance, f"the {name}' error {error:.3g} is at most {tolerance:.3g}")
     return {"errors": errors}
 

@@ -207,14 +207,27 @@ def fold_partials(
 
 
 @triton.jit
-def fold(
+def fold_scales(
+    peak: Block, total: Block, next_peak: Block, next_total: Block
+) -> tuple[Block, Block, Block, Block]:
+    """The peak and the total of two results together, and then the factor of each one's values."""
+    higher = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - higher), tl.exp2(next_peak - higher)
+    return higher, total * old + next_total * new, old, new
+
+
+@triton.jit
+def fold_values(values: Block, old: Block, more: Block, new: Block) -> Block:
+    return tl.fma(values, old[:, None], more * new[:, None])
+
+
+@triton.jit
+def _fold(
     peak: Block, total: Block, values: Block, next_peak: Block, next_total: Block, more: Block
 ) -> tuple[Block, Block, Block]:
     """Exact if either side is empty: the other's factor is then 1."""
-    higher = tl.maximum(peak, next_peak)
-    old, new = tl.exp2(peak - higher), tl.exp2(next_peak - higher)
-    values = tl.fma(values, old[:, None], more * new[:, None])
-    return higher, total * old + next_total * new, values
+    peak, total, old, new = fold_scales(peak, total, next_peak, next_total)
+    return peak, total, fold_values(values, old, more, new)
 
 
 @triton.jit
@@ -353,7 +366,7 @@ def _attend_keys(
 
         # Using the scores keeps this branch late, so the previous block's product overlaps theirs.
         if start > first_key and start == start // SPLIT * SPLIT:
-            folded_peak, folded_total, folded_values = fold(
+            folded_peak, folded_total, folded_values = _fold(
                 folded_peak, folded_total, folded_values, peak, total, values
             )
             peak, total, values = tl.maximum(no_peak, block_peak), no_total, no_values
@@ -363,7 +376,7 @@ def _attend_keys(
         scaled = weights * tl.load(scales + SIDE // 4, stored, 0.0)[None, :] if SCALED else weights
         values = dot(narrow(scaled, q.dtype), v, values * old[:, None])
         peak, total = higher, tl.fma(total, old, _sum_of_weights(weights, q.dtype, WGMMA))
-    peak, total, values = fold(folded_peak, folded_total, folded_values, peak, total, values)
+    peak, total, values = _fold(folded_peak, folded_total, folded_values, peak, total, values)
     return peak, total, values
 
 
@@ -500,7 +513,7 @@ def _fold_partials(
         next_peak = tl.load(partial_scales + 2 * partial, head < HEADS)
         next_total = tl.load(partial_scales + 2 * partial + 1, head < HEADS)
         more = tl.load(partial_values + partial[:, None] * HEAD_DIM + column, inside)
-        peak, total, values = fold(peak, total, values, next_peak, next_total, more)
+        peak, total, values = _fold(peak, total, values, next_peak, next_total, more)
     values = normalised(values, total)
     if y_scales is None:
         at = y + (row * HEADS + head[:, None]) * HEAD_DIM + column

@@ -8,7 +8,6 @@ A program takes one query head. The keys of a shared prompt have far more reader
 a program that took a whole group of heads there would finish long after all others.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -16,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollout_engine.kernels.cuda.attention import NO_PEAK, NO_WINDOW
-from rollout_engine.kernels.cuda.backward_heads import rotate_back, rotate_heads, width_of
+from rollout_engine.kernels.cuda.attention import NO_PEAK, NO_WINDOW, score_scale
+from rollout_engine.kernels.cuda.backward_heads import rotate_back, rotate_heads
 from rollout_engine.kernels.cuda.backward_plan import JOB, RUN, in_whole_blocks, plan_visits
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
@@ -28,6 +27,7 @@ from rollout_engine.kernels.cuda.language import (
     bound,
     dot,
     narrow,
+    padded,
 )
 from rollout_engine.kernels.cuda.records import word, words
 from rollout_engine.kernels.cuda.target import Target
@@ -72,7 +72,8 @@ class TreeAttentionBackward:
         dtype: torch.dtype,
     ) -> None:
         self._target, self._shape, self._dtypes = target, shape, (kv_dtype, dtype)
-        self._tiles = _tiles(target, dtype, width_of(shape))
+        self._width = padded(shape.head_dim, least=16)
+        self._tiles = _tiles(target, dtype, self._width)
         self._mask = in_whole_blocks(mask, self._tiles.block)
         self._rotary = rotary.to(target.device)
         self._plans: dict[int | None, list[Tensor]] = {}  # by window
@@ -81,17 +82,16 @@ class TreeAttentionBackward:
         target, shape, tiles, rotary = self._target, self._shape, self._tiles, self._rotary
         window = min(window, NO_WINDOW) if window else None  # it must fit 32 bits
         positions, ends, query_jobs, key_runs, key_jobs, query_runs = self._plan(window)
-        operands = rotate_heads(
-            target, shape, qkv.contiguous(), dy.contiguous(), positions, rotary, *self._dtypes
-        )
+        inputs = qkv.contiguous(), dy.contiguous(), positions, rotary
+        operands = rotate_heads(target, shape, *inputs, self._width, *self._dtypes)
         rows, _, width = operands.shape
         blocks = rows // tiles.block
         statistics = target.empty((blocks, shape.heads, 2, tiles.block), torch.float32)
-        parts = target.empty((rows, 3, shape.heads, width), torch.float32)
+        parts = target.empty((rows, 3 * shape.heads, width), torch.float32)
         grid = (blocks * shape.heads,)
         shared = (operands, positions, ends, window, statistics, parts)
         meta = {
-            "SCALE": math.log2(math.e) / math.sqrt(shape.head_dim),
+            "SCALE": score_scale(shape),
             "HEADS": shape.heads,
             "KV_HEADS": shape.kv_heads,
             "WIDTH": width,
@@ -106,7 +106,7 @@ class TreeAttentionBackward:
         target.launch(
             _key_gradients, grid, key_jobs, query_runs, *shared, STEP=tiles.query_step, **meta
         )
-        return rotate_back(target, shape, parts, positions, rotary, len(qkv))
+        return rotate_back(target, shape, parts, positions, rotary, len(qkv), shape.softmax_scale)
 
     def _plan(self, window: int | None) -> list[Tensor]:
         if window not in self._plans:
@@ -131,6 +131,26 @@ def _steps_of(run: Pointer, STEPS_IN_A_BLOCK: tl.constexpr) -> tuple[Scalar, Sca
 
 
 @triton.jit
+def visible(query: Block, key: Block, positions: Pointer, ends: Pointer, window: Scalar) -> Block:
+    """For these rows of a `TreeMask`."""
+    seen = (key <= query) & (query < tl.load(ends + key))
+    if window is not None:
+        seen &= tl.load(positions + query) - window < tl.load(positions + key)
+    return seen
+
+
+@triton.jit
+def add_to_statistics(
+    peak: Block, total: Block, mean: Block, scores: Block, dweights: Block, SCALE: tl.constexpr
+) -> tuple[Block, Block, Block]:
+    """One more block of keys in an online softmax. `mean` is not yet divided by `total`."""
+    higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights, old = tl.exp2(tl.fma(scores, SCALE, -higher[:, None])), tl.exp2(peak - higher)
+    total = tl.fma(total, old, tl.sum(weights, 1))
+    return higher, total, tl.fma(mean, old, tl.sum(weights * dweights, 1))
+
+
+@triton.jit
 def _scores_and_weight_gradients(
     q_or_k: Block,
     k_or_q: Block,
@@ -143,9 +163,7 @@ def _scores_and_weight_gradients(
     window: Scalar,
 ) -> tuple[Block, Block]:
     """Either the queries or the keys run down the tile. `query` and `key` are their rows."""
-    seen = (key <= query) & (query < tl.load(ends + key))
-    if window is not None:
-        seen &= tl.load(positions + query) - window < tl.load(positions + key)
+    seen = visible(query, key, positions, ends, window)
     zeros = tl.full(seen.shape, 0, tl.float32)
     scores = dot(q_or_k, tl.trans(k_or_q), zeros)
     return tl.where(seen, scores, -INFINITY), dot(dy_or_v, tl.trans(v_or_dy), zeros)
@@ -193,10 +211,7 @@ def _query_gradients(
             scores, dweights = _scores_and_weight_gradients(
                 q, k, dy, v, query, key, positions, ends, window
             )
-            higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            weights, old = tl.exp2(tl.fma(scores, SCALE, -higher[:, None])), tl.exp2(peak - higher)
-            total = tl.fma(total, old, tl.sum(weights, 1))
-            peak, mean = higher, tl.fma(mean, old, tl.sum(weights * dweights, 1))
+            peak, total, mean = add_to_statistics(peak, total, mean, scores, dweights, SCALE)
     log_total, mean = peak + tl.log2(total), mean / total
     at = statistics + (block.to(tl.int64) * HEADS + head) * 2 * BLOCK + tl.arange(0, BLOCK)
     tl.store(at, log_total)

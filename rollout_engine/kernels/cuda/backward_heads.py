@@ -1,6 +1,6 @@
 """The two ends of attention's backward pass: the heads' rotation and rounding, and its transpose.
 
-Between them, rows fill whole blocks and heads fill a power of two, so that no load needs a mask.
+Between them, rows fill whole blocks and zeros pad each head, so that loads need no masks.
 """
 
 import torch
@@ -9,8 +9,20 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout_engine.arrays import ceil_div
-from rollout_engine.kernels.cuda.fp8 import encode, peak_bits, scale_of
-from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow, padded, widen
+from rollout_engine.kernels.cuda.fp8 import encode
+from rollout_engine.kernels.cuda.heads import (
+    Heads,
+    added,
+    block_for,
+    fp8_scale,
+    head_sizes,
+    load_angles,
+    load_heads,
+    multiplied,
+    rotated,
+    store_heads,
+)
+from rollout_engine.kernels.cuda.language import Pointer, Scalar, narrow, widen
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import FP8
@@ -24,10 +36,6 @@ _TRITON_TYPES = {
 }
 
 
-def width_of(shape: CacheShape) -> int:
-    return padded(shape.head_dim, least=16)
-
-
 def rotate_heads(
     target: Target,
     shape: CacheShape,
@@ -35,59 +43,80 @@ def rotate_heads(
     dy: Tensor,
     positions: Tensor,
     rotary: Tensor,
+    width: int,
     kv_dtype: torch.dtype,
     dtype: torch.dtype,
 ) -> Tensor:
-    """[positions, heads, width] in `dtype`: the queries, the keys, the values, and then `dy`."""
-    heads = 2 * (shape.heads + shape.kv_heads)
-    operands = target.empty((len(positions), heads, width_of(shape)), dtype)
+    """[positions, heads, width] in `dtype`: the queries, the keys, any values, and then `dy`.
+
+    With a latent cache, `dy` lies in the columns that the latent has in a key.
+    """
+    heads = 2 * shape.heads + shape.vectors_per_token
+    operands = target.empty((len(positions), heads, width), dtype)
     target.launch(
         _rotate_heads,
         (len(positions) // _ROWS, heads),
         *(qkv, dy, positions, rotary, operands, len(qkv)),
         KV_DTYPE=_TRITON_TYPES[kv_dtype],
-        **_sizes(shape),
+        VALUE_DIM=shape.value_dim,
+        **_sizes(shape, width),
     )
     return operands
 
 
 def rotate_back(
-    target: Target, shape: CacheShape, parts: Tensor, positions: Tensor, rotary: Tensor, rows: int
+    target: Target,
+    shape: CacheShape,
+    parts: Tensor,
+    positions: Tensor,
+    rotary: Tensor,
+    rows: int,
+    scale: float,
 ) -> Tensor:
-    """The gradient of `qkv`, from each query head's part of it as [rows, 3, heads, width]."""
-    heads = shape.heads + 2 * shape.kv_heads
-    gradient = target.empty((rows, heads * shape.head_dim), torch.float32)
+    """The gradient of `qkv`. The parts of queries and keys have yet to be multiplied by `scale`.
+
+    `parts` is [rows, heads, width], with one for each query, and equally many for each key or value.
+    """
+    _, heads, width = parts.shape
+    gradient = target.empty((rows, shape.qkv_features), torch.float32)
     target.launch(
         _rotate_back,
-        (ceil_div(rows, _ROWS), heads),
+        (ceil_div(rows, _ROWS), shape.heads + shape.vectors_per_token),
         *(parts, positions, rotary, gradient, rows),
-        SCALE=shape.head_dim**-0.5,
-        **_sizes(shape),
+        SCALE=scale,
+        PARTS=(heads - shape.heads) // shape.vectors_per_token,
+        **_sizes(shape, width),
     )
     return gradient
 
 
-def _sizes(shape: CacheShape) -> dict[str, int]:
-    heads = {"HEADS": shape.heads, "KV_HEADS": shape.kv_heads}
-    return heads | {"HALF": shape.head_dim // 2, "WIDTH": width_of(shape), "ROWS": _ROWS}
+def _sizes(shape: CacheShape, width: int) -> dict[str, int]:
+    heads = {"HEADS": shape.heads, "KV_HEADS": shape.kv_heads, "VECTORS": shape.vectors_per_token}
+    return heads | head_sizes(shape) | {"WIDTH": width, "ROWS": _ROWS}
 
 
 @triton.jit
-def _rotated(
-    low: Block, high: Block, angles: Pointer, inside: Block, HALF: tl.constexpr, SIGN: tl.constexpr
-) -> tuple[Block, Block]:
-    cos, sin = tl.load(angles, inside, 0.0), tl.load(angles + HALF, inside, 0.0) * SIGN
-    return low * cos - high * sin, high * cos + low * sin
-
-
-@triton.jit
-def _as_cached(low: Block, high: Block, KV_DTYPE: tl.constexpr) -> tuple[Block, Block]:
+def _as_cached(heads: Heads, KV_DTYPE: tl.constexpr) -> Heads:
+    cached = ()  # type: Heads
     if tl.float8e4nv == KV_DTYPE:
-        scale = scale_of(tl.maximum(peak_bits(low, 1), peak_bits(high, 1)))
-        low, high = widen(encode(low, scale)) * scale, widen(encode(high, scale)) * scale
+        scale = fp8_scale(heads)
+        for part in tl.static_range(len(heads)):
+            cached += (widen(encode(heads[part], scale)) * scale,)
     else:
-        low, high = widen(narrow(low, KV_DTYPE)), widen(narrow(high, KV_DTYPE))
-    return low, high
+        for part in tl.static_range(len(heads)):
+            cached += (widen(narrow(heads[part], KV_DTYPE)),)
+    return cached
+
+
+@triton.jit
+def _store_zeros(at: Pointer, COUNT: tl.constexpr) -> None:
+    if COUNT > 0:
+        column = tl.arange(0, block_for(COUNT))[None, :]
+        tl.store(
+            at + column,
+            narrow(tl.full(column.shape, 0, tl.float32), at.dtype.element_ty),
+            column < COUNT,
+        )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -99,30 +128,35 @@ def _rotate_heads(
     operands: Pointer,
     rows: Scalar,
     KV_DTYPE: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    VECTORS: tl.constexpr,
     HALF: tl.constexpr,
+    REST: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each half of a head is padded with zeros on its own, which changes no product."""
-    QKV_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    QKV_HEADS: tl.constexpr = HEADS + VECTORS
+    HEAD_DIM: tl.constexpr = 2 * HALF + REST
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    head, column = tl.program_id(1), tl.arange(0, WIDTH // 2)[None, :]
-    inside = (row < rows) & (column < HALF)
+    head, real, every_row = tl.program_id(1), row < rows, tl.full((ROWS, 1), 1, tl.int1)
+    at = operands + (row * (QKV_HEADS + HEADS) + head) * WIDTH
     if head < QKV_HEADS:
-        source = qkv + (row * QKV_HEADS + head) * 2 * HALF + column
+        heads = load_heads(qkv + (row * QKV_HEADS + head) * HEAD_DIM, real, HALF, REST)
+        if head < HEADS + KV_HEADS:
+            cos, sin = load_angles(rotary, tl.load(positions + row), real, HALF, 2 * HALF)
+            heads = rotated(heads, cos, sin)
+        if head >= HEADS:
+            heads = _as_cached(heads, KV_DTYPE)
+        store_heads(at, every_row, heads, HALF, REST)
     else:
-        source = dy + (row * HEADS + head - QKV_HEADS) * 2 * HALF + column
-    low, high = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
-    if head < HEADS + KV_HEADS:
-        angles = rotary + tl.load(positions + row).to(tl.int64) * 2 * HALF + column
-        low, high = _rotated(low, high, angles, inside, HALF, 1)
-    if head >= HEADS and head < QKV_HEADS:
-        low, high = _as_cached(low, high, KV_DTYPE)
-    at = operands + (row * (QKV_HEADS + HEADS) + head) * WIDTH + column
-    tl.store(at, narrow(low, operands.dtype.element_ty))
-    tl.store(at + WIDTH // 2, narrow(high, operands.dtype.element_ty))
+        column = tl.arange(0, block_for(VALUE_DIM))[None, :]
+        source = dy + (row * HEADS + head - QKV_HEADS) * VALUE_DIM + column
+        values = narrow(tl.load(source, real & (column < VALUE_DIM), 0.0), at.dtype.element_ty)
+        tl.store(at + (HEAD_DIM - VALUE_DIM) + column, values, column < VALUE_DIM)
+        _store_zeros(at, HEAD_DIM - VALUE_DIM)
+    _store_zeros(at + HEAD_DIM, WIDTH - HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -132,28 +166,27 @@ def _rotate_back(
     rotary: Pointer,
     gradient: Pointer,
     rows: Scalar,
-    SCALE: tl.constexpr,  # of the scores, which the parts leave out
+    SCALE: tl.constexpr,
+    PARTS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    VECTORS: tl.constexpr,
     HALF: tl.constexpr,
+    REST: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A key head or a value head adds up the parts of its group, in their order."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
+    """A key head or a value head adds up its PARTS in their order."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    head, column = tl.program_id(1), tl.arange(0, WIDTH // 2)[None, :]
-    inside = (row < rows) & (column < HALF)
-    first = tl.where(head < HEADS, head, HEADS + (head - HEADS) * GROUP)
-    source = parts + (row * 3 * HEADS + first) * WIDTH + column
-    low, high = tl.load(source), tl.load(source + WIDTH // 2)
+    head, real = tl.program_id(1), row < rows
+    first = tl.where(head < HEADS, head, HEADS + (head - HEADS) * PARTS)
+    source = parts + (row * (HEADS + VECTORS * PARTS) + first) * WIDTH
+    heads = load_heads(source, real, HALF, REST)
     if head >= HEADS:
-        for member in range(1, GROUP):
-            low += tl.load(source + member * WIDTH)
-            high += tl.load(source + member * WIDTH + WIDTH // 2)
+        for member in range(1, PARTS):
+            heads = added(heads, load_heads(source + member * WIDTH, real, HALF, REST))
     if head < HEADS + KV_HEADS:
-        angles = rotary + tl.load(positions + row).to(tl.int64) * 2 * HALF + column
-        low, high = _rotated(low * SCALE, high * SCALE, angles, inside, HALF, -1)
-    at = gradient + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + column
-    tl.store(at, low, inside)
-    tl.store(at + HALF, high, inside)
+        cos, sin = load_angles(rotary, tl.load(positions + row), real, HALF, 2 * HALF)
+        heads = rotated(multiplied(heads, SCALE), cos, -sin)
+    at = gradient + (row * (HEADS + VECTORS) + head) * (2 * HALF + REST)
+    store_heads(at, real, heads, HALF, REST)

@@ -15,11 +15,23 @@ from rollout_engine.kernels.training import TreeMask
 
 JOB = np.dtype([("block", np.int32), ("first_run", np.int32), ("end_run", np.int32)])
 RUN = np.dtype([("first_block", np.int32), ("end_block", np.int32)])
+# `place` is the pair's index among those of its pass, in the order of their blocks of queries.
+PAIR = np.dtype([("query_block", np.int32), ("key_block", np.int32), ("place", np.int32)])
+OWNER = np.dtype([("block", np.int32), ("first_pair", np.int32), ("end_pair", np.int32)])
 
 
 class Visits(NamedTuple):
     jobs: Ints  # of JOB, one for each block. The longest come first, and the rest fill their gaps
     runs: Ints  # of RUN
+
+
+class Pass(NamedTuple):
+    """All the pairs of some blocks of queries, listed twice. Owners of many pairs come first."""
+
+    by_query: Ints  # of PAIR
+    queries: Ints  # of OWNER
+    by_key: Ints
+    keys: Ints
 
 
 def in_whole_blocks(mask: TreeMask, size: int) -> TreeMask:
@@ -56,6 +68,32 @@ def plan_visits(mask: TreeMask, size: int, window: int | None) -> tuple[Visits, 
         _visits(keys[meet(keys[-1:], keys)] for keys in before),
         _visits(queries[meet(queries, queries[:1])] for queries in after),
     )
+
+
+def plan_passes(of_queries: Visits, most_pairs: int) -> list[Pass]:
+    """A pass has more than `most_pairs` only if it has a single block of queries."""
+    passes: list[list[NDArray[np.intp]]] = []
+    room = 0
+    for block, first_run, end_run in sorted(of_queries.jobs.tolist()):
+        keys = np.concatenate([np.arange(*run) for run in of_queries.runs[first_run:end_run]])
+        if len(keys) > room:
+            passes.append([])
+            room = most_pairs
+        passes[-1].append(np.column_stack([np.full_like(keys, block), keys]))
+        room -= len(keys)
+    return [_pass(np.concatenate(blocks)) for blocks in passes]
+
+
+def _pass(blocks: NDArray[np.intp]) -> Pass:
+    by_query = np.column_stack([blocks, np.arange(len(blocks))]).astype(np.int32)
+    by_key = by_query[np.argsort(by_query[:, 1], kind="stable")]
+    return Pass(by_query, _owners(by_query[:, 0]), by_key, _owners(by_key[:, 1]))
+
+
+def _owners(sorted_blocks: Ints) -> Ints:
+    blocks, firsts, counts = np.unique(sorted_blocks, return_index=True, return_counts=True)
+    owners = np.column_stack([blocks, firsts, firsts + counts]).astype(np.int32)
+    return owners[np.argsort(-counts, kind="stable")]
 
 
 def _visits(partners: Iterable[NDArray[np.intp]]) -> Visits:

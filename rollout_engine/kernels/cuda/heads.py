@@ -59,6 +59,14 @@ def store_heads(
 
 
 @triton.jit
+def added(heads: Heads, more: Heads) -> Heads:
+    sums = ()  # type: Heads
+    for part in tl.static_range(len(heads)):
+        sums += (heads[part] + more[part],)
+    return sums
+
+
+@triton.jit
 def multiplied(heads: Heads, factor: Block) -> Heads:
     products = ()  # type: Heads
     for part in tl.static_range(len(heads)):

@@ -22,6 +22,7 @@ from rollout_engine.kernels.cuda.attention import (
     FIRST_KEY,
     FIRST_ROW,
     GUESSED_SPLITS,
+    LATEST,
     MOST_WAVES,
     NO_PEAK,
     NO_WINDOW,
@@ -40,8 +41,9 @@ from rollout_engine.kernels.cuda.attention import (
     WHOLE,
     DevicePlan,
     Partials,
-    fold,
     fold_partials,
+    fold_scales,
+    fold_values,
     has_wgmma,
     normalised,
     page_of_each,
@@ -69,6 +71,8 @@ from rollout_engine.kernels.quantised import Operand, plain
 
 _TILE_QUERIES = 64  # a tile's rows times the heads, unless one row has more
 
+RUN = tl.constexpr(64)
+
 
 class _Program(NamedTuple):
     queries: int
@@ -79,12 +83,15 @@ class _Program(NamedTuple):
 
 
 def _program(target: Target, dtype: torch.dtype) -> _Program:
-    """wgmma reads the queries from shared memory. Without it they take most of the registers."""
+    """The bits depend on its queries, keys and warps. Shared memory limits the rest."""
     if dtype == torch.float32:
         return _Program(16, 16, warps=8, stages=1, resident=1)
     if has_wgmma(target, dtype):
-        return _Program(64, 32, warps=8, stages=3, resident=1)
-    return _Program(16, 32, warps=4, stages=2, resident=2)
+        return _Program(64, 32, warps=8, stages=4, resident=1)
+    # Two programs hide each other's loads. Where only one fits, it loads a block ahead.
+    if target.shared_bytes < 128 << 10:
+        return _Program(16, 32, warps=4, stages=3, resident=1)
+    return _Program(16, 32, warps=4, stages=2 if target.shared_bytes < 192 << 10 else 3, resident=2)
 
 
 def _tile_rows_and_jobs(shape: CacheShape, program: _Program) -> tuple[int, int]:
@@ -149,13 +156,39 @@ def _load(at: Pointer, real: Block, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> 
 
 
 @triton.jit
+def _in_pieces(x: Block) -> tuple[Block, ...]:
+    """Deals runs of columns out to four pieces, so that registers can hold one more piece beside.
+
+    A thread has its share of every run, so nothing moves.
+    """
+    ROWS: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1]
+    if WIDTH < 4 * RUN:
+        pieces = (x,)  # type: tuple[Block, ...]
+    else:
+        runs = tl.permute(tl.reshape(x, (ROWS, WIDTH // (4 * RUN), 2, 2, RUN)), (0, 1, 4, 3, 2))
+        early, late = tl.split(tl.reshape(runs, (ROWS, WIDTH // 4, 2, 2)))
+        first, second = tl.split(early)
+        third, fourth = tl.split(late)
+        pieces = (first, second, third, fourth)
+    return pieces
+
+
+@triton.jit
+def _columns_of(PIECE: tl.constexpr, PIECES: tl.constexpr, WIDTH: tl.constexpr) -> Block:
+    column = tl.arange(0, WIDTH // PIECES)[None, :]
+    return (column // RUN * PIECES + PIECE) * RUN + column % RUN
+
+
+@triton.jit
 def _attend_split(
     q_rotary: Block,
     q_latent: Block,
     position: Block,
     window: Scalar,
+    tile: Pointer,
     first_key: Scalar,
-    lists: tl.tuple,
+    page_table: Pointer,
     pool: Pointer,
     SCALE: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -163,13 +196,19 @@ def _attend_split(
     LATENT: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[Block, Block, Block]:
-    """From `first_key` to the end of its split. `lists` are the arguments of `pages_from`."""
+    """From `first_key` to the end of its split."""
     QUERIES: tl.constexpr = q_latent.shape[0]
     HEAD_DIM: tl.constexpr = ROTARY + LATENT
     SCALED: tl.constexpr = pool.dtype.element_ty == tl.float8e4nv
     DTYPE: tl.constexpr = q_latent.dtype
     key = tl.arange(0, KEYS)
-    end_key = tl.minimum(lists[0], (first_key // SPLIT + 1) * SPLIT)
+    end_key = tl.minimum(tl.load(tile + END_KEY), (first_key // SPLIT + 1) * SPLIT)
+    # Every row sees all of a block that starts between these two, so it needs no mask.
+    first_plain = tl.load(tile + LATEST) - window + 1
+    last_plain = tl.minimum(tl.load(tile + EARLIEST) + 1, end_key) - KEYS
+    own_start = tl.load(tile + OWN_START)
+    own_pages = tl.load(tile + OWN_PAGES) - own_start // PAGE_SIZE
+    lists = (end_key, own_start, tl.load(tile + PREFIX_PAGES), own_pages, page_table)
     peak, total = tl.full((QUERIES,), NO_PEAK, tl.float32), tl.full((QUERIES,), 0, tl.float32)
     values = tl.full(q_latent.shape, 0, tl.float32)
     pages = pages_from(first_key, *lists, KEYS // PAGE_SIZE)
@@ -183,17 +222,21 @@ def _attend_split(
             k_rotary, latents = narrow(widen(k_rotary), DTYPE), narrow(widen(latents), DTYPE)
             scales = tl.load(scales_in(page, HEAD_DIM) + key % PAGE_SIZE, stored, 0.0)[None, :]
 
-        scores = dot(q_rotary, tl.trans(k_rotary), tl.full((QUERIES, KEYS), 0, tl.float32))
-        scores = dot(q_latent, tl.trans(latents), scores)
+        # If Triton saw one product feed another, both groups of warps would compute all of it. So
+        # neither of these is the other's accumulator, and the mask's branch hides the third.
+        zeros = tl.full((QUERIES, KEYS), 0, tl.float32)
+        of_rotary = dot(q_rotary, tl.trans(k_rotary), zeros)
+        scores = tl.fma(dot(q_latent, tl.trans(latents), zeros), SCALE, of_rotary * SCALE)
         if SCALED:
             scores *= scales
-        last_seen = (tl.minimum(position, end_key - 1) - start)[:, None]
-        last_hidden = (position - window - start)[:, None]
-        seen = (key[None, :] <= last_seen) & (key[None, :] > last_hidden)
-        scores = tl.where(seen, scores, -INFINITY)
+        if start < first_plain or start > last_plain:
+            last_seen = (tl.minimum(position, end_key - 1) - start)[:, None]
+            last_hidden = (position - window - start)[:, None]
+            seen = (key[None, :] <= last_seen) & (key[None, :] > last_hidden)
+            scores = tl.where(seen, scores, -INFINITY)
 
-        higher = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, old = tl.exp2(tl.fma(scores, SCALE, -higher[:, None])), tl.exp2(peak - higher)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, old = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         scaled = weights * scales if SCALED else weights
         values = dot(narrow(scaled, DTYPE), latents, values * old[:, None])
         peak, total = higher, tl.fma(total, old, tl.sum(weights, 1))
@@ -247,14 +290,11 @@ def _attend_latents(
             q_latent = _load(at_q + ROTARY, real, LATENT, WIDTH)
             position -= tl.load(tile + ORIGIN)
 
-            own_start, end_key = tl.load(tile + OWN_START), tl.load(tile + END_KEY)
-            own_pages = tl.load(tile + OWN_PAGES) - own_start // PAGE_SIZE
-            lists = (end_key, own_start, tl.load(tile + PREFIX_PAGES), own_pages, page_table)
             first_key = tl.maximum(tl.load(tile + FIRST_KEY), tl.load(tile + EARLIEST) - window + 1)
             first_key = first_key // KEYS * KEYS
             # A tile that sees no key still takes one turn, which stores an empty result.
             first_split = first_key // SPLIT
-            last_split = tl.maximum(end_key - 1, first_key) // SPLIT
+            last_split = tl.maximum(tl.load(tile + END_KEY) - 1, first_key) // SPLIT
 
             partial = tl.load(work + tl.load(tile + PARTIALS) + row, real, 0) * HEADS
             partial += query % HEADS
@@ -267,8 +307,9 @@ def _attend_latents(
                     q_latent,
                     position,
                     window,
+                    tile,
                     start,
-                    lists,
+                    page_table,
                     pool,
                     SCALE,
                     SLOTS,
@@ -276,16 +317,24 @@ def _attend_latents(
                     LATENT,
                     KEYS,
                 )
-                at_values = partial_values + partial.to(tl.int64) * LATENT
-                values = _load(at_values, tl.where(split > first_split, real, False), LATENT, WIDTH)
-                peak, total, values = fold(peak, total, values, next_peak, next_total, more)
-                column = tl.arange(0, WIDTH)[None, :]
-                inside = real[:, None] & (column < LATENT)
-                if split == last_split and tl.load(tile + WHOLE) != 0:
-                    at = y + (first_query + query)[:, None] * LATENT + column
-                    tl.store(at, narrow(normalised(values, total), y.dtype.element_ty), inside)
-                else:
-                    tl.store(at_values[:, None] + column, values, inside)
+                peak, total, old, new = fold_scales(peak, total, next_peak, next_total)
+                at_partial = (partial_values + partial.to(tl.int64) * LATENT)[:, None]
+                finished = split == last_split and tl.load(tile + WHOLE) != 0
+                pieces = _in_pieces(more)
+                for piece in tl.static_range(len(pieces)):
+                    column = _columns_of(piece, len(pieces), WIDTH)
+                    inside = real[:, None] & (column < LATENT)
+                    values = tl.full(inside.shape, 0, tl.float32)
+                    if split > first_split:
+                        values = tl.load(at_partial + column, inside, 0.0)
+                    values = fold_values(values, old, pieces[piece], new)
+                    if finished:
+                        result = narrow(normalised(values, total), y.dtype.element_ty)
+                        tl.store(
+                            y + (first_query + query)[:, None] * LATENT + column, result, inside
+                        )
+                    else:
+                        tl.store(at_partial + column, values, inside)
                 tl.debug_barrier()  # other threads may load what this one has stored
             tl.store(partial_scales + 2 * partial, peak, real)
             tl.store(partial_scales + 2 * partial + 1, total, real)

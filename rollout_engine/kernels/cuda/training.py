@@ -8,12 +8,13 @@ from torch import Tensor
 from rollout_engine.kernels.cuda import matmul
 from rollout_engine.kernels.cuda.attention_backward import TreeAttentionBackward
 from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.cuda.latent_backward import LatentAttentionBackward
 from rollout_engine.kernels.cuda.matrix import quantisers
 from rollout_engine.kernels.cuda.norm_backward import rms_norm_backward
 from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.cuda.swiglu import swiglu, swiglu_backward
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.formats import Epilogue, MatrixSpec
 from rollout_engine.kernels.protocol import CacheShape, Matrix
 from rollout_engine.kernels.quantised import Operand, plain
 from rollout_engine.kernels.training import AttentionBackward, TrainingKernels, TreeMask
@@ -63,12 +64,15 @@ class CudaTrainingKernels(TrainingKernels):
         modules = [(matrix.weights[row], matrix.biases.get(row)) for row in sorted(matrix.weights)]
         return add_up(target, matmul.linear_by_module(target, x, modules, spec.tree))
 
-    def swiglu(self, halves: Tensor) -> Operand:
+    def swiglu(self, halves: Tensor, epilogue: Epilogue = Epilogue.SWIGLU) -> Operand:
         outputs, forward = halves.shape[1] // 2, self.forward
-        return swiglu(forward.target, halves.contiguous(), outputs, outputs, forward.result_dtype)
+        halves = halves.contiguous()
+        return swiglu(forward.target, halves, outputs, outputs, forward.result_dtype, epilogue)
 
-    def swiglu_backward(self, halves: Tensor, dy: Tensor) -> Tensor:
-        return swiglu_backward(self.forward.target, halves.contiguous(), dy.contiguous())
+    def swiglu_backward(
+        self, halves: Tensor, dy: Tensor, epilogue: Epilogue = Epilogue.SWIGLU
+    ) -> Tensor:
+        return swiglu_backward(self.forward.target, halves.contiguous(), dy.contiguous(), epilogue)
 
     def rms_norm_backward(
         self, x: Tensor, weight: Tensor, eps: float, dy: Tensor
@@ -80,7 +84,8 @@ class CudaTrainingKernels(TrainingKernels):
         self, shape: CacheShape, rotary: Tensor, mask: TreeMask
     ) -> AttentionBackward:
         dtypes = self.forward.kv_dtype, self.backward_dtype
-        return TreeAttentionBackward(self.forward.target, shape, rotary, mask, *dtypes)
+        backward = LatentAttentionBackward if shape.latent else TreeAttentionBackward
+        return backward(self.forward.target, shape, rotary, mask, *dtypes)
 
 
 def _as_read(tensor: Tensor, dtype: torch.dtype) -> Tensor:
