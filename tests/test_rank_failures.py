@@ -26,6 +26,7 @@ from rollout_engine import ArgumentError, EngineStateError, RolloutEngine
 from rollout_engine.distributed import collectives, rank, rank_monitor
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.distributed.rank import Rank
+from rollout_engine.distributed.rank_process import RankProcess
 from rollout_engine.layers.parameters import Parameters
 
 pytestmark = pytest.mark.slow
@@ -312,7 +313,7 @@ class Nccl:
         self._lock, self._aborted = threading.Lock(), threading.Event()
 
     def eager_connect_single_device(self, device):
-        self._gloo = collectives._gloo_group(*self._arguments)
+        self._gloo = collectives._gloo_group(*self._arguments, "127.0.0.1")
 
     def _allgather_base(self, *arguments):
         return self._collective(self._gloo._allgather_base, arguments)
@@ -373,7 +374,7 @@ def fail_in_the_last_collective():
     """As in a replayed graph, where the first rank makes no further call that could raise."""
     use_the_stand_in()
     peers = Collectives(0, 2)
-    monitor = rank_monitor.RankMonitor(2, peers.abort)
+    monitor = rank_monitor.RankMonitor(2, RankProcess, peers.abort)
     peers._group, peers._nccl = Nccl(None, 0, 2, None), True
     aborted = peers._group._aborted
     monitor.start()

@@ -4,16 +4,15 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
+from rollout_engine.distributed.rendezvous import TIMEOUT, Rendezvous
 from rollout_engine.errors import EngineStateError
 from rollout_engine.weights.tensors import wait_for
 
-_TIMEOUT = timedelta(hours=1)  # longer than `RankMonitor` waits, so that it reports first
 _CALL_SECONDS = 1.0  # a call that takes longer to queue a collective is blocked
 
 # By default torch ends the process after an error in NCCL, and the first rank is the trainer's
@@ -32,25 +31,22 @@ _settings_lock = threading.Lock()
 
 
 class Collectives:
-    """The ranks are on one host, and meet through the file `rendezvous`."""
-
     def __init__(self, rank: int, ranks: int) -> None:
         self._rank, self.ranks = rank, ranks
         self._group: Any = None
         self._nccl = self._aborted = False
         self._calling = threading.Lock()
 
-    def connect(self, rendezvous: str, device: torch.device) -> None:
+    def connect(self, rendezvous: Rendezvous, device: torch.device) -> None:
         """Waits for every rank. If one has died, not even `abort` makes this return."""
-        c10d: Any = distributed
-        store = c10d.FileStore(rendezvous, self.ranks)
+        store, address = rendezvous.open_store(self.ranks), rendezvous.address_of(self._rank)
         sent, received = torch.zeros(2, self.ranks, device=device)
         self._nccl = _uses_nccl(device)
         with torch.cuda.device_of(sent):
             if self._nccl:
                 self._group = _nccl_group(store, self._rank, self.ranks, device)
             else:
-                self._group = _gloo_group(store, self._rank, self.ranks)
+                self._group = _gloo_group(store, self._rank, self.ranks, address)
             # NCCL connects two ranks when a collective first needs them, and blocks meanwhile.
             self.all_gather(received, sent[:1])
             self.all_to_all(received, sent)
@@ -103,7 +99,7 @@ def _uses_nccl(device: torch.device) -> bool:
 def _nccl_group(store: Any, rank: int, ranks: int, device: torch.device) -> Any:
     c10d: Any = distributed
     options = c10d.ProcessGroupNCCL.Options()
-    options._timeout = _TIMEOUT
+    options._timeout = TIMEOUT
     options.config.blocking = 1  # whatever the trainer has chosen for its own groups
     with nccl_settings():
         group = c10d.ProcessGroupNCCL(store, rank, ranks, options)
@@ -111,11 +107,11 @@ def _nccl_group(store: Any, rank: int, ranks: int, device: torch.device) -> Any:
     return group
 
 
-def _gloo_group(store: Any, rank: int, ranks: int) -> Any:
+def _gloo_group(store: Any, rank: int, ranks: int, address: str) -> Any:
     c10d: Any = distributed
     options = c10d.ProcessGroupGloo._Options()
-    options._devices = [c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    options._timeout = _TIMEOUT
+    options._devices = [c10d.ProcessGroupGloo.create_device(hostname=address)]
+    options._timeout = TIMEOUT
     return c10d.ProcessGroupGloo(store, rank, ranks, options)
 
 

@@ -1,4 +1,4 @@
-"""One tensor-parallel rank. All but the first are this module, run as a program."""
+"""One tensor-parallel rank. On the first rank's host, the others run this module as a program."""
 
 import ctypes
 import os
@@ -12,7 +12,9 @@ from torch import Tensor
 
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.collectives import Collectives
+from rollout_engine.distributed.processors import kind_of_processor
 from rollout_engine.distributed.rank_process import Channel, RankFailure
+from rollout_engine.distributed.rendezvous import Rendezvous
 from rollout_engine.distributed.sharding import Shard
 from rollout_engine.distributed.weight_transfer import BucketReceiver, TensorMeta, total_bytes
 from rollout_engine.errors import EngineStateError
@@ -37,8 +39,11 @@ class Rank(Worker):
         self.runner.forward(batch)
         return self.runner.sample(metadata)()
 
-    def meet(self, rendezvous: str) -> None:
+    def meet(self, rendezvous: Rendezvous) -> None:
         self._peers.connect(rendezvous, self.device_info.device)
+
+    def processor(self) -> str | None:
+        return kind_of_processor(self._config, self.device_info)
 
     def send_bucket(self, metas: list[list[TensorMeta]], bucket: Tensor) -> None:
         self._peers.scatter(bucket, [total_bytes(own) for own in metas])
@@ -62,6 +67,24 @@ class Rank(Worker):
         return None
 
 
+class Follower:
+    """A rank other than the first, at the far end of a `RankHandle`."""
+
+    _rank: Rank | None = None
+
+    def answer(self, message: Any) -> Any:
+        if self._rank is None:
+            config, shard = message
+            if config.device != "cpu":
+                torch.cuda.set_device(config.device)
+            torch.set_num_threads(config.threads)
+            self._rank = Rank(config, shard, Collectives(shard.rank, shard.ranks))
+            return self._rank.device_info
+        method, arguments = message
+        result = getattr(self._rank, method)(*arguments)
+        return None if method == "run" else result  # only the first rank has samples
+
+
 def main(rank: int, parent: int, commands_fd: int, errors_fd: int) -> NoReturn:
     commands, errors = Channel(commands_fd), Channel(errors_fd)
     try:
@@ -77,17 +100,9 @@ def main(rank: int, parent: int, commands_fd: int, errors_fd: int) -> NoReturn:
 
 
 def _serve(commands: Channel) -> None:
-    config, shard = commands.recv()
-    if config.device != "cpu":
-        torch.cuda.set_device(config.device)
-    torch.set_num_threads(config.threads)
-    rank = Rank(config, shard, Collectives(shard.rank, shard.ranks))
-    answer: Any = rank.device_info
+    follower = Follower()
     while True:
-        commands.send(answer)
-        method, arguments = commands.recv()
-        result = getattr(rank, method)(*arguments)
-        answer = None if method == "run" else result  # only the first rank has samples
+        commands.send(follower.answer(commands.recv()))
 
 
 def _die_with_the_parent() -> None:

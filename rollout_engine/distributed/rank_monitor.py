@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Pipe, wait
 
-from rollout_engine.distributed.rank_process import RankFailure, RankProcess
+from rollout_engine.distributed.rank_process import RankFailure, RankHandle
 from rollout_engine.errors import EngineStateError
 
 logger = logging.getLogger(__name__)
@@ -26,11 +26,13 @@ _CLOSE_SECONDS = 10.0
 class RankMonitor:
     """`abort` ends the first rank's collectives, and may block until its graphs are freed."""
 
-    def __init__(self, ranks: int, abort: Callable[[], None]) -> None:
-        self.processes: list[RankProcess] = []
+    def __init__(
+        self, ranks: int, start: Callable[[int], RankHandle], abort: Callable[[], None]
+    ) -> None:
+        self.processes: list[RankHandle] = []
         self.failure: RankFailure | None = None
         self.close_expected = False
-        self._ranks, self._abort = ranks, abort
+        self._ranks, self._start, self._abort = ranks, start, abort
         self._command: object = None  # the one that the ranks are working on
         self._closing, self._announce_closing = Pipe(duplex=False)
         self._started, self._killed = threading.Event(), threading.Event()
@@ -66,8 +68,7 @@ class RankMonitor:
         self._killed.wait(_CLOSE_SECONDS)
         free_graphs()
         for process in self.processes:
-            process.wait(max(0, deadline - time.monotonic()))
-            process.close()
+            process.close(max(0, deadline - time.monotonic()))
         self._thread.join(max(0, deadline - time.monotonic()))
         if self._thread.is_alive():
             logger.warning("NCCL has not finished aborting after %g s", _CLOSE_SECONDS)
@@ -75,7 +76,7 @@ class RankMonitor:
     def _run(self) -> None:
         try:
             for rank in range(1, self._ranks):
-                self.processes.append(RankProcess(rank))  # here, as this thread lasts until close
+                self.processes.append(self._start(rank))  # here, as this thread lasts until close
             self._started.set()
             self.failure = self._watch()
         except Exception as error:

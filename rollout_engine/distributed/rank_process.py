@@ -10,7 +10,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol
 
 from rollout_engine.errors import ArgumentError, CheckpointError, EngineStateError
 
@@ -55,11 +55,36 @@ class Channel(Connection):
         self.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
 
-class RankProcess:
-    """It answers each of `commands`. `errors` becomes readable only when it fails or dies.
+class RankHandle(Protocol):
+    """The rank answers each message that it is sent. The first has its options and its shard."""
 
-    The system kills it when the thread that made it ends.
-    """
+    rank: int
+
+    @property
+    def errors(self) -> Connection:
+        """It becomes readable only when the rank fails or dies."""
+
+    @property
+    def stopped(self) -> bool:
+        """By a signal such as SIGSTOP."""
+
+    def send(self, message: Any) -> None: ...
+
+    def receive(self) -> Any:
+        """After a failure, it waits until `kill`, and then raises."""
+
+    def failure(self) -> RankFailure:
+        """Once `errors` is readable."""
+
+    def kill(self) -> None:
+        """It has nothing to save, and may be waiting in a collective."""
+
+    def close(self, seconds: float) -> None:
+        """After `kill`. It may wait so long for the process to end."""
+
+
+class RankProcess:
+    """A `RankHandle` for a child process. The system kills it when the thread that made it ends."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
@@ -73,22 +98,26 @@ class RankProcess:
                 pass_fds=sockets,
                 start_new_session=True,  # Ctrl-C is for the first rank to handle
             )
-            self.commands, self.errors = Channel(commands.detach()), Channel(errors.detach())
+            self._commands, self.errors = Channel(commands.detach()), Channel(errors.detach())
 
     @property
     def stopped(self) -> bool:
-        """By a signal such as SIGSTOP."""
         try:
             return bool(os.waitid(os.P_PID, self._process.pid, _STOPPED))
         except ChildProcessError:  # it has ended
             return False
 
+    def send(self, message: Any) -> None:
+        self._commands.send(message)
+
+    def receive(self) -> Any:
+        return self._commands.recv()
+
     def failure(self) -> RankFailure:
-        """Once `errors` is readable."""
         with suppress(EOFError, OSError):
             reported: RankFailure = self.errors.recv()
             return reported
-        self.wait(_STATUS_SECONDS)
+        self._wait(_STATUS_SECONDS)
         status = self._process.returncode
         if status is None:
             how = "is ending"
@@ -99,13 +128,13 @@ class RankProcess:
         return RankFailure(f"rank {self.rank}: its process {how}")
 
     def kill(self) -> None:
-        """It has nothing to save, and may be waiting in a collective."""
         self._process.kill()
 
-    def wait(self, seconds: float) -> None:
+    def close(self, seconds: float) -> None:
+        self._wait(seconds)
+        self._commands.close()
+        self.errors.close()
+
+    def _wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
-
-    def close(self) -> None:
-        self.commands.close()
-        self.errors.close()

@@ -1,4 +1,4 @@
-"""A pool's replicas as Ray actors. Only this and ray_cluster.py know of Ray."""
+"""A pool's replicas as Ray actors."""
 
 import time
 from collections import deque
@@ -16,12 +16,15 @@ from ray.exceptions import (
     RayActorError,
     RayTaskError,
 )
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.limits import Limits
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.leases import Orders, Report
+from rollout_engine.distributed.processors import refuse_mixed
 from rollout_engine.distributed.ray_cluster import start_ray
+from rollout_engine.distributed.ray_ranks import Place, options_at, placement_at
 from rollout_engine.distributed.replica import Replica
 from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta
 from rollout_engine.errors import ArgumentError, EngineStateError, warn
@@ -40,6 +43,15 @@ class ReplicaHandle:
     actor: Any
     turns: deque[Any] = field(default_factory=deque)  # asked for, and not yet reported
     alive: bool = True
+    reserved: Any = None  # a placement group, if its ranks span nodes
+
+    def kill(self) -> None:
+        self.alive = False
+        if ray.is_initialized():
+            with suppress(ValueError):  # Ray was shut down, and started again
+                ray.kill(self.actor)
+                if self.reserved:
+                    ray.util.remove_placement_group(self.reserved)
 
 
 class RayExecutor:
@@ -57,17 +69,22 @@ class RayExecutor:
         config, resources = _share_of_the_cluster(config, count, actor_options)
         self._model_config = model_config
         self._sender = BucketSender(1, torch.device("cpu"), model_config.dtype)
-        actors = ray.remote(Replica).options(**resources)
-        self.replicas = [ReplicaHandle(actors.remote()) for _ in range(count)]
+        bundle = None if actor_options else _bundle_for_each_rank(config, resources)
+        self.replicas: list[ReplicaHandle] = []
         try:
-            placed = [replica.actor.__ray_ready__.remote() for replica in self.replicas]
-            if ray.wait(placed, num_returns=count, timeout=_PLACEMENT_SECONDS)[1]:
-                raise EngineStateError(
-                    f"Ray found no room for {count} replicas of {resources} in "
-                    f"{_PLACEMENT_SECONDS} s; it has {ray.available_resources()} free"
+            for _ in range(count):
+                self.replicas.append(
+                    _start_across_nodes([bundle] * config.tensor_parallel_size)
+                    if bundle
+                    else ReplicaHandle(ray.remote(Replica).options(**resources).remote())
                 )
+            placed = [replica.actor.__ray_ready__.remote() for replica in self.replicas]
+            _wait_for_room(placed, f"{count} replicas of {resources}")
             self.device_info = DeviceInfo.tightest(self.all("open", config, model_config))
-            self._refuse_mixed_processors(config)
+            # Timing decides which replica draws a token, so all must compute the same bits.
+            remedy = "name one with actor_options={'accelerator_type': ...}"
+            on_gpus = self.device_info.device.type == "cuda"
+            refuse_mixed("replicas", self.all("processor"), on_gpus, remedy)
         except BaseException:
             self.close()
             raise
@@ -111,10 +128,7 @@ class RayExecutor:
 
     def close(self) -> None:
         for replica in self.living:
-            replica.alive = False
-            if ray.is_initialized():
-                with suppress(ValueError):  # Ray was shut down, and started again
-                    ray.kill(replica.actor)
+            replica.kill()
 
     def all(self, method: str, *arguments: Any) -> list[Any]:
         calls = {m: getattr(m.actor, method).remote(*arguments) for m in self.living}
@@ -139,26 +153,6 @@ class RayExecutor:
         if not self.living:
             raise EngineStateError("every replica of the pool has died; see Ray's logs")
 
-    def _refuse_mixed_processors(self, config: EngineConfig) -> None:
-        """Timing decides which replica draws a token, so all must compute the same bits."""
-        on_gpus = self.device_info.device.type == "cuda"
-        if self.device_info.backend == "reference" or (on_gpus and not config.batch_invariant):
-            return  # neither promises equal bits
-        if not on_gpus and self.device_info.backend != "cpu":
-            return  # Triton's interpreter
-        kinds = sorted(set(self.all("__ray_call__", _kind_of_processor, on_gpus)))
-        if len(kinds) > 1:
-            remedy = (
-                "name one with actor_options={'accelerator_type': ...}, "
-                "or accept that with batch_invariant=False"
-                if on_gpus
-                else "set ROLLOUT_ENGINE_ISA on every node to one that all of them have"
-            )
-            raise ArgumentError(
-                f"the replicas landed on different kinds of processor ({', '.join(kinds)}), "
-                f"so the same seed would not give the same rollouts; {remedy}"
-            )
-
     def _send_bucket(self, metas: list[list[TensorMeta]], bucket: torch.Tensor) -> None:
         """One object in Ray's store serves every replica."""
         self.all("receive_bucket", metas[0], ray.put(bucket.numpy()))
@@ -172,8 +166,7 @@ class RayExecutor:
             death: Exception = error.cause  # it lost a rank, or its memory
         except (RayActorError, OutOfMemoryError, NodeDiedError, ObjectLostError) as error:
             death = error
-        replica.alive = False
-        ray.kill(replica.actor)
+        replica.kill()
         warn(
             f"a replica has died, and {len(self.living)} of {len(self.replicas)} go on: {death}",
             RuntimeWarning,
@@ -181,13 +174,34 @@ class RayExecutor:
         return None
 
 
-def _kind_of_processor(_: Replica, on_gpu: bool) -> str:
-    """Runs in a replica's process."""
-    if on_gpu:
-        return "compute capability {}.{}".format(*torch.cuda.get_device_capability())
-    from rollout_engine.kernels.cpu.kernels import instruction_set
+def _wait_for_room(ready: list[Any], wanted: str) -> None:
+    if ray.wait(ready, num_returns=len(ready), timeout=_PLACEMENT_SECONDS)[1]:
+        raise EngineStateError(
+            f"Ray found no room for {wanted} in {_PLACEMENT_SECONDS} s; it has "
+            f"{ray.available_resources()} free"
+        )
 
-    return instruction_set()
+
+def _bundle_for_each_rank(config: EngineConfig, resources: dict[str, Any]) -> dict[str, float]:
+    """Empty if a replica has one rank, or some node is large enough for all its ranks."""
+    name, ranks = "GPU" if config.device == "cuda" else "CPU", config.tensor_parallel_size
+    needed = resources[f"num_{name.lower()}s"]
+    largest = max(node["Resources"].get(name, 0) for node in ray.nodes() if node["Alive"])
+    return {name: max(1, needed // ranks)} if ranks > 1 and needed > largest else {}
+
+
+def _start_across_nodes(bundles: list[dict[str, float]]) -> ReplicaHandle:
+    group = ray.util.placement_group(bundles, strategy="PACK")
+    try:
+        _wait_for_room([group.ready()], f"{len(bundles)} ranks of {bundles[0]}")
+        ask = ray.remote(num_cpus=0, num_gpus=bundles[0].get("GPU", 0))(lambda: Place.here())
+        strategies = [PlacementGroupSchedulingStrategy(group, i) for i in range(len(bundles))]
+        places = sorted(ray.get([ask.options(scheduling_strategy=s).remote() for s in strategies]))
+        actors = ray.remote(Replica).options(**options_at(places, 0))
+        return ReplicaHandle(actors.remote(placement_at(places)), reserved=group)
+    except BaseException:
+        ray.util.remove_placement_group(group)
+        raise
 
 
 def _share_of_the_cluster(

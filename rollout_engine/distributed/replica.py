@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from rollout_engine.cache.limits import Limits
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.leases import Orders, Report, unpack_chunk
+from rollout_engine.distributed.placement import Placement
+from rollout_engine.distributed.processors import kind_of_processor
 from rollout_engine.distributed.tensor_parallel import open_worker
 from rollout_engine.distributed.weight_transfer import BucketReceiver, TensorMeta
 from rollout_engine.models.config import ModelConfig
@@ -22,12 +24,18 @@ from rollout_engine.worker.step_runner import StepRunner
 
 
 class Replica:
+    def __init__(self, placement: Placement | None = None) -> None:
+        self._placement = placement
+
     def open(self, config: EngineConfig, model_config: ModelConfig) -> DeviceInfo:
         self._config = config
-        self._worker = open_worker(config, model_config)
+        self._worker = open_worker(config, model_config, self._placement)
         self._receiver = BucketReceiver()
         self._steps: StepRunner | None = None
         return self._worker.device_info
+
+    def processor(self) -> str | None:
+        return kind_of_processor(self._config, self._worker.device_info)
 
     def receive_bucket(self, metas: list[TensorMeta], bucket: NDArray[np.uint8]) -> None:
         self._drain()

@@ -1,22 +1,24 @@
 """A tensor-parallel rank's part of a model.
 
-It has some of the heads, some features of every MLP, some whole experts, and some of the head's
-vocabulary. The first three give partial sums, which are whole nodes of the model's sum trees.
+It has some of the heads, of attention and of the recurrent layers alike, some features of every
+MLP, some whole experts, and some of the head's vocabulary. The first three give partial sums, which
+are whole nodes of the model's sum trees.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from rollout_engine.arrays import ceil_div
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.quantised import QUANTISED, SIDE, Operand, Quantised, plain
-from rollout_engine.layers.parameters import Parameter
+from rollout_engine.layers.parameters import Parameter, Split
 from rollout_engine.models.config import ModelConfig
-from rollout_engine.models.spec import PartOf
-from rollout_engine.models.sum_trees import FEW_RANKS, WIDE_LEAF, SumTrees, tensor_parallel_sizes
+from rollout_engine.models.spec import ModelSpec, PartOf
+from rollout_engine.models.sum_trees import SumTrees, obstacle_in_heads, tensor_parallel_sizes
 from rollout_engine.weights.names import EMBEDDING, HEAD
 
 
@@ -27,22 +29,24 @@ class Shard:
     ranks: int
 
     def __post_init__(self) -> None:
-        if obstacle := self._obstacle(self.ranks):
-            sizes = tensor_parallel_sizes(self.whole.spec, self.whole.dtype)
-            allowed = ", ".join(str(size) for size in sizes if not self._obstacle(size))
-            raise ArgumentError(
-                f"tensor_parallel_size={self.ranks} {obstacle}; this model allows {allowed}"
-            )
+        check_ranks(self.whole.spec, self.whole.dtype, self.ranks)
 
     @cached_property
     def model_config(self) -> ModelConfig:
-        whole, shape = self.whole.spec, self.whole.spec.cache_shape
-        trees, kv_heads = SumTrees.of(whole, self.whole.dtype), max(shape.kv_heads // self.ranks, 1)
+        whole, shape, ranks = self.whole.spec, self.whole.spec.cache_shape, self.ranks
+        trees, kv_heads = SumTrees.of(whole, self.whole.dtype), max(shape.kv_heads // ranks, 1)
+        if recurrent := whole.recurrent_shape:
+            recurrent = replace(
+                recurrent,
+                key_heads=recurrent.key_heads // ranks,
+                value_heads=recurrent.value_heads // ranks,
+            )
         spec = replace(
             whole,
-            cache_shape=replace(shape, heads=shape.heads // self.ranks, kv_heads=kv_heads),
-            intermediate_size=len(trees.down.shard(self.rank, self.ranks).terms),
-            part_of=PartOf(whole, self.rank, self.ranks),
+            cache_shape=replace(shape, heads=shape.heads // ranks, kv_heads=kv_heads),
+            recurrent_shape=recurrent,
+            intermediate_size=len(trees.down.shard(self.rank, ranks).terms),
+            part_of=PartOf(whole, self.rank, ranks),
         )
         return replace(self.whole, spec=spec, tied=False)
 
@@ -52,38 +56,47 @@ class Shard:
         names = [name, HEAD] if name == EMBEDDING and self.whole.tied else [name]
         return {own: self._cut(declared[own], whole) for own in names if own in declared}
 
-    def _obstacle(self, ranks: int) -> str | None:
-        spec, dtype = self.whole.spec, self.whole.dtype
-        shape = spec.cache_shape
-        if shape.heads % ranks or (shape.kv_heads % ranks and ranks % shape.kv_heads):
-            return (
-                f"must divide the model's {shape.heads} heads, and divide its {shape.kv_heads} "
-                "key-value heads or be a multiple of them"
-            )
-        if ranks not in tensor_parallel_sizes(spec, torch.bfloat16):
-            return f"is over {FEW_RANKS}, which needs {WIDE_LEAF} query features for each rank"
-        if ranks not in tensor_parallel_sizes(spec, dtype):
-            return f"would cut through the blocks of {SIDE} weights that share a scale"
-        down = SumTrees.of(spec, dtype).down
-        if spec.route_shape[0] < shape.layers and ceil_div(down.size, down.unit) < ranks:
-            blocks = f" in blocks of {SIDE}" if dtype in QUANTISED else ""
-            return f"is too many to share the MLP's {down.size} features{blocks}"
-        if spec.experts and spec.experts.count < ranks:
-            return f"is more than the model's {spec.experts.count} experts"
-        return None
-
     def _cut(self, parameter: Parameter, whole: Operand) -> Operand:
         if parameter.first_rank_only and self.rank:
             return torch.zeros_like(plain(whole))
-        if parameter.split is None:
+        if (split := parameter.split) is None:
             return whole
-        axis, [run] = parameter.split
         if isinstance(whole, Quantised):
-            scales = whole.scales.narrow(axis, run.start // SIDE, ceil_div(len(run), SIDE))
+            blocks = tuple(range(run.start // SIDE, ceil_div(run.stop, SIDE)) for run in split.runs)
+            codes = _runs(whole.codes.view(torch.uint8), split).view(whole.codes.dtype)
             return replace(
-                whole, codes=whole.codes.narrow(axis, run.start, len(run)), scales=scales
+                whole, codes=codes, scales=_runs(whole.scales, Split(split.axis, blocks))
             )
-        part = whole[run.start : run.stop] if axis == 0 else whole[:, run.start : run.stop]
+        part = _runs(whole, split)
         # Ranks exchange logits in equal parts, so the last part of the head ends in rows of zeros.
         missing = parameter.shape[0] - len(part)
         return functional.pad(part, (0, 0, 0, missing)) if missing else part
+
+
+def check_ranks(spec: ModelSpec, dtype: torch.dtype, ranks: int, setting: str = "") -> None:
+    """`setting` is how the user asked for so many, if not by the engine's own option."""
+    if obstacle := _obstacle(spec, dtype, ranks):
+        sizes = tensor_parallel_sizes(spec, dtype)
+        allowed = ", ".join(str(size) for size in sizes if not _obstacle(spec, dtype, size))
+        raise ArgumentError(
+            f"{setting or 'tensor_parallel_size'}={ranks} {obstacle}; this model allows {allowed}"
+        )
+
+
+def _obstacle(spec: ModelSpec, dtype: torch.dtype, ranks: int) -> str | None:
+    if obstacle := obstacle_in_heads(spec, dtype, ranks):
+        return obstacle
+    down = SumTrees.of(spec, dtype).down
+    if spec.route_shape[0] < spec.layers and ceil_div(down.size, down.unit) < ranks:
+        blocks = f" in blocks of {SIDE}" if dtype in QUANTISED else ""
+        return f"is too many to share the MLP's {down.size} features{blocks}"
+    if spec.experts and spec.experts.count < ranks:
+        return f"is more than the model's {spec.experts.count} experts"
+    return None
+
+
+def _runs(whole: Tensor, split: Split) -> Tensor:
+    """One run stays a view."""
+    axis, runs = split
+    parts = [whole[r.start : r.stop] if axis == 0 else whole[:, r.start : r.stop] for r in runs]
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]

@@ -1,14 +1,12 @@
-"""A model split over devices of one host. The first rank is the engine's own process."""
+"""A model split over several devices. The first rank is the engine's own process."""
 
 import gc
 import os
-import shutil
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -20,12 +18,15 @@ from rollout_engine.arrays import Ints
 from rollout_engine.cache.limits import Limits
 from rollout_engine.config import EngineConfig
 from rollout_engine.distributed.collectives import Collectives
+from rollout_engine.distributed.placement import OnThisHost, Placement
+from rollout_engine.distributed.processors import refuse_mixed
 from rollout_engine.distributed.rank import Rank
 from rollout_engine.distributed.rank_monitor import RankMonitor
 from rollout_engine.distributed.rank_process import RankFailure
+from rollout_engine.distributed.rendezvous import Rendezvous
 from rollout_engine.distributed.sharding import Shard
 from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta, as_stored
-from rollout_engine.errors import ArgumentError, EngineStateError
+from rollout_engine.errors import EngineStateError
 from rollout_engine.host import usable_cores
 from rollout_engine.interrupts import uninterrupted
 from rollout_engine.kernels.protocol import Memory
@@ -33,7 +34,6 @@ from rollout_engine.models.config import ModelConfig
 from rollout_engine.sampling.metadata import SamplingMetadata
 from rollout_engine.scheduler.forward_batch import ForwardBatch
 from rollout_engine.weights.tensors import StoredTensor
-from rollout_engine.worker.backends import choose_backend
 from rollout_engine.worker.executor import DeviceInfo, ModelRunner, PendingSamples
 from rollout_engine.worker.memory import WeightGrowth
 from rollout_engine.worker.worker import Worker
@@ -43,33 +43,38 @@ _MEETING_POLL_SECONDS = 0.05
 
 
 def open_worker(
-    config: EngineConfig, model_config: ModelConfig
+    config: EngineConfig, model_config: ModelConfig, placement: Placement | None = None
 ) -> "Worker | TensorParallelExecutor":
-    return (TensorParallelExecutor if config.tensor_parallel_size > 1 else Worker)(
-        config, model_config
-    )
+    if config.tensor_parallel_size == 1:
+        return Worker(config, model_config)
+    return TensorParallelExecutor(config, model_config, placement or OnThisHost())
 
 
 class TensorParallelExecutor:
     """The other ranks do as the first does: it schedules and samples for all."""
 
-    def __init__(self, config: EngineConfig, model_config: ModelConfig) -> None:
+    def __init__(
+        self, config: EngineConfig, model_config: ModelConfig, placement: Placement
+    ) -> None:
         ranks = config.tensor_parallel_size
         self._config = config
         self._shards = [Shard(model_config, rank, ranks) for rank in range(ranks)]
         threads = max(1, (config.threads or usable_cores()) // ranks)
-        configs = [replace(config, device=device, threads=threads) for device in _devices(config)]
+        configs = [replace(config, device=d, threads=threads) for d in placement.devices(config)]
         self._failure: RankFailure | None = None
         peers = Collectives(0, ranks)
-        self._monitor = RankMonitor(ranks, peers.abort)
+        self._monitor = RankMonitor(ranks, placement.start, peers.abort)
         self._workers: list[Worker] = []  # the first rank, once there is one to close
-        folder = tempfile.mkdtemp(prefix="rollout_engine")
+        held = ExitStack()
         self._close = weakref.finalize(
-            self, _close, self._monitor, self._workers, folder, os.getpid()
+            self, _close, self._monitor, self._workers, held, os.getpid()
         )
         try:
             self._monitor.start()
-            device_infos = self._open(configs, peers, os.path.join(folder, "rendezvous"))
+            device_infos = self._open(configs, peers, held.enter_context(placement.rendezvous()))
+            if placement.spans_nodes:
+                kinds, on_gpus = self._on_all("processor"), not _on_host(device_infos[0])
+                refuse_mixed("ranks", kinds, on_gpus, "give the engine nodes of one kind")
         except BaseException:
             self._close()
             raise
@@ -163,12 +168,12 @@ class TensorParallelExecutor:
         return [replace(shard, whole=whole) for shard in self._shards]
 
     def _open(
-        self, configs: list[EngineConfig], peers: Collectives, rendezvous: str
+        self, configs: list[EngineConfig], peers: Collectives, rendezvous: Rendezvous
     ) -> list[DeviceInfo]:
         processes = self._monitor.processes
         for process in processes:
             with suppress(OSError):  # it has died, which the next command reports
-                process.commands.send((configs[process.rank], self._shards[process.rank]))
+                process.send((configs[process.rank], self._shards[process.rank]))
         self._first = Rank(configs[0], self._shards[0], peers)
         self._workers.append(self._first)
         device_info, device_infos = self._together(
@@ -216,8 +221,8 @@ class TensorParallelExecutor:
             try:
                 with monitor.watching():
                     for process, command in zip(monitor.processes, commands, strict=False):
-                        process.commands.send(command)
-                    return own(), [process.commands.recv() for process in monitor.processes]
+                        process.send(command)
+                    return own(), [process.receive() for process in monitor.processes]
             except BaseException as error:
                 self._failure = RankFailure.of(0, error)
                 stop = None if isinstance(error, Exception) else type(error)(*error.args)
@@ -231,7 +236,7 @@ class TensorParallelExecutor:
             raise self._failure.error()
 
 
-def _close(monitor: RankMonitor, workers: list[Worker], folder: str, owner: int) -> None:
+def _close(monitor: RankMonitor, workers: list[Worker], held: ExitStack, owner: int) -> None:
     def free_graphs() -> None:
         for worker in workers:
             worker.close()
@@ -239,21 +244,8 @@ def _close(monitor: RankMonitor, workers: list[Worker], folder: str, owner: int)
 
     if os.getpid() == owner:  # a forked process, such as a data loader's, inherits the finalizer
         monitor.close(free_graphs)
-        shutil.rmtree(folder, ignore_errors=True)
+        held.close()
 
 
 def _on_host(device_info: DeviceInfo) -> bool:
     return device_info.device.type == "cpu"
-
-
-def _devices(config: EngineConfig) -> list[str]:
-    """The given GPU and those after it."""
-    ranks, first = config.tensor_parallel_size, torch.device(choose_backend(config)[1])
-    if first.type == "cpu":
-        return ["cpu"] * ranks
-    if first.index + ranks > (count := torch.cuda.device_count()):
-        raise ArgumentError(
-            f"tensor_parallel_size={ranks} needs the GPUs from {first} to "
-            f"cuda:{first.index + ranks - 1}, but the last is cuda:{count - 1}"
-        )
-    return [f"cuda:{first.index + rank}" for rank in range(ranks)]

@@ -58,8 +58,8 @@ class BucketSender:
         if isinstance(weight, Quantised):
             tensors = [(weight.scales, torch.float32, True), (weight.codes, FP8, False)]
         else:
-            # A matrix would be rounded on arrival anyway. Norms and biases may be kept exactly.
-            dtype = unquantised_dtype(self._dtype) if weight.ndim > 1 else weight.dtype
+            # A matrix would be rounded on arrival anyway. Other tensors may be kept exactly.
+            dtype = unquantised_dtype(self._dtype) if weight.ndim == 2 else weight.dtype
             tensors = [(weight, dtype, False)]
         for tensor, dtype, is_scales in tensors:
             for rows in _row_ranges(tensor.shape, dtype):

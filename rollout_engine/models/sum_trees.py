@@ -1,6 +1,7 @@
 """The trees of a model's long sums, which follow from the whole model and never from its ranks."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +15,7 @@ from rollout_engine.models.spec import ModelSpec
 # where that needs few leaves, or leaves them wide.
 FEW_RANKS = 12
 WIDE_LEAF = 512
+_LATENT_LEAF = 256  # Kimi K2 has 64 heads of 128 values, and can need the memory of 32 GPUs
 
 _BLOCK = 64  # a GPU multiplies 64 rows of weights and 64 inputs at a time
 _ENOUGH_BLOCKS = 64  # of rows, times the leaves, for one token to keep a GPU's memory busy
@@ -67,20 +69,37 @@ class SumTrees:
 
 def tensor_parallel_sizes(spec: ModelSpec, dtype: torch.dtype) -> list[int]:
     """Those that cut the heads evenly, and quantised blocks not at all."""
-    shape, sizes = spec.cache_shape, [1]
-    for ranks in range(2, shape.heads + 1):
-        if shape.heads % ranks or (shape.kv_heads % ranks and ranks % shape.kv_heads):
-            continue
-        if spec.recurrent_shape and spec.recurrent_shape.key_heads % ranks:
-            continue
-        queries = shape.heads // ranks * shape.head_dim
-        keys = shape.kv_heads // min(ranks, shape.kv_heads) * shape.head_dim
-        cuts_a_block = queries % SIDE or (keys % SIDE and shape.kv_heads > 1)
-        if (ranks <= FEW_RANKS or queries >= WIDE_LEAF) and not (
-            dtype in QUANTISED and cuts_a_block
-        ):
-            sizes.append(ranks)
-    return sizes
+    sizes = range(1, spec.cache_shape.heads + 1)
+    return [ranks for ranks in sizes if not obstacle_in_heads(spec, dtype, ranks)]
+
+
+def obstacle_in_heads(spec: ModelSpec, dtype: torch.dtype, ranks: int) -> str | None:
+    """Why so many ranks cannot share the heads, as the rest of a sentence about their number."""
+    shape, recurrent = spec.cache_shape, spec.recurrent_shape
+    if shape.heads % ranks or (shape.kv_heads % ranks and ranks % shape.kv_heads):
+        keys = f", and divide its {shape.kv_heads} key-value heads or be a multiple of them"
+        return f"must divide the model's {shape.heads} heads{'' if shape.latent else keys}"
+    if recurrent and recurrent.key_heads % ranks:
+        return f"must divide the {recurrent.key_heads} key heads of the model's recurrent layers"
+    least, kind = (_LATENT_LEAF, "value") if shape.latent else (WIDE_LEAF, "query")
+    if ranks > FEW_RANKS and shape.heads // ranks * spec.attended_dim < least:
+        return f"is over {FEW_RANKS}, which needs {least} {kind} features for each rank"
+    if ranks > 1 and dtype in QUANTISED and any(n % SIDE for n in _cut_features(spec, ranks)):
+        return f"would cut through the blocks of {SIDE} weights that share a scale"
+    return None
+
+
+def _cut_features(spec: ModelSpec, ranks: int) -> Iterator[int]:
+    """How many a rank has of each kind of feature that is cut by heads in a quantised matrix."""
+    shape, heads = spec.cache_shape, spec.cache_shape.heads // ranks
+    yield heads * spec.attended_dim
+    if spec.latent_heads:
+        yield heads * (spec.latent_heads.nope_dim + shape.rotary_dim)
+    if shape.kv_heads > 1:
+        yield max(shape.kv_heads // ranks, 1) * shape.head_dim
+    if recurrent := spec.recurrent_shape:
+        yield recurrent.key_features // ranks
+        yield recurrent.value_features // ranks
 
 
 def _split_for_few_rows(tree: SumTree, outputs: int) -> SumTree:
