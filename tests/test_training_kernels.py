@@ -1,15 +1,15 @@
 """The native kernels of a trainer's pass, against their definitions and the engine's bits."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
-from rollout_engine import _native
 from rollout_engine.kernels.cpu import CpuKernels
 from rollout_engine.kernels.cpu.training import CpuTrainingKernels
-from rollout_engine.kernels.formats import MatrixSpec, named_dtype
+from rollout_engine.kernels.formats import Epilogue, MatrixSpec, named_dtype
 from rollout_engine.kernels.protocol import CacheShape
-from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.kernels.training import TrainingKernels, TreeMask
 from rollout_engine.training.prefix_tree import PrefixTree
 
@@ -34,17 +34,22 @@ def random_forest(seed, sequences=9, longest=130):
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("window", [None, 1, 37])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "kv_dtype"),
-    [(6, 2, 10, "float32"), (2, 2, 64, "bfloat16"), (7, 1, 18, "float16"), (4, 2, 40, "fp8")],
+    ("shape", "kv_dtype"),
+    [
+        (CacheShape(1, 6, 2, 10), "float32"),
+        (CacheShape(1, 2, 2, 64), "bfloat16"),
+        (CacheShape(1, 7, 1, 18), "float16"),
+        (CacheShape(1, 4, 2, 40), "fp8"),
+        (CacheShape(1, 4, 2, 21, unrotated=15, scale=0.3), "bfloat16"),
+        (CacheShape(1, 5, 1, 43, unrotated=37, scale=0.11, latent=True), "float32"),
+        (CacheShape(1, 4, 2, 32, unrotated=14, latent=True), "fp8"),
+    ],
 )
-def test_attention_backward(heads, kv_heads, head_dim, kv_dtype, window, threads):
-    forward, shape = (
-        CpuKernels(threads, named_dtype(kv_dtype)),
-        CacheShape(1, heads, kv_heads, head_dim),
-    )
-    mask, angles = random_forest(head_dim), noise(130, head_dim // 2)
+def test_attention_backward(shape, kv_dtype, window, threads):
+    forward = CpuKernels(threads, named_dtype(kv_dtype))
+    mask, angles = random_forest(shape.head_dim), noise(130, shape.rotary_dim // 2)
     rotary, rows = 1.1 * torch.cat([angles.cos(), angles.sin()], dim=1), len(mask.positions)
-    qkv, dy = noise(rows, (heads + 2 * kv_heads) * head_dim), noise(rows, heads * head_dim, seed=1)
+    qkv, dy = noise(rows, shape.qkv_features), noise(rows, shape.heads * shape.value_dim, seed=1)
     ours, defined = (
         kind(forward).plan_attention_backward(shape, rotary, mask)
         for kind in (CpuTrainingKernels, TrainingKernels)
@@ -77,22 +82,35 @@ def test_row_wise_gradients(rows, size):
         torch.testing.assert_close(each.rms_norm_backward(x, weight, 0.1, dy), normed)
 
 
-@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize(("rows", "size"), [(1, 3), (11, 77)])
+def test_geglu_s_gradient(rows, size):
+    halves, dy = 3 * noise(rows, 2 * size), noise(rows, size, seed=1)
+    exact = halves.double().requires_grad_()
+    gate, up = exact.chunk(2, dim=1)
+    (torch.nn.functional.gelu(gate, approximate="tanh") * up).backward(dy.double())
+    gradient = CpuTrainingKernels(CpuKernels(2)).swiglu_backward(halves, dy, Epilogue.GEGLU)
+    torch.testing.assert_close(gradient, exact.grad.float())
+
+
+@pytest.mark.parametrize(
+    ("threads", "epilogue"), [(1, Epilogue.SWIGLU), (5, Epilogue.SWIGLU), (2, Epilogue.GEGLU)]
+)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "rounded", "float16", "fp8", "int8"])
-def test_a_borrowed_matrix_and_its_gate_have_the_engine_s_bits(dtype, threads):
+def test_a_borrowed_matrix_and_its_gate_have_the_engine_s_bits(dtype, threads, epilogue):
     forward = CpuKernels(threads, rounds_inputs=dtype == "rounded")
     kernels, stored = CpuTrainingKernels(forward), named_dtype(dtype.replace("rounded", "bfloat16"))
     for outputs, inputs in ((5, 32), (141, 288)):
-        tree = SumTree(inputs)
-        packed = forward.new_matrix(MatrixSpec.of([outputs] * 2, inputs, stored, True, tree))
-        borrowed = kernels.new_matrix(MatrixSpec.of([outputs] * 2, inputs, stored, False, tree))
+        spec = MatrixSpec.of([outputs] * 2, inputs, stored)
+        packed = forward.new_matrix(replace(spec, epilogue=epilogue))
+        borrowed = kernels.new_matrix(spec)
         for matrix in (packed, borrowed):
             matrix.write_rows(0, noise(outputs, inputs))
             matrix.write_rows(outputs, noise(outputs, inputs, seed=1).bfloat16())
             matrix.write_bias(0, noise(2 * outputs))
         for rows in (1, 3, 260):
             x = noise(rows, inputs, seed=2)
-            assert kernels.swiglu(kernels.linear(x, borrowed)).equal(forward.linear(x, packed))
+            halves = kernels.linear(x, borrowed)
+            assert kernels.swiglu(halves, epilogue).equal(forward.linear(x, packed))
 
 
 def test_buffers_of_the_wrong_shape_are_refused():
@@ -104,6 +122,8 @@ def test_buffers_of_the_wrong_shape_are_refused():
     with pytest.raises(ValueError, match="does not fit the matrix"):
         kernels.linear(noise(2, 7), matrix)
     with pytest.raises(ValueError, match="do not fit"):
-        _native.swiglu(kernels.forward.native, noise(2, 8).numpy(), noise(2, 8).numpy())
+        kernels.swiglu(noise(2, 7))
+    with pytest.raises(ValueError, match="no gate"):
+        kernels.swiglu(noise(2, 8), Epilogue.NONE)
     with pytest.raises(ValueError, match="does not fit the norm"):
         kernels.rms_norm_backward(noise(2, 8), noise(8), 0.1, noise(3, 8))
