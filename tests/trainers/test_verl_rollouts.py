@@ -231,7 +231,14 @@ def test_another_manager_still_gets_independent_samples(folder):
         ("rollout.max_model_len=40", "context of 44 .* has 40.* raise max_model_len"),
         ("rollout.quantization=fp8", "the trainer's model is not converted"),
         ("rollout.quantization=torchao", "rollout.quantization=torchao"),
-        ("rollout.data_parallel_size=2 model.lora_rank=8", "LoRA without .*; rollout.data_para"),
+        (
+            "rollout.pipeline_model_parallel_size=2 model.lora_rank=8",
+            "LoRA without .*; rollout.pipeline_model_parallel_size",
+        ),
+        (
+            "rollout.data_parallel_size=2 rollout.expert_parallel_size=2",
+            "expert_parallel_size above 1 for a model without experts",
+        ),
         ("+model.override_config.rope_theta=1", "model.override_config.rope_theta"),
         (f"{OPTION}lenence=2", "did you mean 'lenience'"),
         (
@@ -252,4 +259,11 @@ def test_another_manager_still_gets_independent_samples(folder):
 )
 def test_refusals(folder, overrides, message):
     with pytest.raises(RolloutEngineError, match=message), started(folder, overrides, replicas=2):
+        pass
+
+
+def test_a_replica_that_the_model_cannot_be_split_over_is_refused(folder):
+    message = r"rollout.data_parallel_size=4 must divide the model's 6 heads.*allows 1, 2, 6"
+    sizes = "rollout.tensor_model_parallel_size=2 rollout.data_parallel_size=2"
+    with pytest.raises(RolloutEngineError, match=message), started(folder, sizes, replicas=4):
         pass

@@ -16,13 +16,16 @@ OPTION = "+actor_rollout_ref.rollout.engine_kwargs.rollout_engine."
 MISMATCH = "training/rollout_probs_diff_max"
 
 
-def train(folder, *overrides):
+def train(folder, *overrides, script=EXAMPLE):
     """verl's metrics by step, and what the servers reported after each update."""
     log = folder / "metrics.jsonl"
-    command = [sys.executable, EXAMPLE, "trainer.logger=[file]", "data.max_response_length=16"]
+    command = [sys.executable, script, "trainer.logger=[file]", "data.max_response_length=16"]
+    paths = [EXAMPLE.parent, Path(__file__).parents[1] / "on_ray", os.environ.get("PYTHONPATH")]
+    variables = {"VERL_FILE_LOGGER_PATH": str(log), "RAY_DEDUP_LOGS": "0"}
+    variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
     run = subprocess.run(
         [*command, *overrides],
-        env=os.environ | {"VERL_FILE_LOGGER_PATH": str(log), "RAY_DEDUP_LOGS": "0"},
+        env=os.environ | variables,
         cwd=folder,
         capture_output=True,
         text=True,
@@ -31,6 +34,7 @@ def train(folder, *overrides):
     (folder / "output.txt").write_text(run.stdout + run.stderr)
     assert run.returncode == 0, run.stderr[-6000:]
     steps = [json.loads(line)["data"] for line in log.read_text().splitlines()]
+    steps = [step for step in steps if "actor/grad_norm" in step]  # validation may come first
     reports = [json.loads(text) for text in re.findall(r"rollout_engine: (\{.*\})", run.stdout)]
     print([step.get(MISMATCH) for step in steps], reports[-1])
     assert min(step["actor/grad_norm"] for step in steps) > 0

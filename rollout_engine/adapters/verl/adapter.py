@@ -14,6 +14,7 @@ from rollout_engine.adapters.verl.config import (
     EXACT_LIBRARY,
     FP8_LIBRARY,
     FP8_REMEDY,
+    replica_size,
     server_name,
     settings_of,
     uses_library,
@@ -30,7 +31,7 @@ class Adapter(BaseRollout):
         if holds_the_model and not uses_library(self.model_config, EXACT_LIBRARY):
             converted = getattr(sys.modules.get(FP8_LIBRARY), "converted_models", ())
             settings.check_quantisation(bool(converted), FP8_REMEDY)
-        replica, rank = divmod(int(os.environ["RANK"]), self.config.tensor_model_parallel_size)
+        replica, rank = divmod(int(os.environ["RANK"]), replica_size(self.config))
         self.replica_rank = replica if replica_rank < 0 else replica_rank
         self.is_leader_rank = rank == 0
 

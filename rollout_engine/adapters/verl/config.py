@@ -37,8 +37,8 @@ _ENGINE_TUNING = _names(
     "async_scheduling attention_backend batch_wait_max_tokens_ratio batch_wait_timeout_iters "
     "block_size chunked_prefill_size compilation_config disable_cascade_attn "
     "disable_custom_all_reduce disable_mm_preprocessor_cache distributed_executor_backend "
-    "enable_auto_tool_choice enable_dp_attention enable_flashinfer_autotune mm_processor_cache_gb "
-    "moe_backend moe_config swap_space tool_call_parser"
+    "enable_auto_tool_choice enable_dp_attention enable_expert_parallel enable_flashinfer_autotune "
+    "mm_processor_cache_gb moe_backend moe_config swap_space tool_call_parser"
 )
 # This module and the server obey these, or refuse some of their values.
 _HANDLED = _names(
@@ -80,7 +80,7 @@ def settings_of(
     derived = {
         "dtype": "fp8" if converted or given["quantization"] else _VLLM_DTYPES.get(dtype, dtype),
         "kv_dtype": None if kv_dtype == "auto" else _VLLM_DTYPES.get(kv_dtype, kv_dtype),
-        "tensor_parallel_size": rollout.tensor_model_parallel_size,
+        "tensor_parallel_size": replica_size(rollout),
         "device_fraction": own_share or given["gpu_memory_utilization"],
         "max_model_len": given["max_model_len"],
         "max_running": given["max_num_seqs"],
@@ -99,6 +99,14 @@ def settings_of(
     if rollout.agent.agent_loop_manager_class:
         refuse_without_numbering(rollout, settings)
     return settings
+
+
+def replica_size(rollout: Any) -> int:
+    """Its GPUs, which all become ranks of one engine.
+
+    verl's `expert_parallel_size` is 1 or this number, and ranks always share out whole experts.
+    """
+    return int(rollout.tensor_model_parallel_size * rollout.data_parallel_size)
 
 
 def uses_library(model: Any, name: str) -> bool:
@@ -175,8 +183,6 @@ def unsupported(rollout: Any, model: Any) -> dict[str, object]:
         place = "rollout.engine_kwargs.vllm" if name in vllm else "rollout"
         value = rollout_setting(rollout, name)
         in_use[f"{place}.{name}={value}"] = value not in choices
-    for kind in ("data", "pipeline_model", "expert"):
-        in_use[f"rollout.{kind}_parallel_size above 1"] = rollout[f"{kind}_parallel_size"] > 1
 
     ranks = rollout.tensor_model_parallel_size
     has_lora = model.lora_rank or model.lora_adapter_path or model.lora.get("rank")
@@ -184,6 +190,7 @@ def unsupported(rollout: Any, model: Any) -> dict[str, object]:
         "rollout.do_sample=False; set rollout.temperature=0": (
             not rollout.do_sample and rollout.temperature > 0
         ),
+        "rollout.pipeline_model_parallel_size above 1": rollout.pipeline_model_parallel_size > 1,
         "rollout.agent.custom_async_server": rollout.agent.custom_async_server.path,
         "rollout.prometheus": rollout.prometheus.enable,
         "rollout.qat": (rollout.qat or {}).get("enable"),

@@ -5,7 +5,6 @@ from typing import Any
 
 import ray
 from omegaconf import DictConfig, OmegaConf, flag_override
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.plugin.platform import get_platform
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 
@@ -18,6 +17,7 @@ from rollout_engine.adapters.verl.config import (
     trainer_dtype,
 )
 from rollout_engine.adapters.verl.server import VerlServer
+from rollout_engine.distributed.ray_ranks import Place, options_at, placement_at
 
 _CONCURRENT_CALLS = 1 << 16  # an abort must never queue behind the requests that it would end
 
@@ -25,12 +25,7 @@ _CONCURRENT_CALLS = 1 << 16  # an abort must never queue behind the requests tha
 class Replica(RolloutReplica):
     def __init__(self, replica_rank: int, config: Any, model_config: Any, **placement: Any) -> None:
         super().__init__(replica_rank, config, model_config, **placement)
-        refuse(
-            {
-                "reward or teacher models": self.is_reward_model or self.is_teacher_model,
-                "a replica that spans several nodes": self.nnodes > 1,
-            }
-        )
+        refuse({"reward or teacher models": self.is_reward_model or self.is_teacher_model})
         whole = config._get_root() if isinstance(config, DictConfig) else OmegaConf.create()
         self._trainer_dtype = trainer_dtype(whole)
         settings = settings_of(self.config, model_config, self._trainer_dtype)
@@ -41,28 +36,19 @@ class Replica(RolloutReplica):
 
     async def launch_servers(self) -> None:
         places = await asyncio.gather(*(w.__ray_call__.remote(_place) for w in self.workers))
-        name = server_name(self.replica_rank)
+        name, options = server_name(self.replica_rank), options_at(places, 0)
+        # The ranks on other nodes inherit these.
+        options["runtime_env"]["env_vars"] |= get_platform().rollout_env_vars()
         actor = ray.remote(VerlServer).options(
-            name=name,
-            num_cpus=0,  # like the GPUs, they are the workers'
-            max_concurrency=_CONCURRENT_CALLS,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(places[0][0], soft=False),
-            runtime_env={
-                "env_vars": {
-                    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-                    "CUDA_VISIBLE_DEVICES": ",".join(gpu for _, gpu in places),
-                    **get_platform().rollout_env_vars(),
-                }
-            },
+            name=name, max_concurrency=_CONCURRENT_CALLS, **options
         )
         shares_devices = self.rollout_mode != RolloutMode.STANDALONE
         server: Any = actor.remote(self.config, self.replica_rank, shares_devices)
         settings = settings_of(self.config, self.model_config, self._trainer_dtype, shares_devices)
-        address = await server.load.remote(self.model_config, settings)
+        address = await server.load.remote(self.model_config, settings, placement_at(places))
         self.servers, self._server_handle = [server], server
         self._server_address = address or name  # in training, it is only a key of the router's
 
 
-def _place(worker: object) -> tuple[str, str]:
-    context = ray.get_runtime_context()
-    return context.get_node_id(), context.get_accelerator_ids()["GPU"][0]
+def _place(worker: object) -> Place:
+    return Place.here()

@@ -5,7 +5,10 @@ import warnings
 from typing import Any
 
 from verl.utils import normalize_token_ids
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.config import HFModelConfig
 from verl.workers.rollout.replica import TokenOutput
+from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 
 from rollout_engine.adapters.buckets import Bucket
 from rollout_engine.adapters.samples import SampleNumbering
@@ -18,25 +21,37 @@ from rollout_engine.adapters.verl.config import (
     rollout_setting,
 )
 from rollout_engine.adapters.verl.model import open_engine
+from rollout_engine.config import MAX_SCALE
+from rollout_engine.distributed.placement import Placement
+
+_MEDIA = {
+    "image_data": "images in a prompt (image_data)",
+    "video_data": "video in a prompt (video_data)",
+    "audio_data": "audio in a prompt (audio_data)",
+}
 
 
 class VerlServer:
     def __init__(self, config: Any, replica_rank: int, shares_devices: bool) -> None:
         self._config, self._rank, self._shares_devices = config, replica_rank, shares_devices
 
-    async def load(self, model: Any, settings: Settings) -> str | None:
+    async def load(self, model: Any, settings: Settings, placement: Placement) -> str | None:
         """Returns the HTTP address, as `host:port`."""
         http = http_settings(self._config, model, self._rank)
         self._settings, self._numbering = settings, SampleNumbering(settings, self._rank)
-        engine, self._eos_token_id = open_engine(self._config, model, settings)
-        self._server = Server(engine)
+        model = omega_conf_to_dataclass(model, HFModelConfig)
+        self._eos_token_id = model.tokenizer.eos_token_id  # which need not be the checkpoint's
+        # verl looks for an image behind each of these ids, and fails if a response has one.
+        self._banned = dict.fromkeys(get_vision_placeholder_token_ids(model.processor), -MAX_SCALE)
+        self._server = Server(open_engine(self._config, model, settings, placement))
         self._http = await start_http(self._server, http) if http else None
         return self._http.url.removeprefix("http://") if self._http else None
 
     async def generate(
-        self, request_id: str, prompt_ids: Any, sampling_params: dict[str, Any], **media: Any
+        self, request_id: str, prompt_ids: Any, sampling_params: dict[str, Any], **others: Any
     ) -> TokenOutput:
-        refuse(media)
+        others.pop("mm_processor_kwargs", None)  # verl sends them with plain text too
+        refuse({_MEDIA.get(name, name): value for name, value in others.items()})
         config, tokens, params = self._config, normalize_token_ids(prompt_ids), {**sampling_params}
         wants_logprobs = params.pop("logprobs", False)
         if (sample := params.pop(SAMPLE_KEY, None)) is None:
@@ -52,6 +67,8 @@ class VerlServer:
         sampling = defaults | sampling_keywords(params)
         if self._eos_token_id is not None and not sampling["ignore_eos"]:
             sampling["stop_token_ids"] = [*sampling.get("stop_token_ids", ()), self._eos_token_id]
+        if self._banned:
+            sampling["logit_bias"] = sampling.get("logit_bias", {}) | self._banned
         rollout = await self._server.sample(tokens, sampling, sample)
         # verl compares these with log-probabilities that it computes with the temperature alone.
         # Those after top-p or top-k would make every importance ratio too small.

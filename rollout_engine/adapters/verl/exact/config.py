@@ -46,7 +46,7 @@ def configure(config: DictConfig) -> None:
 def _of_the_run(config: DictConfig, model: Any) -> dict[str, object]:
     dropouts = {
         f"the model's {name}={rate} (set model.override_config.{name}=0)": rate
-        for name, rate in model.hf_config.to_dict().items()
+        for name, rate in model.hf_config.get_text_config().to_dict().items()
         if name.endswith("dropout")
     }
     return dropouts | {
