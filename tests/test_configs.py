@@ -159,13 +159,13 @@ def test_gemmas_two_ropes_in_either_spelling(version, tmp_path):
         assert error_of(make_model("gemma3_text", **old | changed), tmp_path, **changed) < TOLERANCE
 
 
-@pytest.mark.parametrize("kind", installed("glm4_moe", "qwen3_next"))
+@pytest.mark.parametrize("kind", installed("glm4_moe", "phi3"))
 def test_an_overridden_block_keeps_the_share_of_a_head(kind, tmp_path):
     rope = {"rope_theta": 500.0, "partial_rotary_factor": 0.6}
     saved(tmp_path, make_model(kind), ROPE, rope_parameters={"rope_type": "default"} | rope)
     assert error_of(make_model(kind, **rope), tmp_path) < TOLERANCE
-    scaled = make_model(kind, **rope, rope_scaling=YARN)
-    assert error_of(scaled, tmp_path, rope_scaling=YARN) < TOLERANCE
+    other, block = make_model(kind, **rope | {"rope_theta": 70.0}), {"rope_theta": 70.0}
+    assert error_of(other, tmp_path, rope_parameters=block) < TOLERANCE
 
 
 def test_overrides_of_the_router_take_effect_or_are_refused(tmp_path):

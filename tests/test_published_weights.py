@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from published import VISION_MODELS, edit_config, edit_tensors, installed, make_vision_model
 from safetensors.torch import load_file
+from serving import serving
 from test_updates import PROMPT, ROUTES, fresh, sample
 from tiny import TOLERANCE, core_of, largest_error, make_model
 
@@ -22,7 +23,8 @@ from rollout_engine.weights.modules import checkpointed_layers
 BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 FP8_CONFIG = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": BLOCKS}
 IN_BLOCKS = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2}
-some_routes = pytest.mark.parametrize("route", ["module", "stream", "in place"])
+OTHER_ROUTES = [pytest.param(route, marks=pytest.mark.exhaustive) for route in ("module", "stream")]
+some_routes = pytest.mark.parametrize("route", ["in place", *OTHER_ROUTES])
 
 
 def error_of(engine, model):
@@ -59,6 +61,15 @@ def test_a_vision_model_serves_its_text(kind, tmp_path, names_read):
     assert checkpointed_layers(new) == set(range(new.config.text_config.num_hidden_layers))
 
 
+def test_the_server_updates_from_a_vision_checkpoint(tmp_path):
+    engine = RolloutEngine.from_model(make_vision_model("gemma3"))
+    new = make_vision_model("gemma3", seed=1)
+    new.save_pretrained(tmp_path)
+    with serving(engine) as served:
+        served.post("/update_weights_from_disk", model_path=str(tmp_path))
+    assert sample(engine) == fresh(new)
+
+
 @pytest.mark.parametrize("level", ["outer", "inner"])
 def test_the_tie_and_the_end_token_on_either_level(level, tmp_path):
     model = make_vision_model("gemma3")
@@ -74,6 +85,7 @@ def test_the_tie_and_the_end_token_on_either_level(level, tmp_path):
 
 
 @pytest.mark.parametrize("kind", installed("qwen3_5"))
+@pytest.mark.exhaustive
 def test_yarn_as_qwens_model_card_asks_for_it(kind, tmp_path):
     rope = {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 1]}
     rope |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -152,6 +164,7 @@ def test_a_router_that_was_trained_in_fp32_widens_the_engine(route):
 
 
 @pytest.mark.parametrize("kind", installed("qwen3_next", "deepseek_v3"))
+@pytest.mark.exhaustive
 def test_every_kind_of_parameter_survives_widening_in_place(kind):
     engine = RolloutEngine.from_model(make_model(kind, 0, torch.bfloat16))
     narrow = core_of(engine).model.config.nbytes
@@ -300,6 +313,7 @@ def test_a_fused_projection_of_the_wrong_shape_or_beside_its_parts_is_refused():
         if installed(case[0])
     ],
 )
+@pytest.mark.exhaustive
 def test_a_saved_state_tells_the_architectures_apart(kind, other, cause, tmp_path):
     engine = RolloutEngine.from_model(make_model(kind))
     engine.save_state(tmp_path / "state")

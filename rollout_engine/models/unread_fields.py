@@ -40,9 +40,8 @@ _ACCOUNTED_FOR = {
     "ignore_keys_at_rope_validation",
     # The tensors' shapes show these.
     *("num_experts", "num_local_experts", "attention_bias", "qkv_bias", "use_qk_norm"),
-    # These concern training.
-    *("output_router_logits", "moe_config"),
 }
+_OF_TRAINING = ("output_router_logits", "moe_config")
 
 
 class WatchedConfig:
@@ -73,7 +72,7 @@ def refuse_unread(watched: WatchedConfig, family: ModelFamily, spec: ModelSpec) 
         if name in known or (not spec.experts and _is_about_experts(name)):
             continue
         if name in defaults:
-            if value != defaults[name] and not _words(name) & _ABOUT_SOMETHING_ELSE:
+            if value != defaults[name] and not _is_about_something_else(name):
                 raise CheckpointError(f"{name}={value!r} is not supported; {defaults[name]!r} is")
         elif may_change_arithmetic(name, value):
             raise CheckpointError(
@@ -85,8 +84,7 @@ def refuse_unread(watched: WatchedConfig, family: ModelFamily, spec: ModelSpec) 
 
 def may_change_arithmetic(name: str, value: object) -> bool:
     """Of a field that transformers does not declare."""
-    words = _words(name)
-    if name.startswith("_") or words & _ABOUT_SOMETHING_ELSE or not words & _ABOUT_ARITHMETIC:
+    if _is_about_something_else(name) or not _words(name) & _ABOUT_ARITHMETIC:
         return False
     if isinstance(value, list | tuple):
         return any(item != "full_attention" for item in value)
@@ -95,6 +93,11 @@ def may_change_arithmetic(name: str, value: object) -> bool:
 
 def _words(name: str) -> set[str]:
     return set(name.lower().split("_"))
+
+
+def _is_about_something_else(name: str) -> bool:
+    private = name.startswith("_")
+    return private or name in _OF_TRAINING or bool(_words(name) & _ABOUT_SOMETHING_ELSE)
 
 
 def _is_about_experts(name: str) -> bool:

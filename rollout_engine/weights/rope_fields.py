@@ -9,6 +9,7 @@ Fields: TypeAlias = Mapping[str, Any]
 
 ROPE_BLOCKS = ("rope_scaling", "rope_parameters")  # transformers 4's name, and 5's
 _OUTSIDE = ("rope_theta", "partial_rotary_factor")  # of the block in 4, and inside it in 5
+_PLAIN = {"rope_type": "default"}
 _USUAL_THETA = 10_000.0
 
 
@@ -23,7 +24,8 @@ def with_rope(stored: Fields, overrides: Fields) -> dict[str, Any]:
     fields |= {name: value for name, value in zip(_OUTSIDE, (theta, share), strict=True) if value}
     if local := fields.pop("rope_local_scaling", None):  # only transformers 5 can spell it
         fields["rope_parameters"] = {"full_attention": {}, "sliding_attention": local}
-    return fields | {"rope_scaling": _chosen_scaling(stored, overrides)}
+    scaling = _chosen_scaling(stored, overrides)
+    return fields | {"rope_scaling": None if scaling == _PLAIN else scaling}
 
 
 def is_unread_block(name: str, value: Any) -> bool:
@@ -47,7 +49,7 @@ def _global_rope(fields: Fields) -> Fields:
         if "rope_theta" in local:
             flat["rope_local_base_freq"] = local.pop("rope_theta")
         if "sliding_attention" in blocks:
-            flat["rope_local_scaling"] = None if local == {"rope_type": "default"} else local
+            flat["rope_local_scaling"] = None if local == _PLAIN else local
     return flat
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import wraps
-from itertools import chain
 from typing import Any
 
 from accelerate.utils import gather_object, is_peft_model
@@ -20,6 +19,7 @@ from rollout_engine.adapters.trl.fingerprint import fingerprint
 from rollout_engine.weights.checkpoint import Checkpoint
 from rollout_engine.weights.configs import text_config
 from rollout_engine.weights.modules import router_biases
+from rollout_engine.weights.names import unwrapped
 from rollout_engine.weights.pretrained import open_pretrained
 
 Gather = Callable[[], Iterator[tuple[str, Tensor]]]  # TRL's walk over a sharded model's weights
@@ -96,11 +96,8 @@ class WeightSync(TrainerCallback):
         gather = self._gather if self._sharded else None
         if gather:  # TRL's gather merges the adapters, whether they are on or off
             refuse({"a sharded model whose adapters are off": _adapters_are_off(model)})
-        biases = router_biases(model).items()  # which are never sharded, and which TRL leaves out
-        with (
-            profiling_context(self._trainer, "sync_weights"),
-            nullcontext(chain(gather(), biases)) if gather else _readable(model) as source,
-        ):
+        weights = nullcontext(_with_router_biases(gather, model)) if gather else _readable(model)
+        with profiling_context(self._trainer, "sync_weights"), weights as source:
             self.engine.update_weights(source, self._trainer.state.global_step, staged=False)
         self._updates = self.engine.stats().weight_updates
         self._fingerprint = None if self._about_to_step else self._take_fingerprint()
@@ -115,6 +112,13 @@ class WeightSync(TrainerCallback):
             return SyncedEngine(stored, config)
         with _readable(model):
             return SyncedEngine(Checkpoint.from_model(model, tokenizer), config)
+
+
+def _with_router_biases(gather: Gather, model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Buffers are never sharded, and TRL may walk over the parameters alone."""
+    biases = {unwrapped(name): bias for name, bias in router_biases(model).items()}
+    yield from (pair for pair in gather() if unwrapped(pair[0]) not in biases)
+    yield from biases.items()
 
 
 @contextmanager
