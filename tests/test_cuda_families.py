@@ -108,7 +108,8 @@ def test_recurrent_rollouts_are_the_same_when_planned_ahead_and_after_sleep():
 def test_recurrent_rollouts_are_the_same_with_right_and_wrong_drafts():
     engine = interpreted(speculation="always")
     engine.generate_group(PROMPT, **CALL, temperature=0.6)
-    assert engine.generate_group(PROMPT, **CALL) == plain_group()
+    for _ in range(2):  # each call has the last one's tokens as its drafts
+        assert engine.generate_group(PROMPT, **CALL) == plain_group()
     assert 0 < engine.stats().accepted_tokens < engine.stats().drafted_tokens
 
 

@@ -68,10 +68,8 @@ class Calls:
 def trace(spec: ModelSpec, dtype: torch.dtype, batch_invariant: bool) -> Calls:
     tracer = _Tracer(spec, dtype, batch_invariant)
     model = Decoder(spec, tracer, dtype, tied=False)
-    declared = model.parameters.declared
-    for name in declared:
-        weight = declared.get(f"{name.rpartition('.')[0]}.weight")
-        if weight and not (weight.in_fp32 or weight.absorbed):
+    for name, parameter in model.parameters.declared.items():
+        if name.endswith(".bias") or not (parameter.in_fp32 or parameter.absorbed):
             model.parameters.hand_over(name, name)
     hidden = model.forward(torch.zeros(1), tracer, model.new_routes(1), states=tracer)
     model.logits(hidden)
