@@ -48,6 +48,7 @@ void Program::embed(Span<int32_t> tokens, const Matrix& table, float scale, Grid
   operations_.push_back([=, &panels, embed = table.kernels().embed](Team& team, int64_t rows) {
     team.for_each(rows, [&](int64_t row) {
       embed(panels, tokens[row], y.row(row));
+      if (scale == 1) return;  // a product would flush subnormal values to 0
       for (float& value : Span<float>{y.row(row), y.columns}) value *= scale;
     });
   });
