@@ -27,12 +27,15 @@ from rollout_engine.selftest.attention_checks import (
     shifted_segments,
     tolerance,
 )
+from rollout_engine.selftest.attention_variants import latent_shape
 from rollout_engine.selftest.subject import Subject, error_within
 from rollout_engine.worker import cuda_runner
 
-SHAPE, SUBJECT = CacheShape(1, 4, 2, 64), Subject("cuda", "cpu")
+SHAPE = CacheShape(2, 4, 2, 64, unrotated=32, scale=0.1, ropes=(0, 1))
+SUBJECT = Subject("cuda", "cpu")
 PAGED = "prefill.BatchPrefillWithPagedKVCacheWrapper"
 CASCADE = "cascade.MultiLevelCascadeAttentionWrapper"
+KEYWORDS = ("causal", "sm_scale", "window_left", "q_data_type")
 
 
 @cache
@@ -56,7 +59,7 @@ def as_in_the_source(wrapper, method, arguments):
     """Our call went to parameters of these names, in this order."""
     if "ROLLOUT_ENGINE_FLASHINFER_SOURCE" in os.environ:
         given = {name: value for name, value in arguments.items() if name != "self"}
-        keywords = {n: given.pop(n) for n in ("causal", "window_left", "q_data_type") if n in given}
+        keywords = {n: given.pop(n) for n in KEYWORDS if n in given}
         bound = real_signature(wrapper, method).bind(*given.values(), **keywords)
         assert list(bound.arguments)[: len(given)] == list(given)
 
@@ -78,6 +81,7 @@ class Paged:
         page_size,
         *,
         causal,
+        sm_scale,
         window_left,
         q_data_type,
     ):
@@ -88,6 +92,7 @@ class Paged:
         assert paged_kv_last_page_len.min() >= 1 and paged_kv_last_page_len.max() <= page_size
         self.page_shape, self.heads = (2, num_kv_heads, page_size, head_dim_qk), num_qo_heads
         self.causal, self.window_left, self.dtype = causal, window_left, q_data_type
+        self.scale = sm_scale
 
     def run(self, q, paged_kv_cache):
         as_in_the_source(PAGED, "run", locals())
@@ -103,10 +108,7 @@ class Paged:
             length = (len(own) - 1) * self.page_shape[2] + last_length
             kv = own.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
             k, v = kv.repeat_interleave(self.heads // kv.shape[1], 1)
-            scores = (
-                torch.einsum("rhd,hkd->rhk", q[rows[i] : rows[i + 1]].float(), k)
-                / k.shape[-1] ** 0.5
-            )
+            scores = torch.einsum("rhd,hkd->rhk", q[rows[i] : rows[i + 1]].float(), k) * self.scale
             distance = torch.arange(length - len(scores), length)[:, None, None] - torch.arange(
                 length
             )
@@ -136,6 +138,7 @@ class Cascade:
         page_size,
         *,
         causal,
+        sm_scale,
         window_left,
         q_data_type,
     ):
@@ -148,6 +151,7 @@ class Cascade:
                 *own,
                 *sizes,
                 causal=causal and last,
+                sm_scale=sm_scale,
                 window_left=window_left,
                 q_data_type=q_data_type,
             )
@@ -191,6 +195,12 @@ def test_the_arrays_give_the_reference_attention(wrappers_made, prompts, window,
             *(layer.attend(qkv, layout) for layer in layers), tolerance(SUBJECT, torch.float16)
         )
     assert wrappers_made == wrappers
+
+
+def test_latents_stay_with_our_kernel(wrappers_made):
+    kernels = SUBJECT.cuda_kernels(torch.float16, batch_invariant=False)
+    assert OneLayer(kernels, SHAPE).cache.has_library
+    assert not OneLayer(kernels, latent_shape(4, 16, 48)).cache.has_library
 
 
 def test_shifted_segments_stay_with_our_kernel(wrappers_made, monkeypatch):

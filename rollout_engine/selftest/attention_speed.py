@@ -76,18 +76,17 @@ def decode_layout(groups: int, n: int, prompt: int, shared: bool) -> AttentionMe
 
 def _ours(timer: KernelTimer, spec: ModelSpec, layout: AttentionMetadata) -> Figures:
     shape, rows, pages = (
-        replace(spec.cache_shape, layers=1),
+        replace(spec.cache_shape, layers=1, ropes=()),
         len(layout.positions),
         len(layout.pages),
     )
-    features = (shape.heads + 2 * shape.kv_heads) * shape.head_dim
-    nbytes = pages * PAGE_SIZE * shape.token_bytes(torch.bfloat16) + 4 * rows * features
+    nbytes = pages * PAGE_SIZE * shape.token_bytes(torch.bfloat16) + 4 * rows * shape.qkv_features
     shape = replace(shape, layers=timer.copies(nbytes))
     rotary = spec.rope.table(int(layout.positions.max()) + 1)
     cache = timer.kernels.new_cache(shape, pages, rotary)
     cache.pool.normal_()
     cache.plan(layout)
-    qkv = torch.randn(rows, features, device=timer.target.device)
+    qkv = torch.randn(rows, shape.qkv_features, device=timer.target.device)
     calls = [partial(cache.attention, layer, qkv, None, None) for layer in range(shape.layers)]
     return timer.candidates(calls, without=_CACHE_WRITE)
 
@@ -99,8 +98,8 @@ def _backward(timer: KernelTimer, spec: ModelSpec, tokens: int) -> float:
     shape, mask = spec.cache_shape, TreeMask(ints(range(tokens)), ints([tokens] * tokens))
     kernels, rotary = CudaTrainingKernels(timer.kernels), spec.rope.table(tokens)
     qkv, dy = (
-        torch.randn(tokens, heads * shape.head_dim, device=timer.target.device)
-        for heads in (shape.heads + 2 * shape.kv_heads, shape.heads)
+        torch.randn(tokens, features, device=timer.target.device)
+        for features in (shape.qkv_features, shape.heads * shape.value_dim)
     )
     return timer.ours(
         [partial(kernels.plan_attention_backward(shape, rotary, mask), qkv, dy, None)]

@@ -10,6 +10,7 @@ from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import FP8, INT8
 from rollout_engine.selftest import attention_checks as attention
+from rollout_engine.selftest import attention_variants
 from rollout_engine.selftest import dense_checks as dense
 from rollout_engine.selftest import engine_checks as engine
 from rollout_engine.selftest import fp8_checks as fp8
@@ -87,6 +88,7 @@ def checks(subject: Subject) -> dict[str, Check]:
         found["kernels/pages"] = page_moves
         found["kernels/offsets"] = attention.past_32_bits
         found["kernels/cublas"] = partial(dense.linear, dtype=torch.bfloat16, batch_invariant=False)
+    found |= attention_variants.checks(subject)
     found |= _training_checks(subject)
 
     for dtype in _DTYPES:

@@ -16,13 +16,13 @@ _STEPS: list[tuple[list[tuple[int, int]], ...]] = [
 ]
 
 
-def page_moves(subject: Subject) -> Figures:
-    """On a GPU, pages have 16 MB, so that a transfer outlasts the launches that follow it."""
+def page_moves(subject: Subject, shape: CacheShape | None = None) -> Figures:
+    """On a GPU, the default pages have 16 MB, so that a transfer outlasts later launches."""
     from rollout_engine.kernels.cuda.swap import Swapper
 
-    shape = CacheShape(64, 16, 16, 250) if subject.on_gpu else CacheShape(2, 3, 3, 90)
+    shape = shape or (CacheShape(64, 16, 16, 250) if subject.on_gpu else CacheShape(2, 3, 3, 90))
     kernels = subject.cuda_kernels(torch.bfloat16)
-    cache = kernels.new_cache(shape, 9, torch.zeros(1, shape.head_dim))
+    cache = kernels.new_cache(shape, 9, torch.zeros(1, shape.rotary_dim))
     original = subject.put(randn(*cache.pool.shape).bfloat16())
     cache.pool.copy_(original)
     swapper = Swapper(kernels.target, cache.pool, host_pages=6, staging_pages=4)

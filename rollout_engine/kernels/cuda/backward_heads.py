@@ -75,7 +75,7 @@ def rotate_back(
 ) -> Tensor:
     """The gradient of `qkv`. The parts of queries and keys have yet to be multiplied by `scale`.
 
-    `parts` is [rows, heads, width], with one for each query, and equally many for each key or value.
+    `parts` is [rows, parts, width]: one for each query, then equally many for each key and value.
     """
     _, heads, width = parts.shape
     gradient = target.empty((rows, shape.qkv_features), torch.float32)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from rollout_engine.kernels.cuda.fp8 import peak_bits, scale_of
-from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow, padded
+from rollout_engine.kernels.cuda.language import Block, Pointer, Scalar, narrow, padded, widen
 from rollout_engine.kernels.cuda.partial_sums import load_sum
 from rollout_engine.kernels.protocol import CacheShape
 
@@ -38,14 +38,17 @@ def load_heads(
     real: Block,
     HALF: tl.constexpr,
     REST: tl.constexpr,
-    stride: Scalar = 0,
-    FANOUTS: tl.constexpr = (),
+    stride: Scalar = None,
+    FANOUTS: tl.constexpr = None,
 ) -> Heads:
     """In fp32, with zeros for padding. The last two arguments are those of `load_sum`."""
     heads = ()  # type: Heads
     for part in tl.static_range(3 if REST else 2):
         column, exists = columns_of(part, HALF, REST)
-        heads += (load_sum(at + column, real & exists, stride, FANOUTS),)
+        if FANOUTS is None:
+            heads += (widen(tl.load(at + column, real & exists, 0.0)),)
+        else:
+            heads += (load_sum(at + column, real & exists, stride, FANOUTS),)
     return heads
 
 

@@ -109,11 +109,14 @@ def _sum_in_pairs(x: Block) -> Block:
 
 
 @triton.jit
-def _normed(heads: Heads, weights: Heads, eps: Scalar, HEAD_DIM: tl.constexpr) -> Heads:
+def _normed(
+    heads: Heads, weight: Pointer, real: Block, eps: Scalar, HALF: tl.constexpr, REST: tl.constexpr
+) -> Heads:
     squares = _sum_in_pairs(heads[0] * heads[0] + heads[1] * heads[1])
-    if len(heads) > 2:
+    if REST:
         squares += _sum_in_pairs(heads[2] * heads[2])
-    scale = tl.rsqrt(squares / HEAD_DIM + eps)
+    scale = tl.rsqrt(squares / (2 * HALF + REST) + eps)
+    weights = load_heads(weight, real, HALF, REST)
     normed = ()  # type: Heads
     for part in tl.static_range(len(heads)):
         normed += (heads[part] * scale * weights[part],)
@@ -182,8 +185,8 @@ def _store(
     stride = tl.cast(count, tl.int64) * ALL_HEADS * HEAD_DIM
     heads = load_heads(qkv + index.to(tl.int64) * HEAD_DIM, real, HALF, REST, stride, FANOUTS)
     if query_norm is not None:
-        weights = load_heads(tl.where(is_query, query_norm, key_norm), real, HALF, REST)
-        heads = selected(is_value, heads, _normed(heads, weights, eps, HEAD_DIM))
+        weight = tl.where(is_query, query_norm, key_norm)
+        heads = selected(is_value, heads, _normed(heads, weight, real, eps, HALF, REST))
 
     query = row * HEADS + head
     shifted = tl.load(rows + row * ROW_WORDS + SHIFTED, real, 0) != 0

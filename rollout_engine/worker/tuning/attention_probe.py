@@ -1,5 +1,6 @@
 """Probes attention on one sequence: whole, in chunks, in decode, and as a group's shared prompt."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,11 @@ _MOST_DISPLACED_ROWS = 40  # at small positions, the rotary table's rounded angl
 _GROUP = 8  # rollouts of one prompt
 
 
+def input_scale(shape: CacheShape) -> float:
+    """Of random queries and keys, so that scores have the unit variance that tolerances assume."""
+    return math.sqrt(shape.head_dim**-0.5 / shape.softmax_scale)
+
+
 class AttentionProbe(Probe):
     """A row is a position. Several copies of the sequence make decode read as much as it would."""
 
@@ -32,15 +38,16 @@ class AttentionProbe(Probe):
         self, kernels: Kernels, sizes: Sizes, spec: ModelSpec, qkv: SumsShape, window: int | None
     ) -> None:
         super().__init__(kernels, sizes)
-        heads, length = spec.cache_shape, sizes.context
-        shape = self._shape = CacheShape(1, heads.heads, heads.kv_heads, heads.head_dim)
+        shape, length = spec.cache_shape, sizes.context
+        ropes = shape.ropes and (shape.ropes[spec.windows.index(window)],)
+        shape = self._shape = replace(shape, layers=1, ropes=ropes)
         self._window = window and min(window, length * 2 // 3)  # so that it hides some keys
         self._random = np.random.default_rng(0)
         pages = self._random.permutation((1 + sizes.sequences) * pages_for(length)).astype(np.int32)
         self._pages = pages.reshape(1 + sizes.sequences, -1)  # the last sequence is a spare
-        self._rotary = spec.rope.table(length)
+        self._rotary = spec.rotary_tables(length)
         self._cache = kernels.new_cache(shape, len(pages), self._rotary)
-        self._qkv = RandomSums(self, qkv, length)
+        self._qkv = RandomSums(self, qkv, length, input_scale(shape))
         self._norm = None
         if spec.head_norm:
             query, key = 1 + self.randn(2, shape.head_dim) / 5
@@ -61,11 +68,12 @@ class AttentionProbe(Probe):
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
         shape, kv_dtype = self._shape, self.kernels.kv_dtype
-        rotary = self._rotary.to(self.device).double()
+        rotary = shape.rotary_of(0, self._rotary).to(self.device).double()
         q, k, v = split_heads(self._qkv.totals.double(), shape, self._norm)
         q = rotate(q[rows], rotary[rows]).view(len(rows), shape.kv_heads, -1, shape.head_dim)
-        k, v = rounded(rotate(k, rotary), kv_dtype), rounded(v, kv_dtype)
-        scores = torch.einsum("rhgd,khd->hgrk", q, k) * shape.head_dim**-0.5
+        k = rounded(rotate(k, rotary), kv_dtype)
+        v = k[..., shape.rotary_dim :] if shape.latent else rounded(v, kv_dtype)
+        scores = torch.einsum("rhgd,khd->hgrk", q, k) * shape.softmax_scale
         distance = rows[:, None] - torch.arange(len(k), device=self.device)
         hidden = (distance < 0) | (distance >= (self._window or len(k)))
         weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.formats import Epilogue
+from rollout_engine.kernels.reference import split_heads
 from rollout_engine.kernels.training import TrainingKernels, TreeMask
 from rollout_engine.models.spec import ModelSpec
+from rollout_engine.worker.tuning.attention_probe import input_scale
 from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes
 from rollout_engine.worker.tuning.tolerances import APPROXIMATION, Expected, sum_error
 
@@ -47,13 +50,17 @@ class GradientProbe(Probe):
 
 
 class SwigluBackwardProbe(GradientProbe):
-    def __init__(self, kernels: TrainingKernels, sizes: Sizes, outputs: int) -> None:
+    def __init__(
+        self, kernels: TrainingKernels, sizes: Sizes, outputs: int, epilogue: Epilogue
+    ) -> None:
         super().__init__(kernels, sizes)
+        self._epilogue = epilogue
         halves = self.randn(sizes.distinct_rows, 2 * outputs).mul(3).to(kernels.backward_dtype)
         self.inputs, self.error = (halves, self.randn(len(halves), outputs)), APPROXIMATION
 
     def gradients(self, kernels: TrainingKernels, *inputs: Tensor) -> Sequence[Tensor]:
-        return [kernels.swiglu_backward(*inputs)]
+        halves, dy = inputs
+        return [kernels.swiglu_backward(halves, dy, self._epilogue)]
 
 
 class NormBackwardProbe(GradientProbe):
@@ -83,13 +90,12 @@ class AttentionBackwardProbe(GradientProbe):
         self._mask = TreeMask(positions.ravel().astype(np.int32), ends.astype(np.int32))
         # Products of fp16 values are exact in fp32, so a key rounds as it does in the reference.
         self._rotary = spec.rope.table(2 * length).half().float()
-        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        self._columns = [queries, keys, keys]
-        qkv = self.randn(len(ends), sum(self._columns)).half().float()
-        self.inputs = qkv, self.randn(len(ends), queries)
+        qkv = self.randn(len(ends), shape.qkv_features).mul_(input_scale(shape)).half().float()
+        self.inputs = qkv, self.randn(len(ends), shape.heads * shape.value_dim)
         self.error = 8 * torch.finfo(kernels.backward_dtype).eps + sum_error(len(ends))
 
     def gradients(self, kernels: TrainingKernels, *inputs: Tensor) -> Sequence[Tensor]:
         qkv, dy = inputs
         backward = kernels.plan_attention_backward(self._shape, self._rotary, self._mask)
-        return torch.split(backward(qkv, dy, self._window), self._columns, dim=1)
+        parts = split_heads(backward(qkv, dy, self._window), self._shape, None)
+        return [part.flatten(1) for part in parts if part.numel()]  # latents have no values
