@@ -79,6 +79,22 @@ def test_the_bits_in_every_type(instruction_set, kind, master, options):
         assert_exact(make_model(kind, dtype=master), **options)
 
 
+@exhaustive
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3_5_text", {"head_dim": 16, "linear_value_head_dim": 16}),
+        ("deepseek_v3", {"q_lora_rank": 32, "v_head_dim": 16, "moe_intermediate_size": 32}),
+        ("gemma3_text", {"head_dim": 16}),
+    ],
+)
+def test_the_bits_in_int8(kind, settings):
+    model = make_model(kind, hidden_size=96, intermediate_size=64, **settings)
+    assert_exact(model, dtype="int8")
+    ours = gradient(model, exact_logprobs(model, IDS, MASK, dtype="int8"))
+    assert all(part.isfinite().all() and part.any() for part in ours)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_values_and_gradients_are_transformers(kind):
     assert_transformers(make_model(kind, pad_token_id=SYSTEM[3]))
@@ -281,3 +297,9 @@ def test_ddp_and_fsdp_on_two_ranks(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_an_architecture_that_the_engine_lacks_can_still_be_converted():
+    model = convert_to_fp8(make_model("gpt_neox"))
+    plain = [module for module in model.modules() if type(module) is torch.nn.Linear]
+    assert plain == [model.get_output_embeddings()]

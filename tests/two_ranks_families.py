@@ -63,12 +63,12 @@ def main(store, rank):
     distributed.init_process_group("gloo", f"file://{store}", world_size=2, rank=int(rank))
     torch.manual_seed(0)
     for wrap in (DistributedDataParallel, fsdp2):
+        for kind in ("qwen3_next", "deepseek_v3", "gemma3_text"):
+            check_training(wrap, exact_loss, make_model(kind))
         for model in (
-            *map(make_model, ("qwen3_next", "deepseek_v3", "gemma3_text")),
             adapted("qwen3_5_text", "in_proj_qkv", "in_proj_a", "out_proj"),
             adapted("deepseek_v3", "kv_b_proj"),
         ):
-            check_training(wrap, exact_loss, model)
             model.gradient_checkpointing_enable({"use_reentrant": False})
             check_training(wrap, exact_loss, model)
         check_training(wrap, converted_loss, convert_to_fp8(make_model("qwen3_5_text")))

@@ -199,7 +199,7 @@ def _round_weight_in_use(module: nn.Module) -> None:
 
 
 def _read_by(module: nn.Module) -> list[Any]:
-    """The modules whose weights it reads. A recurrent layer never calls its convolution."""
+    """The modules whose weights it reads. A recurrent layer may not call its convolution."""
     own = [module] if module._parameters.get("weight") is not None else []
     convolution = module._modules.get("conv1d")
     return [*own, convolution] if isinstance(convolution, nn.Conv1d) else own

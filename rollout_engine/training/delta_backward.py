@@ -51,7 +51,7 @@ class _Batch:
         return cls(levels, indices.clamp(min=0), indices[..., None] >= 0, takes)
 
     def gather(self, tensor: Tensor) -> Tensor:
-        return tensor.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
+        return tensor.index_select(0, self.rows.flatten()).view(*self.rows.shape, -1)
 
 
 class DeltaRuleBackward:

@@ -168,8 +168,12 @@ class Differentiable(Operations):
         if dtype == FP8:
             products = Fp8Products(arithmetic_on(self.device))
         node = x.stand_in if isinstance(x, Tracked) else plain(x)
-        values = x if isinstance(x, Tracked) else node.detach().to(self._forward.operand_dtype)
-        saved = products.save(values) if matrix.learners else ()
+        values = kept = x if isinstance(x, Tracked) else node.detach()
+        if dtype != FP8:
+            kept = plain(values).to(self._forward.operand_dtype)
+        if not matrix.spec.weight_format.quantised:  # a quantiser takes its input unrounded
+            values = kept
+        saved = products.save(kept) if matrix.learners else ()
         stack = Stack(
             products, matrix.spec.parts, [w.for_backward for w in matrix.weights.values()]
         )

@@ -60,7 +60,7 @@ def exact_forward(
     `loss_mask` has the result's shape, and where it is 0 nothing is scored. By default it is that
     of a batch of conversations. Where `position_ids` returns to 0, another sequence begins in the
     same row. `routed_experts` has each sequence's `Rollout.routed_experts`, to be replayed.
-    `entropy` and `router_loss` ask for those results.
+    `entropy` and `router_loss` ask for those results. A sigmoid router has no such loss.
     """
     batch, columns = None, None
     if isinstance(input_ids, GroupTensors):
