@@ -194,7 +194,8 @@ def test_a_published_fp8_checkpoint_widens_for_a_trainers_weights(update, tmp_pa
 @every_route
 def test_without_the_memory_it_keeps_the_old_weights(update, monkeypatch):
     old, trained = start(seed=5), stepped(start(), "layers.1")
-    engine, needed = RolloutEngine.from_model(old), 2 * old.num_parameters()
+    engine = RolloutEngine.from_model(old)
+    needed = sum(p.nbytes for p in old.parameters() if p.ndim == 2)  # the rest is in fp32 already
     monkeypatch.setattr("rollout_engine.worker.memory.available_memory", lambda: needed - 1)
     with pytest.raises(EngineStateError, match=r"float32.*more memory.*dtype='bfloat16'"):
         update(engine, trained)

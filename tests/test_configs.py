@@ -101,6 +101,7 @@ def test_published_extras_and_a_trainers_notes_are_accepted(kind, tmp_path):
             ("llama", "layer_types", ["sliding_attention", "full_attention"]),
             ("qwen2", "dual_chunk_attention_config", {"chunk_size": 64}),
             ("qwen3", "clip_qkv", 8.0),
+            ("llama", "per_layer_config", {"1": {"rms_norm_eps": 0.1}}),
         ]
         if installed(case[0])
     ],

@@ -77,6 +77,8 @@ def family_of(model_type: object) -> ModelFamily:
 def model_spec(config: Any) -> ModelSpec:
     family = family_of(config.model_type)
     _check_quantization(config)
+    if getattr(config, "is_heterogeneous", False) or vars(config).get("per_layer_config"):
+        raise CheckpointError("per_layer_config is not supported")
     watched = WatchedConfig(config)
     spec = family.read_spec(watched)
     refuse_unread(watched, family, spec)

@@ -52,8 +52,10 @@ def unfused_products(
     """The adapters of `tensors`, as those of what `unfused` makes of them."""
     apart: dict[str, Sequence[LoraProduct]] = {}
     for name, own in products.items():
-        parts = rows_of_parts(name, tensors[name], model)
-        apart |= {part: _rows_of_products(own, rows) for part, rows in parts.items()} or {name: own}
+        if parts := rows_of_parts(name, tensors[name], model):
+            apart |= {part: _rows_of_products(own, rows) for part, rows in parts.items()}
+        else:
+            apart[name] = own
     return apart
 
 
