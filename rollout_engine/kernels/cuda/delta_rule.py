@@ -143,34 +143,32 @@ def _run_page(
     rounded, since_start = narrow(matrix, dtype), tl.exp(so_far)[None, :]
     missing = betas[None, :] * (widen(values) - since_start * _product(rounded, tl.trans(keys)))
     recalled = since_start * _product(rounded, tl.trans(queries))
-    for entry in range(bound(first), bound(end)):  # each delta needs those before it
+    for entry in range(
+        bound(first), bound(tl.minimum(end, PAGE))
+    ):  # each delta needs those before it
         deltas = tl.where(t == entry, dot(narrow(deltas, dtype), with_keys, missing), deltas)
     deltas = narrow(deltas, dtype)
     return dot(deltas, with_queries, recalled), deltas
 
 
 @triton.jit
-def _load_tokens(
+def _load_ahead(
     queries: Pointer,
-    values: Pointer,
     gates: Pointer,
-    row: Block,
+    row: Scalar,
     new: Block,
     is_key: Block,
-    is_value: Block,
     KEY_FEATURES: tl.constexpr,
     CHANNELS: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
-) -> tuple[Block, Block, Block, Block, Block]:
-    """A page's queries, keys, values, betas and log decays, with zeros where a token is not new."""
-    queries += row[:, None] * CHANNELS
-    gates += row * (2 * VALUE_HEADS)
+) -> tuple[Block, Block, Block]:
+    """What a page needs first: its queries, keys and log decays. They are zero unless `new`."""
+    entry, k = tl.arange(0, PAGE), tl.arange(0, is_key.shape[1])[None, :]
+    queries = queries + row * CHANNELS + (entry[:, None] * CHANNELS + k)
     return (
         tl.load(queries, new[:, None] & is_key, 0.0),
         tl.load(queries + KEY_FEATURES, new[:, None] & is_key, 0.0),
-        tl.load(values + row[None, :] * CHANNELS, new[None, :] & is_value, 0.0),
-        tl.load(gates, new, 0.0),
-        tl.load(gates + 1, new, 0.0),
+        tl.load(gates + (row * 2 * VALUE_HEADS + 1) + entry * 2 * VALUE_HEADS, new, 0.0),
     )
 
 
@@ -198,68 +196,70 @@ def _recur(
     VALUE_FEATURES: tl.constexpr = VALUE_HEADS * VALUE_DIM
     CHANNELS: tl.constexpr = 2 * KEY_FEATURES + VALUE_FEATURES
     STRIPS: tl.constexpr = (VALUE_DIM + VALUES - 1) // VALUES
-    head, entry, k = tl.program_id(0) // STRIPS, tl.arange(0, PAGE), tl.arange(0, KEYS)[None, :]
-    v = tl.program_id(0) % STRIPS * VALUES + tl.arange(0, VALUES)[:, None]
-    is_key, is_value = k < KEY_DIM, v < VALUE_DIM
-    key, value = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + k, head * VALUE_DIM + v
-    in_matrix, in_deltas = value * KEY_DIM + k, entry[None, :] * VALUE_FEATURES + value
-    own = (qkv + key, qkv + 2 * KEY_FEATURES + value, gates + 2 * head)
+    head, strip = tl.program_id(0) // STRIPS, tl.program_id(0) % STRIPS
+    first_key = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM
+    first_value = head * VALUE_DIM + strip * VALUES
+    entry, k, v = tl.arange(0, PAGE), tl.arange(0, KEYS)[None, :], tl.arange(0, VALUES)[:, None]
+    is_key = k < KEY_DIM
+    is_value = strip * VALUES + v < VALUE_DIM if VALUE_DIM % VALUES else v >= 0  # a constant
+
+    # What differs between programs goes into these scalars. The offsets within a tile are then
+    # constants in the machine code, and take no registers.
+    matrices, slot_deltas = matrices + first_value * KEY_DIM, slot_deltas + first_value
+    slot_keys, slot_log_decays = slot_keys + first_key, slot_log_decays + head * PAGE
+    all_queries, all_values = qkv + first_key, qkv + 2 * KEY_FEATURES + first_value
+    gates, outputs = gates + 2 * head, outputs + first_value
+    in_matrix, in_deltas = v * KEY_DIM + k, entry[None, :] * VALUE_FEATURES + v
 
     runs = tl.load(run_table)
     for index in range(bound(tl.program_id(1)), bound(runs), bound(tl.num_programs(1))):
         run = run_table + (1 + index) * RUN_WORDS
         position, begins = tl.load(run + FIRST_POSITION), tl.load(run + BEGINS_PAGE) != 0
         source, first = tl.load(run + RUN_SOURCE).to(tl.int64), position % PAGE
-        # Entries are counted from the start of the run's first page, and `row` is that of entry 0.
+        # Entries are counted from the start of the current page, and `row` is that of entry 0.
         row, end = tl.load(run + FIRST_ROW).to(tl.int64) - first, first + tl.load(run + ROW_COUNT)
 
         # Only what the sequence has written is read, since the rest of a slot may hold anything.
         held = entry < tl.where(begins & (position > 0), PAGE, first)
         inside = tl.where(position > 0, is_value & is_key, False)
-        matrix = tl.load(matrices + source * SLOT_FLOATS + in_matrix, inside, 0.0)
-        at = slot_keys + source * SLOT_OPERANDS + entry[:, None] * KEY_FEATURES + key
-        keys = tl.load(at, held[:, None] & is_key, 0.0)
-        at = slot_deltas + source * SLOT_OPERANDS + in_deltas
-        deltas = tl.load(at, held[None, :] & is_value, 0.0)
-        log_decays = tl.load(
-            slot_log_decays + source * SLOT_FLOATS + head * PAGE + entry, held, 0.0
-        )
+        floats, operands = source * SLOT_FLOATS, source * SLOT_OPERANDS
+        matrix = tl.load(matrices + floats + in_matrix, inside, 0.0)
+        in_keys = entry[:, None] * KEY_FEATURES + k
+        keys = tl.load(slot_keys + operands + in_keys, held[:, None] & is_key, 0.0)
+        deltas = tl.load(slot_deltas + operands + in_deltas, held[None, :] & is_value, 0.0)
+        log_decays = tl.load(slot_log_decays + floats + entry, held, 0.0)
         new = (entry >= first) & (entry < end)
-        ahead = _load_tokens(
-            *own, row + entry, new, is_key, is_value, KEY_FEATURES, CHANNELS, VALUE_HEADS
+        ahead = _load_ahead(
+            all_queries, gates, row, new, is_key, KEY_FEATURES, CHANNELS, VALUE_HEADS
         )
         tl.debug_barrier()  # the run may overwrite its source
 
         for _ in range(bound((end + PAGE - 1) // PAGE)):
-            queries, new_keys, values, betas, new_log_decays = ahead
+            old, new = entry < first, (entry >= first) & (entry < end)
+            own = new[None, :] & is_value
             target = tl.load(row_table + (row + first) * ROW_WORDS + TARGET).to(tl.int64)
-            ahead = _load_tokens(
-                *own,
-                *(row + PAGE + entry, entry < end - PAGE, is_key, is_value),
+            values = tl.load(
+                all_values + row * CHANNELS + (entry[None, :] * CHANNELS + v), own, 0.0
+            )
+            betas = tl.load(gates + row * 2 * VALUE_HEADS + entry * 2 * VALUE_HEADS, new, 0.0)
+
+            matrix = _add_page(matrix, keys, deltas, log_decays, begins)
+            if begins & (target >= 0):
+                tl.store(matrices + target * SLOT_FLOATS + in_matrix, matrix, is_value & is_key)
+            queries, keys = ahead[0], tl.where(old[:, None], keys, ahead[1])
+            log_decays = tl.where(old, log_decays, ahead[2])
+            deltas = tl.where(old[None, :], widen(deltas), 0.0)
+            ahead = _load_ahead(
+                *(all_queries, gates, row + PAGE, entry < end - PAGE, is_key),
                 KEY_FEATURES,
                 CHANNELS,
                 VALUE_HEADS,
             )
-            matrix = _add_page(matrix, keys, deltas, log_decays, begins)
-            if begins & (target >= 0):
-                tl.store(matrices + target * SLOT_FLOATS + in_matrix, matrix, is_value & is_key)
-            old = entry < first
-            keys = tl.where(old[:, None], keys, new_keys)
-            log_decays = tl.where(old, log_decays, new_log_decays)
-            deltas = tl.where(old[None, :], widen(deltas), 0.0)
+
             results, deltas = _run_page(
-                matrix,
-                queries,
-                keys,
-                values,
-                betas,
-                log_decays,
-                deltas,
-                first,
-                tl.minimum(end, PAGE),
+                matrix, queries, keys, values, betas, log_decays, deltas, first, end
             )
-            written = ((entry >= first) & (entry < end))[None, :] & is_value
-            tl.store(outputs + row * VALUE_FEATURES + in_deltas, results, written)
+            tl.store(outputs + row * VALUE_FEATURES + in_deltas, results, own)
             if target >= 0:
-                tl.store(slot_deltas + target * SLOT_OPERANDS + in_deltas, deltas, written)
+                tl.store(slot_deltas + target * SLOT_OPERANDS + in_deltas, deltas, own)
             row, first, end, begins = row + PAGE, first * 0, end - PAGE, end > 0
