@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from layouts import scheduled_steps
+from test_cuda_compile import SHARED_BYTES, built
 from test_cuda_plan import keys_read
 from test_cuda_training import groups_of_rollouts, listed, mask_of
 
@@ -138,3 +139,20 @@ def test_the_backward_pass_takes_memory_in_proportion_to_the_rows(monkeypatch):
         backward(torch.zeros(rows, 0), torch.zeros(rows, 0), None)
         totals.append(sum(sizes))
     assert totals[1] < 4 * totals[0]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("arch", "family"), [(80, "mma"), (89, "mma"), (90, "wgmma"), (100, "mma")]
+)
+def test_any_number_of_heads_compiles_to_one_order_of_sums(arch, family):
+    cases = ("deepseek-v3:bfloat16:2", "deepseek-v3:bfloat16:32", "moonlight-16b:bfloat16:exact")
+    ours = [launch for launch in built(arch, *cases) if "latent" in launch["kernel"]]
+    for launch in ours:
+        assert launch["shared"] <= SHARED_BYTES[arch] and launch["resident"], launch
+        assert launch["pipelined"] and launch["multiplies"], launch
+        assert not (launch["loop"] and launch["loop"]["spills"]), launch
+    forward = [launch for launch in ours if launch["kernel"] == "_attend_latents"]
+    assert {launch["HEADS"] for launch in forward} == {64, 4}
+    [(instruction, *_)] = {(*launch["multiplies"], *launch["sums"]) for launch in forward}
+    assert instruction.startswith(f"{family}.")

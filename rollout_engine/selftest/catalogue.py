@@ -96,6 +96,7 @@ def checks(subject: Subject) -> dict[str, Check]:
         found[f"engine/transformers/{dtype_name(dtype)}"] = check
     found |= {"engine/one-rule": engine.one_rule, "engine/update": engine.update}
     found |= {"engine/sleep": engine.sleep, "engine/speculation": engine.speculation}
+    found["engine/recurrence"] = engine.recurrent_states
     found["engine/pruning"] = engine.pruning_and_reuse
     found["engine/hogwild"] = engine.hogwild
     found["engine/exact/bfloat16"] = partial(exact_mode, dtype="bfloat16")

@@ -71,7 +71,7 @@ from rollout_engine.kernels.quantised import Operand, plain
 
 _TILE_QUERIES = 64  # a tile's rows times the heads, unless one row has more
 
-RUN = tl.constexpr(64)
+RUN = tl.constexpr(64)  # neighbouring columns that stay together in a piece of a result
 
 
 class _Program(NamedTuple):
@@ -122,7 +122,7 @@ def attend(
     rows, program = len(queries.rotated), _program(target, pages.dtype)
     _, jobs_of_a_tile = _tile_rows_and_jobs(shape, program)
     tiles = plan.tiles.narrow if plan.tiles else max(GUESSED_SPLITS * rows, sizes.at_once)
-    programs = min(tiles * jobs_of_a_tile, MOST_WAVES * program.resident * target.multiprocessors)
+    programs = min(tiles, MOST_WAVES * sizes.at_once) * jobs_of_a_tile
     rotary_width = padded(shape.rotary_dim, least=16)
     shifted = target.empty((programs, program.queries, rotary_width), queries.rotated.dtype)
     target.launch(
