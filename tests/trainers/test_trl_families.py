@@ -2,8 +2,9 @@
 
 import pytest
 from published import make_vision_model
+from test_trl_exact import COMPARED, use_fsdp2
 from tiny import EOS, TOLERANCE, largest_error
-from trl_runs import MISMATCH, tiny_model, tiny_trainer, train
+from trl_runs import MISMATCH, in_two_processes, tiny_model, tiny_trainer, train
 
 from rollout_engine.adapters.trl import use_rollout_engine
 
@@ -22,3 +23,21 @@ def test_a_change_to_a_routers_bias_alone_reaches_the_engine(tmp_path):
     engine = use_rollout_engine(trainer := tiny_trainer(tmp_path, model))
     trainer.model.model.layers[1].mlp.gate.e_score_correction_bias.neg_()
     assert largest_error(model, engine.generate_group([1, 2, 3], max_new_tokens=9)) < TOLERANCE
+
+
+@pytest.mark.slow
+def test_a_sharded_vision_model_whose_bias_differs_from_its_checkpoints(tmp_path):
+    model = make_vision_model("kimi_k25", eos_token_id=EOS, pad_token_id=EOS)
+    model.save_pretrained(tmp_path / "model")
+    in_two_processes(as_a_rank, str(tmp_path))
+
+
+def as_a_rank(folder):
+    model = make_vision_model("kimi_k25", seed=1, eos_token_id=EOS, pad_token_id=EOS)
+    model.name_or_path = f"{folder}/model"
+    trainer = tiny_trainer(folder, model, **COMPARED | {"prompts": 4})
+    use_fsdp2(trainer)
+    use_rollout_engine(trainer)
+    trainer.train()
+    assert max(step[MISMATCH] for step in trainer.state.log_history[:2]) < 1e-4
+    assert all(hasattr(parameter, "full_tensor") for parameter in trainer.model.parameters())
