@@ -73,17 +73,17 @@ def test_a_family_has_the_log_probabilities_of_transformers(kind):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["qwen3_next", "deepseek_v3", "gemma3_text"])
-@pytest.mark.parametrize("options", [{"dtype": "fp8"}, {"batch_invariant": False}])
-def test_a_family_runs_quantised_and_on_cublas(kind, options):
-    scores = [
-        engine.score(PROMPT[:1], PROMPT[1:7])
-        for engine in (
-            interpreted(kind, **options),
-            RolloutEngine.from_model(model_of(kind), backend="reference", **options),
-        )
-    ]
-    # Where the GPU rounds to bf16 first, a value may take the next code of FP8.
-    assert np.abs(np.subtract(*scores)).mean() < (0.2 if "dtype" in options else TOLERANCE)
+def test_a_family_runs_on_cublas_and_in_fp8(kind):
+    def on_reference(**options):
+        return RolloutEngine.from_model(model_of(kind), backend="reference", **options)
+
+    def error(engine):
+        return np.abs(exact - engine.score(PROMPT[:1], PROMPT[1:])).mean()
+
+    exact = np.array(on_reference().score(PROMPT[:1], PROMPT[1:]))
+    assert error(interpreted(kind, batch_invariant=False)) < TOLERANCE
+    # A GPU rounds to bf16 first, so its codes are not the reference's, but their error is as large.
+    assert error(interpreted(kind, dtype="fp8")) < 2 * error(on_reference(dtype="fp8"))
 
 
 @pytest.mark.exhaustive

@@ -34,6 +34,8 @@ SHAPES = {
     "qwen2.5-1.5b": ("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, True),
     "qwen3-1.7b": ("qwen3", 28, 2048, 6144, 16, 8, 128, 151936, True),
     "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
+    "tiny-hybrid": ("qwen3_5_text", 2, 32, 48, 2, 1, 16, 100, True),
+    "small-hybrid": ("qwen3_5_text", 2, 512, 1408, 8, 2, 256, 5000, False),
     # Qwen3-30B-A3B with 8 of its 48 layers.
     "qwen3-30b-a3b-short": (
         "qwen3_moe",
@@ -51,12 +53,20 @@ SHAPES = {
         True,
     ),
 }
+# A hybrid's first layer is recurrent. These are its key heads, its value heads, and their size.
+_RECURRENT = {"tiny-hybrid": (1, 2, 16), "small-hybrid": (4, 8, 128)}
 
 
 def shape_config(shape: str, layers: int | None = None) -> Any:
     sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=False))
     sizes["num_hidden_layers"] = layers or sizes["num_hidden_layers"]
     sizes |= {"bos_token_id": None, "eos_token_id": None}
+    if shape in _RECURRENT:
+        key_heads, value_heads, dim = _RECURRENT[shape]
+        later = ["full_attention"] * (sizes["num_hidden_layers"] - 1)
+        sizes["layer_types"] = ["linear_attention", *later]
+        sizes |= {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
+        sizes |= {"linear_key_head_dim": dim, "linear_value_head_dim": dim}
     return AutoConfig.for_model(max_position_embeddings=40960, **sizes)
 
 

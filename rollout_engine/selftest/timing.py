@@ -80,10 +80,10 @@ def fp8_speed(subject: Subject, shape: str) -> Iterator[Figures]:
 def weights_read(spec: ModelSpec, rows: int) -> float:
     """The elements of the matrices that a step reads, if its rows choose their experts evenly."""
     shape, hidden = spec.cache_shape, spec.hidden_size
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim * hidden
+    attention = (shape.qkv_features + shape.heads * shape.value_dim) * hidden
     mixtures = spec.route_shape[0]
     total: float = spec.vocab_size * hidden + shape.layers * attention
-    total += (shape.layers - mixtures) * 3 * spec.intermediate_size * hidden
+    total += (spec.layers - mixtures) * 3 * spec.intermediate_size * hidden
     if experts := spec.experts:
         chosen = experts.count * (1 - (1 - experts.per_token / experts.count) ** rows)
         total += mixtures * hidden * (experts.count + chosen * 3 * experts.intermediate_size)
