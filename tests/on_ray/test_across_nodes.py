@@ -59,3 +59,16 @@ def test_a_rank_that_dies_on_another_node_is_reported(cluster, model):
                 psutil.Process(actor["Pid"]).kill()
         with pytest.raises(EngineStateError, match=r"rank failed \(rank 1: .*died"):
             sample(pool)
+
+
+def test_each_rank_sees_its_nodes_gpus_and_takes_its_own(monkeypatch):
+    from rollout_engine.distributed import ray_ranks
+
+    monkeypatch.setattr(ray_ranks, "choose_backend", lambda config: ("cuda", "cuda:0"))
+    places = [ray_ranks.Place(node * 56, gpu) for node, gpu in ("16", "17", "22", "25")]
+    devices = ray_ranks.placement_at(places).devices(None)
+    assert devices == ["cuda:0", "cuda:1"] * 2
+    for rank, visible in enumerate(["6,7", "6,7", "2,5", "2,5"]):
+        variables = ray_ranks.options_at(places, rank)["runtime_env"]["env_vars"]
+        assert variables["CUDA_VISIBLE_DEVICES"] == visible
+    assert not ray_ranks.placement_at(places[:2]).spans_nodes
