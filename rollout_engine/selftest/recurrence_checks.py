@@ -47,7 +47,8 @@ class _Layer:
     def step(self, *runs: Run, factor: float = -2) -> tuple[Tensor, Tensor]:
         """The positions and the results of the rows that are not wrong."""
         positions = np.concatenate([np.arange(run.start, run.end) for run in runs], dtype=np.int32)
-        slots, table, wrong = [], [], []
+        slots: list[int] = []
+        table, wrong = [], []
         for run in runs:
             table.append((len(slots), run.end - run.start, run.source))
             pages = (p // PAGE_SIZE - run.start // PAGE_SIZE for p in range(run.start, run.end))

@@ -14,7 +14,7 @@ from rollout_engine.kernels.quantised import FP8, INT8, QUANTISED, SIDE, Operand
 from rollout_engine.kernels.quantised import spread as spread_scales
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.kernels.training import TrainingKernels
-from rollout_engine.models.spec import Experts
+from rollout_engine.layers.feed_forward import Experts
 from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes, batch_of
 from rollout_engine.worker.tuning.random_matrix import RandomMatrix
 from rollout_engine.worker.tuning.sums import SumsShape, added_up

@@ -58,10 +58,8 @@ class RecurrenceProbe(Probe):
         for rows, inputs in together(self._inputs, [self._rows(whole)]):
             yield Batch("a prefill", rows, partial(self._run, whole, _NO_COPIES, inputs))
         for count in self._run_counts:
-            starts, slots = (
-                random.integers(self._length - 1, size=count),
-                self._pages + np.arange(count),
-            )
+            starts = _ints(random.integers(self._length - 1, size=count))
+            slots = _ints(range(self._pages, self._pages + count))
             ends = np.minimum(starts + random.integers(1, 3 * PAGE_SIZE, count), self._length - 1)
             forks = np.stack([starts // PAGE_SIZE, slots], axis=1)
             chunks = _layout(starts, ends, slots, sources=starts // PAGE_SIZE - 1)

@@ -15,7 +15,7 @@ from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.reference import rms_norm
 from rollout_engine.kernels.routing import SigmoidRouting, best_experts, expert_weights
 from rollout_engine.kernels.sum_tree import Sums
-from rollout_engine.models.spec import Experts
+from rollout_engine.layers.feed_forward import Experts
 from rollout_engine.worker.tuning.probe import Batch, Probe, Sizes, batch_of
 from rollout_engine.worker.tuning.sums import RandomSums, SumsShape
 from rollout_engine.worker.tuning.tolerances import APPROXIMATION, Expected

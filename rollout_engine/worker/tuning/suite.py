@@ -101,8 +101,8 @@ def _of_rows(
     for sums, name in calls.sums.items():
         if sums.fanouts:
             yield f"the addition of {name}", partial(PartialSumsProbe, *on, sums)
-    for norm, name in calls.norms.items():
-        yield f"the {name}", partial(NormProbe, *on, *norm)
+    for (size, eps, change, operand), name in calls.norms.items():
+        yield f"the {name}", partial(NormProbe, *on, size, eps, change, operand)
     for (sums, eps), name in calls.plain_norms.items():
         yield f"the fp32 norm of {name}", partial(PlainNormProbe, *on, sums, eps)
     for gather, name in calls.gathers.items():
@@ -119,8 +119,11 @@ def _of_matrices(
     on, invariant = (kernels, sizes), kernels.cache_options.batch_invariant
     for matrix, name in calls.products.items():
         yield f"the {name} product", partial(ProductProbe, *on, matrix, invariant)
-    for heads, name in calls.head_products.items():
-        yield f"each head's product of {name}", partial(HeadProductsProbe, *on, *heads)
+    for (heads, stored, input_dtype), name in calls.head_products.items():
+        yield (
+            f"each head's product of {name}",
+            partial(HeadProductsProbe, *on, heads, stored, input_dtype),
+        )
     if experts := spec.experts:
         for scores in calls.routers:
             yield "the router", partial(RouterProbe, *on, experts, scores)
