@@ -46,12 +46,15 @@ class _Tiles(NamedTuple):
     query_step: int  # fewer, since that kernel holds the gradients of both keys and values
     warps: int
     stages: int
+    key_warps: int | None = None  # if the gradients of keys and values need more registers
 
 
 def _tiles(target: Target, dtype: torch.dtype, width: int) -> _Tiles:
     """The largest that the registers hold. With 64 rows and 4 warps, a warp has whole rows."""
     if dtype == torch.float32:  # off the tensor cores
         return _Tiles(32 if width <= 64 else 16, 16, 16, warps=8, stages=2)
+    if width > 128 and target.capability[0] == 9:
+        return _Tiles(64, 32, 16, warps=4, stages=2, key_warps=8)
     if width > 128:
         return _Tiles(32, 32, 16, warps=8, stages=2)
     if target.capability[0] == 9:
@@ -103,6 +106,7 @@ class TreeAttentionBackward:
         target.launch(
             _query_gradients, grid, query_jobs, key_runs, *shared, STEP=tiles.key_step, **meta
         )
+        meta["num_warps"] = tiles.key_warps or tiles.warps
         target.launch(
             _key_gradients, grid, key_jobs, query_runs, *shared, STEP=tiles.query_step, **meta
         )

@@ -80,7 +80,7 @@ class LatentAttentionBackward:
         gradients = target.empty((len(operands), heads + 1, width), torch.float32)
         target.submit(gradients[:, heads].zero_)  # each pass adds to the keys'
         passes = self._plan(window)
-        most_pairs = max(pairs.numel() for pairs, *_ in passes) // len(PAIR)
+        most_pairs = max(pairs.nbytes for pairs, *_ in passes) // PAIR.itemsize
         workspace = target.empty((most_pairs, heads, 2, block, block), operands.dtype)
 
         sizes = {"HEADS": heads, "WIDTH": width, "BLOCK": block, "maxnreg": MAX_REGISTERS}
@@ -88,14 +88,14 @@ class LatentAttentionBackward:
         of_scores = {"SCALE": score_scale(shape), **sizes}
         products, of_products = (operands, workspace, gradients), {"COLUMNS": columns, **sizes}
         for pairs, queries, pairs_by_key, keys in passes:
-            query_blocks, key_blocks = (owners.numel() // len(OWNER) for owners in (queries, keys))
+            query_blocks, key_blocks = (each.nbytes // OWNER.itemsize for each in (queries, keys))
             parts = ceil_div(width, columns)
             target.launch(
                 _latent_statistics, (query_blocks * heads,), queries, pairs, *scores, **of_scores
             )
             target.launch(
                 _latent_weights,
-                (pairs.numel() // len(PAIR) * heads,),
+                (pairs.nbytes // PAIR.itemsize * heads,),
                 *(pairs, *scores, workspace),
                 SOFTMAX_SCALE=shape.softmax_scale,
                 **of_scores,
