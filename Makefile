@@ -97,7 +97,7 @@ test-avx512-emulated: .venv/.dev
 	cd build/emulated/lib && ROLLOUT_ENGINE_ISA=avx512-amx ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(CURDIR)/$(BIN)/python -m pytest -o pythonpath= --capture=sys \
-		$(addprefix $(CURDIR)/tests/test_,kernels.py sum_trees.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py int8.py compute_dtype.py hogwild.py experts.py training_kernels.py) \
+		$(addprefix $(CURDIR)/tests/test_,kernels.py sum_trees.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py int8.py compute_dtype.py hogwild.py experts.py training_kernels.py row_kernels.py attention_shapes.py delta_kernel.py) \
 		-k "not rare and not smollm2 and not counts_fit and not (test_the_one_rule and not avx512) \
 		and not ((test_fp8 or test_int8) and (avx512-amx or avx512-bf16))"
 
@@ -118,7 +118,7 @@ build/arm/.pins: third_party/requirements-arm.txt | .venv/.dev
 # One wheel beside the oldest and the newest torch and transformers: the tests that depend on them.
 OF_VERSIONS := models checkpoints updates wrappers training conversion exact exact_sharing fp8 experts \
 	combinations tensor_parallel adapters hogwild pruning stops sleep cli examples docs constraints \
-	server server_safety server_trainers conversations
+	server server_safety server_trainers conversations configs families
 test-oldest test-newest: test-%: build/envs/%/.engine
 	cd $(<D) && bin/pytest -q -o pythonpath= $(OF_VERSIONS:%=$(CURDIR)/tests/test_%.py) \
 		-k "not ctrl_c and not cuda"

@@ -54,7 +54,6 @@ _OF_OTHER_TYPES = {
     "Qwen3-VL-8B-Instruct": "qwen3_vl",
     "Qwen3-VL-30B-A3B-Instruct": "qwen3_vl_moe",
     "Qwen3-VL-235B-A22B-Instruct": "qwen3_vl_moe",
-    "Seed-OSS-36B-Base": "seed_oss",
 }
 MODELS: dict[str, Fields] = {name: {"model_type": kind} for name, kind in _OF_OTHER_TYPES.items()}
 MODELS |= {
@@ -90,5 +89,6 @@ MODELS |= {
     "Qwen3.5-35B-A3B": _qwen3_5("qwen3_5_moe", 2048, 16, 2, 32, num_experts=256),
     "Qwen3.5-122B-A10B": _qwen3_5("qwen3_5_moe", 3072, 32, 2, 64, num_experts=256),
     "Qwen3.5-397B-A17B": _qwen3_5("qwen3_5_moe", 4096, 32, 2, 64, num_experts=512),
+    "Seed-OSS-36B-Base": _dense("seed_oss", 5120, 27648, 80, 8, 524288),
 }
 PICKLED = {"deepseek-llm-7b-chat"}  # published without safetensors

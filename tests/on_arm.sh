@@ -27,4 +27,5 @@ python neoverse-n1 -m pytest -q -o pythonpath= \
     "$checkout"/tests/test_kernels.py "$checkout"/tests/test_sum_trees.py \
     "$checkout"/tests/test_noise.py "$checkout"/tests/test_int8.py "$checkout"/tests/test_fp8.py \
     "$checkout"/tests/test_compute_dtype.py "$checkout"/tests/test_training_kernels.py \
-    -k "not ($left_out)"
+    "$checkout"/tests/test_row_kernels.py "$checkout"/tests/test_attention_shapes.py \
+    "$checkout"/tests/test_delta_kernel.py -k "not ($left_out)"

@@ -34,6 +34,8 @@ CASES = {
     ),
     "gemma 3": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "smollm3": ("smollm3", {}),
+    "phi-4": ("phi3", {"partial_rotary_factor": 0.6, "sliding_window": 21}),
+    "seed-oss": ("seed_oss", {"head_dim": 14}),
 }
 
 

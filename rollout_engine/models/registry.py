@@ -19,6 +19,7 @@ from rollout_engine.models import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    seed_oss,
     smollm3,
 )
 from rollout_engine.models.family import ModelFamily
@@ -40,6 +41,7 @@ FAMILIES = {
     "gemma3_text": gemma3.FAMILY,
     "smollm3": smollm3.FAMILY,
     "phi3": phi3.FAMILY,
+    "seed_oss": seed_oss.FAMILY,
 }
 # Types that only a checkpoint's own code defines, though it computes what one of ours does.
 SAME_AS = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
