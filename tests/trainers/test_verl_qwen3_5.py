@@ -48,22 +48,28 @@ def train_three_steps(tmp_path, model, *overrides, **keywords):
         *overrides,
         **keywords,
     )
-    assert len(steps) == 3 and max(step[MISMATCH] for step in steps) < 1e-4
-    assert reports[-1]["version"] == 3
+    assert len(steps) == 3 == reports[-1]["version"]
     texts = set()
     for step in range(4):
         with open(tmp_path / f"{step}.jsonl") as lines:
             texts.add(frozenset((row["input"], row["output"]) for row in map(json.loads, lines)))
     assert len(texts) == 4 and len({frozenset(dict(pairs)) for pairs in texts}) == 1
+    return steps
 
 
 def test_verl_trains_it_for_three_steps(tmp_path, folder):
-    train_three_steps(tmp_path, folder)
+    assert max(step[MISMATCH] for step in train_three_steps(tmp_path, folder)) < 1e-4
+
+
+def test_verl_trains_it_in_exact_mode(tmp_path, folder):
+    exact = "actor_rollout_ref.model.external_lib=rollout_engine.adapters.verl.exact"
+    steps = train_three_steps(tmp_path, folder, exact)
+    assert [step["actor/rollout_log_probs_diff_max"] for step in steps] == [0, 0, 0]
 
 
 def test_verl_trains_it_with_experts_spread_over_two_nodes(tmp_path):
     save_qwen3_5(model := tmp_path / "model", "qwen3_5_moe")
-    train_three_steps(
+    steps = train_three_steps(
         tmp_path,
         model,
         "trainer.nnodes=2",
@@ -74,6 +80,7 @@ def test_verl_trains_it_with_experts_spread_over_two_nodes(tmp_path):
         "+actor_rollout_ref.model.override_config.text_config._experts_implementation=eager",
         script=TWO_NODES,
     )
+    assert max(step[MISMATCH] for step in steps) < 1e-4
 
 
 def generate(run, **keywords):

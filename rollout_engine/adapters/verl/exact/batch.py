@@ -20,9 +20,11 @@ class Batch:
 
     def arguments(self) -> dict[str, Any]:
         """For `exact_forward`, with all the sequences in one row."""
+        # verl's own have four rows under a vision model's processor. For text, all count from 0.
+        positions = [torch.arange(len(ids), device=ids.device) for ids in self._ids]
         return {
             "input_ids": torch.cat(self._ids)[None],
-            "position_ids": torch.cat(self._data["position_ids"].unbind())[None],
+            "position_ids": torch.cat(positions)[None],
             "loss_mask": torch.cat(self._scored)[None, 1:],
             "routed_experts": self._routes and list(map(_recorded, self._routes, self._scored)),
         }
