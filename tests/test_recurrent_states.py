@@ -1,6 +1,7 @@
 """Recurrent states fork, roll back, swap and resume without changing a bit, and spare the work."""
 
 import random
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 from lockstep import PROMPTS, SAMPLING, as_lockstep, least_prefill, lockstep, respond
 from tiny import EOS, core_of, drain, make_model, make_tokenizer, random_ids
 
-from rollout_engine import ArgumentError, RolloutEngine
+from rollout_engine import ArgumentError, EngineConfig, RolloutEngine
 from rollout_engine.cache.layout import PAGE_SIZE
+from rollout_engine.worker import memory
 
 CALL = {"ignore_eos": True, "seed": 0}
 START = random_ids(100)
@@ -82,6 +84,20 @@ def test_prompts_with_a_common_start_compute_it_only_twice():
     assert engine.stats().prefill_tokens == 2 * 80 + 6 * 35
 
 
+def test_prompts_that_differ_only_in_their_last_page_share_the_rest():
+    prompts, engine = [START[:96] + random_ids(10, i + 1) for i in range(5)], engine_of()
+    groups = engine.generate_groups(prompts, max_new_tokens=3, **CALL)
+    assert [g.rollouts for g in groups] == [alone(p, max_new_tokens=3) for p in prompts]
+    assert engine.stats().prefill_tokens == 96 + 5 * 10
+
+
+def test_finished_rollouts_do_not_evict_the_state_of_a_common_start():
+    engine = engine_of(state_slots=8, max_running=3)
+    for i in range(5):
+        engine.generate_group(START[:85] + random_ids(30, i + 1), n=9, max_new_tokens=3, **CALL)
+    assert engine.stats().prefill_tokens == 2 * 80 + 5 * 35
+
+
 def test_siblings_that_resume_after_an_update_share_their_prompt():
     engine = engine_of()
     engine.submit(START[:70], n=4, max_new_tokens=30, **CALL)
@@ -122,8 +138,9 @@ def test_a_swapped_state_comes_back():
     assert stats.swapped_tokens > 0 and stats.prefill_tokens <= 2 * 20
 
 
-def test_a_rollout_that_pauses_between_segments_computes_at_most_a_page_again():
-    engine = engine_of()
+def test_a_rollout_that_pauses_between_segments_computes_at_most_a_page_again(monkeypatch):
+    monkeypatch.setattr(memory, "_idle_states", lambda *_: 0)
+    engine = engine_of(max_running=2)
     assert not engine.collect([START[:40]], n=4, max_new_tokens=100, segment_tokens=25, **CALL)
     [group] = [group for _ in range(3) for group in engine.collect([], segment_tokens=25)]
     assert group.rollouts == alone(START[:40], 4, max_new_tokens=100)
@@ -168,6 +185,21 @@ def test_bad_settings_are_refused(model):
     with pytest.raises(ArgumentError, match="state_slots=1000000000 takes"):
         engine_of(state_slots=10**9)
     assert engine_of(state_slots=4, max_running=100).config.max_running == 3
+
+
+def test_defaults_at_the_sizes_of_a_real_model():
+    gpu = replace(memory.MemoryBudget.of_gpu(80 << 30, 12288), state_bytes=31 << 20)
+    gpu = replace(gpu, free_bytes=70 << 30, swap_bytes=4 << 30)
+    model_config = core_of(plain_engine()).model.config
+
+    def limits(**options):
+        return memory.scheduler_limits(EngineConfig(**options), gpu, model_config, 2**18)
+
+    default = limits()
+    assert default.state_slots * gpu.state_bytes + default.pool_tokens * 12288 <= 40 << 30
+    assert 1 << 30 < default.swap_states * gpu.state_bytes <= 2 << 30
+    assert 1 << 30 < default.swap_pages * PAGE_SIZE * 12288 <= 2 << 30
+    assert limits(kv_cache_tokens=(41 << 30) // 12288).max_running > 400
 
 
 @settings(max_examples=25)

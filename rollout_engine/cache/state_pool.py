@@ -45,7 +45,8 @@ class StatePool:
         self._capacity, self._idle_limit = capacity, idle_limit
         self.touched = 0
         self._free: list[int] = []
-        # In both, the first is evicted first.
+        # Snapshots are evicted in the order of these three, and within each from the first on.
+        self._finished: dict[Snapshot, None] = {}  # of sequences that have ended
         self._idle: dict[Snapshot, None] = {}
         self._held: dict[Snapshot, None] = {}
         self._held_by: dict[Hashable, Snapshot] = {}
@@ -56,15 +57,15 @@ class StatePool:
     @property
     def spare(self) -> int:
         """The slots that `take` can give without evicting a snapshot that has a holder."""
-        return self._capacity - self.touched + len(self._free) + len(self._idle)
+        return self._capacity - self.touched + len(self._free) + self._unheld
 
     def take(self) -> int:
         if self._free:
             return self._free.pop()
-        if self.touched < self._capacity and len(self._idle) <= self._idle_limit:
+        if self.touched < self._capacity and self._unheld <= self._idle_limit:
             self.touched += 1
             return self.touched - 1
-        return self.adopt(next(iter(self._idle or self._held)))
+        return self.adopt(next(iter(self._finished or self._idle or self._held)))
 
     def release(self, slots: Iterable[int]) -> None:
         self._free += slots
@@ -75,7 +76,7 @@ class StatePool:
         digest.update(tokens[:start].tobytes())
         snapshot = Snapshot(slot, start, tokens[start:].copy(), digest.digest(), left_behind)
         self._by_start[start][snapshot.digest].append(snapshot)
-        self._idle[snapshot] = None
+        (self._finished if left_behind else self._idle)[snapshot] = None
         return snapshot
 
     def match(self, tokens: Ints, most: int, era: int) -> Match:
@@ -92,12 +93,12 @@ class StatePool:
         return best
 
     def record_use(self, snapshot: Snapshot) -> None:
-        queue = self._held if snapshot.holders else self._idle
-        queue[snapshot] = queue.pop(snapshot)
+        self._dequeue(snapshot)
+        (self._held if snapshot.holders else self._idle)[snapshot] = None
 
     def adopt(self, snapshot: Snapshot) -> int:
         """Takes its slot, with the contents. It is no snapshot from then on."""
-        (self._held if snapshot.holders else self._idle).pop(snapshot)
+        self._dequeue(snapshot)
         for holder in snapshot.holders:
             del self._held_by[holder]
         by_digest = self._by_start[snapshot.start]
@@ -114,21 +115,20 @@ class StatePool:
             self.let_go(holder)
             self._held_by[holder] = snapshot
             snapshot.holders.add(holder)
-            self._idle.pop(snapshot, None)
-            self._held[snapshot] = None
+            self.record_use(snapshot)
 
     def let_go(self, holder: Hashable) -> None:
         if snapshot := self._held_by.pop(holder, None):
             snapshot.holders.remove(holder)
             if not snapshot.holders:
-                self._idle[snapshot] = self._held.pop(snapshot)
+                self.record_use(snapshot)
 
     def evict_idle(self) -> None:
-        self.release([self.adopt(snapshot) for snapshot in list(self._idle)])
+        self.release([self.adopt(snapshot) for snapshot in [*self._finished, *self._idle]])
 
     def audit(self, taken: list[int]) -> set[Hashable]:
         """Asserts that `taken` is exactly what is taken. Returns all the holders."""
-        snapshots = [*self._idle, *self._held]
+        snapshots = [*self._finished, *self._idle, *self._held]
         slots = [*taken, *self._free, *(snapshot.slot for snapshot in snapshots)]
         assert sorted(slots) == list(range(self.touched))
         assert self.touched <= self._capacity
@@ -136,6 +136,14 @@ class StatePool:
         assert sorted(map(id, indexed)) == sorted(map(id, snapshots))
         assert self._held_by == {holder: s for s in self._held for holder in s.holders}
         return set(self._held_by)
+
+    @property
+    def _unheld(self) -> int:
+        return len(self._finished) + len(self._idle)
+
+    def _dequeue(self, snapshot: Snapshot) -> None:
+        for queue in (self._finished, self._idle, self._held):
+            queue.pop(snapshot, None)
 
 
 def _hash_of(era: int) -> hashlib.blake2b:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout_engine.arrays import Ints
+from rollout_engine.arrays import Count, Ints
 from rollout_engine.cache.layout import BEGUN, PAGE_SIZE
 from rollout_engine.cache.limits import Limits
 from rollout_engine.cache.page_pool import SwapSpace
@@ -34,8 +34,13 @@ class _Pause:
     """A position at which a prefill's step ends, so that a snapshot can be saved."""
 
     position: int
-    tokens: bytes  # those before it
+    tokens: Ints  # those before it
     waiting: set[Sequence] = field(default_factory=set)  # for the snapshot
+
+    def serves(self, tokens: Ints) -> int:
+        """How many of these tokens its snapshot will spare: all before it, or its page, or none."""
+        ends = self.position, _page_start(self.position - 1)
+        return next((end for end in ends if tokens[:end].data == self.tokens[:end].data), 0)
 
 
 class _Swapped(NamedTuple):
@@ -66,11 +71,9 @@ class RecurrentStates:
         if not self._pauses or waiting in self._swapped:
             return False
         tokens = waiting.tokens()
-        as_bytes = tokens.tobytes()
         pauses = (pause for pauses in self._pauses.values() for pause in pauses)
-        useful = [pause for pause in pauses if as_bytes.startswith(pause.tokens)]
-        best = max(useful, key=lambda pause: pause.position, default=None)
-        if not best or best.position <= self.pool.match(tokens, best.position, era).length:
+        best = max(pauses, key=lambda pause: pause.serves(tokens))
+        if (served := best.serves(tokens)) <= self.pool.match(tokens, served, era).length:
             return False
         best.waiting.add(waiting)
         return True
@@ -100,7 +103,7 @@ class RecurrentStates:
             else:
                 positions.append(sequence.shared_length)
         if positions:
-            self._pauses[sequence] = [_Pause(p, tokens[:p].tobytes()) for p in positions]
+            self._pauses[sequence] = [_Pause(p, tokens[:p]) for p in positions]
             batch.pause_at(sequence, positions[0])
 
     def stop(self, sequence: Sequence, swap: bool, holder: Hashable | None) -> None:
@@ -159,7 +162,7 @@ class RecurrentStates:
         sources = np.where(batch.state_start[active] == computed, np.int32(BEGUN), own)
         # A draft's tokens lie beyond the known ones, and may not move its own slot on.
         certain = np.minimum(computed + counts, batch.length[active])
-        batch.state_start[active] = (certain - 1) // PAGE_SIZE * PAGE_SIZE
+        batch.state_start[active] = _page_start(certain - 1)
         if self._draft_slots:
             self._lay_out_drafts(slots, dict(zip(active.tolist(), ends.tolist(), strict=True)))
         copies, self._copies = np.array(self._copies, np.int32).reshape(-1, 2), []
@@ -223,3 +226,7 @@ class RecurrentStates:
             reach = int(batch.computed[index] + batch.scheduled[index] - batch.state_start[index])
             rows = reach - PAGE_SIZE
             slots[ends[index] - rows : ends[index]] = np.repeat(further, PAGE_SIZE)[:rows]
+
+
+def _page_start(position: Count) -> Count:
+    return position // PAGE_SIZE * PAGE_SIZE

@@ -545,6 +545,8 @@ class Scheduler:
 
     def _remove(self, sequence: Sequence) -> None:
         self._take_out(sequence)
+        if self._states:
+            self._states.forget(sequence)
         self._parked.discard(sequence)
         self._background.discard(sequence)
         self._unfinished -= 1
@@ -572,7 +574,8 @@ class Scheduler:
         if sequence.script and self._extension:
             self._extension.release(sequence)
         if self._states:
-            self._states.stop(sequence, swap, sequence.conversation if hold else None)
+            holder = sequence.conversation if hold else None if sequence.finish_reason else sequence
+            self._states.stop(sequence, swap, holder)
         self._cache.free(sequence, allocation.pages)
         batch.remove(sequence)
         self._running_prompts.discard(sequence)

@@ -149,8 +149,7 @@ def scheduler_limits(
     pages = min(max(1, pages_for(tokens)), _MAX_PAGES)
     # A rollout reads its prompt's routes from their pages, and FlashInfer is given every page.
     frees_pages = config.batch_invariant and not config.routed_experts
-    swap_pages = _swap_pages(config, memory, pages, slots)
-    idle_states = max(memory.prefix_cache_bytes // memory.state_bytes, _IDLE_STATES) if slots else 0
+    swap_pages, swap_states = _swap_space(config, memory, pages, slots)
     return Limits(
         pages=pages,
         idle_pages=min(idle_tokens // PAGE_SIZE, pages),
@@ -163,8 +162,8 @@ def scheduler_limits(
         if frees_pages
         else FullAttention(),
         state_slots=slots,
-        idle_states=idle_states if idle_tokens else 0,
-        swap_states=min(ceil_div(slots * swap_pages, pages), swap_pages),
+        idle_states=_idle_states(config, memory, slots, idle_tokens),
+        swap_states=swap_states,
     )
 
 
@@ -176,7 +175,9 @@ def _state_slots(
         return 0
     pool_bytes = (config.kv_cache_tokens or PAGE_SIZE) * memory.token_bytes
     allowed = min(_allowed_bytes(config, memory, model_config), memory.free_bytes)
-    share = allowed - pool_bytes if config.kv_cache_tokens else allowed // 2
+    share = allowed // 2
+    if config.kv_cache_tokens:  # which may take all that the fractions allow, and more
+        share = max(allowed - pool_bytes, min(allowed, memory.free_bytes - pool_bytes) // 2)
     default = max(min(share // memory.state_bytes, 2 * max_running + _HELD_STATES), 2)
     # A size that the user names overrides the fractions, as kv_cache_tokens does.
     room = memory.free_bytes if config.kv_cache_tokens else allowed
@@ -186,6 +187,14 @@ def _state_slots(
             f"{_size(slots * memory.state_bytes)} and the pages at least {_size(pool_bytes)}"
         )
     return slots
+
+
+def _idle_states(config: EngineConfig, memory: MemoryBudget, slots: int, idle_tokens: int) -> int:
+    """The snapshots that may take memory of their own although nobody waits for them."""
+    if not (slots and idle_tokens):
+        return 0
+    as_many_bytes = idle_tokens * memory.token_bytes // memory.state_bytes
+    return config.state_slots or max(as_many_bytes, _IDLE_STATES)
 
 
 def weight_budget(config: EngineConfig, memory: MemoryBudget) -> int | None:
@@ -216,20 +225,26 @@ def _allowed_bytes(config: EngineConfig, memory: MemoryBudget, model_config: Mod
     return min(allowed, budget - taken)
 
 
-def _swap_pages(config: EngineConfig, memory: MemoryBudget, pool_pages: int, slots: int) -> int:
-    """The swap space has states and pages in the pool's proportion."""
-    token_bytes = memory.token_bytes + slots * memory.state_bytes // (pool_pages * PAGE_SIZE)
+def _swap_space(
+    config: EngineConfig, memory: MemoryBudget, pool_pages: int, slots: int
+) -> tuple[int, int]:
+    """Its pages and its states. Each is a buffer of its own, which gets an equal share."""
+    buffers = 2 if slots else 1
     if config.swap_tokens is None:
-        return min(memory.swap_bytes // (token_bytes * PAGE_SIZE), pool_pages)
+        share = memory.swap_bytes // buffers
+        pages = min(share // (memory.token_bytes * PAGE_SIZE), pool_pages)
+        return pages, slots and min(share // memory.state_bytes, slots)
     host = usable_memory()
     if memory.swap_bytes:  # on a GPU each rank pins its own, and torch pins in powers of two
         host = 1 << (host // config.tensor_parallel_size).bit_length() - 1
-    if config.swap_tokens > (most := host // token_bytes):
+    if config.swap_tokens > (most := host // buffers // memory.token_bytes):
         raise ArgumentError(
             f"swap_tokens is {config.swap_tokens}, but the host's memory holds at most {most} "
             "tokens of this model"
         )
-    return pages_for(config.swap_tokens)
+    pages = pages_for(config.swap_tokens)
+    in_proportion = ceil_div(slots * pages, pool_pages)
+    return pages, slots and min(in_proportion, pages, host // buffers // memory.state_bytes)
 
 
 def _swap_from(memory: MemoryBudget, spec: ModelSpec) -> int:
