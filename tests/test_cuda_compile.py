@@ -154,11 +154,12 @@ def test_variants_that_must_agree_lay_their_sums_out_alike(arch):
 @pytest.mark.parametrize(
     ("arch", "case"),
     [
-        *((90, f"{model}:bfloat16") for model in OTHER_LAYERS),
+        # No GPU holds the whole of DeepSeek-V3.
+        *((90, f"{m}:bfloat16{':8' * (m == 'deepseek-v3')}") for m in OTHER_LAYERS),
         *(
-            (arch, f"{model}:bfloat16")
+            (arch, case)
             for arch in (80, 100)
-            for model in ("qwen3-next-80b", "deepseek-v3")
+            for case in ("qwen3-next-80b:bfloat16", "deepseek-v3:bfloat16:8")
         ),
         *((89, f"qwen3.5-4b:{dtype}") for dtype in ("fp8", "float32")),
         *((90, case) for case in ("deepseek-v3:fp8:8", "gemma-3-4b:bfloat16:exact")),

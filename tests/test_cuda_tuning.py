@@ -240,9 +240,9 @@ def in_a_window(right, cache, layer, qkv, window, norm):
     return right(cache, layer, qkv, 18, norm)
 
 
-def storing_only_a_prefill(right, target, qkv, rows, rotary, pages, *rest):
+def storing_only_a_prefill(right, target, shape, qkv, rows, rotary, pages, *rest):
     count = len(qkv.nodes[0] if isinstance(qkv, PartialSums) else qkv)
-    return right(target, qkv, rows, rotary, pages if count == 19 else pages.clone(), *rest)
+    return right(target, shape, qkv, rows, rotary, pages if count == 19 else pages.clone(), *rest)
 
 
 def with_other_noise(right, kernels, logits, draws, *rest):
