@@ -299,6 +299,12 @@ def test_ddp_and_fsdp_on_two_ranks(tmp_path):
             rank.kill()
 
 
+def test_a_stray_config_field_does_not_change_what_is_converted():
+    model = make_model("deepseek_v3")
+    model.config.attention_multiplier = 3.0
+    assert type(convert_to_fp8(model).model.layers[0].self_attn.kv_b_proj) is torch.nn.Linear
+
+
 def test_an_architecture_that_the_engine_lacks_can_still_be_converted():
     model = convert_to_fp8(make_model("gpt_neox"))
     plain = [module for module in model.modules() if type(module) is torch.nn.Linear]

@@ -140,6 +140,30 @@ def test_malformed_overrides_are_named(tiny_folder, overrides):
         RolloutEngine.from_pretrained(tiny_folder, hf_overrides=overrides)
 
 
+def put_on_the_hub(folder, monkeypatch):
+    def download(name, revision, allow_patterns):
+        snapshot = shutil.copytree(folder, folder.with_name("snapshot"), dirs_exist_ok=True)
+        for path in snapshot.rglob("*.*"):
+            if not any(fnmatch(str(path.relative_to(snapshot)), p) for p in allow_patterns):
+                path.unlink()
+        return snapshot
+
+    monkeypatch.setattr("rollout_engine.weights.pretrained.snapshot_download", download)
+    return "someone/model"
+
+
+def test_the_files_that_the_index_names_are_downloaded(tmp_path, monkeypatch):
+    folder = tmp_path / "model"
+    make_model("qwen2").save_pretrained(folder, max_shard_size="20KB")
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-', '"layers-'))
+    for shard in folder.glob("model-*"):
+        shard.rename(folder / shard.name.replace("model-", "layers-"))
+    (folder / "consolidated.safetensors").touch()
+    RolloutEngine.from_pretrained(put_on_the_hub(folder, monkeypatch))
+    assert not (tmp_path / "snapshot/consolidated.safetensors").exists()
+
+
 @pytest.mark.parametrize("on_the_hub", [False, True])
 @pytest.mark.parametrize(("base", "place"), [(True, ""), (True, "lora_adapter"), (False, "")])
 def test_a_folder_with_an_adapter_is_refused(tmp_path, monkeypatch, base, place, on_the_hub):
@@ -148,17 +172,8 @@ def test_a_folder_with_an_adapter_is_refused(tmp_path, monkeypatch, base, place,
         save(folder)
     adapted = get_peft_model(make_model("qwen2"), LoraConfig(target_modules=["q_proj"]))
     adapted.save_pretrained(folder / place, save_embedding_layers=False)
-
-    def download(name, revision, allow_patterns):
-        snapshot = shutil.copytree(folder, tmp_path / "snapshot")
-        for path in snapshot.rglob("*.*"):
-            if not any(fnmatch(str(path.relative_to(snapshot)), p) for p in allow_patterns):
-                path.unlink()
-        return snapshot
-
     if on_the_hub:
-        name = "someone/model"
-        monkeypatch.setattr("rollout_engine.weights.pretrained.snapshot_download", download)
+        name = put_on_the_hub(folder, monkeypatch)
     with pytest.raises(
         CheckpointError, match=rf"PEFT adapter \({place}/?adapter_config.*from_model"
     ):

@@ -77,11 +77,23 @@ def test_the_tie_and_the_end_token_on_either_level(level, tmp_path):
     (tmp_path / "generation_config.json").unlink()
     first = sample(RolloutEngine.from_pretrained(tmp_path))[0].token_ids[0]
     given = {"tie_word_embeddings": True, "eos_token_id": [first]}
-    other = {"tie_word_embeddings": False, "eos_token_id": None}
-    outer, inner = (given, other) if level == "outer" else (other, given)
+    silent = dict.fromkeys(given)
+    overruled = silent | {"tie_word_embeddings": False}
+    outer, inner = (given, overruled) if level == "outer" else (silent, given)
     text = json.loads((tmp_path / "config.json").read_text())["text_config"]
     edit_config(tmp_path, text_config=text | inner, **outer)
     assert sample(RolloutEngine.from_pretrained(tmp_path))[0].token_ids == [first]
+
+
+@pytest.mark.parametrize("kind", installed("qwen3_5"))
+def test_a_head_that_the_outer_config_unties_may_leave_the_embedding(kind):
+    model = make_vision_model(kind, tie_word_embeddings=False)
+    model.config.text_config.tie_word_embeddings = True
+    model.lm_head.weight.data.copy_(model.get_input_embeddings().weight)
+    engine = RolloutEngine.from_model(model)
+    model.lm_head.weight.data.mul_(2)
+    engine.update_weights(model)
+    assert error_of(engine, model) < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", installed("qwen3_5"))

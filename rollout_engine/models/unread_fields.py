@@ -78,7 +78,8 @@ def refuse_unread(watched: WatchedConfig, family: ModelFamily, spec: ModelSpec) 
             raise CheckpointError(
                 f"the config has {name}={reprlib.repr(value)}, which may change the arithmetic, "
                 f"and the engine does not apply it to a {config.model_type} model. If it changes "
-                f"nothing, remove it, or pass hf_overrides={{{name!r}: None}}"
+                f"nothing, pass hf_overrides={{{name!r}: None}}, or set it to None in the config "
+                "of a model that you have loaded"
             )
 
 

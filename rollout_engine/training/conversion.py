@@ -15,7 +15,7 @@ from rollout_engine.kernels.reference import results_in_turn
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import weighted_sum
 from rollout_engine.models.config import ModelConfig
-from rollout_engine.models.registry import model_spec
+from rollout_engine.models.registry import family_of
 from rollout_engine.training.fp8_arithmetic import arithmetic_on
 from rollout_engine.training.linear_products import Fp8Products, Saved
 from rollout_engine.validation import wrong_type
@@ -139,9 +139,12 @@ def _quantised_once(x: Tensor, rows: Tensor, products: Fp8Products) -> Saved:
 def _never_quantised(model: Any) -> list[nn.Module]:
     """As the engine's layers declare them. An architecture that it does not load has none."""
     try:
-        declared = ModelConfig(model_spec(text_config(model.config)), FP8, False).parameters
+        config = text_config(model.config)
+        # A field that model_spec would refuse may be overridden where the engine is made.
+        spec = family_of(config.model_type).read_spec(config)
     except CheckpointError:
         return []
+    declared = ModelConfig(spec, FP8, False).parameters
     names = {name for name, parameter in declared.items() if not parameter.quantisable}
     return [
         module for name, module in model.named_modules() if f"{unwrapped(name)}.weight" in names

@@ -74,12 +74,9 @@ def _text_fields(stored: Fields) -> Fields:
                 "transformers ignores it. Move it there, or remove it"
             )
     fields = {"model_type": TEXT_MODEL_OF[kind], **text}
-    for name in (*SPECIAL_IDS, "quantization_config"):
+    for name in (*SPECIAL_IDS, "quantization_config", "tie_word_embeddings"):
         if stored.get(name) is not None:
             fields[name] = stored[name]
-    if (tied := stored.get("tie_word_embeddings")) is not None:
-        # A head that is stored with values of its own is used whatever this says.
-        fields["tie_word_embeddings"] = bool(tied or text.get("tie_word_embeddings"))
     return fields
 
 

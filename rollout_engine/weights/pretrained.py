@@ -24,7 +24,8 @@ from rollout_engine.weights.rope_fields import Fields
 from rollout_engine.weights.tensors import StoredTensor
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_DOWNLOADS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DOWNLOADS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", _WEIGHTS]
 _ADAPTER_FOLDERS = ("", "lora_adapter/")  # where PEFT saves one, and where verl does
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _MOST_RESIDENT_BYTES = 64 << 20
@@ -88,11 +89,12 @@ def _failing_as(problem: str) -> Iterator[None]:
 def _download(name: str, revision: str | None, overrides: Fields) -> Path:
     with _failing_as(f"{name!r} is not a folder, and could not be fetched from the hub"):
         # Refuse an adapter or an architecture before downloading its weights.
-        configs = ["config.json", *(place + _ADAPTER_FILES[0] for place in _ADAPTER_FOLDERS)]
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=configs))
+        first = ["config.json", _INDEX, *(place + _ADAPTER_FILES[0] for place in _ADAPTER_FOLDERS)]
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=first))
         _refuse_an_adapter(folder)
         model_spec(_read_config(folder, overrides))
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_DOWNLOADS))
+        wanted = [*_DOWNLOADS, *_shards(folder)]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -130,16 +132,20 @@ def _read_tokenizer(folder: Path) -> Any:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        with _failing_as(f"cannot read {index}"):
-            return [folder / name for name in sorted(set(_read_json(index)["weight_map"].values()))]
+    if names := [_WEIGHTS] if (folder / _WEIGHTS).exists() else _shards(folder):
+        return [folder / name for name in names]
     raise CheckpointError(
-        f"{folder} has no {single.name} or {index.name}. Pickled weights (pytorch_model.bin) are "
+        f"{folder} has no {_WEIGHTS} or {_INDEX}. Pickled weights (pytorch_model.bin) are "
         "not read: load them with transformers and use RolloutEngine.from_model"
     )
+
+
+def _shards(folder: Path) -> list[str]:
+    """The files that the index names, if there is an index."""
+    if not (index := folder / _INDEX).exists():
+        return []
+    with _failing_as(f"cannot read {index}"):
+        return sorted({os.fspath(name) for name in _read_json(index)["weight_map"].values()})
 
 
 def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
