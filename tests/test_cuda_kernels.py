@@ -17,7 +17,7 @@ SUBJECT = Subject("cuda", "cpu")
 # Those of the tree are in test_cuda_products.py.
 CHECKS = {name: check for name, check in checks(SUBJECT).items() if "/tree/" not in name}
 EXHAUSTIVE = (
-    *("kernels/recurrence/bfloat16", "engine/recurrence"),
+    *("kernels/recurrence/bfloat16", "engine/recurrence", "engine/latent"),
     *(f"kernels/attention/partial-rope/{dtype}" for dtype in ("bfloat16", "float32")),
     *(f"kernels/attention/latent/{case}" for case in ("bfloat16", "float32", "sharded")),
     *(f"kernels/backward/attention/{name}/float32" for name in ("partial-rope", "latent")),

@@ -15,14 +15,15 @@ from rollout_engine.selftest import dense_checks as dense
 from rollout_engine.selftest import engine_checks as engine
 from rollout_engine.selftest import fp8_checks as fp8
 from rollout_engine.selftest import int8_checks as int8
+from rollout_engine.selftest import recurrence_checks as recurrence
 from rollout_engine.selftest import row_checks as rows
 from rollout_engine.selftest import sampler_checks as sampling
 from rollout_engine.selftest import training_checks as training
 from rollout_engine.selftest import tree_checks as tree
 from rollout_engine.selftest.exact_checks import exact_mode
 from rollout_engine.selftest.expert_checks import experts
+from rollout_engine.selftest.family_checks import family_under_every_schedule
 from rollout_engine.selftest.page_checks import page_moves
-from rollout_engine.selftest.recurrence_checks import gated_delta_rule
 from rollout_engine.selftest.subject import Check, Subject
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -87,6 +88,7 @@ def checks(subject: Subject) -> dict[str, Check]:
         found["kernels/tree/experts"] = tree.experts
         found["kernels/pages"] = page_moves
         found["kernels/offsets"] = attention.past_32_bits
+        found["kernels/recurrence/offsets"] = recurrence.past_32_bits
         found["kernels/cublas"] = partial(dense.linear, dtype=torch.bfloat16, batch_invariant=False)
     found |= attention_variants.checks(subject)
     found |= _training_checks(subject)
@@ -96,7 +98,8 @@ def checks(subject: Subject) -> dict[str, Check]:
         found[f"engine/transformers/{dtype_name(dtype)}"] = check
     found |= {"engine/one-rule": engine.one_rule, "engine/update": engine.update}
     found |= {"engine/sleep": engine.sleep, "engine/speculation": engine.speculation}
-    found["engine/recurrence"] = engine.recurrent_states
+    found["engine/recurrence"] = partial(family_under_every_schedule, family="hybrid")
+    found["engine/latent"] = partial(family_under_every_schedule, family="latent")
     found["engine/pruning"] = engine.pruning_and_reuse
     found["engine/hogwild"] = engine.hogwild
     found["engine/exact/bfloat16"] = partial(exact_mode, dtype="bfloat16")
@@ -118,7 +121,7 @@ def _recurrence_checks(subject: Subject) -> dict[str, Check]:
         shapes[torch.float32] = RecurrentShape(2, 1, 2, 11, 19, 4)
     return {
         f"kernels/recurrence/{dtype_name(dtype)}": partial(
-            gated_delta_rule, dtype=dtype, shape=shape
+            recurrence.gated_delta_rule, dtype=dtype, shape=shape
         )
         for dtype, shape in shapes.items()
     }

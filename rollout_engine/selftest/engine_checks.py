@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING
 
 from rollout_engine.engine.sync_engine import RolloutEngine
 from rollout_engine.methods.pruning.pruner import Pruner
 from rollout_engine.outputs import Group
-from rollout_engine.selftest.entries import Skipped
-from rollout_engine.selftest.models import SHAPES, random_model
+from rollout_engine.selftest.models import random_model
 from rollout_engine.selftest.subject import Figures, Subject, error_within, require
 from rollout_engine.training import episode_logprobs
 
@@ -126,30 +124,6 @@ def speculation(subject: Subject) -> Figures:
         stats.drafted_tokens > stats.accepted_tokens > 0, "some drafts were right, and some not"
     )
     return {"drafted_tokens": stats.drafted_tokens, "accepted_tokens": stats.accepted_tokens}
-
-
-def recurrent_states(subject: Subject) -> Figures:
-    if SHAPES["tiny-hybrid"][0] not in CONFIG_MAPPING:
-        raise Skipped("this version of transformers has no Qwen3.5")
-    case = Case(subject, tiny="tiny-hybrid", large="small-hybrid")
-    del case.prompts[1:]
-    case.model.model.layers[0].linear_attn.A_log.data.sub_(5)  # so that it remembers for pages
-    calls: list[dict[str, Any]] = [{}, {"frequency_penalty": 0.5, "temperature": 0.5}]
-    with subject.engine(case.model, cuda_graphs=False, async_scheduling=False) as engine:
-        expected = [case.run(engine, **call) for call in calls]
-    with subject.engine(case.model, speculation="always") as engine:
-        got = [case.run(engine, **call) for call in calls]
-        require(got == expected, "graphs, snapshots and drafts change nothing")
-        drafts = engine.stats()
-    require(drafts.drafted_tokens > drafts.accepted_tokens, "some drafts were rolled back")
-
-    pool = len(case.prompts[0]) + case.new_tokens + 16
-    limits = {"kv_cache_tokens": pool, "max_step_tokens": pool // 4, "chunk_tokens": 1}
-    with subject.engine(case.model, **limits, swap_tokens=pool, state_slots=8) as engine:
-        require(case.run(engine) == expected[0], "chunks and a full pool change nothing")
-        stats = engine.stats()
-    require(stats.preemptions, "the pool was small enough to preempt")
-    return {"accepted_tokens": drafts.accepted_tokens, "swapped_tokens": stats.swapped_tokens}
 
 
 def pruning_and_reuse(subject: Subject) -> Figures:

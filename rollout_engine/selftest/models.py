@@ -1,4 +1,4 @@
-"""Qwen's shapes with random weights."""
+"""Models with random weights, most of them in Qwen's shapes."""
 
 from typing import Any
 
@@ -36,6 +36,8 @@ SHAPES = {
     "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
     "tiny-hybrid": ("qwen3_5_text", 2, 32, 48, 2, 1, 16, 100, True),
     "small-hybrid": ("qwen3_5_text", 2, 512, 1408, 8, 2, 256, 5000, False),
+    "tiny-latent": ("deepseek_v3", 1, 32, 48, 2, 2, 8, 100, True, 4, 2, 16, True),
+    "small-latent": ("deepseek_v3", 2, 512, 1408, 16, 16, 64, 5000, False, 8, 2, 256, True),
     # Qwen3-30B-A3B with 8 of its 48 layers.
     "qwen3-30b-a3b-short": (
         "qwen3_moe",
@@ -55,6 +57,8 @@ SHAPES = {
 }
 # A hybrid's first layer is recurrent. These are its key heads, its value heads, and their size.
 _RECURRENT = {"tiny-hybrid": (1, 2, 16), "small-hybrid": (4, 8, 128)}
+# The size of a latent, and that of a head without its rotated part.
+_LATENT = {"tiny-latent": (16, 16), "small-latent": (512, 128)}
 
 
 def shape_config(shape: str, layers: int | None = None) -> Any:
@@ -67,6 +71,12 @@ def shape_config(shape: str, layers: int | None = None) -> Any:
         sizes["layer_types"] = ["linear_attention", *later]
         sizes |= {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
         sizes |= {"linear_key_head_dim": dim, "linear_value_head_dim": dim}
+    if shape in _LATENT:
+        rank, dim = _LATENT[shape]
+        sizes |= {"kv_lora_rank": rank, "qk_nope_head_dim": dim, "v_head_dim": dim}
+        sizes |= {"q_lora_rank": rank, "qk_rope_head_dim": sizes.pop("head_dim")}
+        sizes |= {"n_routed_experts": sizes.pop("num_experts"), "n_group": 2, "topk_group": 1}
+        sizes["first_k_dense_replace"] = sizes["num_hidden_layers"] - 1
     return AutoConfig.for_model(max_position_embeddings=40960, **sizes)
 
 
@@ -94,5 +104,10 @@ def random_model(
     for parameter in model.parameters():
         mean, spread = (1, 0.1) if parameter.ndim == 1 else (0, parameter.shape[-1] ** -0.5)
         parameter.normal_(mean, spread, generator=generator)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("e_score_correction_bias"):  # a buffer
+            tensor.normal_(0, 0.1, generator=generator)
+        elif name.endswith("A_log"):
+            tensor -= 5  # so that a recurrent layer remembers for pages
     model.model.norm.weight *= logit_spread
     return model

@@ -18,8 +18,8 @@ from rollout_engine.selftest.entries import Entry, Measurement, Stage
 from rollout_engine.selftest.sizes import Sizes, sizes_for
 from rollout_engine.selftest.subject import Subject
 
-# They watch the device's free memory, which another process would change.
-_ALONE = ("engine/sleep",)
+# The first watches the device's free memory, and the second takes 8 GiB of it.
+_ALONE = ("engine/sleep", "kernels/recurrence/offsets")
 # Of a GPU's memory: what each worker takes, and what the checks at real shapes take beyond that.
 _WORKER_BYTES, _REAL_SHAPES_BYTES = 3 << 30, 24 << 30
 
@@ -54,8 +54,8 @@ def _bits(subject: Subject, sizes: Sizes) -> Iterator[Entry]:
     dtypes = ["bfloat16", "float32", "float16", "int8"] + ["fp8"] * subject.has_fp8
     for dtype in dtypes if subject.backend == "cuda" else ():
         yield entry(f"speed/compile/{dtype}", run=partial(setup_checks.compile_engine, dtype=dtype))
-    yield from (entry(name, run=check) for name, check in catalogue.items() if name not in _ALONE)
-    yield from (entry(name, run=catalogue[name], alone=True) for name in _ALONE)
+    for name in sorted(catalogue, key=_ALONE.__contains__):
+        yield entry(name, run=catalogue[name], alone=name in _ALONE)
     for shape in sizes.models if subject.backend == "cuda" else ():
         check = partial(model_checks.tensor_parallel, shape=shape)
         yield entry(f"bits/ranks/{shape}", run=check, alone=True)

@@ -26,11 +26,11 @@ class Run(NamedTuple):
 
 
 class _Layer:
-    """The last of the shape's layers. Every slot starts full of NaN."""
+    """The last of the shape's layers, in the last slots of a pool. Those start full of NaN."""
 
-    def __init__(self, kernels: Kernels, shape: RecurrentShape) -> None:
-        self._layer, device = shape.layers - 1, kernels.device
-        self.states = kernels.new_states(shape, _SLOTS)
+    def __init__(self, kernels: Kernels, shape: RecurrentShape, unused_slots: int = 0) -> None:
+        self._layer, self._first_slot, device = shape.layers - 1, unused_slots, kernels.device
+        self._states = kernels.new_states(shape, unused_slots + _SLOTS)
         widths = shape.channels + shape.value_features, 2 * shape.value_heads
         self._inputs = [randn(_LENGTH, width, seed=width).to(device) for width in widths]
         self._weights = DeltaWeights(
@@ -42,7 +42,10 @@ class _Layer:
             eps=1e-5,
         )
         self.step(Run(0, PAGE_SIZE + 1, [1, 0], wrong=True), factor=torch.nan)
-        self.states.copy_states(np.array([[1, 2], [2, 3]], np.int32))
+        self.copy((1, 2), (2, 3))
+
+    def copy(self, *pairs: tuple[int, int]) -> None:
+        self._states.copy_states(np.array(pairs, np.int32) + self._first_slot)
 
     def step(self, *runs: Run, factor: float = -2) -> tuple[Tensor, Tensor]:
         """The positions and the results of the rows that are not wrong."""
@@ -50,14 +53,16 @@ class _Layer:
         slots: list[int] = []
         table, wrong = [], []
         for run in runs:
-            table.append((len(slots), run.end - run.start, run.source))
+            source = BEGUN if run.source == BEGUN else self._first_slot + run.source
+            table.append((len(slots), run.end - run.start, source))
             pages = (p // PAGE_SIZE - run.start // PAGE_SIZE for p in range(run.start, run.end))
-            slots += [run.slots[page] for page in pages]
+            slots += [self._first_slot + run.slots[page] for page in pages]
             wrong += [run.wrong] * (run.end - run.start)
-        self.states.plan(StateMetadata(positions, *(np.array(a, np.int32) for a in (slots, table))))
+        layout = StateMetadata(positions, np.array(slots, np.int32), np.array(table, np.int32))
+        self._states.plan(layout)
         rows, right = torch.from_numpy(positions).long(), ~torch.tensor(wrong)
         qkvz, ba = (x[rows] * torch.where(right, 1, factor)[:, None].to(x) for x in self._inputs)
-        y = self.states.gated_delta_rule(self._layer, qkvz, ba, self._weights)
+        y = self._states.gated_delta_rule(self._layer, qkvz, ba, self._weights)
         y = y.dequantise() if isinstance(y, Quantised) else y
         return rows[right], y.cpu().float()[right]
 
@@ -82,8 +87,21 @@ def gated_delta_rule(subject: Subject, dtype: torch.dtype, shape: RecurrentShape
     check("a draft", Run(17, 34, [1, 3], wrong=True), Run(18, 32, [0]))
     check("a step after a rejected draft", Run(17, 19, [1]), Run(32, 33, [0], source=0))
     check("a page that has begun", Run(32, 35, [0]), Run(19, 49, [1, 3, 1]))
-    layer.states.copy_states(np.array([[0, 2]], np.int32))
+    layer.copy((0, 2))
     check("a step in a copy", Run(34, 36, [2]), Run(48, 52, [1]))
     check("a step in a page that a run has passed", Run(33, 50, [3, 2]))
     check("a step back to the start of a page", Run(48, 49, [2]), Run(32, 33, [3]))
     return {"error": error, "bound": bound}
+
+
+def past_32_bits(subject: Subject) -> Figures:
+    """Slots that start beyond 2^31 elements behave as the first do."""
+    kernels, shape = subject.kernels(torch.bfloat16), RecurrentShape(1, 1, 2, 16, 16, 4)
+    unused_slots, results = 2**31 // shape.floats_per_layer + 1, []
+    for layer in (_Layer(kernels, shape), _Layer(kernels, shape, unused_slots)):
+        layer.step(Run(0, PAGE_SIZE, [0]))
+        layer.step(Run(16, 18, [1], source=0))
+        layer.copy((1, 2))
+        results.append(layer.step(Run(18, 19, [2]))[1])
+    require(results[0].equal(results[1]), "high slots give the bits of low ones")
+    return {"elements": unused_slots * shape.floats_per_layer}

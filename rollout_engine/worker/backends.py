@@ -73,7 +73,8 @@ def open_training_kernels(
         from rollout_engine.worker.tuning.first_run import check_and_tune
 
         target = open_target(torch.device(device), for_trainer=True)
-        kernels = cuda_kernels(target, config, dtype, rows)
+        # A pass has a row for every key, so its rows alone give attention enough programs.
+        kernels = cuda_kernels(target, config, dtype, rows, spare_partials=0)
     check_and_tune(target, config, spec, dtype, exact_mode=True)
     return CudaTrainingKernels(kernels)
 

@@ -45,7 +45,11 @@ def open_target(device: torch.device, for_trainer: bool = False) -> Target:
 
 
 def cuda_kernels(
-    target: Target, config: EngineConfig, dtype: torch.dtype, rows: int
+    target: Target,
+    config: EngineConfig,
+    dtype: torch.dtype,
+    rows: int,
+    spare_partials: int = _SPARE_PARTIALS,
 ) -> CudaKernels:
     """For weights of `dtype`, and steps of up to `rows`."""
     kv_dtype = _kv_dtype(config, dtype)
@@ -55,7 +59,7 @@ def cuda_kernels(
                 f"{option} is 'fp8', but {target.device} has no FP8 arithmetic, which needs "
                 f"compute capability 8.9 (Ada, Hopper or later); pass {option}='bfloat16'"
             )
-    options = CacheOptions(kv_dtype, rows + _SPARE_PARTIALS, config.batch_invariant)
+    options = CacheOptions(kv_dtype, rows + spare_partials, config.batch_invariant)
     return CudaKernels(target, dtype, options)
 
 

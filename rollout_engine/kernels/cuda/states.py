@@ -61,8 +61,9 @@ class CudaStates:
         self._plan = plan
 
     def plan(self, layout: StateMetadata) -> None:
-        tables = plan_states(layout, len(layout.positions))
-        self.bind(StatePlan(*(torch.from_numpy(t).to(self._target.device) for t in tables)))
+        """Exact mode plans in every layer, so this does not wait for the device's earlier work."""
+        tables = map(torch.from_numpy, plan_states(layout, len(layout.positions)))
+        self.bind(StatePlan(*(t.to(self._target.device, non_blocking=True) for t in tables)))
 
     def copy_states(self, copies: Ints) -> None:
         """A slot has megabytes, so one call for each pair keeps the device busy."""

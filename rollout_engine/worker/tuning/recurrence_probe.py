@@ -21,7 +21,7 @@ from rollout_engine.worker.tuning.sums import RandomSums, SumsShape, together
 from rollout_engine.worker.tuning.tolerances import APPROXIMATION, Expected
 
 _MOST_TOKENS = 250  # the definition takes them one at a time
-_MOST_RUNS = 128  # more than a GPU starts at once
+_MOST_HEADS = 6144  # of all runs. It is more than a GPU starts at once
 _NO_COPIES = np.zeros((0, 2), np.int32)
 
 
@@ -39,7 +39,7 @@ class RecurrenceProbe(Probe):
     ) -> None:
         super().__init__(kernels, sizes)
         self._shape, self._length = replace(shape, layers=1), min(sizes.context, _MOST_TOKENS)
-        self._run_counts = [count for count in sizes.batches if count <= _MOST_RUNS]
+        self._run_counts = [n for n in sizes.batches if n * shape.value_heads <= _MOST_HEADS]
         self._pages = pages_for(self._length)
         self._states = kernels.new_states(self._shape, self._pages + max(self._run_counts))
         self._inputs = [RandomSums(self, sums, self._length) for sums in (qkvz, ba)]
@@ -64,6 +64,7 @@ class RecurrenceProbe(Probe):
             forks = np.stack([starts // PAGE_SIZE, slots], axis=1)
             chunks = _layout(starts, ends, slots, sources=starts // PAGE_SIZE - 1)
             yield self._batch(f"{count} forked chunks", chunks, _ints(forks))
+            # It begins pages in place, so it cannot be repeated to time other configurations.
             decode = _layout(ends, ends + 1, slots, sources=slots)
             yield self._batch(f"a decode step of {count}", decode, _NO_COPIES)
 
