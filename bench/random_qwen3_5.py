@@ -1,10 +1,12 @@
 """Writes a checkpoint with random weights in the shape of Qwen3.5-0.8B, for `--model FOLDER`.
 
 The peers on a CPU load only checkpoints, and llama.cpp converts only a tokenizer that it knows. So
-the folder gets SmolLM2's, whose ids are the first of the model's 248,320.
+the folder gets SmolLM2's. It is padded to the model's 248,320 ids, because the engine never samples
+an id that the tokenizer lacks, and would otherwise have less work than its peers.
 """
 
 import argparse
+import json
 import shutil
 from pathlib import Path
 
@@ -47,8 +49,11 @@ def main() -> None:
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(folder)
     # The converter's transformers cannot read what a newer one saves, so the files are copied.
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(hf_hub_download(MODEL, name), folder / name)
+    name = "tokenizer_config.json"
+    shutil.copyfile(hf_hub_download(MODEL, name), folder / name)
+    stored = json.loads(Path(hf_hub_download(MODEL, "tokenizer.json")).read_bytes())
+    stored["model"]["vocab"] |= {f"unused{i}": i for i in range(len(tokenizer), config.vocab_size)}
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
 
 
 if __name__ == "__main__":
