@@ -58,6 +58,11 @@ CASES = {
 PRODUCTS = ("_linear", "_grouped_linear")
 
 
+def on(arch, *values):
+    """Compiling takes minutes, so every change is compiled only for Hopper."""
+    return pytest.param(arch, *values, marks=[] if arch == 90 else [pytest.mark.exhaustive])
+
+
 @cache
 def built(arch, *cases):
     variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
@@ -78,7 +83,7 @@ def launches(arch, *kernels, **wanted):
     return found
 
 
-@pytest.mark.parametrize("arch", CASES)
+@pytest.mark.parametrize("arch", [*map(on, CASES)])
 def test_every_kernel_compiles_within_shared_memory(arch):
     assert not [launch for launch in built(arch) if launch["shared"] > SHARED_BYTES[arch]]
     assert all(launch["resident"] for launch in built(arch))
@@ -90,7 +95,7 @@ def test_no_kernel_is_left_out():
     assert {launch["kernel"] for launch in built(90)} == expected
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [on(80), on(90)])
 def test_spills_stay_out_of_the_inner_loops(arch):
     check_spills(built(arch))
 
@@ -104,7 +109,7 @@ def check_spills(launches):
             assert launch["loop"]["spills"] <= allowed, launch
 
 
-@pytest.mark.parametrize(("arch", "family"), [(80, "mma"), (89, "mma"), (90, "wgmma")])
+@pytest.mark.parametrize(("arch", "family"), [on(80, "mma"), on(89, "mma"), on(90, "wgmma")])
 def test_every_batch_takes_the_same_tensor_core_instruction(arch, family):
     """Experts take the plain products' instruction too, which exact mode relies on."""
     instructions = defaultdict(set)
@@ -119,7 +124,7 @@ def test_every_batch_takes_the_same_tensor_core_instruction(arch, family):
     assert ("e4m3" in instructions) == (arch > 80)
 
 
-@pytest.mark.parametrize(("arch", "family"), [(80, "mma"), (90, "wgmma")])
+@pytest.mark.parametrize(("arch", "family"), [on(80, "mma"), on(90, "wgmma")])
 def test_attentions_backward_pass_runs_on_the_tensor_cores_in_bfloat16(arch, family):
     backward = [launch for launch in built(arch) if launch["kernel"].endswith("_gradients")]
     assert {launch["kernel"] for launch in backward} == {"_query_gradients", "_key_gradients"}
@@ -132,12 +137,13 @@ def test_attentions_backward_pass_runs_on_the_tensor_cores_in_bfloat16(arch, fam
             assert launch["loop"]["instructions"] <= 680 and launch["loop"]["barriers"] <= 2, launch
 
 
+@pytest.mark.exhaustive
 def test_attentions_backward_pass_in_float32_stays_off_the_tensor_cores():
     exact = [x for x in built(89) if (x["way"], x["dtype"]) == ("exact", "float32")]
     assert exact and not any(launch["multiplies"] for launch in exact)
 
 
-@pytest.mark.parametrize("arch", CASES)
+@pytest.mark.parametrize("arch", [*map(on, CASES)])
 def test_variants_that_must_agree_lay_their_sums_out_alike(arch):
     """Across batches, tiles, candidates and ranks. The interpreter cannot see this order."""
     layouts = defaultdict(set)
@@ -182,6 +188,7 @@ def test_the_recurrence_keeps_its_matrix_in_registers_and_uses_the_tensor_cores(
     assert any(each.startswith("wgmma.") for each in launch["multiplies"]), launch
 
 
+@pytest.mark.exhaustive
 def test_blackwells_assembler_contracts_only_in_the_tritons_that_are_refused_there():
     contracted = [launch["contracted"] for launch in launches(100, "_store", "_add_results")]
     assert any(contracted) == (Version(triton.__version__).release < (3, 9))

@@ -127,6 +127,15 @@ def test_recurrent_rollouts_are_the_same_after_a_swap(monkeypatch):
     assert (np.max(copies, axis=0) >= 4).all()  # a state went to the host, and one came back
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["qwen3_next", "deepseek_v3", "gemma3_text"])
+def test_two_ranks_have_the_bits_of_one(kind):
+    call = CALL | {"max_new_tokens": 4}
+    with interpreted(kind, dtype="bfloat16", tensor_parallel_size=2) as two:
+        one = interpreted(kind, dtype="bfloat16")
+        assert two.generate_group(PROMPT, **call) == one.generate_group(PROMPT, **call)
+
+
 def test_the_plan_keeps_only_the_last_page_in_each_slot():
     positions = np.array([7, *range(15, 49), 32], np.int32)
     slots = np.array([5, 1, *[2] * 16, *[1] * 16, 3, 4], np.int32)

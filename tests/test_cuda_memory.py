@@ -156,7 +156,7 @@ def test_swap_space_is_checked_as_all_ranks_would_pin_it(monkeypatch):
     room = memory.MemoryBudget.of_gpu(80 << 30, token_bytes=1 << 20)
     config = EngineConfig(tensor_parallel_size=8, swap_tokens=17 << 10)
     with pytest.raises(ArgumentError, match="at most 16384 tokens"):
-        memory._swap_pages(config, room, pool_pages=1)
+        memory._swap_space(config, room, pool_pages=1, slots=0)
 
 
 def pairs(*moves):

@@ -21,7 +21,6 @@ from rollout_engine.selftest.subject import Subject, randn
 from rollout_engine.selftest.training_checks import forest
 from rollout_engine.training import exact_logprobs
 from rollout_engine.training.prefix_tree import PrefixTree
-from rollout_engine.worker import cuda_backend
 
 SUBJECT = Subject("cuda", "cpu")
 BF16 = torch.bfloat16
@@ -189,9 +188,8 @@ def test_experts_have_the_engines_bits(dtype):
     assert exact_logprobs(model, batch, backend="cuda").equal(batch.tempered_logprobs)
 
 
-def test_branches_may_repeat_more_rows_than_the_cache_has_to_spare(monkeypatch):
+def test_branches_may_repeat_more_rows_than_the_pass_has():
     model = make_model(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     ids = torch.tensor([[*range(12), last, 0] for last in range(3)])
-    expected = exact_logprobs(model, ids, backend="cuda")
-    monkeypatch.setattr(cuda_backend, "_SPARE_PARTIALS", 0)
-    assert exact_logprobs(model, ids, backend="cuda").equal(expected)
+    alone = torch.cat([exact_logprobs(model, row[None], backend="cuda") for row in ids])
+    assert exact_logprobs(model, ids, backend="cuda").equal(alone)

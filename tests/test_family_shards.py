@@ -40,6 +40,8 @@ exhaustive = pytest.mark.exhaustive
                 ("gemma3_text", 3, {"num_key_value_heads": 1}),
                 ("smollm3", 2, {}),
                 ("smollm3", 3, FOR_THREE),
+                ("phi3", 2, {}),
+                ("seed_oss", 2, {}),
             ]
         ),
     ],
