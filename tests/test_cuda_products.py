@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from rollout_engine.kernels.cuda import matmul
+from rollout_engine.kernels.cuda.partial_sums import add_up
+from rollout_engine.kernels.cuda.residual import rms_norm
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.sum_tree import SumTree
+from rollout_engine.kernels.sum_tree import PartialSums, SumTree
 from rollout_engine.selftest import dense_checks, tree_checks
 from rollout_engine.selftest.catalogue import checks
 from rollout_engine.selftest.dense_checks import filled_matrix
@@ -87,3 +89,9 @@ def test_leaves_cover_the_terms_and_ranks_share_them():
 @pytest.mark.parametrize("name", [name for name in checks(SUBJECT) if "/tree/" in name])
 def test_the_self_tests_checks_of_the_tree(name):
     assert isinstance(checks(SUBJECT)[name](SUBJECT), dict)  # a check raises if it fails
+
+
+def test_a_norm_adds_up_many_wide_nodes_with_the_bits_of_their_sum():
+    target, sums = Interpreter(), PartialSums(randn(16, 2, 7168), (2, 2, 2, 2))
+    norms = [rms_norm(target, x, randn(7168), 1e-6) for x in (sums, add_up(target, sums))]
+    assert norms[0].equal(norms[1])

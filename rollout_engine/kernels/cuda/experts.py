@@ -97,17 +97,19 @@ def add_results(
     (rows, count), size = chosen.shape, results.shape[-1]
     depth = top_depth(tree.fanouts, tree.ranks)
     nodes = target.empty((tree.nodes(depth), rows, size), torch.float32)
+    leaves = math.prod(tree.fanouts[depth:])
+    block = _BLOCK if leaves <= 32 else _BLOCK // 4  # or the leaves' sums spill from the registers
     target.launch(
         _add_results,
-        (rows, ceil_div(size, _BLOCK), len(nodes)),
+        (rows, ceil_div(size, block), len(nodes)),
         *(results, chosen, weights, nodes, tree.rank * len(nodes)),
         EXPERTS=tree.size,
         ALL_LEAVES=tree.all_leaves,
-        LEAVES=math.prod(tree.fanouts[depth:]),
+        LEAVES=leaves,
         FANOUTS=tree.fanouts[depth:],
         SIZE=size,
         COUNT=count,
-        BLOCK=_BLOCK,
+        BLOCK=block,
     )
     return PartialSums(nodes, tree.fanouts[:depth]) if depth else nodes[0]
 

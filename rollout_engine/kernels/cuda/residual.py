@@ -7,10 +7,12 @@ from torch import Tensor
 
 from rollout_engine.kernels.cuda.fp8 import new_operand, pointers, store_quantised
 from rollout_engine.kernels.cuda.language import Pointer, Scalar, narrow, padded, widen
-from rollout_engine.kernels.cuda.partial_sums import as_partial_sums, load_sum
+from rollout_engine.kernels.cuda.partial_sums import add_up_to, as_partial_sums, load_sum
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.quantised import Operand
-from rollout_engine.kernels.sum_tree import Sums
+from rollout_engine.kernels.sum_tree import PartialSums, Sums
+
+_MOST_LOADED = 1 << 16  # values for one program. More would not fit a multiprocessor's registers
 
 
 def embed(target: Target, tokens: Tensor, table: Tensor, scale: float) -> Tensor:
@@ -30,7 +32,7 @@ def add_rms_norm(
 ) -> Operand:
     rows, size = residual.shape
     y = new_operand(target, (rows, size), dtype)
-    sums = None if x is None else as_partial_sums(x)
+    sums = None if x is None else _loadable(target, x)
     target.launch(
         _add_rms_norm,
         (rows,),
@@ -42,12 +44,19 @@ def add_rms_norm(
 
 
 def rms_norm(target: Target, x: Sums, weight: Tensor, eps: float) -> Tensor:
-    sums = as_partial_sums(x)
+    sums = _loadable(target, x)
     _, rows, size = sums.nodes.shape
     y = target.empty((rows, size), torch.float32)
     arguments = (sums.nodes, None, weight, y, None, eps, size)
     target.launch(_add_rms_norm, (rows,), *arguments, FANOUTS=sums.fanouts, **_shape(size))
     return y
+
+
+def _loadable(target: Target, x: Sums) -> PartialSums:
+    """Many nodes of wide rows are added in a launch of their own, which changes no bit."""
+    sums = as_partial_sums(x)
+    nodes, _, size = sums.nodes.shape
+    return sums if nodes * padded(size) <= _MOST_LOADED else add_up_to(target, sums, 0)
 
 
 def _shape(size: int) -> dict[str, int]:
