@@ -67,7 +67,7 @@ def one_rank(tmp_path_factory):
 def passes():
     """The rows that each of exact mode's passes has computed."""
     seen, run = [], Scorer.run
-    with patch.object(Scorer, "run", lambda s, rows, a: seen.append(rows) or run(s, rows, a)):
+    with patch.object(Scorer, "run", lambda s, rows, *a: seen.append(rows) or run(s, rows, *a)):
         yield seen
 
 
