@@ -12,7 +12,8 @@ from rollout_engine.adapters.trl import use_rollout_engine
 @pytest.mark.parametrize("exact", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_qwen3_5_with_its_vision_tower(tmp_path, exact):
     model = make_vision_model("qwen3_5", eos_token_id=EOS, pad_token_id=EOS)
-    trainer = tiny_trainer(tmp_path, model, max_steps=2, max_completion_length=8, top_p=0.9)
+    top_p = 1.0 if exact else 0.9  # exact mode refuses a truncated policy
+    trainer = tiny_trainer(tmp_path, model, max_steps=2, max_completion_length=8, top_p=top_p)
     engine = use_rollout_engine(trainer, exact=exact, dtype="float32")
     run = train(trainer)
     assert max(run[MISMATCH]) < 1e-4 and min(run["grad_norm"]) > 0 and engine.version == 2
