@@ -32,7 +32,7 @@ ROLLOUT_INLINE Floats gated(Epilogue epilogue, Floats gate, Floats up) {
   return times_sigmoid(gate, logit_of(epilogue, gate)) * up;
 }
 
-void sigmoid_gate(const float* x, const float* gate, int size, float* y) {
+inline void sigmoid_gate(const float* x, const float* gate, int size, float* y) {
   for (int i = 0; i < size; i += kLanes) {
     const int count = size - i;
     store_some(y + i, times_sigmoid(load_some(x + i, count), load_some(gate + i, count)), count);
