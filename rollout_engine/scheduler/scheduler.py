@@ -574,8 +574,8 @@ class Scheduler:
         if sequence.script and self._extension:
             self._extension.release(sequence)
         if self._states:
-            holder = sequence.conversation if hold else None if sequence.finish_reason else sequence
-            self._states.stop(sequence, swap, holder)
+            resumer = None if sequence.finish_reason else sequence
+            self._states.stop(sequence, swap, sequence.conversation if hold else resumer)
         self._cache.free(sequence, allocation.pages)
         batch.remove(sequence)
         self._running_prompts.discard(sequence)

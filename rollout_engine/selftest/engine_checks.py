@@ -40,6 +40,12 @@ class Case:
         keywords = {"n": self.n} | self.keywords | keywords
         return engine.generate_groups(self.prompts, **keywords)
 
+    def tight_limits(self) -> dict[str, int]:
+        """Options under which the first prompt's group runs in chunks, and is preempted."""
+        pool = len(self.prompts[0]) + self.new_tokens + 16
+        chunks = {"max_step_tokens": pool // 4, "chunk_tokens": 1}
+        return {"kv_cache_tokens": pool, "swap_tokens": pool, **chunks}
+
 
 def _bits(groups: list[Group]) -> list[tuple[list[int], list[float], list[float]]]:
     return [(r.token_ids, r.logprobs, r.raw_logprobs) for group in groups for r in group]
@@ -100,9 +106,7 @@ def one_rule(subject: Subject) -> Figures:
                 [g[: case.n] for g in crowd] == [g[:] for g in groups], "300 rows change nothing"
             )
 
-    pool = len(case.prompts[0]) + case.new_tokens + 16
-    limits = {"kv_cache_tokens": pool, "max_step_tokens": pool // 4, "chunk_tokens": 1}
-    with subject.engine(case.model, **limits, swap_tokens=pool) as engine:
+    with subject.engine(case.model, **case.tight_limits()) as engine:
         squeezed = engine.generate_group(case.prompts[0], n=case.n, **case.keywords)
         require(squeezed == groups[0], "chunks and a full pool change nothing")
         stats = engine.stats()

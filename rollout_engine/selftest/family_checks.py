@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from transformers import CONFIG_MAPPING
 
 from rollout_engine.outputs import to_tensors
 from rollout_engine.selftest.engine_checks import Case
 from rollout_engine.selftest.entries import Skipped
+from rollout_engine.selftest.exact_checks import gradients_of
 from rollout_engine.selftest.models import SHAPES
 from rollout_engine.selftest.subject import Figures, Subject, require
 from rollout_engine.training import exact_logprobs
@@ -29,11 +29,10 @@ def family_under_every_schedule(subject: Subject, family: str) -> Figures:
         drafts = engine.stats()
     require(drafts.drafted_tokens > drafts.accepted_tokens, "some drafts were rolled back")
 
-    pool = len(case.prompts[0]) + case.new_tokens + 16
-    limits = {"kv_cache_tokens": pool, "max_step_tokens": pool // 4, "chunk_tokens": 1}
+    limits = case.tight_limits()
     if family == "hybrid":
         limits["state_slots"] = 8
-    with subject.engine(case.model, **limits, swap_tokens=pool) as engine:
+    with subject.engine(case.model, **limits) as engine:
         engine.generate_group(case.prompts[0], max_new_tokens=1)
         engine.sleep()
         engine.wake()
@@ -44,6 +43,6 @@ def family_under_every_schedule(subject: Subject, family: str) -> Figures:
     batch = to_tensors(expected[0])
     logprobs = exact_logprobs(case.model, batch, backend=subject.backend)
     require(logprobs.cpu().equal(batch.tempered_logprobs), "the trainer has the rollout's bits")
-    gradients = torch.autograd.grad(logprobs.sum(), [*case.model.parameters()], allow_unused=True)
-    require(all(g is None or g.isfinite().all() for g in gradients), "the gradient is finite")
+    gradients = gradients_of(case.model, logprobs).values()
+    require(all(each.isfinite().all() for each in gradients), "the gradient is finite")
     return {"accepted_tokens": drafts.accepted_tokens, "swapped_tokens": stats.swapped_tokens}

@@ -132,8 +132,10 @@ def _read_tokenizer(folder: Path) -> Any:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    if names := [_WEIGHTS] if (folder / _WEIGHTS).exists() else _shards(folder):
-        return [folder / name for name in names]
+    if (single := folder / _WEIGHTS).exists():
+        return [single]
+    if shards := _shards(folder):
+        return [folder / name for name in shards]
     raise CheckpointError(
         f"{folder} has no {_WEIGHTS} or {_INDEX}. Pickled weights (pytorch_model.bin) are "
         "not read: load them with transformers and use RolloutEngine.from_model"
