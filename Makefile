@@ -6,6 +6,7 @@ PINS := third_party/requirements-dev.txt
 OLDEST_TRITON := 3.6.0
 FLASHINFER := 0.7.8
 NEWEST_TRL := 1.20.0
+TORCHVISION := build/torchvision-0.28.0
 ON_RAY := tests/on_ray/isolated.sh
 
 .PHONY: demo grpo test lint bench test-full test-avx512-emulated test-arm test-installs
@@ -151,6 +152,11 @@ build/triton-%: | .venv/.dev
 
 build/trl-%: | .venv/.dev
 	$(UNPACK) trl==$* && mv $@.partial $@
+
+# Its wheel is built for CUDA. Beside the CPU build of torch its detection operators do not load, and
+# one module would fail to describe them. The transforms that transformers uses are plain Python.
+build/torchvision-%: | .venv/.dev
+	$(UNPACK) torchvision==$* && : >$@.partial/torchvision/_meta_registrations.py && mv $@.partial $@
 
 build/flashinfer-python-%: | .venv/.dev
 	$(UNPACK) flashinfer-python==$* && mv $@.partial $@

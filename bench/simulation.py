@@ -55,8 +55,8 @@ class Oracle(Arrival):
 ORDERINGS: dict[str, Callable[[Lengths, Lengths], Ordering]] = {
     "first come, first served": lambda last, this: Arrival(),
     "chunks and swapping": lambda last, this: Arrival(),
-    "probes": lambda last, this: LongestFirst(lambda prompt: None),
-    "history": lambda last, this: LongestFirst(lambda prompt: int(last[prompt[0]].max())),
+    "probes": lambda last, this: LongestFirst(lambda first: None),
+    "history": lambda last, this: LongestFirst(lambda first: int(last[first.prompt[0]].max())),
     "oracle": lambda last, this: Oracle(this),
 }
 BASELINE = next(iter(ORDERINGS))

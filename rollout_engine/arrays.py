@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int32]
 Records = NDArray[Any]
+CacheKeys = NDArray[np.int64]  # tokens as the prefix cache sees them; see `Sequence.keys_of`
 NO_INTS: Ints = np.zeros(0, np.int32)
 
 

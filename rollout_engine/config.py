@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollout_engine.adapter_slots import POLICY
 from rollout_engine.errors import ArgumentError
 from rollout_engine.validation import (
     MAX_INT32,
@@ -141,6 +142,12 @@ class SamplingParams(Checked):
     epoch: int = 0
     refresh: float | None = None
     lenience: float | None = None
+    adapter: str | None = POLICY
+
+    @classmethod
+    def given(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """`adapter=None` is the base model, and not the default."""
+        return {k: v for k, v in keywords.items() if v is not None or k == "adapter"}
 
     def __post_init__(self) -> None:
         self._check("n", integer, 1, MAX_GROUP_SIZE)
@@ -172,6 +179,7 @@ class SamplingParams(Checked):
         self._check("epoch", integer, 0, 2**62)
         self._check_optional("refresh", real, 0, 1)
         self._check_optional("lenience", real, 0, math.inf, above=True)
+        self._check_optional("adapter", adapter_name)
         if self.max_new_tokens is None:
             return
         for name, count in (("min_new_tokens", self.min_new_tokens), ("prefix", len(self.prefix))):
@@ -199,6 +207,14 @@ class CollectOptions(Checked):
             raise ArgumentError(
                 f"max_in_flight ({self.max_in_flight}) is less than groups ({self.groups})"
             )
+
+
+def adapter_name(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, "the name of an adapter", value)
+    if not value:
+        raise ArgumentError(f"{name} is empty")
+    return str(value)
 
 
 def _device(name: str, value: Any) -> str:

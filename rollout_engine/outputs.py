@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
+from rollout_engine.adapter_slots import POLICY
 from rollout_engine.errors import ArgumentError
 from rollout_engine.validation import wrong_type
 
@@ -213,6 +214,8 @@ class Group:
     """What `submit` returned, if the group came from it."""
     data: Any = field(default=None, compare=False)
     """The caller's own, from the `data` of `submit` or `collect`."""
+    adapter: str | None = field(default=POLICY, compare=False)
+    """The name of the LoRA adapter that sampled it, or None for the base model."""
     temperature: float | None = field(default=None, compare=False)
     """None, like the types, in a group that no engine made."""
     dtype: str | None = field(default=None, compare=False)

@@ -30,9 +30,14 @@ class Checked:
     def from_keywords(
         cls: type[_Self], keywords: Mapping[str, Any], also_known: Sequence[str] = ()
     ) -> _Self:
-        """None means the default, as in trainers' configs. `also_known` are only for hints."""
+        """`also_known` are only for hints."""
         cls.check_names(keywords, also_known)
-        return cls(**{name: value for name, value in keywords.items() if value is not None})
+        return cls(**cls.given(keywords))
+
+    @classmethod
+    def given(cls, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """None means the default, as in trainers' configs."""
+        return {name: value for name, value in keywords.items() if value is not None}
 
     @classmethod
     def check_names(cls, names: Iterable[str], also_known: Sequence[str]) -> None:

@@ -26,7 +26,7 @@ class Script:
 
     def __init__(self, earlier=None, ordering=None, **limits):
         defaults = {"pages": 4096, "idle_pages": 0, "max_running": 4, "max_step_tokens": 4096}
-        ordering = ordering or LongestFirst(lambda prompt: (earlier or {}).get(prompt[0]))
+        ordering = ordering or LongestFirst(lambda first: (earlier or {}).get(first.prompt[0]))
         self.scheduler = Scheduler(Limits(**defaults | limits), None, ordering)
         self.lengths, self.groups, self.batches = [], [], []
 

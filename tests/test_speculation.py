@@ -14,6 +14,7 @@ from tiny import core_of, drain, make_model, random_ids, without_versions
 
 from rollout_engine import NumericalError, RolloutEngine, SeedReuseWarning, _native
 from rollout_engine.scheduler.drafts import Draft
+from rollout_engine.scheduler.sequence import history_key
 from rollout_engine.speculation.budget import Acceptance, StepCost
 from rollout_engine.speculation.corpus import DraftCorpus
 
@@ -180,8 +181,9 @@ def test_the_history_is_bounded_and_forgets_the_oldest_prompt(model):
     history = core_of(engine).history
     for token in (0, 1, 0, 2, 3):
         engine.generate_group([token], max_new_tokens=200, ignore_eos=True)
-    kept = [history.longest(np.array([token], np.int32)) for token in range(4)]
-    assert kept == [200, None, 200, 200] and history.tokens == 3 * (200 + 64)
+    keys = [history_key(np.array([token], np.int32), None, "default") for token in range(4)]
+    kept = [[len(tokens) for tokens in history.newest(key)] for key in keys]
+    assert kept == [[200], [], [200], [200]] and history.tokens == 3 * (200 + 64)
 
 
 @pytest.mark.parametrize("fixed_rows", [1.5, 6, 30])

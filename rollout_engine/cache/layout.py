@@ -39,6 +39,9 @@ class AttentionMetadata:
     pages: Ints
     segments: Records
     shifts: Ints = field(default_factory=lambda: NO_INTS)
+    rope_positions: Ints | None = None
+    """[rows, 3]: where M-RoPE rotates each row's query and key, if that is not at `positions`,
+    which still say what a row sees. Only a model with M-RoPE heeds them, and not with a shift."""
 
 
 BEGUN = -1

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from rollout_engine.arrays import Ints
+from rollout_engine.arrays import CacheKeys, Ints
 from rollout_engine.cache.kinds import CacheKind
 from rollout_engine.cache.layout import PAGE_SIZE, pages_for
 from rollout_engine.cache.limits import Limits
@@ -69,7 +69,7 @@ class KVCacheManager(Generic[Owner]):
         """Of the weights that a running sequence began under, or else of the current ones."""
         return self._index.era if running is None else self._published[running].era
 
-    def cached_length(self, tokens: Ints) -> int:
+    def cached_length(self, tokens: CacheKeys) -> int:
         return self._index.match(tokens, self._limits.cache_kind)[1].pages * PAGE_SIZE
 
     def is_pending_fork(self, owner: Owner) -> bool:
@@ -79,7 +79,13 @@ class KVCacheManager(Generic[Owner]):
         return conversation in self._held
 
     def allocate(
-        self, owner: Owner, cacheable: Ints, length: int, reach: int, room: int, kind: CacheKind
+        self,
+        owner: Owner,
+        cacheable: CacheKeys,
+        length: int,
+        reach: int,
+        room: int,
+        kind: CacheKind,
     ) -> Allocation | None:
         """Pages for a sequence of `length`, with whatever is cached of its first tokens.
 
@@ -157,7 +163,7 @@ class KVCacheManager(Generic[Owner]):
         """The conversation that has waited longest."""
         return next((conversation for conversation in self._held if conversation != but), None)
 
-    def publish(self, owner: Owner, tokens: Ints, page_table_row: Ints) -> None:
+    def publish(self, owner: Owner, tokens: CacheKeys, page_table_row: Ints) -> None:
         """Lets other sequences find the full pages of these tokens."""
         self._published[owner] = self._index.publish(self._published[owner], tokens, page_table_row)
 

@@ -3,7 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
-from rollout_engine.arrays import Ints
+from rollout_engine.arrays import CacheKeys, Ints
 from rollout_engine.cache.kinds import CacheKind
 
 _DIGEST_BYTES = 16
@@ -38,7 +38,7 @@ class PrefixIndex:
         self.era += 1
 
     def match(
-        self, tokens: Ints, kind: CacheKind, era: int | None = None
+        self, tokens: CacheKeys, kind: CacheKind, era: int | None = None
     ) -> tuple[list[int], PrefixHash]:
         """The longest start of `tokens` that need not be computed, and the pages still read there.
 
@@ -59,7 +59,7 @@ class PrefixIndex:
                 best = prefix
         return pages[kind.first_needed_page(best.pages * self._page_size) : best.pages], best
 
-    def publish(self, prefix: PrefixHash, tokens: Ints, pages: Ints) -> PrefixHash:
+    def publish(self, prefix: PrefixHash, tokens: CacheKeys, pages: Ints) -> PrefixHash:
         """Adds the full pages of `tokens` that lie beyond `prefix`."""
         for page in pages[prefix.pages : len(tokens) // self._page_size].tolist():
             prefix = self._extend(prefix, tokens)
@@ -78,7 +78,7 @@ class PrefixIndex:
         del self._page_of[digest]
         return digest
 
-    def _extend(self, prefix: PrefixHash, tokens: Ints) -> PrefixHash:
+    def _extend(self, prefix: PrefixHash, tokens: CacheKeys) -> PrefixHash:
         start = prefix.pages * self._page_size
         content = prefix.digest + tokens[start : start + self._page_size].tobytes()
         digest = hashlib.blake2b(content, digest_size=_DIGEST_BYTES).digest()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout_engine.arrays import Ints
+from rollout_engine.arrays import CacheKeys
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class Snapshot:
 
     slot: int
     start: int  # of its page
-    tail: Ints  # the tokens of that page that it has entries for
+    tail: CacheKeys  # the tokens of that page that it has entries for
     digest: bytes  # of the era, and of the tokens before `start`
     left_behind: bool  # by a sequence that stopped, rather than copied for others
     holders: set[Hashable] = field(default_factory=set)  # who is known to need it
@@ -70,7 +70,9 @@ class StatePool:
     def release(self, slots: Iterable[int]) -> None:
         self._free += slots
 
-    def save(self, slot: int, tokens: Ints, start: int, era: int, left_behind: bool) -> Snapshot:
+    def save(
+        self, slot: int, tokens: CacheKeys, start: int, era: int, left_behind: bool
+    ) -> Snapshot:
         """Turns a taken slot into a snapshot."""
         digest = _hash_of(era)
         digest.update(tokens[:start].tobytes())
@@ -79,7 +81,7 @@ class StatePool:
         (self._finished if left_behind else self._idle)[snapshot] = None
         return snapshot
 
-    def match(self, tokens: Ints, most: int, era: int) -> Match:
+    def match(self, tokens: CacheKeys, most: int, era: int) -> Match:
         """The snapshot that serves the most of `tokens`, up to `most`."""
         best, digest, hashed = Match(0, False, None), _hash_of(era), 0
         for start in sorted(start for start in self._by_start if start <= most):
@@ -150,7 +152,7 @@ def _hash_of(era: int) -> hashlib.blake2b:
     return hashlib.blake2b(era.to_bytes(8, "little"), digest_size=16)
 
 
-def _common_length(tail: Ints, tokens: Ints) -> int:
+def _common_length(tail: CacheKeys, tokens: CacheKeys) -> int:
     length = min(len(tail), len(tokens))
     differences = np.flatnonzero(tail[:length] != tokens[:length])
     return int(differences[0]) if len(differences) else length

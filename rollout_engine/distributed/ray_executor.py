@@ -26,8 +26,9 @@ from rollout_engine.distributed.processors import refuse_mixed
 from rollout_engine.distributed.ray_cluster import start_ray
 from rollout_engine.distributed.ray_ranks import Place, options_at, placement_at
 from rollout_engine.distributed.replica import Replica
-from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta
+from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta, portable
 from rollout_engine.errors import ArgumentError, EngineStateError, warn
+from rollout_engine.kernels.lora import AdapterFactors
 from rollout_engine.kernels.protocol import Memory
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.weights.tensors import StoredTensor
@@ -99,6 +100,9 @@ class RayExecutor:
 
     def flush(self) -> None:
         self._sender.flush(self._send_bucket)
+
+    def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
+        self.all("tell_worker", "write_adapter", slot, ray.put(portable(factors)))
 
     def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
         return [growth for own in self.all("tell_worker", "growth", dtype) for growth in own]

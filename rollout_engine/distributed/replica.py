@@ -17,7 +17,7 @@ from rollout_engine.distributed.weight_transfer import BucketReceiver, TensorMet
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.scheduler.output import Cursor, Delta
 from rollout_engine.scheduler.sequence import UNQUEUED, Sequence
-from rollout_engine.speculation.history import History, digest_of
+from rollout_engine.speculation.history import History
 from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.worker.executor import DeviceInfo
 from rollout_engine.worker.step_runner import StepRunner
@@ -103,7 +103,7 @@ class Replica:
             leases = {n: s for n, s in leases.items() if n not in orders.revoked}
             if siblings := list(leases.values()):
                 self._history.clear()
-                self._history.add(digest_of(siblings[0].prompt), earlier)
+                self._history.add(siblings[0].history_key(), earlier)
                 self._admit(siblings)
             for number, sequence in leases.items():
                 self._leases[number], self._numbers[sequence] = sequence, number

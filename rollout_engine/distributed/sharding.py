@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from rollout_engine.arrays import ceil_div
 from rollout_engine.errors import ArgumentError
+from rollout_engine.kernels.lora import AdapterFactors, Factors
 from rollout_engine.kernels.quantised import QUANTISED, SIDE, Operand, Quantised, plain
 from rollout_engine.layers.parameters import Parameter, Split
 from rollout_engine.models.config import ModelConfig
@@ -55,6 +56,16 @@ class Shard:
         declared = self.model_config.parameters
         names = [name, HEAD] if name == EMBEDDING and self.whole.tied else [name]
         return {own: self._cut(declared[own], whole) for own in names if own in declared}
+
+    def adapter_parts(self, whole: AdapterFactors) -> dict[str, Factors]:
+        """A weight that is split by its outputs splits B, and one that is split by inputs, A."""
+        declared, parts = self.model_config.parameters, {}
+        for name in (name for name in whole if name in declared):
+            (a, b, scale), split = whole[name], declared[name].split
+            if split:
+                a, b = (a, _runs(b, split)) if split.axis == 0 else (_runs(a, split), b)
+            parts[name] = Factors(a, b, scale)
+        return parts
 
     def _cut(self, parameter: Parameter, whole: Operand) -> Operand:
         if parameter.first_rank_only and self.rank:

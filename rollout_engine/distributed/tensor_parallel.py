@@ -25,10 +25,11 @@ from rollout_engine.distributed.rank_monitor import RankMonitor
 from rollout_engine.distributed.rank_process import RankFailure
 from rollout_engine.distributed.rendezvous import Rendezvous
 from rollout_engine.distributed.sharding import Shard
-from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta, as_stored
+from rollout_engine.distributed.weight_transfer import BucketSender, TensorMeta, as_stored, portable
 from rollout_engine.errors import EngineStateError
 from rollout_engine.host import usable_cores
 from rollout_engine.interrupts import uninterrupted
+from rollout_engine.kernels.lora import AdapterFactors
 from rollout_engine.kernels.protocol import Memory
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.sampling.metadata import SamplingMetadata
@@ -101,6 +102,11 @@ class TensorParallelExecutor:
 
     def flush(self) -> None:
         self._sender.flush(self._send_bucket)
+
+    def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
+        first, *others = (shard.adapter_parts(factors) for shard in self._shards)
+        commands = [("write_adapter", (slot, portable(own))) for own in others]
+        self._together(commands, partial(self._first.write_adapter, slot, first))
 
     def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
         before, after = (

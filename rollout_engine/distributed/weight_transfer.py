@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from rollout_engine.interrupts import uninterrupted
+from rollout_engine.kernels.lora import AdapterFactors, Factors
 from rollout_engine.kernels.quantised import BLOCKS, FP8, Operand, Quantised, unquantised_dtype
 from rollout_engine.layers.parameters import Shape
 from rollout_engine.weights.tensors import StoredTensor, Write, wait_for
@@ -114,6 +116,12 @@ class BucketReceiver:
             return None
         whole, self._unfinished = self._unfinished, rows.new_empty(0)
         return whole
+
+
+def portable(factors: AdapterFactors) -> AdapterFactors:
+    """Copies on the host, for another process. Pickling a view would send all that it views."""
+    copy = partial(Tensor.to, device="cpu", copy=True, memory_format=torch.contiguous_format)
+    return {name: Factors(copy(a), copy(b), scale) for name, (a, b, scale) in factors.items()}
 
 
 def total_bytes(metas: Sequence[TensorMeta]) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from rollout_engine.adapter_slots import POLICY
 from rollout_engine.arrays import Ints
 from rollout_engine.config import MAX_TOP_LOGPROBS, SamplingParams
 from rollout_engine.engine.core import EngineCore
@@ -30,6 +31,7 @@ from rollout_engine.requests.request import ProgressCallback
 from rollout_engine.requests.sampling_setup import SamplingSetup, setup_key
 from rollout_engine.requests.scoring import ScoreRequest, TopScoreRequest
 from rollout_engine.requests.seeds import SeedSource, SeedWatch
+from rollout_engine.scheduler.sequence import history_key
 from rollout_engine.tokenization.prompts import Prompt, PromptEncoder, TokenIds, split_chat_keywords
 from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.validation import boolean, integer, is_list
@@ -129,7 +131,7 @@ class InputProcessor:
         chat: dict[str, Any],
     ) -> ScoreRequest:
         with self._processing():
-            params = SamplingParams.from_keywords({"temperature": temperature})
+            params, chat = _scoring_params(chat, temperature=temperature)
             return ScoreRequest(prompts, completions, params, chat, self.vocabulary, self.capacity)
 
     def top_scores(
@@ -141,12 +143,16 @@ class InputProcessor:
         chat: dict[str, Any],
     ) -> TopScoreRequest:
         with self._processing():
-            params = SamplingParams(top_logprobs=integer("k", k, 1, MAX_TOP_LOGPROBS))
+            params, chat = _scoring_params(chat, top_logprobs=integer("k", k, 1, MAX_TOP_LOGPROBS))
             request = TopScoreRequest(
                 [prompt], [completion], params, chat, self.vocabulary, self.capacity
             )
             request.include_scored = boolean("include_scored", include_scored)
             return request
+
+    def setup(self, params: SamplingParams) -> SamplingSetup:
+        capacity = self.capacity
+        return SamplingSetup(params, self.vocabulary, capacity.route_shape, capacity.adapters)
 
     def check_prompt(
         self,
@@ -189,7 +195,7 @@ class InputProcessor:
             if (key := setup_key(params)) not in known:
                 if params.lenience is not None:
                     self._check_history()
-                known[key] = SamplingSetup(params, self.vocabulary, self.capacity.route_shape)
+                known[key] = self.setup(params)
             setups.append(known[key])
         return setups
 
@@ -209,13 +215,13 @@ class InputProcessor:
         states = []
         for (prompt, budget), params, setup in zip(checked, per_prompt, setups, strict=True):
             seed, first = fresh_seed if params.seed is None else params.seed, params.first_index
-            if (
-                not exact_indices
-            ):  # a repeated prompt goes on counting, or its rollouts would repeat
-                key = prompt.tobytes(), seed, first
+            digest = history_key(prompt, None, params.adapter)
+            # A repeated prompt goes on counting, or its rollouts would repeat.
+            if not exact_indices:
+                key = digest, seed, first
                 first += taken[key]
                 taken[key] += params.n
-            lane = history.claim_lane(prompt, first, lenient=params.lenience is not None)
+            lane = history.claim_lane(digest, first, lenient=params.lenience is not None)
             states.append(
                 GroupState(setup, prompt, seed, range(first, first + params.n), budget, lane)
             )
@@ -235,6 +241,12 @@ class InputProcessor:
                 "finds few earlier rollouts or none; raise it to hold an epoch",
                 RuntimeWarning,
             )
+
+
+def _scoring_params(keywords: dict[str, Any], **own: Any) -> tuple[SamplingParams, dict[str, Any]]:
+    """Takes `adapter` out of a call's keywords, and returns the others, which are for chats."""
+    chat = dict(keywords)
+    return SamplingParams.from_keywords(own | {"adapter": chat.pop("adapter", POLICY)}), chat
 
 
 def _expects_new_noise(state: GroupState) -> bool:

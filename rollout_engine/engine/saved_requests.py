@@ -125,7 +125,7 @@ class GroupReader:
 
     def _setup(self, saved: Tree) -> tuple[SamplingSetup, PrunerSnapshot | None]:
         params = SamplingParams(**saved["params"] | {"max_new_tokens": None})
-        setup = SamplingSetup(params, self._inputs.vocabulary, self._inputs.capacity.route_shape)
+        setup = self._inputs.setup(params)
         return setup, PrunerSnapshot.from_state(saved["pruner"]) if saved["pruner"] else None
 
     def _routes(self, routes: NDArray[np.int16] | None, shape: tuple[int, int]) -> list[bytes]:

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
-from rollout_engine.kernels.quantised import BLOCKS, FP8, GROUPS, INT8
+from rollout_engine.kernels.quantised import BLOCKS, FP8, GROUPS, INT8, Operand
 from rollout_engine.kernels.sum_tree import SumTree
 
 
@@ -76,3 +78,14 @@ class MatrixSpec:
     @property
     def gated(self) -> bool:
         return self.epilogue is not Epilogue.NONE
+
+
+class Matrix(Protocol):
+    """A linear layer's weights in a back end's own layout, filled in a run of rows at a time.
+
+    A quantised matrix takes one of its parts at a time. In FP8, that may be quantised already.
+    """
+
+    def write_rows(self, first_row: int, rows: Operand) -> None: ...
+
+    def write_bias(self, first_row: int, bias: Tensor) -> None: ...

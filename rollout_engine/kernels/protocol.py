@@ -13,7 +13,8 @@ from torch import Tensor
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import AttentionMetadata, StateMetadata
 from rollout_engine.kernels.delta_rule import DeltaWeights, RecurrentShape
-from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.formats import Matrix, MatrixSpec
+from rollout_engine.kernels.lora import LoraPool, LoraSite
 from rollout_engine.kernels.peers import Peers, add_across_ranks
 from rollout_engine.kernels.quantised import FP8, Operand
 from rollout_engine.kernels.routing import SigmoidRouting
@@ -48,6 +49,8 @@ class CacheShape:
     """A key's unrotated dimensions are its value too. So `qkv` has no values, nor has the cache."""
     quantises_result: bool = True
     """False if something other than a quantised product reads attention's result."""
+    mrope_axes: tuple[int, ...] = ()
+    """With M-RoPE, for each of the rotary_dim / 2 frequencies, the axis whose position it takes."""
 
     @property
     def rotary_dim(self) -> int:
@@ -91,17 +94,6 @@ class HeadNorm:
     query: Tensor
     key: Tensor
     eps: float
-
-
-class Matrix(Protocol):
-    """A linear layer's weights in a back end's own layout, filled in a run of rows at a time.
-
-    A quantised matrix takes one of its parts at a time. In FP8, that may be quantised already.
-    """
-
-    def write_rows(self, first_row: int, rows: Operand) -> None: ...
-
-    def write_bias(self, first_row: int, bias: Tensor) -> None: ...
 
 
 class Attention(Protocol):
@@ -251,6 +243,9 @@ class Kernels(Operations, Protocol):
 
     def new_states(self, shape: RecurrentShape, slots: int) -> StateCache:
         """Its memory is part of "cache"."""
+
+    def new_lora_pool(self, sites: Sequence[LoraSite], rows: int) -> LoraPool:
+        """For steps of up to `rows`."""
 
     def release(self, memory: Memory) -> None:
         """Gives it back to the system and loses its contents. Captured functions stay valid."""

@@ -15,13 +15,13 @@ from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, AttentionMetadata, pages_for
 from rollout_engine.kernels import fp8, int8
 from rollout_engine.kernels.delta_rule import RecurrentShape
-from rollout_engine.kernels.formats import Epilogue, MatrixSpec
+from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
+from rollout_engine.kernels.lora import LoraSite
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
     HeadNorm,
     HostKernels,
-    Matrix,
     Memory,
     Operations,
     RowFunction,
@@ -37,6 +37,7 @@ from rollout_engine.kernels.quantised import (
     Quantisers,
     plain,
 )
+from rollout_engine.kernels.reference_lora import ReferenceLoraPool
 from rollout_engine.kernels.reference_states import ReferenceStates
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.routing import SigmoidRouting, best_experts, expert_weights
@@ -106,21 +107,25 @@ class ReferenceCache:
         q, k, v = split_heads(qkv, shape, norm)
         positions = torch.from_numpy(layout.positions)
         slots = torch.from_numpy(layout.slots)
-        new = torch.cat([rotate(k, rotary[positions]), v], dim=1)
+        angles = rotary[positions]
+        if shape.mrope_axes and layout.rope_positions is not None:
+            angles = mrope_angles(rotary, torch.from_numpy(layout.rope_positions), shape.mrope_axes)
+        new = torch.cat([rotate(k, angles), v], dim=1)
         pages.flatten(0, 1)[slots] = rounded(new, self._dtype)
 
         scores: list[list[Tensor]] = [[] for _ in qkv]
         values: list[list[Tensor]] = [[] for _ in qkv]
         for first_page, start, length, first_row, rows, first_shift in layout.segments.tolist():
-            at = positions[first_row : first_row + rows]
+            at, turn = (each[first_row : first_row + rows] for each in (positions, angles))
             if first_shift != NO_SHIFT:
                 at = at - torch.from_numpy(layout.shifts[first_shift : first_shift + rows])
+                turn = rotary[at.clamp(min=0)]
             # Pages behind the window may have been freed, so they must not be read.
             behind = min(max(int(at.min()) - window + 1 - start, 0), length) if window else 0
             ids = layout.pages[first_page : first_page + pages_for(length)].tolist()
             kv = pages[ids].flatten(0, 1)[behind:length]
             k, v = keys_and_values(kv, shape)
-            rotated = rotate(q[first_row : first_row + rows], rotary[at.clamp(min=0)])
+            rotated = rotate(q[first_row : first_row + rows], turn)
             score = torch.einsum("rhd,khd->rhk", rotated, k) * shape.softmax_scale
             distance = at[:, None, None] - torch.arange(start + behind, start + length)
             hidden = (distance < 0) | (distance >= (window or len(self._rotary)))
@@ -173,6 +178,9 @@ class ReferenceKernels(HostKernels):
         self._tensors["cache"] += states.tensors
         return states
 
+    def new_lora_pool(self, sites: Sequence[LoraSite], rows: int) -> ReferenceLoraPool:
+        return ReferenceLoraPool(sites, self._product, gated)
+
     def release(self, memory: Memory) -> None:
         for tensor in self._tensors[memory]:
             tensor.untyped_storage().resize_(0)
@@ -196,14 +204,18 @@ class ReferenceKernels(HostKernels):
 
     def linear(self, x: Operand, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, ReferenceMatrix)
-        x, weight = plain(x), matrix.weight.float()
+        y = self._product(plain(x), matrix)
+        return y if matrix.epilogue is Epilogue.NONE else gated(y, matrix.epilogue)
+
+    def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        assert isinstance(matrix, ReferenceMatrix)
+        weight = matrix.weight.float()
         if self._rounds_inputs:
             x = rounded(x, torch.bfloat16)
         if scales := matrix.scales:
             x = QUANTISERS[matrix.weight.dtype].activations(x).dequantise()
             weight = Quantised(matrix.weight, scales.table[scales.rows], GROUPS).dequantise()
-        y = functional.linear(x, weight, matrix.bias)
-        return y if matrix.epilogue is Epilogue.NONE else gated(y, matrix.epilogue)
+        return functional.linear(x, weight, matrix.bias)
 
     def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
         return torch.cat(list(map(self.linear, x.chunk(len(matrices), dim=1), matrices)), dim=1)
@@ -342,6 +354,11 @@ def keys_and_values(cached: Tensor, shape: CacheShape) -> tuple[Tensor, Tensor]:
         [shape.heads], dim=1
     )
     return k, k[..., shape.rotary_dim :] if shape.latent else v
+
+
+def mrope_angles(rotary: Tensor, rope_positions: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Each row's cosines and sines. Every frequency takes the position on its own axis."""
+    return rotary.gather(0, rope_positions[:, list(axes * 2)].long())
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:

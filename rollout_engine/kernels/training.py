@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd.functional import vjp
 
 from rollout_engine.arrays import Ints
-from rollout_engine.kernels.formats import Epilogue, MatrixSpec
-from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix
+from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
+from rollout_engine.kernels.protocol import CacheShape, Kernels
 from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.reference import gated, keys_and_values, rotate, split_heads
 from rollout_engine.kernels.rounding import rounded

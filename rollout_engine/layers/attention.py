@@ -60,11 +60,11 @@ class SelfAttention:
 
     def forward(self, step: ForwardContext, x: Operand) -> Sums:
         kernels, gate = step.kernels, None
-        qkv = kernels.linear_parts(x, self.qkv)
+        qkv = step.linear(x, self.qkv)
         if self._gate_columns is not None:
             gate = kernels.gather_columns([qkv], self._gate_columns)
             qkv = kernels.gather_columns([qkv], self._qkv_columns)
         attended = step.cache.attention(self._layer, qkv, self._window, self._head_norm)
         if gate is not None:
             attended = kernels.gate_operand(plain(attended), gate)
-        return step.all_reduce(kernels.linear_parts(attended, self._output))
+        return step.row_parallel(attended, self._output)

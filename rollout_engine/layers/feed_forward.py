@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollout_engine.kernels.formats import Epilogue
-from rollout_engine.kernels.protocol import Operations
 from rollout_engine.kernels.quantised import Operand, plain
 from rollout_engine.kernels.routing import SigmoidRouting
 from rollout_engine.kernels.sum_tree import Sums, SumTree
@@ -51,10 +50,11 @@ class Mlp:
         self._down = parameters.row_parallel(f"{name}.down_proj", hidden, down_tree, bias)
 
     def forward(self, step: ForwardContext, x: Operand) -> Sums:
-        return step.all_reduce(self.own_sums(step.kernels, x))
+        return step.row_parallel(step.gated_linear(x, self._gate_up), self._down)
 
-    def own_sums(self, kernels: Operations, x: Operand) -> Sums:
-        return kernels.linear_parts(kernels.linear_operand(x, self._gate_up), self._down)
+    def unsplit(self, step: ForwardContext, x: Operand) -> Sums:
+        """For an MLP that each rank holds whole."""
+        return step.linear(step.gated_linear(x, self._gate_up), self._down)
 
 
 class MixtureOfExperts:
@@ -76,7 +76,7 @@ class MixtureOfExperts:
     ) -> None:
         hidden, held, inner = router_tree.size, experts_tree.terms, experts.intermediate_size
         self._normalise, self._tree = experts.normalise, experts_tree
-        self._router = parameters.table(f"{name}.gate", range(experts.count), router_tree)
+        self._router = parameters.router(f"{name}.gate", experts.count, router_tree)
         routed, halves = f"{name}.experts", {"gate_proj": inner, "up_proj": inner}
         self._gate_up = parameters.experts(routed, held, halves, hidden, Epilogue.SWIGLU)
         self._down = parameters.experts(routed, held, {"down_proj": hidden}, inner)
@@ -91,15 +91,15 @@ class MixtureOfExperts:
             shared = f"{name}.shared_expert" if experts.gates_shared else f"{name}.shared_experts"
             self._shared = Mlp(parameters, shared, hidden, SumTree(experts.shared_size))
             if experts.gates_shared:
-                self._shared_gate = parameters.table(f"{shared}_gate", range(1), router_tree)
+                self._shared_gate = parameters.router(f"{shared}_gate", 1, router_tree)
 
     def forward(self, step: ForwardContext, x: Operand) -> Sums:
         kernels, chosen, x = step.kernels, next(step.routes), plain(x)
-        scores = kernels.linear_parts(x, self._router)
+        scores = step.linear(x, self._router)
         weights = kernels.route(scores, self._normalise, chosen, self._sigmoid)
-        mixed = kernels.mix(x, chosen, weights, self._gate_up, self._down, self._tree)
+        mixed = step.mix(x, chosen, weights, self._gate_up, self._down, self._tree)
         if not self._shared:
             return step.all_reduce(mixed)
-        shared = self._shared.own_sums(kernels, x)
-        gate = kernels.linear_parts(x, self._shared_gate) if self._shared_gate else None
+        shared = self._shared.unsplit(step, x)
+        gate = step.linear(x, self._shared_gate) if self._shared_gate else None
         return kernels.add_shared_expert(step.all_reduce(mixed), shared, gate)

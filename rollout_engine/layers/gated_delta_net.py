@@ -68,12 +68,12 @@ class GatedDeltaNet:
     def forward(self, step: ForwardContext, x: Operand) -> Sums:
         assert step.states
         kernels = step.kernels
-        qkvz, ba = kernels.linear_parts(x, self._qkvz), kernels.linear_parts(x, self._ba)
+        qkvz, ba = step.linear(x, self._qkvz), step.linear(x, self._ba)
         if self._columns:
             qkvz = kernels.gather_columns([qkvz], self._columns[0])
             ba = kernels.gather_columns([ba], self._columns[1])
         y = step.states.gated_delta_rule(self._layer, qkvz, ba, self._weights)
-        return step.all_reduce(kernels.linear_parts(y, self._output))
+        return step.row_parallel(y, self._output)
 
 
 def _shifted(features: range, distance: int) -> range:

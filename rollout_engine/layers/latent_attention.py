@@ -90,15 +90,15 @@ class LatentAttention:
 
     def forward(self, step: ForwardContext, x: Operand) -> Sums:
         kernels, gather = step.kernels, step.kernels.gather_columns
-        queries = down = kernels.linear_parts(x, self._down)
+        queries = down = step.linear(x, self._down)
         if self._query_up:
             compressed = gather([down], self._query_columns)
             x = kernels.norm_operand(None, compressed, self._query_norm, _NORM_EPS)
-            queries = kernels.linear_parts(x, self._query_up)
+            queries = step.linear(x, self._query_up)
         latent = gather([down], self._latent_columns)
         latent = kernels.rms_norm(latent, self._latent_norm, _NORM_EPS)
         absorbed = kernels.linear_per_head(gather([queries], self._nope_columns), self._key_up)
         parts = [down, latent, absorbed, queries] if self._query_up else [down, latent, absorbed]
         attended = step.cache.attention(self._layer, gather(parts, self._qkv_columns), None, None)
         values = kernels.linear_per_head(plain(attended), self._value_up)
-        return step.all_reduce(kernels.linear_parts(values, self._output))
+        return step.row_parallel(values, self._output)

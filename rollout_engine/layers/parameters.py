@@ -11,8 +11,9 @@ from torch import Tensor
 
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels import int8
-from rollout_engine.kernels.formats import Epilogue, MatrixSpec, WeightFormat
-from rollout_engine.kernels.protocol import Matrix, Operations
+from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec, WeightFormat
+from rollout_engine.kernels.lora import LoraSite
+from rollout_engine.kernels.protocol import Operations
 from rollout_engine.kernels.quantised import FP8, INT8, Operand, Quantised, plain, unquantised_dtype
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import SumTree
@@ -56,6 +57,8 @@ class Parameter:
     """Whether it keeps every bit even where norms are rounded to the model's type."""
     absorbed: bool = False
     """Whether it is cut into a matrix for each head. Those are never quantised."""
+    adaptable: bool = False
+    """Whether a LoRA adapter can be applied to it without merging."""
 
     def read(self, source: TensorSource, dtype: torch.dtype) -> Operand:
         """Quantised codes stay codes only if a model of `dtype` stores them so."""
@@ -73,6 +76,7 @@ class Parameters:
         self._format = WeightFormat.of(dtype)
         self._unquantised = WeightFormat(unquantised_dtype(dtype))
         self.matrices: list[Matrix] = []
+        self.lora_sites: list[LoraSite] = []
         self.declared: dict[str, Parameter] = {}
         self._writers: dict[str, Callable[[Any], object]] = {}
 
@@ -110,8 +114,12 @@ class Parameters:
         return torch.from_numpy(joined).to(self._kernels.device)
 
     def table(self, module: str, rows: range, tree: SumTree) -> Matrix:
-        """These rows of a matrix that is never quantised: the embedding or a router."""
+        """These rows of the embedding, which is never quantised."""
         return self._table(module, rows, tree, self._unquantised)
+
+    def router(self, module: str, outputs: int, tree: SumTree) -> Matrix:
+        """Every rank holds it whole, and it is never quantised."""
+        return self.column_parallel({module: range(outputs)}, tree, quantisable=False)
 
     def head(self, module: str, rows: range, tree: SumTree) -> Matrix:
         return self._table(module, rows, tree, WeightFormat.of(head_dtype(self._dtype)))
@@ -146,12 +154,12 @@ class Parameters:
         }
         parts = tuple(sum(map(len, split.runs)) for split in splits.values())
         spec = MatrixSpec(parts, tree, self._format if quantisable else self._unquantised, epilogue)
-        return self._register(self._new_matrix(spec), spec, splits, bias, quantisable)
+        return self._linear(spec, splits, bias, quantisable)
 
     def row_parallel(self, module: str, outputs: int, tree: SumTree, bias: bool = False) -> Matrix:
         """A linear module whose inputs `tree.terms` are this rank's. Ranks add their results."""
         spec, split = MatrixSpec((outputs,), tree, self._format), Split(1, (tree.terms,))
-        return self._register(self._new_matrix(spec), spec, {module: split}, bias)
+        return self._linear(spec, {module: split}, bias)
 
     def absorbed(
         self, module: str, heads: range, key_dim: int, value_dim: int, latent: int
@@ -187,8 +195,11 @@ class Parameters:
         """One matrix for each expert that this rank holds. Experts are never split."""
         spec = MatrixSpec(tuple(modules.values()), SumTree(inputs), self._format, epilogue)
         experts = self._kernels.new_experts(len(held), _checked(spec))
-        for index, expert in zip(held, experts, strict=True):
+        names = [
             self._register(expert, spec, {f"{name}.{index}.{m}": None for m in modules}, bias=False)
+            for index, expert in zip(held, experts, strict=True)
+        ]
+        self.lora_sites.append(LoraSite(spec, experts, names, of_experts=True))
         return experts
 
     def write(self, name: str, source: TensorSource, round_vectors: bool) -> None:
@@ -218,6 +229,14 @@ class Parameters:
     def _new_matrix(self, spec: MatrixSpec) -> Matrix:
         return self._kernels.new_matrix(_checked(spec))
 
+    def _linear(
+        self, spec: MatrixSpec, splits: Mapping[str, Split], bias: bool, quantisable: bool = True
+    ) -> Matrix:
+        matrix = self._new_matrix(spec)
+        names = self._register(matrix, spec, splits, bias, quantisable)
+        self.lora_sites.append(LoraSite(spec, [matrix], [names]))
+        return matrix
+
     def _register(
         self,
         matrix: Matrix,
@@ -225,11 +244,12 @@ class Parameters:
         splits: Mapping[str, Split | None],
         bias: bool,
         quantisable: bool = True,
-    ) -> Matrix:
+    ) -> list[str]:
+        """Returns the names of its parts' weights."""
         self.matrices.append(matrix)
         first_row = 0
         for (module, split), rows in zip(splits.items(), spec.parts, strict=True):
-            weight = Parameter((rows, spec.inputs), split, quantisable)
+            weight = Parameter((rows, spec.inputs), split, quantisable, adaptable=True)
             self._declare(f"{module}.weight", weight, partial(matrix.write_rows, first_row))
             if bias:
                 summed = split is not None and split.axis == 1
@@ -238,7 +258,7 @@ class Parameters:
                 )
                 self._declare(f"{module}.bias", vector, partial(matrix.write_bias, first_row))
             first_row += rows
-        return matrix
+        return [f"{module}.weight" for module in splits]
 
     def _declare(self, name: str, parameter: Parameter, write: Callable[[Any], object]) -> None:
         self.declared[name], self._writers[name] = parameter, write

@@ -20,7 +20,7 @@ def attach_reuse_candidates(state: GroupState, history: History) -> None:
     """Gives each sequence its own earlier trajectory, if its `lenience` asks for that."""
     if (lenience := state.setup.params.lenience) is None:
         return
-    earlier = history.of(state.prompt)
+    earlier = history.of(state.history_key())
     for sequence in state.sequences:
         if trajectory := earlier.get((state.lane, sequence.index)):
             sequence.reuse = _reuse_candidate(sequence, trajectory, lenience)

@@ -17,6 +17,7 @@ from rollout_engine.kernels.quantised import INT8, SIDE, Operand, unquantised_dt
 from rollout_engine.layers.parameters import Parameter, Shape
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.spec import ModelSpec
+from rollout_engine.models.vision import VisionConfig
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class ModelConfig:
     dtype: torch.dtype
     tied: bool  # the head is the embedding, and has no name of its own
     mtp_layers: int = 0  # for multi-token prediction, which a checkpoint may have after the last
+    vision: VisionConfig | None = None  # `parameters` are only the decoder's
 
     @cached_property
     def _declarations(self) -> tuple[dict[str, Parameter], list[CacheKind]]:

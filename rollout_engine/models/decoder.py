@@ -7,11 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.lora import Lora
 from rollout_engine.kernels.peers import Peers, join_columns
 from rollout_engine.kernels.protocol import Attention, Operations, Recurrence
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.layers.context import ForwardContext
 from rollout_engine.layers.parameters import Parameters
+from rollout_engine.media import FeatureRows
 from rollout_engine.models.family import MakeLayer
 from rollout_engine.models.registry import family_of
 from rollout_engine.models.spec import ModelSpec
@@ -56,20 +58,27 @@ class Decoder:
         routes: Tensor,
         last_attention: Callable[[Tensor], Attention] | None = None,
         states: Recurrence | None = None,
+        lora: Lora | None = None,
+        features: FeatureRows | None = None,
     ) -> Tensor:
         """[rows] -> [rows, hidden], at the positions that `cache` and `states` were planned for.
 
         The first rows of `routes` get the experts that were chosen. `last_attention` takes the
-        residual, and replaces `cache` in the last layer, as `HostCache.narrowing` does.
+        residual, and replaces `cache` in the last layer, as `HostCache.narrowing` does. A pass with
+        `features` runs torch code between the kernels, so it cannot be captured.
         """
         own_routes = iter(routes[:, : len(tokens)])
-        step = ForwardContext(self.kernels, cache, own_routes, self._peers, states)
+        step = ForwardContext(self.kernels, cache, own_routes, self._peers, states, lora)
         residual = self.kernels.embed(tokens, self.embedding, self.spec.embedding_scale)
+        if features:
+            features.replace_embeddings(residual)
         change = None
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
             if last_attention and layer is self.layers[-1]:
                 step = replace(step, cache=last_attention(residual))
             change = layer.forward(step, residual, change)
+            if features:
+                features.add_after_layer(index, residual)
         return self.kernels.add_rms_norm(change, residual, self.norm, self.spec.norm_eps)
 
     def logits(self, hidden: Tensor) -> Tensor:

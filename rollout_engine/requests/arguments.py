@@ -1,11 +1,12 @@
 """A call's prompts as a list, its keywords as parameters for each, and the sizes that must hold."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import iscoroutinefunction
 from itertools import islice
 from typing import Any
 
+from rollout_engine.adapter_slots import AdapterSlots
 from rollout_engine.cache.limits import Limits
 from rollout_engine.config import MAX_ROLLOUTS_PER_CALL, SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
@@ -26,6 +27,7 @@ class Capacity:
     limits: Limits
     hidden_size: int
     route_shape: tuple[int, int] | None = None  # of a token's experts, if they are recorded
+    adapters: AdapterSlots = field(default_factory=AdapterSlots)
 
 
 def as_list(values: Any, name: str, singular_call: str) -> list[Any]:
@@ -66,12 +68,12 @@ def params_for_each(keywords: Mapping[str, Any], prompts: int) -> list[SamplingP
 
 
 def overriding(params: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords, with the values of `params` for those that are missing or None."""
+    """The keywords, with the values of `params` for those that they do not give."""
     if params is None:
         return dict(keywords)
     if not isinstance(params, SamplingParams):
         raise wrong_type("sampling_params", "a rollout_engine.SamplingParams", params)
-    return vars(params) | {name: value for name, value in keywords.items() if value is not None}
+    return vars(params) | SamplingParams.given(keywords)
 
 
 def check_callback(name: str, callback: Any) -> None:

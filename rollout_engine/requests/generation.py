@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from rollout_engine.arrays import Ints
+from rollout_engine.media import PromptMedia
 from rollout_engine.outputs import Group, Rollout
 from rollout_engine.requests.request import Policy, Request, Review
 from rollout_engine.requests.sampling_setup import SamplingSetup
@@ -40,13 +41,18 @@ class GroupState:
         indices: range,
         budget: int,
         lane: int = 0,
+        media: PromptMedia | None = None,
     ) -> None:
-        self.setup, self.prompt, self.seed = setup, prompt, seed
+        self.setup, self.prompt, self.media, self.seed = setup, prompt, media, seed
         self.indices, self.budget, self.lane = indices, budget, lane
-        keys = rollout_keys(seed, prompt, indices, setup.params.epoch, setup.params.refresh)
+        params, digests = setup.params, media.digest if media else b""
+        keys = rollout_keys(seed, prompt, indices, params.epoch, params.refresh, digests)
         self.sequences = [self._new_sequence(*pair) for pair in zip(indices, keys, strict=True)]
         self.gate: Gate | None = None
         self._allowed_lengths: list[int] | None = None
+
+    def history_key(self) -> bytes:
+        return self.sequences[0].history_key()
 
     def start_over(self) -> None:
         for sequence in self.sequences:
@@ -94,6 +100,7 @@ class GroupState:
             "seed": self.seed,
             "prefix_ids": list(self.setup.params.prefix),
             "pad_token_id": self.setup.vocabulary.pad_id,
+            "adapter": self.setup.params.adapter,
             "temperature": self.setup.params.temperature,
             "dtype": policy.dtype,
             "kv_dtype": policy.kv_dtype,
@@ -135,6 +142,7 @@ class GroupState:
             list(params.prefix),
             len(params.prefix),
             index=index,
+            media=self.media,
             lane=self.lane,
         )
         if self.setup.route_shape:
@@ -155,7 +163,7 @@ class GenerationRequest(Request[list[Group]]):
         siblings: dict[tuple[bytes, SamplingSetup], list[Sequence]] = {}
         for state in self.states:
             if unfinished := state.unfinished():
-                siblings.setdefault((state.prompt.tobytes(), state.setup), []).extend(unfinished)
+                siblings.setdefault((state.history_key(), state.setup), []).extend(unfinished)
         return list(siblings.values())
 
     def build_result(self, policy: Policy) -> list[Group]:

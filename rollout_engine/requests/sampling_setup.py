@@ -6,6 +6,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from rollout_engine.adapter_slots import AdapterHandle, AdapterSlots
 from rollout_engine.arrays import Records
 from rollout_engine.config import CONSTRAINTS, SamplingParams
 from rollout_engine.requests.logit_edits import constraint_of, fixed_bitmasks, logit_bias
@@ -40,11 +41,13 @@ class SamplingSetup:
         params: SamplingParams,
         vocabulary: Vocabulary,
         route_shape: tuple[int, int] | None = None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         checked_ids("prefix", params.prefix, vocabulary)
         self.params, self.vocabulary, self.route_shape = params, vocabulary, route_shape
         self._stop_strings = StopStrings(params.stop, vocabulary) if params.stop else None
-        self.rules = _make_rules(params, vocabulary, self._stop_strings)
+        adapter = (adapters or AdapterSlots()).find(params.adapter)
+        self.rules = _make_rules(params, vocabulary, self._stop_strings, adapter)
 
     def text(self, sequence: Sequence) -> str | None:
         """Of a sequence that has ended."""
@@ -73,7 +76,10 @@ def setup_key(params: SamplingParams) -> object:
 
 
 def _make_rules(
-    params: SamplingParams, vocabulary: Vocabulary, stop_strings: StopStrings | None
+    params: SamplingParams,
+    vocabulary: Vocabulary,
+    stop_strings: StopStrings | None,
+    adapter: AdapterHandle,
 ) -> Rules:
     draw = np.zeros((), DRAW)
     draw["inverse_temperature"] = inverse_temperature(params.temperature)
@@ -100,6 +106,7 @@ def _make_rules(
         bitmask=late,
         early_bitmask=early,
         details=tuple(name for name in TOKEN_DETAILS if getattr(params, name)),
+        adapter=adapter,
     )
 
 

@@ -29,7 +29,7 @@ class _Scoring(Request[Result]):
     ) -> None:
         self._vocabulary, self._capacity = vocabulary, capacity
         self._encoder = PromptEncoder(vocabulary, capacity.context, chat)
-        self._rules = SamplingSetup(params, vocabulary).rules
+        self._rules = SamplingSetup(params, vocabulary, adapters=capacity.adapters).rules
         listed = as_list(prompts, "prompts", "score")
         completions = as_list(completions, "completions", "score")
         if len(completions) != len(listed):
@@ -45,7 +45,7 @@ class _Scoring(Request[Result]):
         for sequence in self.sequences():
             sequence.finish_reason = None if sequence.unscored else "length"
             if sequence.unscored:
-                siblings.setdefault(sequence.prompt.tobytes(), []).append(sequence)
+                siblings.setdefault(sequence.history_key(), []).append(sequence)
         return list(siblings.values())
 
     def drop_partial_tokens(self) -> None:

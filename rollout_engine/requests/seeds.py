@@ -47,7 +47,7 @@ class SeedWatch:
 
     def note(self, states: list[GroupState], updates: int) -> None:
         for state in states:
-            key = state.sequences[0].key
+            key = state.sequences[0].key ^ state.setup.rules.adapter.serial
             if self._first_seen.get(key, updates) != updates:
                 self._first_seen.clear()
                 self._warn(_AFTER_AN_UPDATE)

@@ -21,10 +21,11 @@ def rollout_keys(
     indices: Iterable[int],
     epoch: int = 0,
     refresh: float | None = None,
+    media_digests: bytes = b"",
 ) -> list[int]:
     """The 64-bit Philox key of each rollout."""
     group = hashlib.blake2b(struct.pack("<Q", seed), digest_size=8)
-    group.update(prompt_ids.astype("<u4").tobytes())
+    group.update(prompt_ids.astype("<u4").tobytes() + media_digests)
     keys, share = [], refresh_share(refresh)
     for index in indices:
         rollout = group.copy()

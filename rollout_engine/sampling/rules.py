@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rollout_engine.adapter_slots import POLICY_HANDLE, AdapterHandle
 from rollout_engine.arrays import Ints, Records
 from rollout_engine.sampling.bitmask import Bitmask
 from rollout_engine.sampling.constraint import Constraint
@@ -25,6 +26,7 @@ class Rules:
     bitmask: Bitmask | None = None  # of `allowed_token_ids`
     early_bitmask: Bitmask | None = None  # in its place below `min_new_tokens`
     details: tuple[str, ...] = ()  # the keys of TOKEN_DETAILS that are recorded
+    adapter: AdapterHandle = POLICY_HANDLE
 
     @property
     def edits_every_draw(self) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout_engine.arrays import NO_INTS, Ints, Records
+from rollout_engine.arrays import NO_INTS, CacheKeys, Ints, Records
 from rollout_engine.cache.layout import PAGE_SIZE, pages_for
 from rollout_engine.cache.limits import Limits
 from rollout_engine.cache.manager import Allocation
+from rollout_engine.media import PromptMedia
 from rollout_engine.sampling.metadata import DRAW, SeenTokens
 from rollout_engine.scheduler.forward_batch import PageTableUpdate
 from rollout_engine.scheduler.sequence import NEVER, Sequence
@@ -40,6 +41,7 @@ class Batch:
         self.has_details = False  # likewise, whether any of them records TOKEN_DETAILS
         self.steered: set[Sequence] = set()  # see `steered_until`
         self.constrained = 0  # the count of those with a constraint
+        self.media: dict[int, PromptMedia] = {}  # by index, of those that have any
         self._order = array("i")
         self._as_array: tuple[int, Indices] = 0, np.zeros(0, np.intp)
         self._free_indices: list[int] = []
@@ -60,6 +62,9 @@ class Batch:
         self.inspect_from: Ints = NO_INTS  # below this length, only a stop id needs a look
         self.steered_until: Ints = NO_INTS  # from this length on, its draws are plain
         self.started_at: Ints = NO_INTS  # its length when it joined the batch
+        self.adapter_slot: Ints = NO_INTS
+        self.media_end: Ints = NO_INTS  # from this position on, it has only text
+        self.rope_delta: Ints = NO_INTS  # of that text; see `PromptMedia`
         # With recurrent layers, its state's slot, and the start of the page that the slot serves.
         self.state_slot: Ints = NO_INTS
         self.state_start: Ints = NO_INTS
@@ -99,6 +104,11 @@ class Batch:
         self.max_computed[index] = sequence.max_length - sampling
         self.first_scored[index] = sequence.unscored and sequence.length - sequence.unscored
         self.sampling[index] = sampling
+        self.adapter_slot[index] = rules.adapter.slot
+        self.media_end[index] = self.rope_delta[index] = 0
+        if media := sequence.media:
+            self.media[index] = media
+            self.media_end[index], self.rope_delta[index] = media.end, media.rope_delta
         self.inspect_from[index] = min(sequence.max_length, prompt + sequence.halt_at)
         if rules.ends_in_stop_string or rules.details or sequence.reuse:
             self.inspect_from[index] = 0
@@ -125,6 +135,7 @@ class Batch:
         self.version += 1
         self._free_indices.append(sequence.batch_index)
         self._token_counts.pop(sequence.batch_index, None)
+        self.media.pop(sequence.batch_index, None)
         self.hosts.pop(sequence, None)
         self.steered.discard(sequence)
         self.constrained -= sequence.matcher is not None
@@ -141,6 +152,10 @@ class Batch:
     def seen_tokens(self) -> dict[int, SeenTokens]:
         """By index. They see the tokens that are appended, until a sequence or a page is added."""
         return {index: each.seen(self.tokens[index]) for index, each in self._token_counts.items()}
+
+    def cache_keys(self, sequence: Sequence, length: int) -> CacheKeys:
+        """Of its first tokens, among which may be some that it has not been given yet."""
+        return sequence.keys_of(self.tokens[sequence.batch_index, :length])
 
     def allocation_of(self, sequence: Sequence) -> Allocation:
         index = sequence.batch_index

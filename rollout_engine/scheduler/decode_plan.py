@@ -8,6 +8,7 @@ from rollout_engine.arrays import NO_INTS, Ints
 from rollout_engine.cache.layout import PAGE_SIZE, SEGMENT
 from rollout_engine.scheduler.batch import Batch
 from rollout_engine.scheduler.forward_batch import ForwardBatch
+from rollout_engine.scheduler.media_rows import text_rope_positions
 from rollout_engine.scheduler.plan import SamplePoints, StepPlan, slots_of
 
 
@@ -48,7 +49,9 @@ class DecodePlanCache:
             self.steps_within_pages = _steps_within_pages(slots)
         tokens, update = batch.tokens[indices, positions], batch.take_page_table_update()
         forward = ForwardBatch(
-            tokens, positions, slots, segments, NO_INTS, forward.sample_rows, update
+            *(tokens, positions, slots, segments, NO_INTS, forward.sample_rows, update),
+            adapter_slots=forward.adapter_slots,
+            rope_positions=text_rope_positions(batch, indices, positions) if batch.media else None,
         )
         running = SamplePoints(sequences, indices, positions + 1)
         self.last = StepPlan(

@@ -7,6 +7,7 @@ import numpy as np
 
 from rollout_engine.arrays import NO_INTS, Ints
 from rollout_engine.cache.layout import SEGMENT
+from rollout_engine.media import ROPE_AXES
 from rollout_engine.sampling.metadata import SeenTokens
 from rollout_engine.scheduler.forward_batch import ForwardBatch, PageTableUpdate
 from rollout_engine.scheduler.sequence import Sequence
@@ -19,6 +20,7 @@ class ExtraRows:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
+    adapter_slots: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     segments: list[tuple[int, int, int, int, int, int]] = field(default_factory=list)
     shifts: list[int] = field(default_factory=list)
@@ -63,15 +65,23 @@ def with_extra_rows(batch: ForwardBatch, extra: ExtraRows, table_size: int) -> F
     segments["first_row"] += len(batch.tokens)
     _, indices, pages = batch.page_table_update or (0, NO_INTS, NO_INTS)
     end = table_size + len(extra.pages)
-    return ForwardBatch(
-        _joined(batch.tokens, extra.tokens),
-        _joined(batch.positions, extra.positions),
-        _joined(batch.slots, extra.slots),
-        np.concatenate([batch.segments, segments], dtype=SEGMENT),
-        np.array(extra.shifts, np.int32),
-        _joined(batch.sample_rows, [len(batch.tokens) + row for row in extra.sample_rows]),
-        PageTableUpdate(end, _joined(indices, range(table_size, end)), _joined(pages, extra.pages)),
-        batch.moves,
+    update = PageTableUpdate(
+        end, _joined(indices, range(table_size, end)), _joined(pages, extra.pages)
+    )
+    sample_rows = [len(batch.tokens) + row for row in extra.sample_rows]
+    if (rope_positions := batch.rope_positions) is not None:
+        own = np.array(extra.positions, np.int32)[:, None].repeat(ROPE_AXES, axis=1)
+        rope_positions = np.concatenate([rope_positions, own])
+    return batch._replace(
+        tokens=_joined(batch.tokens, extra.tokens),
+        positions=_joined(batch.positions, extra.positions),
+        slots=_joined(batch.slots, extra.slots),
+        segments=np.concatenate([batch.segments, segments], dtype=SEGMENT),
+        shifts=np.array(extra.shifts, np.int32),
+        sample_rows=_joined(batch.sample_rows, sample_rows),
+        page_table_update=update,
+        adapter_slots=_joined(batch.adapter_slots, extra.adapter_slots),
+        rope_positions=rope_positions,
     )
 
 

@@ -1,12 +1,13 @@
-"""All that a device needs for one forward pass. It is only arrays, and refers to no sequence."""
+"""All that a device needs for one forward pass. It refers to no sequence."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from rollout_engine.arrays import Ints, Records
+from rollout_engine.arrays import NO_INTS, Ints, Records
 from rollout_engine.cache.layout import AttentionMetadata, StateMetadata
 from rollout_engine.cache.manager import PageMoves
+from rollout_engine.media import FeatureRows, MediaRows
 
 
 class CacheMoves(NamedTuple):
@@ -66,10 +67,17 @@ class ForwardBatch(NamedTuple):
     page_table_update: PageTableUpdate | None = None
     moves: CacheMoves | None = None
     states: StateRows | None = None
+    adapter_slots: Ints = NO_INTS  # one for each row
+    rope_positions: Ints | None = None  # see `AttentionMetadata`
+    media: tuple[MediaRows, ...] = ()
+    features: FeatureRows | None = None
+    """The tower puts these in place of `media` before a model runner gets the batch."""
 
     def recurrence(self) -> StateMetadata:
         assert self.states
         return StateMetadata(self.positions, self.states.slots, self.states.runs)
 
     def attention(self, page_table: Ints) -> AttentionMetadata:
-        return AttentionMetadata(self.positions, self.slots, page_table, self.segments, self.shifts)
+        return AttentionMetadata(
+            self.positions, self.slots, page_table, self.segments, self.shifts, self.rope_positions
+        )

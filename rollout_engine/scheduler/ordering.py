@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from rollout_engine.arrays import Ints
 from rollout_engine.scheduler.sequence import Sequence
 
 _PROBE = -(2**62)
@@ -38,7 +37,7 @@ class LongestFirst:
     its probe goes before all other rollouts to find out.
     """
 
-    def __init__(self, longest_earlier: Callable[[Ints], int | None]) -> None:
+    def __init__(self, longest_earlier: Callable[[Sequence], int | None]) -> None:
         self._longest_earlier = longest_earlier
 
     def admit(self, siblings: list[Sequence]) -> None:
@@ -47,7 +46,7 @@ class LongestFirst:
         if not (rules.stop_ids or rules.ends_in_stop_string):
             group.expected_length = max(sequence.max_new_tokens for sequence in siblings)
             return
-        group.expected_length = self._longest_earlier(first.prompt)
+        group.expected_length = self._longest_earlier(first)
         if group.expected_length is None and len(siblings) > 1:
             # Siblings hold the prompt's pages while they wait, which only a longer tail repays.
             if first.max_new_tokens > first.shared_length:

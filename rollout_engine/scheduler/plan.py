@@ -14,6 +14,7 @@ from rollout_engine.scheduler.batch import Batch, Indices
 from rollout_engine.scheduler.drafts import Draft
 from rollout_engine.scheduler.extension import ExtraRows, with_extra_rows
 from rollout_engine.scheduler.forward_batch import CacheMoves, ForwardBatch
+from rollout_engine.scheduler.media_rows import with_media
 from rollout_engine.scheduler.sequence import Sequence
 
 
@@ -103,7 +104,10 @@ def build_plan(
         sample_rows=np.concatenate(sample_rows, dtype=np.int32),
         page_table_update=batch.take_page_table_update(),
         moves=CacheMoves.of(moves, extra.key_moves if extra else []),
+        adapter_slots=batch.adapter_slot[row_indices],
     )
+    if batch.media:
+        forward = with_media(forward, batch, row_indices)
     decoded = len(indices) - len(prefilled) + sum(len(draft.tokens) for draft in drafts)
     if extra:
         forward = with_extra_rows(forward, extra, batch.page_table.size)

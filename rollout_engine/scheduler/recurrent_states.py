@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout_engine.arrays import Count, Ints
+from rollout_engine.arrays import CacheKeys, Count, Ints
 from rollout_engine.cache.layout import BEGUN, PAGE_SIZE
 from rollout_engine.cache.limits import Limits
 from rollout_engine.cache.page_pool import SwapSpace
@@ -34,10 +34,10 @@ class _Pause:
     """A position at which a prefill's step ends, so that a snapshot can be saved."""
 
     position: int
-    tokens: Ints  # those before it
+    tokens: CacheKeys  # those before it
     waiting: set[Sequence] = field(default_factory=set)  # for the snapshot
 
-    def serves(self, tokens: Ints) -> int:
+    def serves(self, tokens: CacheKeys) -> int:
         """How many of these tokens its snapshot will spare: all before it, or its page, or none."""
         ends = self.position, _page_start(self.position - 1)
         return next((end for end in ends if tokens[:end].data == self.tokens[:end].data), 0)
@@ -64,13 +64,13 @@ class RecurrentStates:
         """How many of the `cached` tokens, which have their pages, it need not compute again."""
         if swapped := self._swapped.get(waiting):  # so that it takes its own pages back
             return min(cached, swapped.computed - 1)
-        return self.pool.match(waiting.tokens(), cached, era).length
+        return self.pool.match(waiting.cache_keys(), cached, era).length
 
     def should_wait(self, waiting: Sequence, era: int) -> bool:
         """Whether a running prefill is about to save a better snapshot than any that it has now."""
         if not self._pauses or waiting in self._swapped:
             return False
-        tokens = waiting.tokens()
+        tokens = waiting.cache_keys()
         pauses = (pause for pauses in self._pauses.values() for pause in pauses)
         best = max(pauses, key=lambda pause: pause.serves(tokens))
         if (served := best.serves(tokens)) <= self.pool.match(tokens, served, era).length:
@@ -80,7 +80,7 @@ class RecurrentStates:
 
     def start(self, sequence: Sequence, era: int, cached: int) -> None:
         """It has just joined the batch. The cache had the pages of its first `cached` tokens."""
-        batch, index, tokens = self._batch, sequence.batch_index, sequence.tokens()
+        batch, index, tokens = self._batch, sequence.batch_index, sequence.cache_keys()
         computed = int(batch.computed[index])
         if swapped := self._swapped.get(sequence):
             slot, start = self._copy_of(self._first_swap_slot + swapped.slot), swapped.start
@@ -119,7 +119,7 @@ class RecurrentStates:
         if swap or computed < max(start, 1):
             self.pool.release([slot])
             return
-        snapshot = self.pool.save(slot, batch.tokens[index, :computed], start, era, True)
+        snapshot = self.pool.save(slot, batch.cache_keys(sequence, computed), start, era, True)
         self.pool.hold(snapshot, [holder] if holder else [])
 
     def forget(self, sequence: Sequence) -> None:
@@ -177,7 +177,7 @@ class RecurrentStates:
                 continue
             pause = pauses.pop(0)
             slot, start = self._copy_of(int(batch.state_slot[index])), int(batch.state_start[index])
-            tokens = batch.tokens[index, : pause.position]
+            tokens = batch.cache_keys(sequence, pause.position)
             snapshot = self.pool.save(slot, tokens, start, self._eras[sequence], False)
             self.pool.hold(snapshot, pause.waiting)
             batch.pause_at(sequence, pauses[0].position if pauses else None)
@@ -204,7 +204,9 @@ class RecurrentStates:
         assert self._eras.keys() == set(self._batch.sequences) >= self._pauses.keys()
         return self.pool.audit(self._batch.state_slot[self._batch.order].tolist())
 
-    def _restore(self, sequence: Sequence, tokens: Ints, length: int, era: int) -> tuple[int, int]:
+    def _restore(
+        self, sequence: Sequence, tokens: CacheKeys, length: int, era: int
+    ) -> tuple[int, int]:
         """A slot with the state after `length` tokens, and the start of its page."""
         matched, whole, snapshot = self.pool.match(tokens, length, era)
         assert snapshot

@@ -26,4 +26,4 @@ class RunningPrompts:
 def _key(sequence: Sequence) -> bytes:
     """Empty unless it is a new rollout, and has tokens between its full pages and its last one."""
     new = sequence.length == sequence.shared_length and not (sequence.script or sequence.later_turn)
-    return sequence.tokens().tobytes() if new and (sequence.length - 1) % PAGE_SIZE else b""
+    return sequence.cache_keys().tobytes() if new and (sequence.length - 1) % PAGE_SIZE else b""

@@ -503,7 +503,7 @@ class Scheduler:
             allocation = cache.fork_running(source, prompt, sequence, reach, room)
         else:
             # The tokens whose logits are needed are always computed.
-            cacheable = sequence.tokens()[: None if script else -1 - sequence.unscored]
+            cacheable = sequence.cache_keys()[: None if script else -1 - sequence.unscored]
             kind = FullAttention() if script else self.limits.cache_kind
             allocation = cache.allocate(sequence, cacheable, sequence.length, reach, room, kind)
         if not allocation:
@@ -513,7 +513,7 @@ class Scheduler:
         if self._states:
             self._states.pool.let_go(sequence.conversation)
             prefills = allocation.computed < sequence.shared_length
-            cached = cache.cached_length(sequence.prompt) if prefills else 0
+            cached = cache.cached_length(sequence.keys_of(sequence.prompt)) if prefills else 0
             self._states.start(sequence, cache.era(sequence), cached)
         if script:
             self._extension = self._extension or script.new_extension(self.pool)
@@ -592,7 +592,7 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence, length: int) -> None:
         batch, index = self._batch, sequence.batch_index
-        self._cache.publish(sequence, batch.tokens[index, :length], batch.page_table[index])
+        self._cache.publish(sequence, batch.cache_keys(sequence, length), batch.page_table[index])
 
     def _tidy(self) -> None:
         if not self._unfinished:

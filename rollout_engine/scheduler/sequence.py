@@ -1,5 +1,6 @@
 """One rollout on its way through the scheduler."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -7,8 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout_engine.arrays import Ints
+from rollout_engine.adapter_slots import POLICY
+from rollout_engine.arrays import CacheKeys, Ints
 from rollout_engine.cache.page_pool import PagePool
+from rollout_engine.media import PromptMedia
 from rollout_engine.outputs import FinishReason
 from rollout_engine.sampling.grammar import Matcher
 from rollout_engine.sampling.metadata import LOGPROB_BYTES, TOKEN_DETAILS, Samples
@@ -74,6 +77,7 @@ class Sequence:
     prefix_length: int = 0  # of the completion's start that was given
     index: int = 0  # in its group
     request_id: int = 0
+    media: PromptMedia | None = None
 
     # What it has produced.
     packed_logprobs: bytearray = field(default_factory=bytearray)  # one append a token, no floats
@@ -155,6 +159,22 @@ class Sequence:
         completion = self.completion[max(start - len(self.prompt), 0) :]
         return np.concatenate([self.prompt[start:], np.array(completion, np.int32)])
 
+    def cache_keys(self) -> CacheKeys:
+        return self.keys_of(self.tokens())
+
+    def keys_of(self, first_tokens: Ints) -> CacheKeys:
+        """Two sequences have the same keys and values for as long as these agree."""
+        keys = first_tokens.astype(np.int64)
+        for item in self.media.items if self.media else ():
+            count = item.positions.searchsorted(len(keys))
+            keys[item.positions[:count]] = item.cache_keys[:count]
+        # Every later key is only ever compared together with the first.
+        keys[:1] ^= self.rules.adapter.serial << 32
+        return keys
+
+    def history_key(self) -> bytes:
+        return history_key(self.prompt, self.media, self.rules.adapter.name)
+
     def logprobs(self) -> NDArray[np.float32]:
         return unpack_logprobs(self.packed_logprobs)
 
@@ -207,6 +227,14 @@ class Sequence:
             del self.completion[self.prefix_length + tokens :]
             del self.packed_logprobs[tokens * LOGPROB_BYTES :]
             self.finish_reason = None
+
+
+def history_key(prompt: Ints, media: PromptMedia | None, adapter: str | None) -> bytes:
+    """It has the adapter's name, since the history outlasts updates. Saved states hold these."""
+    digest = hashlib.blake2b(prompt.tobytes(), digest_size=16)
+    if media or adapter != POLICY:
+        digest.update(repr((media.digest if media else b"", adapter)).encode())
+    return digest.digest()
 
 
 def append_tokens(sequences: Iterable[Sequence], tokens: list[int], logprobs: list[bytes]) -> None:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.protocol import Kernels, Matrix
+from rollout_engine.kernels.formats import Matrix, MatrixSpec
+from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 

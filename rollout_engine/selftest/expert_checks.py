@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.protocol import Kernels, Matrix
+from rollout_engine.kernels.formats import Matrix, MatrixSpec
+from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.quantised import INT8, QUANTISED
 from rollout_engine.kernels.reference import ReferenceKernels, expert_result, results_in_turn
 from rollout_engine.kernels.sum_tree import SumTree, summed

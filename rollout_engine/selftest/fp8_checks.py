@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels import fp8
-from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix
+from rollout_engine.kernels.formats import Matrix, MatrixSpec
+from rollout_engine.kernels.protocol import CacheShape, Kernels
 from rollout_engine.kernels.quantised import (
     BLOCKS,
     FP8,

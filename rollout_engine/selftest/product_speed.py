@@ -7,8 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.protocol import Matrix
+from rollout_engine.kernels.formats import Matrix, MatrixSpec
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees

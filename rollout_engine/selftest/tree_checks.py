@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.protocol import Kernels, Matrix
+from rollout_engine.kernels.formats import Matrix, MatrixSpec
+from rollout_engine.kernels.protocol import Kernels
 from rollout_engine.kernels.quantised import FP8, SIDE
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.kernels.sum_tree import PartialSums, SumTree, summed

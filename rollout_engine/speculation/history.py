@@ -1,6 +1,5 @@
 """Each prompt's latest rollouts, within a bound on memory. They outlast weight updates."""
 
-import hashlib
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from itertools import islice
@@ -29,10 +28,6 @@ class Trajectory(NamedTuple):
     updates: int | None  # the weights under which its noise gives just these tokens, if any
 
 
-def digest_of(prompt: Ints) -> bytes:
-    return hashlib.blake2b(prompt.tobytes(), digest_size=16).digest()
-
-
 class HeldLanes:
     """The lanes of groups that are unfinished but not running, which no new group may claim."""
 
@@ -42,11 +37,11 @@ class HeldLanes:
     def clear(self) -> None:
         self._lanes.clear()
 
-    def hold(self, prompt: Ints, first_index: int, lane: int) -> None:
-        insort(self._lanes.setdefault((digest_of(prompt), first_index), []), lane)
+    def hold(self, prompt: bytes, first_index: int, lane: int) -> None:
+        insort(self._lanes.setdefault((prompt, first_index), []), lane)
 
-    def release(self, prompt: Ints, first_index: int, lane: int) -> None:
-        lanes = self._lanes[key := (digest_of(prompt), first_index)]
+    def release(self, prompt: bytes, first_index: int, lane: int) -> None:
+        lanes = self._lanes[key := (prompt, first_index)]
         del lanes[bisect_left(lanes, lane)]
         if not lanes:
             del self._lanes[key]
@@ -56,7 +51,7 @@ class HeldLanes:
 
 
 class History:
-    """Forgets the prompt that was sampled longest ago."""
+    """Knows a prompt by its `history_key`, and forgets the one that was sampled longest ago."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -74,39 +69,40 @@ class History:
     def free_lanes(self) -> None:
         self._claims: Counter[tuple[bytes, int]] = Counter()
 
-    def claim_lane(self, prompt: Ints, first_index: int, lenient: bool) -> int:
+    def claim_lane(self, prompt: bytes, first_index: int, lenient: bool) -> int:
         """Groups that differ only by seed must not share their past, or lenience merges them."""
         if len(self._claims) >= _MOST_CLAIMS:
             self.free_lanes()
-        key = digest_of(prompt), first_index
+        key = prompt, first_index
         lane = max(self._claims[key], self.held_lanes.first_free(key) if lenient else 0)
         self._claims[key] = lane + 1
         return lane
 
-    def of(self, prompt: Ints) -> dict[Place, Trajectory]:
+    def of(self, prompt: bytes) -> dict[Place, Trajectory]:
         """The latest last."""
-        return self._by_prompt.get(digest_of(prompt), {})
+        return self._by_prompt.get(prompt, {})
 
-    def newest(self, prompt: Ints) -> list[Ints]:
+    def newest(self, prompt: bytes) -> list[Ints]:
         """The tokens of its latest trajectories, the latest first."""
         return [earlier.tokens for earlier in islice(reversed(self.of(prompt).values()), _NEWEST)]
 
     def excerpt(self, siblings: list[Sequence]) -> dict[Place, Trajectory]:
         """All that their drafts can use: their own trajectories, and their prompt's newest."""
-        known = self.of(siblings[0].prompt)
+        known = self.of(siblings[0].history_key())
         own = [place for s in siblings if (place := (s.lane, s.index)) in known]
         newest = list(islice(reversed(known), _NEWEST))
         return {place: known[place] for place in own + newest[::-1]}
 
-    def longest(self, prompt: Ints) -> int | None:
-        return max(self._lengths.get(digest_of(prompt), ()), default=None)
+    def longest(self, sequence: Sequence) -> int | None:
+        """Of the earlier rollouts of its prompt."""
+        return max(self._lengths.get(sequence.history_key(), ()), default=None)
 
     def record(self, siblings: list[Sequence]) -> None:
         """Those that ran to their end."""
         whole = [s for s in siblings if s.finish_reason in ("stop", "length") and s.recorded]
         if whole and self.capacity:
             self.add(
-                digest_of(whole[0].prompt), {(s.lane, s.index): self._trajectory(s) for s in whole}
+                whole[0].history_key(), {(s.lane, s.index): self._trajectory(s) for s in whole}
             )
 
     def items(self) -> list[tuple[bytes, dict[Place, Trajectory]]]:

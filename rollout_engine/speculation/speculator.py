@@ -15,7 +15,7 @@ from rollout_engine.scheduler.drafts import Draft
 from rollout_engine.scheduler.sequence import Sequence
 from rollout_engine.speculation.budget import Acceptance, StepCost
 from rollout_engine.speculation.corpus import DraftCorpus
-from rollout_engine.speculation.history import History, digest_of
+from rollout_engine.speculation.history import History
 from rollout_engine.speculation.replay import Replay, Replayer
 
 _DEPTH = 16  # of a draft from the index
@@ -66,11 +66,12 @@ class Speculator:
         if self._off and not (siblings := [s for s in siblings if s.reuse]):
             return
         prompt, self._replaying = siblings[0].prompt, None
-        digest, earlier = digest_of(prompt), self._history.of(prompt)
+        digest = siblings[0].history_key()
+        earlier = self._history.of(digest)
         corpus, shared = self._corpora.get(digest), None
         for sequence in siblings:
             if corpus is None or len(corpus) >= _CORPUS_SIZE:
-                corpus = self._corpora[digest] = DraftCorpus(prompt, self._history.newest(prompt))
+                corpus = self._corpora[digest] = DraftCorpus(prompt, self._history.newest(digest))
             if shared is None or shared.corpus is not corpus:
                 shared = _Source(corpus, None)
             replay = Replay.of(sequence, earlier.get((sequence.lane, sequence.index)))

@@ -10,8 +10,8 @@ from typing import cast
 from torch import Tensor
 from torch.nn import functional
 
-from rollout_engine.kernels.formats import Epilogue, MatrixSpec
-from rollout_engine.kernels.protocol import Matrix, Operations, TorchFunction
+from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
+from rollout_engine.kernels.protocol import Operations, TorchFunction
 from rollout_engine.kernels.quantised import FP8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.reference import expert_result, results_in_turn
 from rollout_engine.kernels.rounding import rounded

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from rollout_engine.errors import NumericalError
-from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.protocol import Matrix
+from rollout_engine.kernels.formats import Matrix, MatrixSpec
 from rollout_engine.kernels.quantised import unquantised_dtype
 from rollout_engine.kernels.training import LOGITS_AT_ONCE, TrainingKernels
 from rollout_engine.sampling.metadata import DRAW, INVALID_TOKEN, Samples, SamplingMetadata

@@ -7,8 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.formats import Epilogue, MatrixSpec
-from rollout_engine.kernels.protocol import Matrix
+from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
 from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.layers.parameters import Parameters

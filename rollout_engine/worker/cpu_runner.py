@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rollout_engine.arrays import NO_INTS, Ints
 from rollout_engine.cache.limits import Limits
+from rollout_engine.kernels.lora import AdapterFactors, LoraPool
 from rollout_engine.kernels.protocol import HostKernels
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
@@ -46,24 +47,35 @@ class CpuModelRunner:
         self._max_step_tokens = limits.max_step_tokens
         self._page_table = self._last_tokens = NO_INTS
         self._records_routes = records_routes
-        self.capture(model)
+        self.use_model(model)
 
-    def capture(self, model: Decoder) -> None:
-        """Runs this model from now on, over the same cache."""
+    def use_model(self, model: Decoder) -> None:
+        """Runs this model from now on, over the same cache, and with no adapters."""
+        self._model = model
+        self._lora: LoraPool | None = None
+        self._capture()
+
+    def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
+        sites = self._model.parameters.lora_sites
+        lora = self._lora or self._kernels.new_lora_pool(sites, self._max_step_tokens)
+        if lora.write(slot, factors) or not self._lora:
+            self._lora = lora
+            self._capture()
+
+    def _capture(self) -> None:
+        model = self._model
         spec, kernels, cache = model.spec, self._kernels, self._cache
         tokens = torch.zeros(self._max_step_tokens, dtype=torch.int32, device="cpu")
         hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")
         # Routes are recorded for every row, and so need the whole last layer.
         self._drops_rows = model.layers[-1].may_drop_rows and not self._records_routes
+        self._drops_rows &= self._lora is None
         routes = model.new_routes(len(tokens))
         self._routes = routes.numpy()
-        forward = partial(
-            model.forward,
-            cache=cache,
-            routes=routes,
-            last_attention=cache.narrowing,
-            states=self._states,
+        self._uncaptured = partial(
+            model.forward, cache=cache, routes=routes, states=self._states, lora=self._lora
         )
+        forward = partial(self._uncaptured, last_attention=cache.narrowing)
         self._forward = kernels.capture(forward, tokens)
         self._logits = kernels.capture(model.logits, hidden)
 
@@ -92,9 +104,13 @@ class CpuModelRunner:
         each_row_draws = rows.tolist() == list(range(len(self._batch.tokens)))
         with phase("forward"):
             tokens = self._prepare(self._batch)
-            if self._drops_rows and not each_row_draws:
-                rows = self._select(rows)
-            hidden = self._forward(tokens)
+            if features := self._batch.features:
+                with torch.autocast("cpu", enabled=False):  # the caller's trainer may have it on
+                    hidden = self._uncaptured(torch.from_numpy(tokens), features=features).numpy()
+            else:
+                if self._drops_rows and not each_row_draws:
+                    rows = self._select(rows)
+                hidden = self._forward(tokens)
         with phase("sample"):
             if 0 < len(rows) <= _LOGIT_ROWS:
                 self._draw(hidden if each_row_draws else hidden[rows], metadata, samples)
@@ -127,6 +143,8 @@ class CpuModelRunner:
         if self._states and batch.states:
             self._states.copy_states(batch.states.copies)
             self._states.plan(batch.recurrence())
+        if self._lora:
+            self._lora.plan(batch.adapter_slots)
         tokens = batch.tokens
         if min(tokens.tolist()) < 0:
             tokens = tokens.copy()

@@ -8,6 +8,7 @@ import torch
 
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.limits import Limits
+from rollout_engine.kernels.lora import AdapterFactors
 from rollout_engine.kernels.protocol import Kernels, Memory
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
@@ -30,6 +31,12 @@ class ModelRunner(Protocol):
         """Waits for all that was submitted."""
 
 
+class DeviceRunner(ModelRunner, Protocol):
+    """One device's. It holds the adapters, since its captured functions depend on them."""
+
+    def write_adapter(self, slot: int, factors: AdapterFactors) -> None: ...
+
+
 class Backend(Protocol):
     """Made before the weights are loaded, so that what cannot fit is refused at once."""
 
@@ -41,7 +48,7 @@ class Backend(Protocol):
 
     def new_runner(
         self, model: Decoder, limits: Limits, context: int, banned: Ints
-    ) -> ModelRunner: ...
+    ) -> DeviceRunner: ...
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,12 @@ class Executor(Protocol):
 
     def flush(self) -> None:
         """Delivers whatever `write` has gathered in buckets."""
+
+    def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
+        """A whole adapter, as `LoraPool.write` takes it, after `start` and between two steps.
+
+        `change_dtype` empties every slot.
+        """
 
     def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
         """What `change_dtype` would take, for each copy of the model. It changes nothing."""

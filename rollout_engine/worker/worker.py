@@ -8,6 +8,7 @@ import torch
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.limits import Limits
 from rollout_engine.config import EngineConfig
+from rollout_engine.kernels.lora import AdapterFactors
 from rollout_engine.kernels.peers import Peers
 from rollout_engine.kernels.protocol import Memory
 from rollout_engine.models.config import ModelConfig
@@ -42,6 +43,10 @@ class Worker:
 
     def flush(self) -> None:
         """Each tensor is in place as soon as it is written."""
+
+    @torch.inference_mode(False)  # or its tensors could not be written outside that mode
+    def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
+        self.runner.write_adapter(slot, factors)
 
     def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
         before = self._model_config.nbytes if self.holds_weights else 0
@@ -78,7 +83,7 @@ class Worker:
             model_config.spec, kernels, model_config.dtype, model_config.tied, self._model_peers
         )
         if isinstance(runner := getattr(self, "runner", None), CpuModelRunner):
-            runner.capture(model)
+            runner.use_model(model)
         pairs = deque(zip(self.model.parameters.matrices, model.parameters.matrices, strict=True))
         self.model, self._model_config = model, model_config
         while keep_matrices and pairs:

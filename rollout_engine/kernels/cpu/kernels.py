@@ -28,14 +28,13 @@ from rollout_engine.kernels.cpu.launcher import Launcher, view_of
 from rollout_engine.kernels.cpu.matrix import CpuMatrix
 from rollout_engine.kernels.cpu.states import CpuStates
 from rollout_engine.kernels.delta_rule import RecurrentShape
-from rollout_engine.kernels.formats import Epilogue, MatrixSpec
+from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
 from rollout_engine.kernels.masks import fill_masks
 from rollout_engine.kernels.peers import Peers, add_across_ranks
 from rollout_engine.kernels.protocol import (
     ArrayFunction,
     CacheShape,
     HostKernels,
-    Matrix,
     Memory,
     RowFunction,
     TorchFunction,

@@ -10,8 +10,8 @@ from rollout_engine import _native
 from rollout_engine.kernels.cpu.conversions import native_epilogue, native_shape, native_type
 from rollout_engine.kernels.cpu.kernels import CpuKernels
 from rollout_engine.kernels.cpu.matrix import CpuMatrix, NativeRows
-from rollout_engine.kernels.formats import Epilogue, MatrixSpec
-from rollout_engine.kernels.protocol import CacheShape, Matrix
+from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
+from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import Operand, plain
 from rollout_engine.kernels.training import AttentionBackward, TrainingKernels, TreeMask
 

@@ -38,8 +38,7 @@ from rollout_engine.kernels.cuda.partial_sums import (
     leaves_below,
 )
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.formats import Epilogue
-from rollout_engine.kernels.protocol import Matrix
+from rollout_engine.kernels.formats import Epilogue, Matrix
 from rollout_engine.kernels.quantised import Operand, plain, unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, top_depth
 

@@ -26,9 +26,9 @@ from rollout_engine.kernels.cuda.states import CudaStates
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.delta_rule import RecurrentShape
-from rollout_engine.kernels.formats import MatrixSpec
+from rollout_engine.kernels.formats import Matrix, MatrixSpec
 from rollout_engine.kernels.peers import Peers
-from rollout_engine.kernels.protocol import CacheShape, Kernels, Matrix, Memory, TorchFunction
+from rollout_engine.kernels.protocol import CacheShape, Kernels, Memory, TorchFunction
 from rollout_engine.kernels.quantised import Operand, plain, unquantised_dtype
 from rollout_engine.kernels.routing import SigmoidRouting
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree

@@ -14,8 +14,8 @@ from rollout_engine.kernels.cuda.norm_backward import rms_norm_backward
 from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.cuda.swiglu import swiglu, swiglu_backward
 from rollout_engine.kernels.cuda.target import Target
-from rollout_engine.kernels.formats import Epilogue, MatrixSpec
-from rollout_engine.kernels.protocol import CacheShape, Matrix
+from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
+from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import Operand, plain
 from rollout_engine.kernels.training import AttentionBackward, TrainingKernels, TreeMask
 from rollout_engine.kernels.weight_scales import quantise_weight

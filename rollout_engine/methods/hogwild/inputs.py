@@ -102,10 +102,12 @@ class EpisodeInputs:
         self._options = with_wording(options, self._vocabulary.tokenizer is not None)
         self._encode = _Encoder(self._vocabulary, capacity.context, options.workers)
         self._format = self._make_format()
-        self._setup = SamplingSetup(self.params, vocabulary)
+        self._setup = SamplingSetup(self.params, vocabulary, adapters=capacity.adapters)
         ends = {"stop_token_ids": self.params.stop_token_ids, "ignore_eos": self.params.ignore_eos}
-        greedy = SamplingParams.from_keywords({"temperature": 0, **ends})
-        self._greedy_setup = SamplingSetup(greedy, vocabulary)
+        greedy = SamplingParams.from_keywords(
+            {"temperature": 0, "adapter": self.params.adapter, **ends}
+        )
+        self._greedy_setup = SamplingSetup(greedy, vocabulary, adapters=capacity.adapters)
         rows = max(PAGE_SIZE, options.workers * write_limit(options.workers))
         if rows > (most := capacity.limits.max_step_tokens):
             limit = "kv_cache_tokens" if most == capacity.limits.pool_tokens else "max_step_tokens"
@@ -148,9 +150,8 @@ class EpisodeInputs:
         script = EpisodeScript(self._format, prompt, workers.sequences, last, spare)
         # The first pass needs a row, so the prompt's last token is never the host's.
         shared = ids[: (len(ids) - 1) // PAGE_SIZE * PAGE_SIZE]
-        host = Sequence(
-            shared, Rules(self._setup.rules.draw), 0, total - len(shared), [], script=script
-        )
+        rules = Rules(self._setup.rules.draw, adapter=self._setup.rules.adapter)
+        host = Sequence(shared, rules, 0, total - len(shared), [], script=script)
         return EpisodeState(host, script, workers, conclusion, self._options)
 
     @property

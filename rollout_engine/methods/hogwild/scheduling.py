@@ -22,7 +22,7 @@ from rollout_engine.scheduler.token_counts import TokenCounts
 class _RunningEpisode:
     def __init__(self, host: Sequence, blocks: Blocks) -> None:
         script: Any = host.script  # an EpisodeScript, whose module imports this one
-        self.blocks = blocks
+        self.blocks, self._adapter_slot = blocks, host.rules.adapter.slot
         self._request_id, self._writers, self._drawn = (
             host.request_id,
             script.writers,
@@ -35,6 +35,7 @@ class _RunningEpisode:
 
     def place(self, rows: ExtraRows, upcoming: Pass) -> None:
         last_rows = self.blocks.lay_out(upcoming, rows)
+        rows.adapter_slots += [self._adapter_slot] * _rows(upcoming)
         for write, row in zip(upcoming.writes, last_rows, strict=True):
             for number in write.draws:
                 writer = self._writers[number]

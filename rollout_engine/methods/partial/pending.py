@@ -6,7 +6,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
 
-from rollout_engine.arrays import Ints
 from rollout_engine.errors import EngineStateError
 from rollout_engine.interrupts import Delivery
 from rollout_engine.methods.lenience import attach_reuse_candidates
@@ -122,5 +121,5 @@ class PendingGroups:
         return self._max_staleness if entry.number < self._bounded else None
 
 
-def _lane_of(entry: Entry) -> tuple[Ints, int, int]:
-    return entry.state.prompt, entry.state.indices.start, entry.state.lane
+def _lane_of(entry: Entry) -> tuple[bytes, int, int]:
+    return entry.state.history_key(), entry.state.indices.start, entry.state.lane

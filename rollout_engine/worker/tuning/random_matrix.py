@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from rollout_engine.kernels.protocol import Matrix
+from rollout_engine.kernels.formats import Matrix
 from rollout_engine.kernels.quantised import (
     FP8,
     QUANTISED,

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rollout_engine.kernels.delta_rule import DeltaWeights
-from rollout_engine.kernels.formats import MatrixSpec
-from rollout_engine.kernels.protocol import HeadNorm, Matrix, Operations, TorchFunction
+from rollout_engine.kernels.formats import Matrix, MatrixSpec
+from rollout_engine.kernels.protocol import HeadNorm, Operations, TorchFunction
 from rollout_engine.kernels.quantised import FP8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.routing import SigmoidRouting
 from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree
