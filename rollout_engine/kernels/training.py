@@ -13,7 +13,13 @@ from rollout_engine.arrays import Ints
 from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
 from rollout_engine.kernels.protocol import CacheShape, Kernels
 from rollout_engine.kernels.quantised import Operand
-from rollout_engine.kernels.reference import gated, keys_and_values, rotate, split_heads
+from rollout_engine.kernels.reference import (
+    gated,
+    keys_and_values,
+    mrope_angles,
+    rotate,
+    split_heads,
+)
 from rollout_engine.kernels.rounding import rounded
 
 # For a trainer's head. Each run of rows passes over the head's whole gradient, which a GPU hides
@@ -29,6 +35,7 @@ class TreeMask(NamedTuple):
 
     positions: Ints
     subtree_ends: Ints
+    rope_positions: Ints | None = None  # [rows, 3], heeded with `CacheShape.mrope_axes`
 
 
 # From `qkv` after any norm of its heads, the gradient of attention's result, and the window, it
@@ -93,8 +100,11 @@ def _tree_attention(
     window: int | None,
     qkv: Tensor,
 ) -> Tensor:
-    positions, ends = (torch.from_numpy(array).to(qkv.device) for array in mask)
-    angles, rows = rotary.to(qkv.device)[positions], torch.arange(len(qkv), device=qkv.device)
+    positions, ends = (torch.from_numpy(array).to(qkv.device) for array in mask[:2])
+    angles = rotary[torch.from_numpy(mask.positions)]
+    if shape.mrope_axes and mask.rope_positions is not None:
+        angles = mrope_angles(rotary, torch.from_numpy(mask.rope_positions), shape.mrope_axes)
+    angles, rows = angles.to(qkv.device), torch.arange(len(qkv), device=qkv.device)
     visible = (rows <= rows[:, None]) & (rows[:, None] < ends)
     if window:
         visible &= positions[:, None] - positions < window
