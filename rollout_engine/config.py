@@ -69,6 +69,8 @@ class EngineConfig(Checked):
     speculation: str = "auto"
     history_tokens: int = 2**25
     routed_experts: bool = False
+    language_model_only: bool = False
+    feature_cache_bytes: int = 1 << 30
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -103,6 +105,8 @@ class EngineConfig(Checked):
         self._check("speculation", choice, ("auto", "off", "always"))
         self._check("history_tokens", integer, 0, 2**48)
         self._check("routed_experts", boolean)
+        self._check("language_model_only", boolean)
+        self._check("feature_cache_bytes", integer, 0, 2**48)
         self._check_optional("seed", integer, 0, MAX_SEED)
 
     @property
