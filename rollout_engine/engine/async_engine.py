@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from rollout_engine.config import EngineConfig, SamplingParams
+from rollout_engine.engine.adapter_update import AdapterSource
 from rollout_engine.engine.collect import (
     CollectCall,
     GroupFilter,
@@ -139,6 +140,10 @@ class AsyncRolloutEngine:
     @property
     def asleep(self) -> bool:
         return self.engine.asleep
+
+    @property
+    def adapters(self) -> list[str]:
+        return self.engine.adapters
 
     async def generate_group(
         self,
@@ -348,6 +353,16 @@ class AsyncRolloutEngine:
     async def begin_update(self, version: int | None = None, **options: Any) -> AsyncWeightUpdate:
         await self._wait_for_earlier_sleep()
         return AsyncWeightUpdate(await self._call(self.engine.begin_update, version, **options))
+
+    async def load_adapter(
+        self, name: str, source: AdapterSource, *, peft_config: Any = None
+    ) -> None:
+        await self._wait_for_earlier_sleep()
+        load = partial(self.engine.load_adapter, name, source, peft_config=peft_config)
+        await _to_the_end(asyncio.to_thread(load))  # steps go on while its files are read
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._call(self.engine.unload_adapter, name)
 
     async def sleep(self, level: int = 1) -> None:
         """Awaited calls finish first; `abort_all` cuts them short."""

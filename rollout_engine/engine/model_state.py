@@ -3,6 +3,7 @@
 import logging
 import weakref
 
+from rollout_engine.engine.adapter_store import AdapterStore
 from rollout_engine.errors import EngineStateError
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.profiling import phase
@@ -25,7 +26,9 @@ class ModelState:
         auto_dtype: bool,
         compute_dtype: str,
         base_weights: BaseWeights,
+        adapters: AdapterStore,
     ) -> None:
+        self.adapters = adapters
         self.config, self.auto_dtype, self.base_weights = config, auto_dtype, base_weights
         self.kv_dtype, self.compute_dtype = executor.device_info.kv_dtype, compute_dtype
         self.warned_of_narrowing = False

@@ -10,11 +10,14 @@ from typing import Any, TypeAlias
 
 import torch
 
+from rollout_engine.adapter_slots import POLICY
 from rollout_engine.cache.layout import PAGE_SIZE
 from rollout_engine.cache.limits import Limits
 from rollout_engine.config import CollectOptions, EngineConfig, SamplingParams
 from rollout_engine.distributed.tensor_parallel import open_worker
 from rollout_engine.engine import saved_state
+from rollout_engine.engine.adapter_store import AdapterStore
+from rollout_engine.engine.adapter_update import AdapterSource, load_adapter, unload_adapter
 from rollout_engine.engine.collect import (
     CollectCall,
     GroupFilter,
@@ -54,6 +57,7 @@ from rollout_engine.speculation.history import History
 from rollout_engine.tokenization.prompts import Prompt, TokenIds
 from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.validation import integer
+from rollout_engine.weights.adapter import read_adapter
 from rollout_engine.weights.base_weights import BaseWeights
 from rollout_engine.weights.checkpoint import Checkpoint
 from rollout_engine.weights.pretrained import open_pretrained
@@ -79,6 +83,8 @@ class RolloutEngine:
     @torch.inference_mode(False)  # or its tensors could not be written outside that mode
     def __init__(self, checkpoint: Checkpoint, config: EngineConfig) -> None:
         leave_inherited_threads()
+        if config.language_model_only:
+            checkpoint = replace(checkpoint, vision=None, load_processor=None)
         spec = checkpoint.spec
         context = context_length(config, spec)
         if config.routed_experts and not spec.experts:
@@ -103,6 +109,10 @@ class RolloutEngine:
             with phase("load"):
                 weights.load(base_weights.recording(executor.write))
             executor.start(limits, context, vocabulary.unknown_ids)
+            may_change_dtype = weights.auto_dtype and executor.device_info.backend != "cuda"
+            adapters = AdapterStore(keeps_copies=may_change_dtype)
+            adapters.write(executor, POLICY, read_adapter(weights.adapter))
+            adapters.slots.base_is_lost = weights.base_is_lost
         except BaseException:
             executor.close()
             raise
@@ -130,12 +140,11 @@ class RolloutEngine:
             executor, model_config, limits, history, vocabulary
         )
         model = ModelState(
-            executor, model_config, weights.auto_dtype, config.compute_dtype, base_weights
+            executor, model_config, weights.auto_dtype, config.compute_dtype, base_weights, adapters
         )
         self._core = EngineCore(model, scheduler, stepper, history, EngineLock(in_this_process))
-        capacity = Capacity(
-            context, limits, spec.hidden_size, spec.route_shape if config.routed_experts else None
-        )
+        route_shape = spec.route_shape if config.routed_experts else None
+        capacity = Capacity(context, limits, spec.hidden_size, route_shape, adapters.slots)
         self._inputs = InputProcessor(self._core, vocabulary, capacity, config.seed)
         self._tickets = Tickets(self._core)
         self._conversations = Conversations(self._core, self._inputs)
@@ -161,6 +170,7 @@ class RolloutEngine:
     ) -> "RolloutEngine":
         """Loads a model from the Hugging Face hub or a folder. `options` are `EngineConfig`'s.
 
+        A LoRA adapter's folder gives its base model, with the adapter as the policy's.
         `hf_overrides` replaces fields of the model's `config.json`, as in vLLM.
         """
         config = EngineConfig.from_keywords(options, ["revision", "hf_overrides"])
@@ -169,7 +179,10 @@ class RolloutEngine:
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any = None, **options: Any) -> "RolloutEngine":
-        """Copies the weights of a transformers model. `options` are `EngineConfig`'s."""
+        """Copies the weights of a transformers or PEFT model. `options` are `EngineConfig`'s.
+
+        For pictures, pass the model's processor as `tokenizer`.
+        """
         config = EngineConfig.from_keywords(options)
         return cls(Checkpoint.from_model(model, tokenizer), config)
 
@@ -407,6 +420,7 @@ class RolloutEngine:
     ) -> int:
         """Copies all weights from a module, a folder, a mapping or a stream. Returns the version.
 
+        The source may also be a LoRA adapter alone, which replaces the policy's.
         Unfinished rollouts go on under them, on recomputed keys and values unless `keep_kv`.
         With `staged=False` a stream is written in place, and a failure leaves no weights to serve.
         `peft_config` gives the scale of LoRA tensors in a mapping or a stream. `lora_merged` says
@@ -427,6 +441,24 @@ class RolloutEngine:
         """`update_weights` for a stream that is pushed: `add` each tensor, then `commit`."""
         options = UpdateOptions(version, staged, keep_kv, peft_config, lora_merged)
         return WeightUpdate(self._core, options, self._core.lock.hold)
+
+    def load_adapter(self, name: str, source: AdapterSource, *, peft_config: Any = None) -> None:
+        """Copies the LoRA adapter of a PEFT model, a folder or a state dict, for `adapter=name`.
+
+        The same name again replaces it, which counts as a weight update. The name "default" is the
+        policy's own adapter, which calls take unless they name another.
+        """
+        load_adapter(self._core, name, source, peft_config)
+
+    def unload_adapter(self, name: str) -> None:
+        """Rollouts that have begun with it finish with it."""
+        unload_adapter(self._core, name)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the loaded adapters."""
+        store = self._core.model.adapters
+        return [POLICY] * store.policy_has_adapter + store.slots.names
 
     def sleep(self, level: int = 1) -> None:
         """Gives back the cache's memory, and at level 2 the weights'. Submitted groups are kept."""

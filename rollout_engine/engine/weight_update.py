@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from rollout_engine.adapter_slots import POLICY
+from rollout_engine.engine.adapter_update import adapter_in_folder, write_adapter
 from rollout_engine.engine.core import EngineCore
 from rollout_engine.errors import EngineStateError, NarrowingWarning, WeightError, warn
 from rollout_engine.interrupts import interruptible, uninterrupted
@@ -21,10 +23,12 @@ from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.kernels.quantised import FP8
 from rollout_engine.profiling import phase
 from rollout_engine.validation import boolean, integer, wrong_type
+from rollout_engine.weights.adapter import read_adapter
 from rollout_engine.weights.incoming import IncomingWeights
+from rollout_engine.weights.lora import is_factor
 from rollout_engine.weights.modules import is_converted_to_fp8
 from rollout_engine.weights.precision import cast_changes
-from rollout_engine.weights.pretrained import read_folder
+from rollout_engine.weights.pretrained import existing_folder, is_adapter_folder, read_folder
 from rollout_engine.weights.tensors import StoredTensor
 from rollout_engine.worker.memory import shortage
 
@@ -77,7 +81,8 @@ class WeightUpdate:
 
     def add(self, name: str, tensor: Tensor) -> None:
         """The tensor is the caller's again when this returns."""
-        if self._options.staged:
+        # An adapter may come alone, and must then leave the weights whole if it fails.
+        if self._options.staged or (isinstance(name, str) and is_factor(name)):
             # Without the lock, so that other threads generate while the weights arrive.
             with self._attempt() as incoming, phase("stage weights"):
                 incoming.stage(name, tensor)
@@ -117,30 +122,42 @@ class WeightUpdate:
     def _commit(self, converted_to_fp8: bool) -> int:
         model, version = self._model, self._options.version
         with self._hold_lock(), self._attempt() as incoming, phase("write weights"):
-            if self._in_place:
-                self._claim_weights()  # fails if it was displaced
-            incoming.finish(model.base_weights, self._options.lora_merged)
-            dtype = self._choose_dtype(incoming, converted_to_fp8)
-            if dtype != model.config.dtype:
-                self._check_room(incoming, dtype)
             version = self._core.version + 1 if version is None else version
-            self._claim_weights()
-            if converted_to_fp8:  # later mappings of its master weights must not widen the engine
-                model.auto_dtype = False
-            if dtype != model.config.dtype:
-                self._change_dtype(incoming, dtype)
-            writes = deque(incoming.remaining_writes(model.auto_dtype))
-            write = model.base_weights.recording(model.executor.write)
-            while writes:  # each is let go as it is written, to bound the memory
-                write(*writes.popleft())
-            model.executor.flush()
-            self._core.change_version(version, self._options.keep_kv)
-            model.finish_writing()
+            if incoming.is_adapter_alone and not self._in_place:
+                factors = read_adapter(incoming.take_adapter(model.base_weights))
+                write_adapter(self._core, POLICY, factors)
+                self._core.change_version(version, self._options.keep_kv)
+            else:
+                self._write_the_rest(incoming, converted_to_fp8)
+                self._core.change_version(version, self._options.keep_kv)
+                model.finish_writing()
             self._committed, self._incoming = True, None
         logger.info(
             "weights at version %d after %.3f s", version, time.perf_counter() - self._started
         )
         return version
+
+    def _write_the_rest(self, incoming: IncomingWeights, converted_to_fp8: bool) -> None:
+        model = self._model
+        if self._in_place:
+            self._claim_weights()  # fails if it was displaced
+        incoming.finish(model.base_weights, self._options.lora_merged)
+        dtype = self._choose_dtype(incoming, converted_to_fp8)
+        if dtype != model.config.dtype:
+            self._check_room(incoming, dtype)
+        factors = read_adapter(incoming.adapter)
+        self._claim_weights()
+        if converted_to_fp8:  # later mappings of its master weights must not widen the engine
+            model.auto_dtype = False
+        if dtype != model.config.dtype:
+            self._change_dtype(incoming, dtype)
+        writes = deque(incoming.remaining_writes(model.auto_dtype))
+        write = model.base_weights.recording(model.executor.write)
+        while writes:  # each is let go as it is written, to bound the memory
+            write(*writes.popleft())
+        model.executor.flush()
+        model.adapters.write(model.executor, POLICY, factors)
+        model.adapters.slots.base_is_lost = incoming.base_is_lost
 
     @contextmanager
     def _attempt(self) -> Iterator[IncomingWeights]:
@@ -227,17 +244,22 @@ class WeightUpdate:
         model = self._model
         model.executor.change_dtype(dtype, keep_matrices=incoming.has_written)
         model.config = replace(model.config, dtype=dtype)
+        model.adapters.write_again(model.executor)
         logger.info("the weights are stored as %s from now on", dtype_name(dtype))
 
 
 def update_weights(core: EngineCore, source: WeightSource, options: UpdateOptions) -> int:
+    if isinstance(source, str | os.PathLike):
+        if is_adapter_folder(folder := existing_folder(source)):
+            source, peft_config = adapter_in_folder(folder)
+            options = replace(options, peft_config=peft_config)
+        else:
+            source = read_folder(folder, core.model.config)
     if isinstance(source, Module | Mapping):
         update = WeightUpdate(core, options, core.lock.hold)
         with update._attempt() as incoming:
             incoming.view(source)
         return update._commit(isinstance(source, Module) and is_converted_to_fp8(source))
-    if isinstance(source, str | os.PathLike):
-        source = read_folder(source, core.model.config)
     if isinstance(source, bytes | Tensor) or not isinstance(source, Iterable):
         raise wrong_type(
             "source", "a module, a folder, a mapping or an iterable of (name, tensor)", source

@@ -57,6 +57,9 @@ class BaseWeights:
 
         return record_and_write
 
+    def came_with_adapter(self, name: str) -> bool:
+        return name in self._records and not isinstance(self._records[name].product, float)
+
     def already_merged(
         self,
         tensors: Mapping[str, StoredTensor],
@@ -73,7 +76,7 @@ class BaseWeights:
             stored, record = tensors[name], self._records.get(name)
             if stored.dtype == "fp8":  # PEFT cannot merge into it
                 continue
-            if record and not (taken_from_base and isinstance(record.product, float)):
+            if record and (self.came_with_adapter(name) or not taken_from_base):
                 changes[name] = _Change(name, stored, own, record)
             if name in changes and changes[name].is_explained:
                 continue
@@ -93,6 +96,8 @@ class BaseWeights:
         base, product = _entries(tensor, grid), _entries_of_products(stored.products, grid)
         if stored.products:
             base = rounded(base - product, named_dtype(stored.dtype))
+        elif stored.unmerged:
+            product = _entries_of_products(stored.unmerged, grid)
         earlier = self._records.get(name)
         rounding = max(earlier.rounding if earlier else _LEAST_ROUNDING, _rounding(stored))
         self._records[name] = _Record(earlier.loaded if earlier else base, base, product, rounding)

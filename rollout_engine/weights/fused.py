@@ -12,6 +12,7 @@ from rollout_engine.arrays import ceil_div
 from rollout_engine.errors import WeightError
 from rollout_engine.kernels.quantised import SIDE, Quantised
 from rollout_engine.models.config import ModelConfig
+from rollout_engine.weights.lora import Products
 from rollout_engine.weights.tensors import LoraProduct, Pieces, StoredTensor
 
 _FUSED = re.compile(r"(.+)\.(qkv_proj|gate_up_proj)\.weight")
@@ -44,15 +45,13 @@ def unfused(tensors: Mapping[str, StoredTensor], model: ModelConfig) -> dict[str
     return apart
 
 
-def unfused_products(
-    products: Mapping[str, Sequence[LoraProduct]],
-    tensors: Mapping[str, StoredTensor],
-    model: ModelConfig,
-) -> dict[str, Sequence[LoraProduct]]:
-    """The adapters of `tensors`, as those of what `unfused` makes of them."""
+def unfused_products(products: Products, model: ModelConfig) -> dict[str, Sequence[LoraProduct]]:
+    """As the adapters of what `unfused` makes of their weights."""
     apart: dict[str, Sequence[LoraProduct]] = {}
     for name, own in products.items():
-        if parts := rows_of_parts(name, tensors[name], model):
+        if _FUSED.fullmatch(name) and (
+            parts := rows_of_parts(name, StoredTensor(own[0].shape, "float32", own[0].read), model)
+        ):
             apart |= {part: _rows_of_products(own, rows) for part, rows in parts.items()}
         else:
             apart[name] = own
@@ -68,6 +67,7 @@ def _cut(stored: StoredTensor, parts: Mapping[str, slice]) -> dict[str, StoredTe
             read=partial(pieces.read, index),
             read_quantised=partial(_codes, stored, rows) if stored.read_quantised else None,
             products=_rows_of_products(stored.products, rows),
+            unmerged=_rows_of_products(stored.unmerged, rows),
         )
         for index, (name, rows) in enumerate(parts.items())
     }

@@ -1,7 +1,6 @@
 """Gathers the tensors of one weight update, and checks that they are exactly the model's."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,36 +14,47 @@ from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.kernels.quantised import FP8
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.validation import wrong_type
+from rollout_engine.weights.adapter import (
+    NEEDS_THE_WHOLE_MODEL,
+    check_alone,
+    merge_unadaptable,
+    merged_into,
+    take_products,
+    unmerged_products,
+)
 from rollout_engine.weights.base_weights import BaseWeights
 from rollout_engine.weights.block_fp8 import is_scale, merge_scales
-from rollout_engine.weights.fused import rows_of_parts, unfused, unfused_products
+from rollout_engine.weights.fused import rows_of_parts, unfused
 from rollout_engine.weights.lora import (
+    Products,
+    attach_products,
+    check_fit,
     is_factor,
     is_taken_from_base,
     lora_settings,
-    merge_products,
     scales_from_settings,
-    take_products,
 )
-from rollout_engine.weights.modules import module_tensors
+from rollout_engine.weights.modules import changes_to_the_base, module_tensors
 from rollout_engine.weights.names import (
     EMBEDDING,
     HEAD,
     checkpoint_name,
+    in_tower,
     is_adapted,
     is_router,
     is_router_bias,
+    is_trained_copy,
 )
 from rollout_engine.weights.packed_experts import unpacked
 from rollout_engine.weights.precision import lossless_dtype, needs_float32
 from rollout_engine.weights.tensors import (
-    LoraProduct,
     StoredTensor,
     Write,
     merge_tied,
     same_values,
     wait_for,
 )
+from rollout_engine.weights.tower import check_tower_tensor, take_tower
 
 
 class IncomingWeights:
@@ -59,7 +69,14 @@ class IncomingWeights:
         self._scales = scales_from_settings(self._lora) if self._lora else None
         self.rounded_by_merge = False
         """Whether PEFT has merged LoRA into weights of a type that loses its small steps."""
+        self.adapter: Products = {}
+        self.base_is_lost: str | None = None
+        """Why the weights are not those of the adapter's base, if PEFT has changed them."""
+        if self._lora.get("bias", "none") != "none":
+            self.base_is_lost = f"PEFT trains the biases (bias={self._lora['bias']!r})"
+        self._has_tower = model_config.vision is not None
         self._tensors: dict[str, StoredTensor] = {}
+        self._tower: dict[str, StoredTensor] = {}
         self._written: set[str] = set()
         self._adapted_tie: str | None = None
         self._staging = Arena()  # faulting in small pages would take longer than the copies
@@ -75,10 +92,17 @@ class IncomingWeights:
     def has_written(self) -> bool:
         return bool(self._written)
 
+    @property
+    def is_adapter_alone(self) -> bool:
+        """Whether it has LoRA's factors, and none of the layers' projections."""
+        whole = [name for name in self._tensors if ".lora_" not in name]
+        return len(whole) < len(self._tensors) and not any("_proj." in name for name in whole)
+
     def view(self, source: Module | Mapping[str, Any]) -> None:
         """Takes a whole source without copying it."""
         if isinstance(source, Module):
-            tensors = module_tensors(source).items()
+            tensors = module_tensors(source, tower=self._has_tower).items()
+            self.base_is_lost = changes_to_the_base(source, self._has_tower)
             self._tensors = {name: t for name, t in tensors if not self._model_config.skips(name)}
             return
         for name, tensor in source.items():
@@ -96,7 +120,9 @@ class IncomingWeights:
         """Writes a tensor into the model on `device` at once, or stages it if it needs others."""
         for known in self._accept(name, tensor):
             stored = self._tensors[known]
-            if self._is_tied(known) or len(stored.shape) != 2:
+            if in_tower(known):
+                self._copy(known)
+            elif self._is_tied(known) or len(stored.shape) != 2:
                 self._copy(known, stays_on_gpu=device.type == "cuda")
             elif self._is_kept_exactly(known) or self._is_adapted(known, name):
                 self._copy(known)  # these can be most of the model, so they wait on the host
@@ -112,18 +138,46 @@ class IncomingWeights:
         merge_scales(self._tensors)
         products = self._take_products()
         self._tensors = unfused(self._tensors, self._model_config)
+        for name, own in products.items():
+            check_fit(name, own, self._tensors[name].shape if name in self._tensors else None)
         if lora_merged is None:
             from_base = is_taken_from_base(self._lora)
             merged = base_weights.already_merged(self._tensors, products, from_base)
         else:
             merged = set(products if lora_merged else ())
         self.rounded_by_merge = any(self._tensors[name].dtype != "float32" for name in merged)
-        merge_products(self._tensors, products, merged)
+        attach_products(self._tensors, products, merged)
+        merge_unadaptable(self._tensors, self._model_config)
+        self.adapter = unmerged_products(self._tensors)
+        self.base_is_lost = self.base_is_lost or merged_into(self._tensors)
+        self._tower = take_tower(self._tensors, self._model_config)
         if self._model_config.tied:
             self._merge_tied()
         if not any(map(is_router_bias, self._tensors)):
             self._tensors |= base_weights.router_biases
         self._model_config.check({name: stored.shape for name, stored in self._tensors.items()})
+
+    def take_adapter(self, base_weights: BaseWeights) -> Products:
+        """In place of `finish`, for an adapter that goes on the weights that the engine has."""
+        if self._scales:
+            products = take_products(self._tensors, self._scales, self._model_config)
+            if whole := next(iter(self._tensors), None):
+                raise WeightError(f"the adapter has all of {whole}. {NEEDS_THE_WHOLE_MODEL}")
+        else:
+            products = unmerged_products(unfused(self._tensors, self._model_config))
+        if self.base_is_lost:
+            raise WeightError(f"{self.base_is_lost}. {NEEDS_THE_WHOLE_MODEL}")
+        if not products:
+            raise WeightError("the source has no LoRA adapter, or none that is switched on")
+        check_alone(products, self._model_config)
+        if is_taken_from_base(self._lora) and not all(
+            map(base_weights.came_with_adapter, products)
+        ):
+            raise WeightError(
+                f"init_lora_weights={self._lora['init_lora_weights']!r} changes the base weights, "
+                "and the engine has not had those. Send the whole PEFT model once"
+            )
+        return products
 
     def needs_float32(self, model: ModelConfig) -> bool:
         """Whether the model's type would change any tensor that is still to be written."""
@@ -136,8 +190,10 @@ class IncomingWeights:
         for name, stored in self._tensors.items():
             if name not in self._written:
                 yield name, stored, rounded
+        for name, stored in self._tower.items():
+            yield name, stored, False
 
-    def _take_products(self) -> Mapping[str, Sequence[LoraProduct]]:
+    def _take_products(self) -> Products:
         if not self._scales:
             return {}
         adapted = {f"{n.split('.lora_')[0]}.weight" for n in self._tensors if is_factor(n)}
@@ -146,8 +202,7 @@ class IncomingWeights:
                 f"{min(early)} was written before its adapter came; with staged=False, an "
                 "adapted weight keeps PEFT's 'base_layer' in its name"
             )
-        products = take_products(self._tensors, self._scales)
-        return unfused_products(products, self._tensors, self._model_config)
+        return take_products(self._tensors, self._scales, self._model_config)
 
     def _merge_tied(self) -> None:
         if self._adapted_tie and not {EMBEDDING, HEAD} <= self._tensors.keys():
@@ -165,29 +220,33 @@ class IncomingWeights:
         """Checks what can be checked of one tensor. Returns its names in a checkpoint."""
         if not isinstance(name, str):
             raise wrong_type("a tensor's name", "a string", name)
-        if (known := checkpoint_name(name)) is None or self._model_config.skips(known):
+        known = checkpoint_name(name, self._has_tower)
+        if known is None or self._model_config.skips(known):
             return []
         pieces = dict(unpacked(known, StoredTensor.of(name, tensor)))
         for piece, stored in pieces.items():
             self._check(piece, name, stored)
         if known in (EMBEDDING, HEAD) and is_adapted(name):
             self._adapted_tie = known
+        if is_trained_copy(name):
+            self.base_is_lost = f"PEFT trains all of {known} (modules_to_save)"
         self._tensors |= pieces
         return list(pieces)
 
     def _check(self, known: str, name: str, stored: StoredTensor) -> None:
         model = self._model_config
-        if is_factor(known) and re.search(r"\.(experts|gate)\.lora_", known):
-            raise WeightError(f"{name} adapts packed experts or a router; pass the module itself")
         if known in self._tensors:
             raise WeightError(f"{known} comes twice in the update, the second time as {name}")
-        if not (is_factor(known) or is_scale(known) or rows_of_parts(known, stored, model)):
+        if is_factor(known):
+            if not self._scales:
+                raise WeightError(
+                    f"{name} is a LoRA factor, and no tensor says its scale: "
+                    "pass peft_config, or the module itself"
+                )
+        elif in_tower(known):
+            check_tower_tensor(known, stored, model)
+        elif not (is_scale(known) or rows_of_parts(known, stored, model)):
             model.check_one(EMBEDDING if model.tied and known == HEAD else known, stored.shape)
-        elif is_factor(known) and not self._scales:
-            raise WeightError(
-                f"{name} is a LoRA factor, and no tensor says its scale: "
-                "pass peft_config, or the module itself"
-            )
 
     def _is_tied(self, known: str) -> bool:
         return self._model_config.tied and known in (EMBEDDING, HEAD)
@@ -209,7 +268,7 @@ class IncomingWeights:
         stored = self._tensors[known]
         tensor = stored.read()
         # In the engine's type, or bf16 under FP8, unless more is needed: that keeps the copy small.
-        exact = self._is_kept_exactly(known) or self._scales or self._may_widen
+        exact = self._is_kept_exactly(known) or self._scales or self._may_widen or in_tower(known)
         dtype = tensor.dtype if exact else self._model_config.unquantised_dtype
         if stays_on_gpu and tensor.is_cuda:
             copy = self._equal_twin(known, tensor, dtype)

@@ -1,22 +1,20 @@
-"""Folds PEFT's LoRA adapters into the weights that they adapt, without importing PEFT."""
+"""Finds PEFT's LoRA factors among a model's tensors, without importing PEFT."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from rollout_engine.errors import ArgumentError, WeightError
+from rollout_engine.layers.parameters import Shape
 from rollout_engine.validation import real, wrong_type
 from rollout_engine.weights.names import spellings
 from rollout_engine.weights.tensors import LoraProduct, StoredTensor
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.([^.]+?))??(?:\.weight)?")
 _MAX_ALPHA = 1e9
-_FROM_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_FROM_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 class Adapter(NamedTuple):
@@ -26,6 +24,7 @@ class Adapter(NamedTuple):
 
 
 Scales = Callable[[Adapter, int], float]  # from an adapter and its rank
+Products = Mapping[str, Sequence[LoraProduct]]  # by the name of the weight that they adapt
 
 
 def is_factor(name: str) -> bool:
@@ -41,7 +40,7 @@ def lora_settings(config: Any) -> Mapping[str, Any]:
         raise wrong_type("peft_config", "a LoraConfig, or a mapping with 'lora_alpha'", config)
     for variant in ("use_dora", "alora_invocation_tokens", "arrow_config"):
         if settings.get(variant):
-            raise ArgumentError(f"peft_config has {variant}; only plain LoRA is merged")
+            raise ArgumentError(f"peft_config has {variant}; only plain LoRA is supported")
     return settings
 
 
@@ -70,47 +69,52 @@ def scales_from_settings(settings: Mapping[str, Any]) -> Scales:
     return scale
 
 
-def take_products(tensors: dict[str, StoredTensor], scales: Scales) -> dict[str, list[LoraProduct]]:
-    """Removes LoRA's factors, and returns them by the name of the weight that they adapt."""
-    products: defaultdict[str, list[LoraProduct]] = defaultdict(list)
+def take_factors(
+    tensors: dict[str, StoredTensor],
+) -> dict[Adapter, tuple[StoredTensor, StoredTensor]]:
+    """Removes LoRA's factors, and returns them in pairs of A and B."""
     adapters: defaultdict[Adapter, dict[str, StoredTensor]] = defaultdict(dict)
     for name in list(tensors):
         if match := _FACTOR.fullmatch(name):
             layer, embedding, factor, adapter_name = match.groups()
             adapters[Adapter(layer, adapter_name, bool(embedding))][factor] = tensors.pop(name)
+    pairs = {}
     for adapter, factors in adapters.items():
-        weight = f"{adapter.layer}.weight"
-        base, a, b = tensors.get(weight), factors.get("A"), factors.get("B")
-        if not (base and a and b):
-            raise WeightError(f"{adapter.layer} needs its base weight and both of LoRA's factors")
-        shape = base.shape[:: -1 if adapter.transposed else 1]
-        rank = a.shape[0] if a.shape else 0
-        if (
-            not rank
-            or len(shape) != 2
-            or (b.shape, a.shape) != ((shape[0], rank), (rank, shape[1]))
-        ):
+        if len(factors) < 2:
+            raise WeightError(f"{adapter.layer} needs both of LoRA's factors")
+        a, b = pairs[adapter] = factors["A"], factors["B"]
+        if not (len(a.shape) == len(b.shape) == 2 and 0 < a.shape[0] == b.shape[1]):
             raise WeightError(
-                f"LoRA's factors of {adapter.layer} have shapes {a.shape} and {b.shape}, "
-                f"which do not fit a weight of {base.shape}"
+                f"LoRA's factors of {adapter.layer} have shapes {a.shape} and {b.shape}, which do "
+                "not fit a linear layer"
             )
-        products[weight].append(LoraProduct(a, b, scales(adapter, rank), adapter.transposed))
-    return dict(products)
+    return pairs
 
 
-def merge_products(
-    tensors: dict[str, StoredTensor],
-    products: Mapping[str, Sequence[LoraProduct]],
-    already_merged: Collection[str],
+def product_of(adapter: Adapter, a: StoredTensor, b: StoredTensor, scales: Scales) -> LoraProduct:
+    return LoraProduct(a, b, scales(adapter, a.shape[0]), adapter.transposed)
+
+
+def check_fit(name: str, products: Sequence[LoraProduct], shape: Shape | None) -> None:
+    """`shape` is that of the weight, or None if there is none of this name."""
+    layer = name.removesuffix(".weight")
+    if shape is None:
+        raise WeightError(f"LoRA adapts {layer}, but there is no base weight of that name")
+    for product in products:
+        if product.shape != shape:
+            raise WeightError(
+                f"LoRA's factors of {layer} have shapes {product.a.shape} and {product.b.shape}, "
+                f"which do not fit a weight of {shape}"
+            )
+
+
+def attach_products(
+    tensors: dict[str, StoredTensor], products: Products, already_merged: Collection[str] = ()
 ) -> None:
-    """Replaces each adapted weight by one that is merged when it is read."""
+    """Notes each product on the weight that it adapts."""
     for name, own in products.items():
-        base = tensors[name]
-        if name not in already_merged:
-            base = replace(base, read=partial(_merged, base, own), merged=True, read_quantised=None)
-        tensors[name] = replace(base, products=tuple(own))
-
-
-def _merged(base: StoredTensor, products: Sequence[LoraProduct]) -> Tensor:
-    weight = base.read().float()
-    return sum((product.read().to(weight.device) for product in products), weight)
+        check_fit(name, own, tensors[name].shape if name in tensors else None)
+        if name in already_merged:
+            tensors[name] = replace(tensors[name], products=tuple(own))
+        else:
+            tensors[name] = replace(tensors[name], unmerged=tuple(own))

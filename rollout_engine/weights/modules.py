@@ -1,32 +1,30 @@
 """Reads a trainer's module through its wrappers, and leaves it as it is."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator
 from itertools import chain, product
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Dropout, Module
 
 from rollout_engine.errors import WeightError
 from rollout_engine.weights.block_fp8 import merge_scales
-from rollout_engine.weights.lora import is_factor, merge_products, take_products
+from rollout_engine.weights.expert_lora import expert_products
+from rollout_engine.weights.lora import attach_products, is_factor, product_of, take_factors
 from rollout_engine.weights.names import (
     CHECKPOINT_WRAPPER,
     EMBEDDING,
     HEAD,
     checkpoint_name,
     is_adapted,
-    is_beside_the_decoder,
     is_router_bias,
+    is_used,
     layer_index,
     unwrapped,
 )
 from rollout_engine.weights.packed_experts import unpacked
-from rollout_engine.weights.tensors import StoredTensor
+from rollout_engine.weights.tensors import LoraProduct, StoredTensor
 
 
 def transformers_model(module: Module) -> Any:
@@ -35,10 +33,10 @@ def transformers_model(module: Module) -> Any:
     return next(configured, None)
 
 
-def decoder_modules(module: Module) -> Iterator[tuple[str, Module]]:
-    """As `named_modules`, without a vision tower and its like."""
+def decoder_modules(module: Module, tower: bool = False) -> Iterator[tuple[str, Module]]:
+    """As `named_modules`, without the parts that the engine does not run."""
     named = module.named_modules(remove_duplicate=False)
-    return ((name, part) for name, part in named if not is_beside_the_decoder(name))
+    return ((name, part) for name, part in named if is_used(name, tower))
 
 
 def router_biases(module: Module) -> dict[str, Tensor]:
@@ -76,19 +74,34 @@ def adapters_break_tie(module: Module) -> bool:
     )
 
 
-def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor]:
-    """By their names in a checkpoint: the weights that its forward pass would use now."""
+def changes_to_the_base(module: Module, tower: bool = False) -> str | None:
+    """Says what PEFT has done to its weights themselves, if anything."""
+    for path, layer in decoder_modules(module, tower):
+        if "base_layer" in layer._modules and layer.merged:
+            return f"the policy's adapter is merged into {unwrapped(path)}"
+        if "modules_to_save" in layer._modules and _active_copies(layer):
+            return f"PEFT trains all of {unwrapped(path)} (modules_to_save)"
+        for config in vars(layer).get("peft_config", {}).values():
+            if getattr(config, "bias", "none") != "none":
+                return f"PEFT trains the biases (bias={config.bias!r})"
+    return None
+
+
+def module_tensors(
+    module: Module, live: bool = False, tower: bool = False
+) -> dict[str, StoredTensor]:
+    """By their names in a checkpoint: the weights and adapters that its forward pass would use."""
     state = {
         unwrapped(name): tensor
         for name, tensor in module.state_dict(keep_vars=live).items()
-        if not is_beside_the_decoder(name)
+        if is_used(name, tower)
     }
     if live:
         _refuse_copies(module, state)
     scales: dict[tuple[str, str | None], float] = {}
     already_merged: set[str] = set()
-    deltas: defaultdict[str, list[Callable[[], Tensor]]] = defaultdict(list)
-    for path, layer in decoder_modules(module):
+    products: defaultdict[str, list[LoraProduct]] = defaultdict(list)
+    for path, layer in decoder_modules(module, tower):
         # A wrapper hands attributes through, so ask for the children that only PEFT's layers have.
         children = dict(layer.named_children())
         if "token_adapter" in children:
@@ -96,8 +109,8 @@ def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor
                 f"{unwrapped(path)} has PEFT's trainable tokens, which are not supported"
             )
         if "base_layer" in children and hasattr(layer, "parameter_name"):
-            adapted = f"{unwrapped(path)}.{layer.parameter_name}"
-            deltas[adapted] += _take_parameter_adapters(state, unwrapped(path), layer)
+            for name, own in _take_parameter_adapters(state, unwrapped(path), layer, live):
+                products[name].append(own)
         elif "base_layer" in children:
             scales |= _keep_active_adapters(state, unwrapped(path), layer)
             if layer.merged:
@@ -107,14 +120,13 @@ def module_tensors(module: Module, live: bool = False) -> dict[str, StoredTensor
 
     tensors: dict[str, StoredTensor] = {}
     for name, tensor in state.items():
-        if (known := checkpoint_name(name)) is not None:
-            stored = StoredTensor.of(name, tensor, live)
-            if own := deltas.get(name):
-                stored = replace(stored, read=partial(_with_deltas, stored, own, live), merged=True)
-            tensors.update(unpacked(known, stored))
+        if (known := checkpoint_name(name, tower)) is not None:
+            tensors.update(unpacked(known, StoredTensor.of(name, tensor, live)))
     merge_scales(tensors)
-    products = take_products(tensors, lambda adapter, _: scales[adapter.layer, adapter.name])
-    merge_products(tensors, products, already_merged)
+    for adapter, (a, b) in take_factors(tensors).items():
+        own = product_of(adapter, a, b, lambda adapter, _: scales[adapter.layer, adapter.name])
+        products[f"{adapter.layer}.weight"].append(own)
+    attach_products(tensors, products, already_merged)
     return tensors
 
 
@@ -148,22 +160,25 @@ def _keep_active_adapters(
 
 
 def _take_parameter_adapters(
-    state: dict[str, Any], path: str, layer: Any
-) -> list[Callable[[], Tensor]]:
-    """LoRA on `target_parameters`, as on packed experts. Only PEFT knows its factors' layout."""
+    state: dict[str, Any], path: str, layer: Any, live: bool
+) -> Iterator[tuple[str, LoraProduct]]:
+    """LoRA on `target_parameters`: packed experts, or a router."""
     for factor, name in product("AB", layer.lora_A):
         state.pop(f"{path}.lora_{factor}.{name}.weight", None)
-    active = (name for name in _unmerged_adapters(path, layer) if name in layer.lora_A)
-    return [partial(layer.get_delta_weight, name) for name in active]
-
-
-def _with_deltas(base: StoredTensor, deltas: list[Callable[[], Tensor]], live: bool) -> Tensor:
-    weight = base.read().float()
-    with (
-        torch.set_grad_enabled(live and torch.is_grad_enabled()),
-        torch.autocast(weight.device.type, enabled=False),
-    ):
-        return sum((StoredTensor.of("a LoRA delta", d(), live).read() for d in deltas), weight)
+    adapted = f"{path}.{layer.parameter_name}"
+    for name in _unmerged_adapters(path, layer):
+        if name not in layer.lora_A:
+            continue
+        a, b = (
+            StoredTensor.of(f"a LoRA factor of {adapted}", factors[name].weight, live)
+            for factors in (layer.lora_A, layer.lora_B)
+        )
+        if layer.parameter_name == "weight":
+            yield adapted, LoraProduct(a, b, layer.scaling[name], transposed=False)
+        else:
+            swapped = not getattr(layer, "_did_swap_in_out_features", False)
+            count, scale = layer.num_experts, layer.scaling[name]
+            yield from expert_products(adapted, count, a, b, scale, swapped)
 
 
 def _unmerged_adapters(path: str, layer: Any) -> list[str]:
@@ -180,9 +195,13 @@ def _variants(layer: Any) -> list[str]:
 def _keep_active_copy(state: dict[str, Any], path: str, layer: Any) -> None:
     """Of a module that PEFT trains whole."""
     copies = [f"modules_to_save.{name}" for name in layer.modules_to_save]
-    active = [] if layer.disable_adapters else layer.active_adapters
-    used = [f"modules_to_save.{name}" for name in active if name in layer.modules_to_save]
+    used = _active_copies(layer)
     for name, _ in layer.original_module.named_parameters():
         own = unwrapped(name)
         versions = {c: state.pop(f"{path}.{c}.{own}") for c in [*copies, "original_module"]}
         state[f"{path}.{own}"] = versions[used[0] if used else "original_module"]
+
+
+def _active_copies(layer: Any) -> list[str]:
+    active = [] if layer.disable_adapters else layer.active_adapters
+    return [f"modules_to_save.{name}" for name in active if name in layer.modules_to_save]

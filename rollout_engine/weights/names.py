@@ -1,6 +1,7 @@
 """A tensor's name in a checkpoint, from its name inside a trainer's wrappers or a vision model."""
 
 import re
+from functools import lru_cache
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
@@ -15,10 +16,11 @@ _WRAPPERS = {
 _PEFT_ROOT = "base_model.model."
 _LAYER = re.compile(r"model\.layers\.(\d+)")
 _LANGUAGE_MODEL = re.compile(  # as modules name it, and as Gemma's and Kimi's files do
-    r"^(?:model\.language_model|language_model\.model)(?=\.|$)"
+    r"^(?:model\.language_model|model\.text_model|language_model\.model)(?=\.|$)"
 )
-_BESIDE_THE_DECODER = re.compile(  # vision towers, their projectors, and multi-token prediction
-    r"(model\.)?(visual|vision_tower|multi_modal_projector|mm_projector|mtp|mtp_layers)(\.|$)"
+_TOWER = re.compile(r"(model\.)?(visual|vision_model|connector)(\.|$)")  # those that we can run
+_UNUSED = re.compile(  # other vision towers, their projectors, and multi-token prediction
+    r"(model\.)?(vision_tower|multi_modal_projector|mm_projector|mtp|mtp_layers)(\.|$)"
 )
 _TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 
@@ -34,12 +36,24 @@ def unwrapped(name: str) -> str:
 
 def spellings(name: str) -> list[str]:
     """What `unwrapped` gave, and what a vision model may have called it."""
-    return [name, name.replace("model.", "model.language_model.", 1), f"language_model.{name}"]
+    nested = (name.replace("model.", f"model.{n}.", 1) for n in ("language_model", "text_model"))
+    return [name, *nested, f"language_model.{name}"]
 
 
 def is_beside_the_decoder(name: str) -> bool:
     """Whether a module or a tensor takes no part in predicting the next token of a text."""
-    return bool(_BESIDE_THE_DECODER.match(unwrapped(name)))
+    return not is_used(name, tower=False)
+
+
+def is_used(name: str, tower: bool) -> bool:
+    """Whether a module or a tensor is in the decoder or, if `tower`, in front of it."""
+    name = unwrapped(name)
+    return tower if in_tower(name) else not _UNUSED.match(name)
+
+
+def in_tower(name: str) -> bool:
+    """For a name without wrappers."""
+    return bool(_TOWER.match(name))
 
 
 def layer_index(name: str) -> int | None:
@@ -62,10 +76,21 @@ def is_router_bias(name: str) -> bool:
     return name.endswith(".e_score_correction_bias")
 
 
-def checkpoint_name(name: str) -> str | None:
-    """None for a tensor that the forward pass does not use."""
+def is_trained_copy(name: str) -> bool:
+    return bool(_TRAINED_COPY.search(name))
+
+
+@lru_cache(maxsize=1 << 16)  # an adapter's whole update takes only milliseconds
+def checkpoint_name(name: str, tower: bool = False) -> str | None:
+    """None for a tensor that is not used. A tower's are named as in `VisionConfig.shapes`."""
     # Older Llama checkpoints store the rotary frequencies, which transformers ignores too.
     # Beside a module that PEFT trains whole lies the frozen original.
     if name.endswith("rotary_emb.inv_freq") or ".original_module." in name:
         return None
-    return None if is_beside_the_decoder(name) else _TRAINED_COPY.sub("", unwrapped(name))
+    if not is_used(name, tower):
+        return None
+    known = _TRAINED_COPY.sub("", unwrapped(name))
+    if in_tower(known):
+        return "model." + known.removeprefix("model.")
+    # PEFT wraps packed experts once for each tensor that it adapts, and only that tells them apart.
+    return known.replace(".experts.lora_", f".experts.wrapper{name.count('.base_layer')}.lora_")

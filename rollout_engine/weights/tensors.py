@@ -30,6 +30,7 @@ class StoredTensor:
     merged: bool = False  # with an adapter: it is read in fp32, and `dtype` is its base's
     read_quantised: Callable[[], Quantised] | None = None  # in FP8, where `read` widens it
     products: "tuple[LoraProduct, ...]" = ()  # those that `read` includes, whoever merged them
+    unmerged: "tuple[LoraProduct, ...]" = ()  # those that are still to be added
     source: Tensor | None = None  # a live one, which `read` gathers, merges or takes a piece of
 
     @classmethod
@@ -68,6 +69,10 @@ class LoraProduct:
     b: StoredTensor
     scale: float
     transposed: bool  # an embedding's
+
+    @property
+    def shape(self) -> Shape:
+        return (self.b.shape[0], self.a.shape[1])[:: -1 if self.transposed else 1]
 
     def read(self, grid: Grid = (slice(None), slice(None))) -> Tensor:
         rows, columns = reversed(grid) if self.transposed else grid
