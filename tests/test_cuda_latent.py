@@ -135,7 +135,7 @@ def test_the_backward_pass_takes_memory_in_proportion_to_the_rows(monkeypatch):
     kernels, totals = SUBJECT.training_kernels(BF16), []
     for rows in (8192, 32768):
         sizes, mask = [], mask_of([[0] * rows])
-        backward = kernels.plan_attention_backward(REAL, torch.zeros(1, 64), mask)
+        backward = kernels.plan_attention_backward(REAL, torch.zeros(len(mask.positions), 64), mask)
         backward(torch.zeros(rows, 0), torch.zeros(rows, 0), None)
         totals.append(sum(sizes))
     assert totals[1] < 4 * totals[0]

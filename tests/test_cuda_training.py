@@ -52,7 +52,7 @@ def listed(visits):
 
 
 def visible(mask, size, window):
-    (positions, ends), rows = mask, np.arange(len(mask.positions))
+    (positions, ends, _), rows = mask, np.arange(len(mask.positions))
     seen = (rows <= rows[:, None]) & (rows[:, None] < ends)
     seen &= positions[:, None] - positions < (window or len(rows))
     return seen.reshape(-1, size, len(rows) // size, size).any((1, 3))

@@ -23,6 +23,7 @@ from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.media import FeatureRows
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
@@ -89,11 +90,15 @@ class CudaModelRunner:
                 self._host_page_table = update.applied_to(self._host_page_table)
             layout = batch.attention(self._host_page_table)
             levels = cache.library_levels(layout) if real > _LIBRARY_ROWS else None
-            in_graph = real <= self._graph_rows and levels is None
+            in_graph = real <= self._graph_rows and levels is None and batch.features is None
             size = bucket(real) if in_graph else real
             inputs = self._send(batch, layout, size, in_graph, levels)
             self._sample_rows, self._rows, self._in_graph = batch.sample_rows, real, in_graph
-            self._output = self._replay(size, inputs) if in_graph else self._forward(inputs())
+            if in_graph:
+                self._output = self._replay(size, inputs)
+            else:
+                features = batch.features and batch.features.to(self._target.device)
+                self._output = self._forward(inputs(), features)
 
     def sample(self, metadata: SamplingMetadata) -> PendingSamples:
         hidden, rows = self._output, self._sample_rows
@@ -181,6 +186,8 @@ class CudaModelRunner:
             assert batch.states
             self._states.copy_states(batch.states.copies)
             arrays["state rows"], arrays["runs"] = plan_states(batch.recurrence(), size)
+        if (rope_positions := self._cache.rope_positions(layout, size)) is not None:
+            arrays["rope positions"] = rope_positions
         arrays["rows"], arrays["work"] = plan
         if update:
             arrays["indices"], arrays["pages"] = update.indices, update.pages
@@ -206,8 +213,9 @@ class CudaModelRunner:
 
         def bind() -> Tensor:
             tiles = None if in_graph else plan.tiles
+            rope = None if rope_positions is None else sent("rope positions")
             self._cache.bind(
-                DevicePlan(sent("rows"), sent("work"), self._page_table, tiles), levels
+                DevicePlan(sent("rows"), sent("work"), self._page_table, tiles, rope), levels
             )
             if self._states:
                 self._states.bind(StatePlan(sent("state rows"), sent("runs")))
@@ -215,10 +223,12 @@ class CudaModelRunner:
 
         return bind
 
-    def _forward(self, ids: Tensor) -> Tensor:
+    def _forward(self, ids: Tensor, features: FeatureRows | None = None) -> Tensor:
         tokens = self._target.empty((len(ids),), torch.int32)
         self._target.submit(partial(_fill_in_draws, ids, self._sampling.last_tokens, tokens))
-        return self._model.forward(tokens, self._cache, self._routes, states=self._states)
+        return self._model.forward(
+            tokens, self._cache, self._routes, states=self._states, features=features
+        )
 
     def _forward_in_graph(self, ids: Tensor) -> Tensor:
         hidden = self._hidden[: len(ids)]

@@ -78,6 +78,7 @@ class DevicePlan:
     work: Tensor
     page_table: Tensor
     tiles: TileCounts | None  # None in a graph, whose replays find the counts in `work`
+    rope_positions: Tensor | None  # for a model with M-RoPE
 
 
 def tile_sizes(target: Target, shape: CacheShape, dtype: torch.dtype) -> TileSizes:

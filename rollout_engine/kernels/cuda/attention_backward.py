@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollout_engine.kernels.cuda.attention import NO_PEAK, NO_WINDOW, score_scale
-from rollout_engine.kernels.cuda.backward_heads import rotate_back, rotate_heads
+from rollout_engine.kernels.cuda.backward_heads import angles_of_rows, rotate_back, rotate_heads
 from rollout_engine.kernels.cuda.backward_plan import JOB, RUN, in_whole_blocks, plan_visits
 from rollout_engine.kernels.cuda.language import (
     INFINITY,
@@ -78,14 +78,14 @@ class TreeAttentionBackward:
         self._width = padded(shape.head_dim, least=16)
         self._tiles = _tiles(target, dtype, self._width)
         self._mask = in_whole_blocks(mask, self._tiles.block)
-        self._rotary = rotary.to(target.device)
+        self._angles = angles_of_rows(target, shape, rotary, mask)
         self._plans: dict[int | None, list[Tensor]] = {}  # by window
 
     def __call__(self, qkv: Tensor, dy: Tensor, window: int | None) -> Tensor:
-        target, shape, tiles, rotary = self._target, self._shape, self._tiles, self._rotary
+        target, shape, tiles, angles = self._target, self._shape, self._tiles, self._angles
         window = min(window, NO_WINDOW) if window else None  # it must fit 32 bits
         positions, ends, query_jobs, key_runs, key_jobs, query_runs = self._plan(window)
-        inputs = qkv.contiguous(), dy.contiguous(), positions, rotary
+        inputs = qkv.contiguous(), dy.contiguous(), angles, len(positions)
         operands = rotate_heads(target, shape, *inputs, self._width, *self._dtypes)
         rows, _, width = operands.shape
         blocks = rows // tiles.block
@@ -110,12 +110,13 @@ class TreeAttentionBackward:
         target.launch(
             _key_gradients, grid, key_jobs, query_runs, *shared, STEP=tiles.query_step, **meta
         )
-        return rotate_back(target, shape, parts, positions, rotary, len(qkv), shape.softmax_scale)
+        return rotate_back(target, shape, parts, angles, shape.softmax_scale)
 
     def _plan(self, window: int | None) -> list[Tensor]:
         if window not in self._plans:
             of_queries, of_keys = plan_visits(self._mask, self._tiles.block, window)
-            self._plans[window] = Upload(self._target).send([*self._mask, *of_queries, *of_keys])
+            arrays = [*self._mask[:2], *of_queries, *of_keys]
+            self._plans[window] = Upload(self._target).send(arrays)
         return self._plans[window]
 
 

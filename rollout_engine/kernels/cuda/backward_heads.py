@@ -26,6 +26,8 @@ from rollout_engine.kernels.cuda.language import Pointer, Scalar, narrow, widen
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.kernels.quantised import FP8
+from rollout_engine.kernels.reference import mrope_angles
+from rollout_engine.kernels.training import TreeMask
 
 _ROWS = 16  # of one head, in a program
 _TRITON_TYPES = {
@@ -36,27 +38,35 @@ _TRITON_TYPES = {
 }
 
 
+def angles_of_rows(target: Target, shape: CacheShape, rotary: Tensor, mask: TreeMask) -> Tensor:
+    """Each row's cosines and sines, on the device."""
+    if shape.mrope_axes and mask.rope_positions is not None:
+        positions = torch.from_numpy(mask.rope_positions).to(rotary.device)
+        return mrope_angles(rotary, positions, shape.mrope_axes).to(target.device)
+    return rotary[torch.from_numpy(mask.positions)].to(target.device)
+
+
 def rotate_heads(
     target: Target,
     shape: CacheShape,
     qkv: Tensor,
     dy: Tensor,
-    positions: Tensor,
-    rotary: Tensor,
+    angles: Tensor,
+    padded_rows: int,
     width: int,
     kv_dtype: torch.dtype,
     dtype: torch.dtype,
 ) -> Tensor:
-    """[positions, heads, width] in `dtype`: the queries, the keys, any values, and then `dy`.
+    """[padded_rows, heads, width] in `dtype`: the queries, the keys, any values, and then `dy`.
 
     With a latent cache, `dy` lies in the columns that the latent has in a key.
     """
     heads = 2 * shape.heads + shape.vectors_per_token
-    operands = target.empty((len(positions), heads, width), dtype)
+    operands = target.empty((padded_rows, heads, width), dtype)
     target.launch(
         _rotate_heads,
-        (len(positions) // _ROWS, heads),
-        *(qkv, dy, positions, rotary, operands, len(qkv)),
+        (padded_rows // _ROWS, heads),
+        *(qkv, dy, angles, operands, len(qkv)),
         KV_DTYPE=_TRITON_TYPES[kv_dtype],
         VALUE_DIM=shape.value_dim,
         **_sizes(shape, width),
@@ -65,24 +75,18 @@ def rotate_heads(
 
 
 def rotate_back(
-    target: Target,
-    shape: CacheShape,
-    parts: Tensor,
-    positions: Tensor,
-    rotary: Tensor,
-    rows: int,
-    scale: float,
+    target: Target, shape: CacheShape, parts: Tensor, angles: Tensor, scale: float
 ) -> Tensor:
     """The gradient of `qkv`. The parts of queries and keys have yet to be multiplied by `scale`.
 
     `parts` is [rows, parts, width]: one for each query, then equally many for each key and value.
     """
-    _, heads, width = parts.shape
+    rows, (_, heads, width) = len(angles), parts.shape
     gradient = target.empty((rows, shape.qkv_features), torch.float32)
     target.launch(
         _rotate_back,
         (ceil_div(rows, _ROWS), shape.heads + shape.vectors_per_token),
-        *(parts, positions, rotary, gradient, rows),
+        *(parts, angles, gradient, rows),
         SCALE=scale,
         PARTS=(heads - shape.heads) // shape.vectors_per_token,
         **_sizes(shape, width),
@@ -123,8 +127,7 @@ def _store_zeros(at: Pointer, COUNT: tl.constexpr) -> None:
 def _rotate_heads(
     qkv: Pointer,
     dy: Pointer,
-    positions: Pointer,
-    rotary: Pointer,
+    angles: Pointer,
     operands: Pointer,
     rows: Scalar,
     KV_DTYPE: tl.constexpr,
@@ -145,7 +148,7 @@ def _rotate_heads(
     if head < QKV_HEADS:
         heads = load_heads(qkv + (row * QKV_HEADS + head) * HEAD_DIM, real, HALF, REST)
         if head < HEADS + KV_HEADS:
-            cos, sin = load_angles(rotary, tl.load(positions + row), real, HALF, 2 * HALF)
+            cos, sin = load_angles(angles, row, real, HALF, 2 * HALF)
             heads = rotated(heads, cos, sin)
         if head >= HEADS:
             heads = _as_cached(heads, KV_DTYPE)
@@ -162,8 +165,7 @@ def _rotate_heads(
 @triton.jit(do_not_specialize=["rows"])
 def _rotate_back(
     parts: Pointer,
-    positions: Pointer,
-    rotary: Pointer,
+    angles: Pointer,
     gradient: Pointer,
     rows: Scalar,
     SCALE: tl.constexpr,
@@ -186,7 +188,7 @@ def _rotate_back(
         for member in range(1, PARTS):
             heads = added(heads, load_heads(source + member * WIDTH, real, HALF, REST))
     if head < HEADS + KV_HEADS:
-        cos, sin = load_angles(rotary, tl.load(positions + row), real, HALF, 2 * HALF)
+        cos, sin = load_angles(angles, row, real, HALF, 2 * HALF)
         heads = rotated(multiplied(heads, SCALE), cos, -sin)
     at = gradient + (row * (HEADS + VECTORS) + head) * (2 * HALF + REST)
     store_heads(at, real, heads, HALF, REST)

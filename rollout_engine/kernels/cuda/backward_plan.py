@@ -35,7 +35,7 @@ class Pass(NamedTuple):
 
 
 def in_whole_blocks(mask: TreeMask, size: int) -> TreeMask:
-    """Each row that pads the last block is a tree of its own."""
+    """Each row that pads the last block is a tree of its own. It keeps only what rows see."""
     rows = len(mask.positions)
     ends = np.arange(rows, rows + -rows % size, dtype=np.int32) + 1
     return TreeMask(np.pad(mask.positions, (0, len(ends))), np.append(mask.subtree_ends, ends))
@@ -47,7 +47,7 @@ def plan_visits(mask: TreeMask, size: int, window: int | None) -> tuple[Visits, 
     Without a window, every pair that it lists has a visible key. With one, it may list a few more
     where a block holds parts of two branches.
     """
-    positions, ends = (array.reshape(-1, size) for array in mask)
+    positions, ends = (array.reshape(-1, size) for array in mask[:2])
     blocks = np.arange(len(positions))
     last_readers = (ends.max(1) - 1) // size
     first_ancestors = np.searchsorted(np.maximum.accumulate(last_readers), blocks)

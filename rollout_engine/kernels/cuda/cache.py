@@ -26,11 +26,12 @@ from rollout_engine.kernels.cuda.flashinfer_attention import (
 )
 from rollout_engine.kernels.cuda.fp8 import new_operand
 from rollout_engine.kernels.cuda.pages import check_pairs, copy_pages
-from rollout_engine.kernels.cuda.rope import move_keys, store_keys_and_values
+from rollout_engine.kernels.cuda.rope import Mrope, move_keys, store_keys_and_values
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 from rollout_engine.kernels.quantised import FP8, Operand, plain, unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums
+from rollout_engine.media import ROPE_AXES
 
 _MAX_HEAD_DIM = 256
 _MAX_LATENT, _MAX_LATENT_ROTARY = 512, 64  # a block of each must fit in shared memory
@@ -95,6 +96,7 @@ class CudaCache:
         self._output_dtype = output_dtype if quantises else unquantised_dtype(output_dtype)
         self._rotary = rotary.to(target.device).contiguous()
         self._ropes = self._send(np.array(shape.ropes)) if shape.ropes else None
+        self._axes = self._send(np.array(shape.mrope_axes)) if shape.mrope_axes else None
         page = page_shape(shape, options.dtype)
         self.pool = target.allocate("cache", (shape.layers, pages, *page), options.dtype)
         self._partials = self._new_partials(options.partials)
@@ -107,6 +109,18 @@ class CudaCache:
     def prepare(self, layout: AttentionMetadata, rows: int) -> AttentionPlan:
         """For a step that is padded to `rows`. Send it to the device, then `bind` it."""
         return plan_attention(layout, rows, self.tile_sizes, len(self._partials.values))
+
+    def rope_positions(self, layout: AttentionMetadata, rows: int) -> Ints | None:
+        """Padded likewise. With M-RoPE every step has them, so that one graph serves text too."""
+        if self._axes is None:
+            return None
+        given = (
+            layout.positions[:, None] if layout.rope_positions is None else layout.rope_positions
+        )
+        positions = np.zeros((rows, ROPE_AXES), np.int32)
+        positions[: len(given)] = given
+        assert positions.max(initial=0) < len(self._rotary)  # the kernel would read beyond it
+        return positions
 
     @property
     def has_library(self) -> bool:
@@ -127,14 +141,19 @@ class CudaCache:
             self._partials = self._new_partials(count)
         plan = self.prepare(layout, count)
         rows, work, page_table = map(self._send, (*plan, layout.pages))
-        self.bind(DevicePlan(rows, work, page_table, plan.tiles), self.library_levels(layout))
+        positions = self.rope_positions(layout, count)
+        sent = None if positions is None else self._send(positions)
+        self.bind(DevicePlan(rows, work, page_table, plan.tiles, sent), self.library_levels(layout))
 
     def attention(
         self, layer: int, qkv: Tensor | PartialSums, window: int | None, norm: HeadNorm | None
     ) -> Operand:
         target, plan, pages, levels = self._target, self._plan, self.pool[layer], self._levels
         shape, rotary = self._shape, self._shape.rotary_of(layer, self._rotary)
-        queries = store_keys_and_values(target, shape, qkv, plan.rows, rotary, pages, norm)
+        mrope = None
+        if plan.rope_positions is not None and self._axes is not None:
+            mrope = Mrope(plan.rope_positions, self._axes)
+        queries = store_keys_and_values(target, shape, qkv, plan.rows, rotary, pages, norm, mrope)
         # A product quantises what comes to it plain.
         dtype = unquantised_dtype(self._output_dtype) if levels else self._output_dtype
         y = new_operand(target, (len(queries.rotated), shape.heads * shape.value_dim), dtype)

@@ -16,7 +16,7 @@ from torch import Tensor
 from rollout_engine.arrays import ceil_div
 from rollout_engine.kernels.cuda.attention import NO_PEAK, NO_WINDOW, score_scale
 from rollout_engine.kernels.cuda.attention_backward import add_to_statistics, visible
-from rollout_engine.kernels.cuda.backward_heads import rotate_back, rotate_heads
+from rollout_engine.kernels.cuda.backward_heads import angles_of_rows, rotate_back, rotate_heads
 from rollout_engine.kernels.cuda.backward_plan import (
     OWNER,
     PAIR,
@@ -65,8 +65,8 @@ class LatentAttentionBackward:
         self._target, self._shape, self._dtypes = target, shape, (kv_dtype, dtype)
         self._block = 32 if dtype == torch.float32 else 64  # fp32 is off the tensor cores
         self._mask = in_whole_blocks(mask, self._block)
-        self._rotary = rotary.to(target.device)
-        self._positions, self._ends = Upload(target).send(list(self._mask))
+        self._angles = angles_of_rows(target, shape, rotary, mask)
+        self._positions, self._ends = Upload(target).send(self._mask[:2])
         self._plans: dict[int | None, list[list[Tensor]]] = {}  # by window
 
     def __call__(self, qkv: Tensor, dy: Tensor, window: int | None) -> Tensor:
@@ -74,7 +74,7 @@ class LatentAttentionBackward:
         window = min(window, NO_WINDOW) if window else None  # it must fit 32 bits
         heads, width = shape.heads, ceil_div(shape.head_dim, block) * block
         columns = min(padded(width), 2 * block)
-        inputs = qkv.contiguous(), dy.contiguous(), positions, self._rotary
+        inputs = qkv.contiguous(), dy.contiguous(), self._angles, len(positions)
         operands = rotate_heads(target, shape, *inputs, width, *self._dtypes)
         statistics = target.empty((len(operands) // block, heads, 2, block), torch.float32)
         gradients = target.empty((len(operands), heads + 1, width), torch.float32)
@@ -111,7 +111,7 @@ class LatentAttentionBackward:
             target.launch(
                 _latent_keys, (key_blocks * parts,), keys, pairs_by_key, *products, **of_products
             )
-        return rotate_back(target, shape, gradients, positions, self._rotary, len(qkv), scale=1.0)
+        return rotate_back(target, shape, gradients, self._angles, scale=1.0)
 
     def _plan(self, window: int | None) -> list[list[Tensor]]:
         """The arrays of each `Pass`, on the device."""

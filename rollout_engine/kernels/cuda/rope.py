@@ -30,17 +30,24 @@ from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 from rollout_engine.kernels.quantised import unquantised_dtype
 from rollout_engine.kernels.sum_tree import PartialSums
+from rollout_engine.media import ROPE_AXES
 
 _HEAD_BLOCK = 16
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 ROW_WORDS, POSITION, SLOT = words(ROW), word(ROW, "position"), word(ROW, "slot")
 SHIFTED = word(ROW, "shifted")
+AXES = tl.constexpr(ROPE_AXES)
 
 
 class Queries(NamedTuple):
     rotated: Tensor  # [rows, heads, head_dim] at each row's position, rounded as the keys are
     unrotated: Tensor  # [rows, heads, rotary_dim] in fp32, only for rows that read with a shift
+
+
+class Mrope(NamedTuple):
+    positions: Tensor  # [rows, ROPE_AXES]
+    axes: Tensor  # `CacheShape.mrope_axes`
 
 
 def store_keys_and_values(
@@ -51,6 +58,7 @@ def store_keys_and_values(
     rotary: Tensor,
     pages: Tensor,
     norm: HeadNorm | None,
+    mrope: Mrope | None,
 ) -> Queries:
     """`rotary` is a layer's table, and `pages` are its [pages, *page_shape]."""
     sums = as_partial_sums(qkv)
@@ -63,7 +71,7 @@ def store_keys_and_values(
     target.launch(
         _store,
         (ceil_div(count * features // shape.head_dim, _HEAD_BLOCK),),
-        *(sums.nodes, count, rows, rotary, pages, *queries, *norms),
+        *(sums.nodes, count, rows, rotary, *(mrope or (None, None)), pages, *queries, *norms),
         FANOUTS=sums.fanouts,
         HEADS=shape.heads,
         HEAD_BLOCK=_HEAD_BLOCK,
@@ -156,6 +164,8 @@ def _store(
     count: Scalar,
     rows: Pointer,
     rotary: Pointer,
+    rope_positions: Pointer,
+    axes: Pointer,
     pages: Pointer,
     queries: Pointer,
     unrotated: Pointer,
@@ -179,7 +189,12 @@ def _store(
     row, head = (index // ALL_HEADS).to(tl.int64), index % ALL_HEADS
     real = row < count
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    position = tl.load(rows + row * ROW_WORDS + POSITION, real, 0)
+    if axes is None:
+        position = tl.load(rows + row * ROW_WORDS + POSITION, real, 0)
+    else:  # each frequency has its own
+        frequency, exists = columns_of(0, HALF, REST)
+        axis = tl.load(axes + frequency, exists, 0)
+        position = tl.load(rope_positions + row * AXES + axis, real, 0)
     slot = tl.load(rows + row * ROW_WORDS + SLOT, real, -1).to(tl.int64)
 
     stride = tl.cast(count, tl.int64) * ALL_HEADS * HEAD_DIM
