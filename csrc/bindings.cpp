@@ -62,16 +62,32 @@ void bind_program(py::module_& module) {
   def_keeping<2, 3, 5>(program, "embed", &Program::embed);
   def_keeping<2, 3, 4>(program, "convert_operand", &Program::convert_operand);
   def_keeping<2, 3, 4>(program, "linear", &Program::linear);
+  def_keeping<2, 3, 4>(program, "linear_halves", &Program::linear_halves);
+  def_keeping<2, 3, 4>(program, "gate_halves", &Program::gate_halves);
+  def_keeping<2, 3, 6>(program, "lora_shrink", &Program::lora_shrink);
+  def_keeping<2, 3, 6>(program, "lora_expand", &Program::lora_expand);
   def_keeping<2, 3, 4>(program, "linear_per_head", &Program::linear_per_head);
   def_keeping<2, 4>(program, "gather_columns", &Program::gather_columns);
   def_keeping<2, 3, 4>(program, "sigmoid_gate", &Program::sigmoid_gate);
   def_keeping<2, 4, 5, 6>(program, "route", &Program::route);
-  def_keeping<2, 3, 4, 5, 6, 9, 10>(program, "mix", &Program::mix);
+  def_keeping<2, 3, 4, 5, 6, 9, 10, 11>(program, "mix", &Program::mix);
   def_keeping<2, 3, 4, 5>(program, "add_shared_expert", &Program::add_shared_expert);
   def_keeping<2, 3, 5>(program, "rms_norm", &Program::rms_norm);
   def_keeping<2, 3, 4, 6>(program, "add_rms_norm", &Program::add_rms_norm);
   def_keeping<2, 3, 6, 7, 9, 10>(program, "attention", &Program::attention);
   def_keeping<2, 3, 4, 6, 7, 8, 9, 11>(program, "gated_delta_rule", &Program::gated_delta_rule);
+}
+
+void bind_lora(py::module_& module) {
+  py::class_<LoraPool>(module, "LoraPool")
+      .def(py::init<Device&, const std::vector<LoraPool::SiteShape>&>(), py::keep_alive<1, 2>())
+      .def("write", &LoraPool::write, WithoutGil())
+      .def("plan", &LoraPool::plan)
+      .def("select_rows", &LoraPool::select_rows)
+      .def("rank", [](const LoraPool& pool, int site) { return pool.site(site).rank; });
+  py::class_<ExpertAdapters>(module, "ExpertAdapters")
+      .def(py::init<const LoraPool&, int, int, Grid<float>, Grid<float>>(), py::keep_alive<1, 2>(),
+           py::keep_alive<1, 5>(), py::keep_alive<1, 6>());
 }
 
 void bind_training(py::module_& module) {
@@ -82,6 +98,7 @@ void bind_training(py::module_& module) {
   py::class_<AttentionBackward>(module, "AttentionBackward")
       .def(py::init<Device&, ElementType, const HeadShape&, Grid<float>, Span<int32_t>>(),
            py::keep_alive<1, 2>(), py::keep_alive<1, 5>())
+      .def("plan_mrope", &AttentionBackward::plan_mrope)
       .def("run", &AttentionBackward::run, WithoutGil());
 }
 
@@ -170,6 +187,7 @@ PYBIND11_MODULE(_native, module) {
                     std::vector<int>>(),
            py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 6>())
       .def("plan", &KvCache::plan)
+      .def("plan_mrope", &KvCache::plan_mrope)
       .def("select_rows", &KvCache::select_rows)
       .def("move_keys", &KvCache::move_keys, WithoutGil())
       .def("copy_pages", &KvCache::copy_pages, WithoutGil());
@@ -180,6 +198,7 @@ PYBIND11_MODULE(_native, module) {
       .def("plan", &StateCache::plan)
       .def("copy_states", &StateCache::copy_states, WithoutGil());
 
+  bind_lora(module);
   bind_program(module);
   bind_training(module);
   bind_attention_plan(module);

@@ -4,12 +4,14 @@
 #include <memory>
 
 #include "cpu/check.h"
+#include "cpu/mrope.h"
 
 namespace rollout {
 
 AttentionBackward::AttentionBackward(Device& device, ElementType type, const HeadShape& shape,
                                      Grid<float> rotary, Span<int32_t> positions)
     : device_(device),
+      rotary_(rotary),
       layer_(shape.layer(type, rotary)),
       positions_(positions.begin(), positions.end()) {
   require(rotary.columns == layer_.rotary_dim, "the backward pass takes one layer's rotary table");
@@ -21,6 +23,11 @@ AttentionBackward::AttentionBackward(Device& device, ElementType type, const Hea
     longest_ = std::max(longest_, depth);
   }
   cut_chunks();
+}
+
+void AttentionBackward::plan_mrope(Grid<int32_t> positions, const std::vector<int>& axes) {
+  require(positions.rows == int64_t(positions_.size()), "each row needs its M-RoPE positions");
+  row_angles_ = mrope_angles(rotary_, layer_.rotary_dim, positions, axes);
 }
 
 // Into chunks of about equal work, with a few tasks for each thread.
@@ -52,6 +59,7 @@ void AttentionBackward::run(int window, Grid<float> qkv, Grid<float> dy, Grid<fl
           "a buffer does not fit the planned rows");
   AttentionLayer layer = layer_;
   layer.window = window;
+  if (!row_angles_.empty()) layer.row_angles = row_angles_.data();
   const KernelTable& kernels = device_.kernels();
   const int64_t head_floats = ancestor_count_ * kv_floats();
   const std::unique_ptr<float[]> of_ancestors(new float[kv_heads * head_floats]);

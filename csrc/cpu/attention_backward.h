@@ -16,6 +16,9 @@ class AttentionBackward {
   AttentionBackward(Device& device, ElementType type, const HeadShape& shape, Grid<float> rotary,
                     Span<int32_t> positions);
 
+  // Rotates the rows to these positions instead (see mrope_angles).
+  void plan_mrope(Grid<int32_t> positions, const std::vector<int>& axes);
+
   void run(int window, Grid<float> qkv, Grid<float> dy, Grid<float> dqkv);
 
  private:
@@ -33,8 +36,10 @@ class AttentionBackward {
   void add_to_ancestors(int kv_head, const float* of_ancestors, Grid<float> dqkv) const;
 
   Device& device_;
+  Grid<float> rotary_;
   AttentionLayer layer_{};
   std::vector<int32_t> positions_;
+  std::vector<float> row_angles_;  // empty unless M-RoPE has been planned
   std::vector<Chunk> chunks_;
   int64_t ancestor_count_ = 0;
   int longest_ = 0;

@@ -14,6 +14,7 @@ namespace rollout {
 constexpr int kPageSize = 16;    // tokens in a page of the KV cache
 constexpr int kSplitKeys = 256;  // positions whose softmax attention takes in one piece
 constexpr int kMaxHeadDim = 1024;
+constexpr int kMaxRank = 1024;  // of a LoRA adapter
 constexpr int kCacheLine = 64;
 constexpr int kScaleBlock = 128;  // values in a row that share a scale
 constexpr int kRotatedRun = 32;   // values that int8 mixes before it rounds them
@@ -33,7 +34,8 @@ static constexpr int bytes_of(ElementType type) {
 }
 
 // What a product computes from its sums. rollout_engine/kernels/formats.py defines them.
-enum class Epilogue { kNone, kSwiglu, kGeglu };
+// kHalves leaves a gated matrix's sums as [gate | up], so that adapters can add to them first.
+enum class Epilogue { kNone, kSwiglu, kGeglu, kHalves };
 
 static constexpr bool is_gated(Epilogue epilogue) { return epilogue != Epilogue::kNone; }
 
@@ -99,6 +101,20 @@ struct LaneRun {
   int first_lane;
 };
 
+// A LoRA factor as [strip][depth][lanes]: a strip holds one vector of outputs for every input.
+struct Strips {
+  float* data;
+  int outputs;
+  int depth;
+};
+
+// Some rows of a buffer.
+struct ScatteredRows {
+  float* data;
+  int64_t stride;
+  const int32_t* indices;
+};
+
 // One layer of the cache, as [page][kv head][keys | values]. Keys are [dim][slot] and values
 // [dim / 16][slot][16], so both of attention's products read rows of 16 in sequence.
 // In FP8 a float scale for each key follows, and then one for each value.
@@ -106,6 +122,7 @@ struct LaneRun {
 struct AttentionLayer {
   char* pages;
   const float* rotary;      // [position][cos | sin], rotary_dim floats of each row
+  const float* row_angles;  // the same for each row, if M-RoPE rotates them, or else null
   const float* query_norm;  // [head_dim], or null
   const float* key_norm;
   int64_t head_bytes;     // keys and values of one head in one page
@@ -195,11 +212,19 @@ struct KernelTable {
   // y = x * sigmoid(gate)
   void (*sigmoid_gate)(const float* x, const float* gate, int size, float* y);
 
+  // `source` is [outputs][depth]. Zeros fill the last strip.
+  void (*pack_strips)(const float* source, int outputs, int depth, float* strips);
+  // y = x @ a, summed over the leaves of `node`.
+  void (*lora_shrink)(const Strips& a, Node node, ScatteredRows x, int rows, ScatteredRows y);
+  // y += scale * (shrunk @ b)
+  void (*lora_expand)(const Strips& b, float scale, ScatteredRows shrunk, int rows,
+                      ScatteredRows y);
+
   void (*quantise)(const Band& band);
   void (*dequantise)(const Band& band);
 
-  void (*store_kv)(const AttentionLayer& layer, const float* qkv, int kv_head, int position,
-                   int slot);
+  void (*store_kv)(const AttentionLayer& layer, const float* qkv, int kv_head, int row,
+                   int position, int slot);
   void (*move_kv)(const AttentionLayer& layer, int kv_head, int source, int target, int distance);
   size_t (*attend_scratch_bytes)(const AttentionLayer& layer, const RowTile& tile);
   // The floats of a partial result, which is a tile's attention over some of the splits.
@@ -220,8 +245,10 @@ struct KernelTable {
   int (*noisy_argmax)(const float* logits, int size, float peak, float scale, uint64_t key,
                       uint32_t position);
 
-  // For a trainer's pass. `halves` has `size` sums of the gate, and as many of the up projection.
+  // `halves` has `size` sums of the gate, and as many of the up projection.
   void (*swiglu)(Epilogue epilogue, const float* halves, int size, float* y);
+
+  // For a trainer's pass.
   void (*swiglu_backward)(Epilogue epilogue, const float* halves, const float* dy, int size,
                           float* dhalves);
   // It adds to `dweight`.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cpu/check.h"
+#include "cpu/mrope.h"
 
 namespace rollout {
 namespace {
@@ -27,6 +28,7 @@ KvCache::KvCache(Device& device, Grid<uint8_t> storage, ElementType type, const 
                  Grid<float> rotary, std::vector<int> ropes)
     : device_(device),
       storage_(storage),
+      rotary_(rotary),
       shape_(shape.layer(type, rotary)),
       ropes_(std::move(ropes)),
       context_(rotary.rows),
@@ -51,6 +53,7 @@ AttentionLayer KvCache::layer(int index) const {
 void KvCache::plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> pages,
                    Span<Segment> segments, Span<int32_t> shifts) {
   positions_.clear();  // a refused plan leaves nothing to run
+  row_angles_.clear();
   require(slots.size == positions.size, "each row needs one position and one slot");
   for (int32_t position : positions) {
     require(position >= 0 && position < context_, "a position lies outside the context");
@@ -75,6 +78,11 @@ void KvCache::plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> p
   positions_.assign(positions.begin(), positions.end());
   selected_.resize(positions.size);
   std::iota(selected_.begin(), selected_.end(), 0);
+}
+
+void KvCache::plan_mrope(Grid<int32_t> positions, const std::vector<int>& axes) {
+  require(positions.rows == planned_rows(), "each planned row needs its M-RoPE positions");
+  row_angles_ = mrope_angles(rotary_, shape_.rotary_dim, positions, axes);
 }
 
 void KvCache::select_rows(Span<int32_t> rows) {
@@ -231,9 +239,10 @@ void KvCache::assign_segments(Span<Segment> segments, Span<int32_t> pages) {
   });
 }
 
-void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, bool selected_only,
+void KvCache::attend(Team& team, AttentionLayer layer, Grid<float> qkv, bool selected_only,
                      float* y) {
   const KernelTable& kernels = device_.kernels();
+  if (!row_angles_.empty()) layer.row_angles = &row_angles_[layer.rotary - rotary_.data];
   const auto skips = [&](int tile) { return selected_only && !has_selected_row(tiles_[tile]); };
   // Tasks go head by head, so a thread reads the keys that it wrote and has just read.
   const int64_t tiles = tiles_.size();
@@ -241,7 +250,7 @@ void KvCache::attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, b
     const RowTile& tile = tiles_[task % tiles];
     if (tile.first_head > 0) return;  // another tile stores these rows
     for (int row = tile.first_row; row < tile.first_row + tile.rows; ++row) {
-      kernels.store_kv(layer, qkv.row(row), task / tiles, positions_[row], slots_[row]);
+      kernels.store_kv(layer, qkv.row(row), task / tiles, row, positions_[row], slots_[row]);
     }
   });
   if (pieces_.empty()) {

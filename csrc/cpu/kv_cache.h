@@ -20,6 +20,8 @@ class KvCache {
   // Checks every index and cuts the rows into tiles, once for all layers.
   void plan(Span<int32_t> positions, Span<int32_t> slots, Span<int32_t> pages,
             Span<Segment> segments, Span<int32_t> shifts);
+  // Until the next plan, rotates the rows to these positions instead (see mrope_angles).
+  void plan_mrope(Grid<int32_t> positions, const std::vector<int>& axes);
   // Narrows the planned rows to those whose last hidden states are wanted, in ascending order.
   void select_rows(Span<int32_t> rows);
   // Each row of `copies` is (source page, target page).
@@ -35,8 +37,7 @@ class KvCache {
 
   // Stores the rows' keys and values, then attends. With `selected_only`, the other rows of `y`
   // may be left as they are.
-  void attend(Team& team, const AttentionLayer& layer, Grid<float> qkv, bool selected_only,
-              float* y);
+  void attend(Team& team, AttentionLayer layer, Grid<float> qkv, bool selected_only, float* y);
 
  private:
   void check_segment(const Segment& segment, Span<int32_t> positions, Span<int32_t> pages) const;
@@ -50,12 +51,14 @@ class KvCache {
 
   Device& device_;
   Grid<uint8_t> storage_;
+  Grid<float> rotary_;
   AttentionLayer shape_;
   std::vector<int> ropes_;
   int64_t context_;
   int64_t page_bytes_, page_count_;
 
   std::vector<int32_t> positions_, slots_, pages_, shifts_, selected_;
+  std::vector<float> row_angles_;  // empty unless M-RoPE has been planned
   std::vector<RowTile> tiles_;
   std::vector<TileSegment> tile_segments_;
   size_t scratch_bytes_ = 0, partial_offset_ = 0;

@@ -17,7 +17,8 @@ Mixture::Products::Products(Experts experts) : experts_(std::move(experts)) {
   first_tasks_.reserve(experts_.size() + 1);
 }
 
-void Mixture::Products::plan(const std::vector<int64_t>& starts, const float* x, float* y) {
+void Mixture::Products::plan(const std::vector<int64_t>& starts, const float* x, float* y,
+                             bool halves) {
   products_.clear();
   first_tasks_.assign(1, 0);
   for (size_t expert = 0; expert < experts_.size(); ++expert) {
@@ -25,7 +26,7 @@ void Mixture::Products::plan(const std::vector<int64_t>& starts, const float* x,
     const int64_t start = starts[expert], rows = starts[expert + 1] - start;
     if (rows == 0) continue;
     products_.emplace_back(matrix, x + start * matrix.operand_size(), rows,
-                           y + start * matrix.panels().outputs);
+                           y + start * matrix.panels().outputs * (halves ? 2 : 1), halves);
     first_tasks_.push_back(first_tasks_.back() + products_.back().tasks());
   }
 }
@@ -38,7 +39,8 @@ void Mixture::Products::run(Team& team) const {
 }
 
 Mixture::Mixture(Experts gate_up, Experts down, int32_t first_expert, SumTree tree,
-                 Grid<int32_t> chosen, Grid<float> weights, float* workspace)
+                 Grid<int32_t> chosen, Grid<float> weights, float* workspace,
+                 ExpertAdapters* adapters)
     : gate_up_(gate_up),
       down_(down),
       first_expert_(first_expert),
@@ -46,6 +48,7 @@ Mixture::Mixture(Experts gate_up, Experts down, int32_t first_expert, SumTree tr
       chosen_(chosen),
       weights_(weights),
       workspace_(workspace),
+      adapters_(adapters),
       starts_(down.size() + 1),
       places_(chosen.rows * chosen.columns) {}
 
@@ -72,19 +75,22 @@ void Mixture::run(Team& team, Grid<float> x, int64_t rows, Grid<float> y) {
   float* const operand = down.converts_inputs() ? inner + pairs * features : inner;
 
   sort(pairs);
-  gate_up_.plan(starts_, sorted, inner);
-  down_.plan(starts_, operand, sorted);
+  if (adapters_) adapters_->plan(rows, count, starts_, places_);
+  gate_up_.plan(starts_, sorted, adapters_ ? adapters_->halves() : inner, adapters_ != nullptr);
+  down_.plan(starts_, operand, sorted, false);
   team.for_each(pairs, [&](int64_t pair) {
     if (places_[pair] >= starts_.back()) return;
     std::copy_n(x.row(pair / count), x.columns, sorted + places_[pair] * x.columns);
   });
   gate_up_.run(team);
+  if (adapters_) adapters_->finish_gate_up(team, gate_up_.first().panels().epilogue, inner);
   if (down.converts_inputs()) {
     team.for_each(starts_.back(), [&](int64_t place) {
       down.convert_operand(inner + place * features, operand + place * down.operand_size());
     });
   }
   down_.run(team);
+  if (adapters_) adapters_->finish_down(team, inner, sorted);
   team.for_each_with_scratch(rows, [&](int64_t row, char* scratch) {
     float* const stack = reinterpret_cast<float*>(scratch);
     const int64_t size = down.result_size();

@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "cpu/expert_adapters.h"
 #include "cpu/product.h"
 
 namespace rollout {
@@ -16,7 +17,7 @@ class Mixture {
 
   // The matrices are those of the experts from `first_expert` on. Other experts add nothing.
   Mixture(Experts gate_up, Experts down, int32_t first_expert, SumTree tree, Grid<int32_t> chosen,
-          Grid<float> weights, float* workspace);
+          Grid<float> weights, float* workspace, ExpertAdapters* adapters);
 
   // The floats of workspace that a pair needs.
   static int64_t pair_size(const Matrix& gate_up, const Matrix& down);
@@ -32,7 +33,7 @@ class Mixture {
    public:
     explicit Products(Experts experts);
     const Matrix& first() const { return *experts_[0]; }
-    void plan(const std::vector<int64_t>& starts, const float* x, float* y);
+    void plan(const std::vector<int64_t>& starts, const float* x, float* y, bool halves);
     void run(Team& team) const;
 
    private:
@@ -50,6 +51,7 @@ class Mixture {
   Grid<int32_t> chosen_;
   Grid<float> weights_;
   float* workspace_;
+  ExpertAdapters* adapters_;     // or null
   std::vector<int64_t> starts_;  // of each expert's pairs, and then of the other experts'
   std::vector<int32_t> places_;  // of each pair among the sorted
 };

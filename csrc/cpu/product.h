@@ -9,9 +9,15 @@ namespace rollout {
 
 class Product {
  public:
-  // `x` has rows of the matrix's operand_size(), and `y` of its result_size().
-  Product(const Matrix& matrix, const float* x, int64_t rows, float* y)
-      : matrix_(&matrix), x_(x), y_(y), rows_(rows), blocks_(row_blocks(matrix, rows)) {
+  // `x` has rows of the matrix's operand_size(), and `y` of its result_size(). With `halves`, a
+  // gated matrix skips its epilogue, so the rows of `y` are twice as long.
+  Product(const Matrix& matrix, const float* x, int64_t rows, float* y, bool halves = false)
+      : matrix_(&matrix),
+        x_(x),
+        y_(y),
+        halves_(halves),
+        rows_(rows),
+        blocks_(row_blocks(matrix, rows)) {
     const int64_t panels = matrix.panel_count();
     const int64_t fewest = ceil_div(panels, matrix.kernels().panels_per_task(rows));
     runs_ = std::min(panels, round_up(fewest, matrix.device().threads()));
@@ -31,9 +37,10 @@ class Product {
     const int first = task % runs_;
     const PanelSet set{first, int(ceil_div(matrix_->panel_count() - first, runs_)), int(runs_)};
     for (int node = 0; node < matrix_->nodes(); ++node) {
-      const Panels panels = matrix_->panels_of_node(node);
+      Panels panels = matrix_->panels_of_node(node);
+      if (halves_) panels.epilogue = Epilogue::kHalves, panels.result_stride *= 2;
       matrix_->kernels().matmul(panels, set, x_ + row * matrix_->operand_size(), height,
-                                y_ + row * matrix_->result_size() + node * panels.outputs);
+                                y_ + row * panels.result_stride + node * panels.outputs);
     }
   }
 
@@ -41,6 +48,7 @@ class Product {
   const Matrix* matrix_;
   const float* x_;
   float* y_;
+  bool halves_;
   int64_t rows_, blocks_, runs_;
 };
 

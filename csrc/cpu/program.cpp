@@ -31,6 +31,14 @@ void Program::use(const Matrix& matrix) const {
           "the matrix has no scales");
 }
 
+void Program::use(const LoraProducts& products) {
+  require(&products.pool().device() == &device_, "the adapters were packed for another device");
+  checks_.push_back([products](int64_t) {
+    products.check_rank();
+    return size_t(0);
+  });
+}
+
 void Program::embed(Span<int32_t> tokens, const Matrix& table, float scale, Grid<float> y) {
   const Panels& panels = table.panels();
   use(table);
@@ -63,13 +71,55 @@ void Program::convert_operand(Grid<float> x, const Matrix& matrix, Grid<float> y
   });
 }
 
-void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {
+void Program::add_product(Grid<float> x, const Matrix& matrix, bool halves, Grid<float> y) {
   use(matrix);
   use(x, matrix.operand_size());
-  use(y, matrix.result_size());
+  use(y, matrix.result_size() * (halves ? 2 : 1));
   operations_.push_back([=, &matrix](Team& team, int64_t rows) {
-    const Product product(matrix, x.data, rows, y.data);
+    const Product product(matrix, x.data, rows, y.data, halves);
     team.for_each(product.tasks(), [&](int64_t task) { product.run(task); });
+  });
+}
+
+void Program::linear(Grid<float> x, const Matrix& matrix, Grid<float> y) {
+  add_product(x, matrix, false, y);
+}
+
+void Program::linear_halves(Grid<float> x, const Matrix& matrix, Grid<float> y) {
+  require(matrix.gated(), "the matrix has no gate");
+  add_product(x, matrix, true, y);
+}
+
+void Program::gate_halves(Grid<float> halves, const Matrix& matrix, Grid<float> y) {
+  require(matrix.gated(), "the matrix has no gate");
+  use(halves, 2 * matrix.result_size());
+  use(y, matrix.result_size());
+  const Epilogue epilogue = matrix.panels().epilogue;
+  operations_.push_back([=, gate = device_.kernels().swiglu](Team& team, int64_t rows) {
+    for_each_row(team, rows,
+                 [&](int64_t row) { gate(epilogue, halves.row(row), y.columns, y.row(row)); });
+  });
+}
+
+void Program::lora_shrink(Grid<float> x, const LoraPool& pool, int site, int matrix,
+                          Grid<float> y) {
+  const LoraProducts products(pool, site, matrix);
+  use(products);
+  use(x, products.site().tree.terms());
+  use(y, products.site().tree.nodes() * products.node_size());
+  operations_.push_back([=, &pool](Team& team, int64_t rows) {
+    products.shrink(team, pool.rows(rows), x.data, y.data);
+  });
+}
+
+void Program::lora_expand(Grid<float> shrunk, const LoraPool& pool, int site, int matrix,
+                          Grid<float> y) {
+  const LoraProducts products(pool, site, matrix);
+  use(products);
+  use(shrunk, products.node_size());
+  use(y, products.outputs());
+  operations_.push_back([=, &pool](Team& team, int64_t rows) {
+    products.expand(team, pool.rows(rows), shrunk.data, y.data);
   });
 }
 
@@ -116,7 +166,8 @@ void Program::route(Grid<float> scores, bool normalise, std::optional<SigmoidRou
 
 void Program::mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
                   const Mixture::Experts& gate_up, const Mixture::Experts& down,
-                  int32_t first_expert, const SumTree& tree, Grid<float> workspace, Grid<float> y) {
+                  int32_t first_expert, const SumTree& tree, Grid<float> workspace,
+                  ExpertAdapters* adapters, Grid<float> y) {
   require(!down.empty() && gate_up.size() == down.size(), "each expert needs two matrices");
   require(size_t(tree.terms()) == down.size(), "the tree is not over these experts");
   for (size_t expert = 0; expert < down.size(); ++expert) {
@@ -139,8 +190,16 @@ void Program::mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
   use(weights, chosen.columns);
   use(workspace, chosen.columns * Mixture::pair_size(*gate_up[0], *down[0]));
   max_rows_ = std::min(max_rows_, chosen.rows);
-  const auto mixture =
-      std::make_shared<Mixture>(gate_up, down, first_expert, tree, chosen, weights, workspace.data);
+  if (adapters) {
+    require(&adapters->device() == &device_, "the adapters were packed for another device");
+    max_rows_ = std::min(max_rows_, adapters->check_fit(*gate_up[0], down.size(), chosen.columns));
+    checks_.push_back([adapters](int64_t) {
+      adapters->check_ranks();
+      return size_t(0);
+    });
+  }
+  const auto mixture = std::make_shared<Mixture>(gate_up, down, first_expert, tree, chosen, weights,
+                                                 workspace.data, adapters);
   checks_.push_back([=](int64_t) { return mixture->scratch_bytes(); });
   operations_.push_back([=](Team& team, int64_t rows) { mixture->run(team, x, rows, y); });
 }

@@ -12,6 +12,7 @@
 #include "cpu/buffer.h"
 #include "cpu/device.h"
 #include "cpu/kv_cache.h"
+#include "cpu/lora_products.h"
 #include "cpu/mixture.h"
 #include "cpu/router.h"
 #include "cpu/state_cache.h"
@@ -26,6 +27,12 @@ class Program {
   // For a matrix that converts its inputs, in rows of its operand_size().
   void convert_operand(Grid<float> x, const Matrix& matrix, Grid<float> y);
   void linear(Grid<float> x, const Matrix& matrix, Grid<float> y);
+  // The two steps of a gated matrix's `linear`. Adapters add their terms between them.
+  void linear_halves(Grid<float> x, const Matrix& matrix, Grid<float> y);
+  void gate_halves(Grid<float> halves, const Matrix& matrix, Grid<float> y);
+  // For one of a site's matrices. `lora_expand` adds to `y` in place.
+  void lora_shrink(Grid<float> x, const LoraPool& pool, int site, int matrix, Grid<float> y);
+  void lora_expand(Grid<float> shrunk, const LoraPool& pool, int site, int matrix, Grid<float> y);
   void linear_per_head(Grid<float> x, const std::vector<const Matrix*>& matrices, Grid<float> y);
   void gather_columns(const std::vector<Grid<float>>& sources, Span<int32_t> columns,
                       Grid<float> y);
@@ -34,7 +41,7 @@ class Program {
              Grid<int32_t> chosen, Grid<float> weights);
   void mix(Grid<float> x, Grid<int32_t> chosen, Grid<float> weights,
            const Mixture::Experts& gate_up, const Mixture::Experts& down, int32_t first_expert,
-           const SumTree& tree, Grid<float> workspace, Grid<float> y);
+           const SumTree& tree, Grid<float> workspace, ExpertAdapters* adapters, Grid<float> y);
   void add_shared_expert(Grid<float> mixed, Grid<float> shared, std::optional<Grid<float>> gate,
                          Grid<float> y);
   void rms_norm(Grid<float> x, Span<float> weight, float eps, Grid<float> y);
@@ -55,6 +62,8 @@ class Program {
  private:
   void use(Grid<float> buffer, int64_t columns);
   void use(const Matrix& matrix) const;
+  void use(const LoraProducts& products);
+  void add_product(Grid<float> x, const Matrix& matrix, bool halves, Grid<float> y);
 
   Device& device_;
   int64_t max_rows_ = std::numeric_limits<int32_t>::max();

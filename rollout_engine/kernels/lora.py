@@ -6,7 +6,7 @@ ranks. A row without one has the bits of an engine that never had an adapter.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -81,3 +81,11 @@ class LoraPool(Lora, Protocol):
 
     def plan(self, slots: Ints) -> None:
         """Sets each row's slot, or NO_ADAPTER: once a step, for all layers."""
+
+
+@runtime_checkable
+class NarrowingLoraPool(LoraPool, Protocol):
+    """A host's pool that can follow `HostCache.narrowing`."""
+
+    def select_rows(self, rows: Ints) -> None:
+        """After `plan`, as `HostCache.select_rows`."""

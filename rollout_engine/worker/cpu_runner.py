@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rollout_engine.arrays import NO_INTS, Ints
 from rollout_engine.cache.limits import Limits
-from rollout_engine.kernels.lora import AdapterFactors, LoraPool
+from rollout_engine.kernels.lora import AdapterFactors, LoraPool, NarrowingLoraPool
 from rollout_engine.kernels.protocol import HostKernels
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
@@ -69,7 +69,8 @@ class CpuModelRunner:
         hidden = torch.zeros(_LOGIT_ROWS, spec.hidden_size, dtype=torch.float32, device="cpu")
         # Routes are recorded for every row, and so need the whole last layer.
         self._drops_rows = model.layers[-1].may_drop_rows and not self._records_routes
-        self._drops_rows &= self._lora is None
+        self._narrowing_lora = self._lora if isinstance(self._lora, NarrowingLoraPool) else None
+        self._drops_rows &= self._lora is self._narrowing_lora
         routes = model.new_routes(len(tokens))
         self._routes = routes.numpy()
         self._uncaptured = partial(
@@ -128,6 +129,8 @@ class CpuModelRunner:
         """Has the last layer finish only these rows, and returns where each of them will be."""
         selected = np.unique(rows) if len(rows) else np.zeros(1, np.int32)  # kernels need a row
         self._cache.select_rows(selected)
+        if self._narrowing_lora:
+            self._narrowing_lora.select_rows(selected)
         return np.searchsorted(selected, rows).astype(np.int32)
 
     def _prepare(self, batch: ForwardBatch) -> Ints:

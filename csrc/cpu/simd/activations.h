@@ -32,6 +32,15 @@ ROLLOUT_INLINE Floats gated(Epilogue epilogue, Floats gate, Floats up) {
   return times_sigmoid(gate, logit_of(epilogue, gate)) * up;
 }
 
+// It has the bits of a gated product's epilogue, which is finish_tile.
+inline void swiglu(Epilogue epilogue, const float* halves, int size, float* y) {
+  for (int i = 0; i < size; i += kLanes) {
+    const int count = size - i;
+    const Floats gate = load_some(halves + i, count), up = load_some(halves + size + i, count);
+    store_some(y + i, gated(epilogue, gate, up), count);
+  }
+}
+
 inline void sigmoid_gate(const float* x, const float* gate, int size, float* y) {
   for (int i = 0; i < size; i += kLanes) {
     const int count = size - i;

@@ -231,9 +231,12 @@ class TileAttention {
     for (int row = 0; row < segment.rows; ++row) {
       visible_[row] = visible_keys(segment, row);
       const float* heads = qkv + (segment.first_row + row) * stride;
+      const int position = max(0, query_position(segment, row));
+      const float* angles = segment.shifts
+                                ? angles_at(layer_, position)
+                                : angles_of_row(layer_, segment.first_row + row, position);
       for (int h = 0; h < group_; ++h) {
-        prepare_head(layer_, heads + h * dim_, layer_.query_norm,
-                     max(0, query_position(segment, row)), layer_.scale,
+        prepare_head(layer_, heads + h * dim_, layer_.query_norm, angles, layer_.scale,
                      queries_ + (row * group_ + h) * dim_);
       }
     }

@@ -70,11 +70,10 @@ void round_as_stored(const AttentionLayer& layer, float* x) {
 }
 
 // The transpose of prepare_head's rotation. The values of `gradient` lie `stride` apart.
-void rotate_back(const AttentionLayer& layer, const float* gradient, int stride, int position,
-                 float scale, float* __restrict out) {
+void rotate_back(const AttentionLayer& layer, const float* gradient, int stride,
+                 const float* angles, float scale, float* __restrict out) {
   const int half = layer.rotary_dim / 2;
-  const float* cos = layer.rotary + position * layer.rotary_stride;
-  const float* sin = cos + half;
+  const float *cos = angles, *sin = angles + half;
   for (int i = 0; i < half; ++i) {
     const float low = gradient[i * stride], high = gradient[(half + i) * stride];
     out[i] = (low * cos[i] + high * sin[i]) * scale;
@@ -134,7 +133,8 @@ class PathBackward {
       memset(stack + at, 0, width_ * sizeof(float));
     }
     const float* qkv = task_.qkv + row * qkv_stride_;
-    prepare_head(layer_, qkv + key_offset_, nullptr, depth_, 1, keys_ + at);
+    prepare_head(layer_, qkv + key_offset_, nullptr, angles_of_row(layer_, row, depth_), 1,
+                 keys_ + at);
     round_as_stored(layer_, keys_ + at);
     if (!layer_.latent) {
       memcpy(values_ + at, qkv + value_offset_, dim_ * sizeof(float));
@@ -150,7 +150,7 @@ class PathBackward {
       float* dkey = own ? task_.dqkv + row * qkv_stride_ + key_offset_
                         : task_.of_ancestors + int64_t(depth_) * (layer_.latent ? 1 : 2) * dim_;
       const float* dvalue = dvalues_ + depth_ * width_;
-      rotate_back(layer_, dkeys_ + depth_ * width_, 1, depth_, 1, dkey);
+      rotate_back(layer_, dkeys_ + depth_ * width_, 1, angles_of_row(layer_, row, depth_), 1, dkey);
       if (layer_.latent) {
         for (int d = 0; d < value_dim_; ++d) dkey[layer_.rotary_dim + d] += dvalue[d];
       } else {
@@ -163,11 +163,12 @@ class PathBackward {
   void run_tile(int branch_row, int first_query, int count) {
     const auto row_of = [&](int q) { return int64_t(branch_row) + (first_query + q) / group_; };
     const auto head_of = [&](int q) { return task_.kv_head * group_ + (first_query + q) % group_; };
+    const auto angles_of = [&](int q) { return angles_of_row(layer_, row_of(q), at_[q]); };
     for (int q = 0; q < kTileQueries; ++q) at_[q] = task_.positions[row_of(min(q, count - 1))];
     for (int q = 0; q < count; ++q) {
       const float* query = task_.qkv + row_of(q) * qkv_stride_ + head_of(q) * dim_;
       const float* dy = task_.dy + (row_of(q) * layer_.heads + head_of(q)) * value_dim_;
-      prepare_head(layer_, query, nullptr, at_[q], layer_.scale, queries_ + q * width_);
+      prepare_head(layer_, query, nullptr, angles_of(q), layer_.scale, queries_ + q * width_);
       memcpy(dy_ + q * width_, dy, value_dim_ * sizeof(float));
     }
     transpose_tile(queries_, dim_, queries_t_);
@@ -185,7 +186,7 @@ class PathBackward {
       add_gradients(key, min(kKeyBlock, keys_seen_ - key), count);
     }
     for (int q = 0; q < count; ++q) {
-      rotate_back(layer_, dqueries_t_ + q, kTileQueries, at_[q], layer_.scale,
+      rotate_back(layer_, dqueries_t_ + q, kTileQueries, angles_of(q), layer_.scale,
                   task_.dqkv + row_of(q) * qkv_stride_ + head_of(q) * dim_);
     }
   }

@@ -6,15 +6,6 @@
 namespace rollout {
 namespace {
 
-// It has the bits of a gated product's epilogue, which is finish_tile.
-void swiglu(Epilogue epilogue, const float* halves, int size, float* y) {
-  for (int i = 0; i < size; i += kLanes) {
-    const int count = size - i;
-    const Floats gate = load_some(halves + i, count), up = load_some(halves + size + i, count);
-    store_some(y + i, gated(epilogue, gate, up), count);
-  }
-}
-
 void swiglu_backward(Epilogue epilogue, const float* halves, const float* dy, int size,
                      float* dhalves) {
   for (int i = 0; i < size; i += kLanes) {

@@ -9,6 +9,7 @@
 #include "cpu/simd/fp8.h"
 #include "cpu/simd/int8_kernels.h"
 #include "cpu/simd/logits.h"
+#include "cpu/simd/lora.h"
 #include "cpu/simd/matmul.h"
 #include "cpu/simd/norm.h"
 #include "cpu/simd/pack.h"
@@ -25,6 +26,9 @@ constexpr KernelTable make_table(const char* name) {
           rms_norm,
           add_rms_norm,
           sigmoid_gate,
+          pack_strips,
+          lora_shrink,
+          lora_expand,
           quantise,
           dequantise,
           store_kv,

@@ -10,27 +10,36 @@
 namespace rollout {
 namespace {
 
+// The cosines, and then the sines.
+ROLLOUT_INLINE const float* angles_at(const AttentionLayer& layer, int position) {
+  return layer.rotary + position * layer.rotary_stride;
+}
+
+ROLLOUT_INLINE const float* angles_of_row(const AttentionLayer& layer, int64_t row, int position) {
+  if (!layer.row_angles) return angles_at(layer, position);
+  return layer.row_angles + row * layer.rotary_stride;
+}
+
 // Writes only the first `rotary_dim` dimensions.
-ROLLOUT_INLINE void rotate(const AttentionLayer& layer, const float* head, int position,
+ROLLOUT_INLINE void rotate(const AttentionLayer& layer, const float* head, const float* angles,
                            float scale, float* __restrict out) {
   const int half = layer.rotary_dim / 2;
-  const float* cos = layer.rotary + position * layer.rotary_stride;
-  const float* sin = cos + half;
+  const float *cos = angles, *sin = angles + half;
   for (int i = 0; i < half; ++i) {
     out[i] = (head[i] * cos[i] - head[half + i] * sin[i]) * scale;
     out[half + i] = (head[half + i] * cos[i] + head[i] * sin[i]) * scale;
   }
 }
 
-// Normalises a query or key head if the model asks, and rotates it to `position`.
-void prepare_head(const AttentionLayer& layer, const float* head, const float* norm, int position,
-                  float scale, float* __restrict out) {
+// Normalises a query or key head if the model asks, and rotates it.
+void prepare_head(const AttentionLayer& layer, const float* head, const float* norm,
+                  const float* angles, float scale, float* __restrict out) {
   float normed[kMaxHeadDim];
   if (norm) {
     rms_norm(head, norm, layer.head_dim, layer.norm_eps, normed);
     head = normed;
   }
-  rotate(layer, head, position, scale, out);
+  rotate(layer, head, angles, scale, out);
   for (int i = layer.rotary_dim; i < layer.head_dim; ++i) out[i] = head[i] * scale;
 }
 
@@ -105,11 +114,12 @@ void store_slot(const AttentionLayer& layer, const float* key, const float* valu
   store_scale<Type>(layer, true, stored_value.scale, page, offset);
 }
 
-void store_kv(const AttentionLayer& layer, const float* qkv, int kv_head, int position, int slot) {
+void store_kv(const AttentionLayer& layer, const float* qkv, int kv_head, int row, int position,
+              int slot) {
   const float* key = qkv + (layer.heads + kv_head) * layer.head_dim;
   const float* value = layer.latent ? nullptr : key + layer.kv_heads * layer.head_dim;
   float rotated[kMaxHeadDim];
-  prepare_head(layer, key, layer.key_norm, position, 1, rotated);
+  prepare_head(layer, key, layer.key_norm, angles_of_row(layer, row, position), 1, rotated);
   with_type(layer.type, [&](auto type) {
     store_slot<decltype(type)::value>(layer, rotated, value,
                                       keys_of(layer, slot / kPageSize, kv_head), slot % kPageSize);
@@ -142,7 +152,7 @@ void move_kv(const AttentionLayer& layer, int kv_head, int source, int target, i
                      value);
     memcpy(rotated, key, layer.head_dim * sizeof(float));
     // The table's first cosine is its scale, which the key has already.
-    rotate(layer, key, distance, 1 / layer.rotary[0], rotated);
+    rotate(layer, key, angles_at(layer, distance), 1 / layer.rotary[0], rotated);
     store_slot<kType>(layer, rotated, value, keys_of(layer, target / kPageSize, kv_head),
                       target % kPageSize);
   });

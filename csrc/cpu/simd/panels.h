@@ -24,6 +24,13 @@ void finish_tile(const Panels& weights, int panel, const Floats* sums, int rows,
   const int first = panel * (is_gated(epilogue) ? kLanes : 2 * kLanes);
   const int columns = weights.outputs - first;
   y += first;
+  if (epilogue == Epilogue::kHalves) {
+    for (int r = 0; r < rows; ++r, y += weights.result_stride) {
+      store_some(y, sums[2 * r], columns);
+      store_some(y + weights.outputs, sums[2 * r + 1], columns);
+    }
+    return;
+  }
   for (int r = 0; r < rows; ++r, y += weights.result_stride) {
     const Floats left = sums[2 * r], right = sums[2 * r + 1];
     store_some(y, is_gated(epilogue) ? gated(epilogue, left, right) : left, columns);

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 from torch import Tensor
 
 from rollout_engine import _native
@@ -23,6 +24,9 @@ class CpuCache:
         self.native.plan(
             layout.positions, layout.slots, layout.pages, layout.segments, layout.shifts
         )
+        if self.shape.mrope_axes and layout.rope_positions is not None:
+            positions = np.ascontiguousarray(layout.rope_positions)
+            self.native.plan_mrope(positions, self.shape.mrope_axes)
 
     def select_rows(self, rows: Ints) -> None:
         self.native.select_rows(rows)

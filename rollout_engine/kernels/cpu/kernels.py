@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from rollout_engine import _native
 from rollout_engine.arrays import Ints
 from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.arena import Arena
+from rollout_engine.kernels.cpu import products
 from rollout_engine.kernels.cpu.cache import CpuCache
 from rollout_engine.kernels.cpu.conversions import (
     native_epilogue,
@@ -25,10 +26,12 @@ from rollout_engine.kernels.cpu.conversions import (
 )
 from rollout_engine.kernels.cpu.fp8 import quantise
 from rollout_engine.kernels.cpu.launcher import Launcher, view_of
+from rollout_engine.kernels.cpu.lora import CpuLoraPool
 from rollout_engine.kernels.cpu.matrix import CpuMatrix
 from rollout_engine.kernels.cpu.states import CpuStates
 from rollout_engine.kernels.delta_rule import RecurrentShape
 from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
+from rollout_engine.kernels.lora import LoraSite
 from rollout_engine.kernels.masks import fill_masks
 from rollout_engine.kernels.peers import Peers, add_across_ranks
 from rollout_engine.kernels.protocol import (
@@ -41,7 +44,7 @@ from rollout_engine.kernels.protocol import (
 )
 from rollout_engine.kernels.quantised import BLOCKS, FP8, Operand, plain
 from rollout_engine.kernels.routing import SigmoidRouting
-from rollout_engine.kernels.sum_tree import PartialSums, Sums, SumTree, summed, top_depth
+from rollout_engine.kernels.sum_tree import Sums, SumTree, summed
 from rollout_engine.kernels.weight_scales import WeightScales
 from rollout_engine.sampling.bitmask import NO_BITMASKS, bitmask_words
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata, SeenTokens
@@ -73,21 +76,6 @@ def describe() -> dict[str, str]:
 
 def native_device(threads: int) -> _native.Device:
     return _native.Device(instruction_set(), threads)
-
-
-@dataclass(frozen=True)
-class _RankSums(PartialSums):
-    """A tensor-parallel rank's nodes, as a view of the kernel's result."""
-
-    side_by_side: Tensor  # [rows, nodes * features]
-
-
-def _sums(result: Tensor, tree: SumTree) -> Sums:
-    if tree.ranks == 1:
-        return result
-    depth = top_depth(tree.fanouts, tree.ranks)
-    nodes = result.unflatten(1, (tree.nodes(depth), -1)).transpose(0, 1)
-    return _RankSums(nodes, tree.fanouts[:depth], result)
 
 
 class CpuKernels(HostKernels):
@@ -137,6 +125,9 @@ class CpuKernels(HostKernels):
     def new_states(self, shape: RecurrentShape, slots: int) -> CpuStates:
         return CpuStates(self.native, self._launcher, self._arenas["cache"], shape, slots)
 
+    def new_lora_pool(self, sites: Sequence[LoraSite], rows: int) -> CpuLoraPool:
+        return CpuLoraPool(self.native, self._launcher, sites)
+
     def release(self, memory: Memory) -> None:
         self._arenas[memory].release()
 
@@ -155,7 +146,7 @@ class CpuKernels(HostKernels):
         return self._launcher.launch(_native.Program.embed, shape, tokens, table.native, scale)
 
     def all_reduce(self, x: Sums, peers: Peers) -> Tensor:
-        assert isinstance(x, _RankSums)
+        assert isinstance(x, products.RankSums)
         add = partial(add_across_ranks, peers, x.fanouts)
         return self.call(add, x.side_by_side, x.nodes.shape[2])
 
@@ -167,18 +158,14 @@ class CpuKernels(HostKernels):
         x = self.operand(plain(x), matrix)
         shape = (len(x), matrix.native.result_size)
         y = self._launcher.launch(_native.Program.linear, shape, x, matrix.native)
-        return _sums(y, matrix.tree)
+        return products.as_sums(y, matrix.tree)
 
     def operand(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`x` in the form that the matrix multiplies."""
-        assert isinstance(matrix, CpuMatrix)
-        if not matrix.native.converts_inputs:
-            return x
-        shape = (len(x), matrix.native.operand_size)
-        return self._launcher.launch(_native.Program.convert_operand, shape, x, matrix.native)
+        return products.operand(self._launcher, x, matrix)
 
     def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
-        heads = _natives(matrices)
+        heads = products.natives(matrices)
         shape = (len(x), len(heads) * heads[0].result_size)
         return self._launcher.launch(_native.Program.linear_per_head, shape, x, heads)
 
@@ -206,13 +193,8 @@ class CpuKernels(HostKernels):
         down: Sequence[Matrix],
         tree: SumTree | None = None,
     ) -> Sums:
-        first, second, tree = _natives(gate_up), _natives(down), tree or SumTree(len(down))
-        size = chosen.shape[1] * _native.pair_size(first[0], second[0])
-        workspace = self._launcher.buffer((len(x), size))
-        experts = (first, second, tree.terms.start, native_tree(tree))
-        arguments = (self.operand(x, gate_up[0]), chosen, weights, *experts, workspace)
-        shape = (len(x), x.shape[1] * tree.nodes(top_depth(tree.fanouts, tree.ranks)))
-        return _sums(self._launcher.launch(_native.Program.mix, shape, *arguments), tree)
+        tree = tree or SumTree(len(down))
+        return products.mix(self._launcher, x, chosen, weights, gate_up, down, tree)
 
     def add_shared_expert(self, mixed: Sums, shared: Sums, gate: Sums | None) -> Tensor:
         shape = _shape_of(mixed)
@@ -286,7 +268,3 @@ class CpuKernels(HostKernels):
 def _shape_of(x: Sums) -> tuple[int, int]:
     rows, columns = summed(x).shape
     return rows, columns
-
-
-def _natives(matrices: Sequence[Matrix]) -> tuple[_native.Matrix, ...]:
-    return tuple(cast(CpuMatrix, matrix).native for matrix in matrices)

@@ -52,12 +52,14 @@ class Launcher:
 
     def launch(self, operation: Callable[..., None], shape: tuple[int, int], *args: Any) -> Tensor:
         """Calls a method of `Program` whose last argument is its result, of `shape`."""
+        return self.launch_into(operation, self.buffer(shape), *args)
+
+    def launch_into(self, operation: Callable[..., None], result: Tensor, *args: Any) -> Tensor:
         program = self._recording.program if self._recording else _native.Program(self._device)
-        result = self.buffer(shape)
         views = (view_of(a) if isinstance(a, Tensor) else a for a in (*args, result))
         operation(program, *views)
         if not self._recording:
-            program.run(shape[0])
+            program.run(len(result))
         return result
 
     def call(self, function: TorchFunction, x: Tensor, columns: int) -> Tensor:

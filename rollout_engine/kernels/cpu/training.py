@@ -72,6 +72,8 @@ class CpuTrainingKernels(TrainingKernels):
         plan = _native.AttentionBackward(
             self.forward.native, kv_type, heads, rotary.numpy(), mask.positions
         )
+        if shape.mrope_axes and mask.rope_positions is not None:
+            plan.plan_mrope(np.ascontiguousarray(mask.rope_positions), shape.mrope_axes)
 
         def backward(qkv: Tensor, dy: Tensor, window: int | None) -> Tensor:
             gradient = qkv.new_empty(qkv.shape)
