@@ -28,9 +28,7 @@ def load_adapter(core: EngineCore, name: str, source: AdapterSource, peft_config
         source, peft_config = adapter_in_folder(source)
     if not isinstance(source, Module | Mapping):
         raise wrong_type("source", "a PEFT model, its folder, or its state dict", source)
-    incoming = IncomingWeights(
-        core.model.config, None if isinstance(source, Module) else peft_config
-    )
+    incoming = IncomingWeights(core.model.config, peft_config)
     incoming.view(source)
     factors = read_adapter(incoming.take_adapter(core.model.base_weights))
     with core.lock.hold():

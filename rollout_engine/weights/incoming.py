@@ -33,8 +33,9 @@ from rollout_engine.weights.lora import (
     is_taken_from_base,
     lora_settings,
     scales_from_settings,
+    trained_biases,
 )
-from rollout_engine.weights.modules import changes_to_the_base, module_tensors
+from rollout_engine.weights.modules import changes_to_the_base, module_tensors, peft_settings
 from rollout_engine.weights.names import (
     EMBEDDING,
     HEAD,
@@ -65,15 +66,14 @@ class IncomingWeights:
     ) -> None:
         self._may_widen = may_widen
         self._model_config = model_config
-        self._lora = {} if peft_config is None else lora_settings(peft_config)
-        self._scales = scales_from_settings(self._lora) if self._lora else None
+        given = {} if peft_config is None else lora_settings(peft_config)
+        self._scales = scales_from_settings(given) if given else None
+        self._taken_from_base = is_taken_from_base(given)
         self.rounded_by_merge = False
         """Whether PEFT has merged LoRA into weights of a type that loses its small steps."""
         self.adapter: Products = {}
-        self.base_is_lost: str | None = None
+        self.base_is_lost = trained_biases(given)
         """Why the weights are not those of the adapter's base, if PEFT has changed them."""
-        if self._lora.get("bias", "none") != "none":
-            self.base_is_lost = f"PEFT trains the biases (bias={self._lora['bias']!r})"
         self._has_tower = model_config.vision is not None
         self._tensors: dict[str, StoredTensor] = {}
         self._tower: dict[str, StoredTensor] = {}
@@ -96,12 +96,14 @@ class IncomingWeights:
     def is_adapter_alone(self) -> bool:
         """Whether it has LoRA's factors, and none of the layers' projections."""
         whole = [name for name in self._tensors if ".lora_" not in name]
-        return len(whole) < len(self._tensors) and not any("_proj." in name for name in whole)
+        return len(whole) < len(self._tensors) and not any("_proj.weight" in n for n in whole)
 
     def view(self, source: Module | Mapping[str, Any]) -> None:
         """Takes a whole source without copying it."""
         if isinstance(source, Module):
             tensors = module_tensors(source, tower=self._has_tower).items()
+            self._scales = None  # its layers know theirs
+            self._taken_from_base = any(map(is_taken_from_base, peft_settings(source)))
             self.base_is_lost = changes_to_the_base(source, self._has_tower)
             self._tensors = {name: t for name, t in tensors if not self._model_config.skips(name)}
             return
@@ -141,8 +143,7 @@ class IncomingWeights:
         for name, own in products.items():
             check_fit(name, own, self._tensors[name].shape if name in self._tensors else None)
         if lora_merged is None:
-            from_base = is_taken_from_base(self._lora)
-            merged = base_weights.already_merged(self._tensors, products, from_base)
+            merged = base_weights.already_merged(self._tensors, products, self._taken_from_base)
         else:
             merged = set(products if lora_merged else ())
         self.rounded_by_merge = any(self._tensors[name].dtype != "float32" for name in merged)
@@ -170,12 +171,10 @@ class IncomingWeights:
         if not products:
             raise WeightError("the source has no LoRA adapter, or none that is switched on")
         check_alone(products, self._model_config)
-        if is_taken_from_base(self._lora) and not all(
-            map(base_weights.came_with_adapter, products)
-        ):
+        if self._taken_from_base and not all(map(base_weights.came_with_adapter, products)):
             raise WeightError(
-                f"init_lora_weights={self._lora['init_lora_weights']!r} changes the base weights, "
-                "and the engine has not had those. Send the whole PEFT model once"
+                "the adapter's init_lora_weights changes the base weights, as PiSSA does, and the "
+                "engine has not had those. Send the whole PEFT model once"
             )
         return products
 

@@ -49,6 +49,12 @@ def is_taken_from_base(settings: Mapping[str, Any]) -> bool:
     return str(settings.get("init_lora_weights")).lower().startswith(_FROM_THE_BASE)
 
 
+def trained_biases(settings: Mapping[str, Any]) -> str | None:
+    """Says so, if PEFT trains the base model's biases too."""
+    which = settings.get("bias", "none")
+    return None if which == "none" else f"PEFT trains the biases (bias={which!r})"
+
+
 def scales_from_settings(settings: Mapping[str, Any]) -> Scales:
     alpha = real("lora_alpha", settings["lora_alpha"], -_MAX_ALPHA, _MAX_ALPHA)
     patterns = settings.get("alpha_pattern") or {}

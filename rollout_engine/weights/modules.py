@@ -11,7 +11,13 @@ from torch.nn import Dropout, Module
 from rollout_engine.errors import WeightError
 from rollout_engine.weights.block_fp8 import merge_scales
 from rollout_engine.weights.expert_lora import expert_products
-from rollout_engine.weights.lora import attach_products, is_factor, product_of, take_factors
+from rollout_engine.weights.lora import (
+    attach_products,
+    is_factor,
+    product_of,
+    take_factors,
+    trained_biases,
+)
 from rollout_engine.weights.names import (
     CHECKPOINT_WRAPPER,
     EMBEDDING,
@@ -63,10 +69,14 @@ def checkpointed_layers(module: Module) -> set[int]:
     return {layer for name in names if (layer := layer_index(name)) is not None}
 
 
+def peft_settings(module: Module) -> Iterator[dict[str, Any]]:
+    """The fields of each of its adapters' configs."""
+    return (vars(c) for m in module.modules() for c in vars(m).get("peft_config", {}).values())
+
+
 def adapters_break_tie(module: Module) -> bool:
     """Whether PEFT trains the embedding or the head alone. At first, a tied pair is still equal."""
-    configs = (c for m in module.modules() for c in vars(m).get("peft_config", {}).values())
-    if any(getattr(config, "ensure_weight_tying", False) for config in configs):
+    if any(settings.get("ensure_weight_tying") for settings in peft_settings(module)):
         return False
     return any(
         is_adapted(name) and checkpoint_name(name) in (EMBEDDING, HEAD)
@@ -81,10 +91,7 @@ def changes_to_the_base(module: Module, tower: bool = False) -> str | None:
             return f"the policy's adapter is merged into {unwrapped(path)}"
         if "modules_to_save" in layer._modules and _active_copies(layer):
             return f"PEFT trains all of {unwrapped(path)} (modules_to_save)"
-        for config in vars(layer).get("peft_config", {}).values():
-            if getattr(config, "bias", "none") != "none":
-                return f"PEFT trains the biases (bias={config.bias!r})"
-    return None
+    return next(filter(None, map(trained_biases, peft_settings(module))), None)
 
 
 def module_tensors(
