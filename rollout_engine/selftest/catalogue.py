@@ -15,6 +15,7 @@ from rollout_engine.selftest import dense_checks as dense
 from rollout_engine.selftest import engine_checks as engine
 from rollout_engine.selftest import fp8_checks as fp8
 from rollout_engine.selftest import int8_checks as int8
+from rollout_engine.selftest import lora_checks as lora
 from rollout_engine.selftest import recurrence_checks as recurrence
 from rollout_engine.selftest import row_checks as rows
 from rollout_engine.selftest import sampler_checks as sampling
@@ -90,6 +91,10 @@ def checks(subject: Subject) -> dict[str, Check]:
         found["kernels/offsets"] = attention.past_32_bits
         found["kernels/recurrence/offsets"] = recurrence.past_32_bits
         found["kernels/cublas"] = partial(dense.linear, dtype=torch.bfloat16, batch_invariant=False)
+        found["kernels/lora/cublas"] = lora.beside_cublas
+    for dtype in (*_DTYPES, INT8, *[FP8] * subject.has_fp8):
+        found[f"kernels/lora/linear/{dtype_name(dtype)}"] = partial(lora.linear, dtype=dtype)
+        found[f"kernels/lora/experts/{dtype_name(dtype)}"] = partial(lora.experts, dtype=dtype)
     found |= attention_variants.checks(subject)
     found |= _training_checks(subject)
 

@@ -1,6 +1,6 @@
 """Runs a step on a GPU, with a graph for each size of step. Only reading the samples waits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import cast
 
@@ -16,13 +16,16 @@ from rollout_engine.config import EngineConfig
 from rollout_engine.kernels.cuda.attention import DevicePlan
 from rollout_engine.kernels.cuda.cache import CudaCache
 from rollout_engine.kernels.cuda.flashinfer_attention import Levels
+from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.cuda.lora import CudaLoraPool, no_room
+from rollout_engine.kernels.cuda.lora_products import RowGroups
 from rollout_engine.kernels.cuda.pages import copy_pages
 from rollout_engine.kernels.cuda.state_plan import StatePlan, plan_states
 from rollout_engine.kernels.cuda.states import CudaStates
 from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
-from rollout_engine.kernels.protocol import Kernels
+from rollout_engine.kernels.lora import AdapterFactors
 from rollout_engine.media import FeatureRows
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
@@ -51,6 +54,7 @@ class CudaModelRunner:
         context: int,
     ) -> None:
         self._model = model
+        self._kernels = cast(CudaKernels, model.kernels)
         self._target = target
         self._cache = cache
         self._states = states
@@ -63,8 +67,13 @@ class CudaModelRunner:
         self._watched_upload = Upload(target, limits.max_running)
         # Every graph leaves its result here, or each would hold memory for its own.
         shape = (bucket(min(self._most_rows, GRAPH_ROWS)), model.spec.hidden_size)
-        self._hidden = target.empty(shape, cast(Kernels, model.kernels).operand_dtype)
+        self._hidden = target.empty(shape, self._kernels.operand_dtype)
         self._graphs = GraphCache(target)
+        # Steps in which a row has an adapter take graphs of their own, so the others pay nothing.
+        self._lora: CudaLoraPool | None = None
+        self._lora_graphs = GraphCache(target)
+        self._filled_slots: set[int] = set()  # on any rank
+        self._warms_up = self._lora_is_cold = False
         samples_in_graphs = config.cuda_graphs and config.tensor_parallel_size == 1
         self._sampling = SamplingRunner(
             model,
@@ -86,19 +95,22 @@ class CudaModelRunner:
         cache, real, update = self._cache, len(batch.tokens), batch.page_table_update
         with phase("forward"):
             self._target.follow(self._last_step)
+            if self._lora_is_cold:
+                self._warm_up_lora()
             if update and cache.has_library:
                 self._host_page_table = update.applied_to(self._host_page_table)
             layout = batch.attention(self._host_page_table)
             levels = cache.library_levels(layout) if real > _LIBRARY_ROWS else None
             in_graph = real <= self._graph_rows and levels is None and batch.features is None
             size = bucket(real) if in_graph else real
-            inputs = self._send(batch, layout, size, in_graph, levels)
+            lora = self._lora_for(batch)
+            inputs = self._send(batch, layout, size, in_graph, levels, lora)
             self._sample_rows, self._rows, self._in_graph = batch.sample_rows, real, in_graph
             if in_graph:
-                self._output = self._replay(size, inputs)
+                self._output = self._replay(size, inputs, lora)
             else:
                 features = batch.features and batch.features.to(self._target.device)
-                self._output = self._forward(inputs(), features)
+                self._output = self._forward(inputs(), lora, features)
 
     def sample(self, metadata: SamplingMetadata) -> PendingSamples:
         hidden, rows = self._output, self._sample_rows
@@ -125,6 +137,19 @@ class CudaModelRunner:
         self._last_step.synchronize()
         self._target.wait()  # for a forward pass that an exception left without its sampling
 
+    def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
+        """Whole or not at all. Tensor-parallel ranks call this together."""
+        self.synchronize()  # a step may still read the adapter that it replaces
+        sites = self._model.parameters.lora_sites
+        lora = self._lora = self._lora or self._kernels.new_lora_pool(sites, self._most_rows)
+        adapter, capacities = lora.copy_to_device(factors), lora.capacities_with(factors)
+        # An adapter may change only another rank's experts, but ranks must take the same graphs.
+        grows, filled = self._on_any_rank(capacities != lora.capacities, bool(factors))
+        if grows:
+            self._grow(lora, capacities)
+        lora.put(slot, adapter)
+        self._filled_slots = self._filled_slots | {slot} if filled else self._filled_slots - {slot}
+
     @torch.inference_mode(False)
     def warm_up(self) -> None:
         """Compiles every kernel and captures every graph, before the cache holds anything.
@@ -132,6 +157,45 @@ class CudaModelRunner:
         Later, either would distort the timings that speculation goes by. A capture also waits for
         the whole GPU, and disturbs other threads. Tensor-parallel ranks call this together.
         """
+        self._warms_up = True
+        self._warm_up_steps(lora=None)
+        self._sampling.warm_up(self._hidden.zero_())
+        self._warm_up_moves()
+
+    def _lora_for(self, batch: ForwardBatch) -> CudaLoraPool | None:
+        filled = self._filled_slots
+        return self._lora if filled and filled.intersection(batch.adapter_slots.tolist()) else None
+
+    def _on_any_rank(self, *conditions: bool) -> list[bool]:
+        if not (peers := self._model._peers):
+            return list(conditions)
+        own = torch.tensor(conditions, dtype=torch.int32, device=self._target.device)
+        gathered = own.new_empty((peers.ranks, len(own)))
+        self._target.submit(partial(peers.all_gather, gathered, own))
+        return gathered.any(0).tolist()
+
+    def _grow(self, lora: CudaLoraPool, capacities: Mapping[int, int]) -> None:
+        """While the engine sleeps no kernel can run, so the graphs wait for the next step."""
+        before = lora.capacities, self._lora_graphs, self._lora_is_cold
+        lora.capacities, self._lora_graphs = capacities, GraphCache(self._target)
+        self._lora_is_cold = self._warms_up
+        try:
+            if self._lora_is_cold and not self._kernels.released:
+                self._warm_up_lora()
+        except BaseException:
+            lora.capacities, self._lora_graphs, self._lora_is_cold = before
+            raise
+
+    def _warm_up_lora(self) -> None:
+        try:
+            self._warm_up_steps(self._lora)
+        except torch.OutOfMemoryError as error:
+            raise no_room(self._target, "the activations of steps with adapters") from error
+        self._lora_is_cold = False
+
+    @torch.inference_mode(False)
+    def _warm_up_steps(self, lora: CudaLoraPool | None) -> None:
+        """They have only padding, which changes nothing in the cache."""
         sizes = buckets(min(self._most_rows, GRAPH_ROWS))
         # Tiles change only at powers of two, so the ends of each range stand for all of it.
         rows = GRAPH_ROWS
@@ -142,16 +206,13 @@ class CudaModelRunner:
         padding = padding._replace(states=StateRows(NO_INTS, NO_INTS, NO_INTS))
         for size in sizes:  # largest first, so that the smaller fit in the same memory
             # A plan for a graph launches attention's kernels even if no row has keys.
-            inputs = self._send(
-                padding, padding.attention(NO_INTS), size, in_graph=True, levels=None
-            )
+            layout = padding.attention(NO_INTS)
+            inputs = self._send(padding, layout, size, in_graph=True, levels=None, lora=lora)
             if size <= self._graph_rows:
-                self._replay(size, inputs)
+                self._replay(size, inputs, lora)
             else:
-                self._forward(inputs())
+                self._forward(inputs(), lora)
             self._target.wait()
-        self._sampling.warm_up(self._hidden.zero_())
-        self._warm_up_moves()
 
     def _warm_up_moves(self) -> None:
         first_page = np.zeros((1, 2), np.int32)
@@ -168,6 +229,7 @@ class CudaModelRunner:
         size: int,
         in_graph: bool,
         levels: Levels | None,
+        lora: CudaLoraPool | None,
     ) -> Callable[[], Tensor]:
         """Pads a step to `size` rows, uploads it, and updates the page table and the cache.
 
@@ -188,6 +250,8 @@ class CudaModelRunner:
             arrays["state rows"], arrays["runs"] = plan_states(batch.recurrence(), size)
         if (rope_positions := self._cache.rope_positions(layout, size)) is not None:
             arrays["rope positions"] = rope_positions
+        if lora:
+            arrays |= zip(RowGroups._fields, lora.prepare(batch.adapter_slots, size), strict=True)
         arrays["rows"], arrays["work"] = plan
         if update:
             arrays["indices"], arrays["pages"] = update.indices, update.pages
@@ -219,25 +283,30 @@ class CudaModelRunner:
             )
             if self._states:
                 self._states.bind(StatePlan(sent("state rows"), sent("runs")))
+            if lora:
+                lora.bind(RowGroups(*map(sent, RowGroups._fields)))
             return sent("ids")
 
         return bind
 
-    def _forward(self, ids: Tensor, features: FeatureRows | None = None) -> Tensor:
+    def _forward(
+        self, ids: Tensor, lora: CudaLoraPool | None, features: FeatureRows | None = None
+    ) -> Tensor:
         tokens = self._target.empty((len(ids),), torch.int32)
         self._target.submit(partial(_fill_in_draws, ids, self._sampling.last_tokens, tokens))
         return self._model.forward(
-            tokens, self._cache, self._routes, states=self._states, features=features
+            tokens, self._cache, self._routes, states=self._states, lora=lora, features=features
         )
 
-    def _forward_in_graph(self, ids: Tensor) -> Tensor:
+    def _forward_in_graph(self, ids: Tensor, lora: CudaLoraPool | None) -> Tensor:
         hidden = self._hidden[: len(ids)]
-        self._target.submit(partial(hidden.copy_, self._forward(ids)))
+        self._target.submit(partial(hidden.copy_, self._forward(ids, lora)))
         return hidden
 
-    def _replay(self, size: int, bind: Callable[[], Tensor]) -> Tensor:
+    def _replay(self, size: int, bind: Callable[[], Tensor], lora: CudaLoraPool | None) -> Tensor:
         buffers = [self._upload.buffer, self._page_table]
-        return self._graphs.run(size, buffers, lambda: partial(self._forward_in_graph, bind()))
+        graphs = self._lora_graphs if lora else self._graphs
+        return graphs.run(size, buffers, lambda: partial(self._forward_in_graph, bind(), lora))
 
 
 def _fill_in_draws(ids: Tensor, last_tokens: Tensor, out: Tensor) -> None:

@@ -60,7 +60,7 @@ class CudaExpert:
 
 
 @dataclass(frozen=True)
-class _Pairs:
+class Pairs:
     lists: Tensor  # [experts, rows]: the pairs of each, numbered row after row
     lengths: Tensor  # [experts]
     count: int  # of all pairs, those of other ranks' experts included
@@ -76,17 +76,21 @@ def mix(
     down: Sequence[Matrix],
     tree: SumTree,
 ) -> Sums:
-    (rows, count), experts = chosen.shape, len(down)
+    pairs, first, second = list_pairs(target, chosen, tree), stack_of(gate_up), stack_of(down)
+    inner = multiply(target, x, first, pairs, result_dtype(second.weight.dtype))
+    results = multiply(target, inner, second, pairs, unquantised_dtype(second.weight.dtype))
+    return add_results(target, plain(results), chosen, weights, tree)
+
+
+def list_pairs(target: Target, chosen: Tensor, tree: SumTree, order: Tensor | None = None) -> Pairs:
+    """Each list follows the order of the rows, or `order` if it is given."""
+    (rows, count), experts = chosen.shape, len(tree.terms)
     lists, lengths = (target.empty(shape, torch.int32) for shape in ((experts, rows), (experts,)))
-    arguments = (chosen, lists, lengths, rows, tree.terms.start, count, _BLOCK)
+    arguments = (chosen, order, lists, lengths, rows, tree.terms.start, count, _BLOCK)
     target.launch(_list_pairs, (experts,), *arguments)
     # Popular experts have more than the mean, and a second tile would read their weights again.
     expected = min(row_class(rows), row_class(ceil_div(2 * row_class(rows) * count, tree.size)))
-    pairs = _Pairs(lists, lengths, rows * count, expected)
-    first, second = stack_of(gate_up), stack_of(down)
-    inner = _multiply(target, x, first, pairs, result_dtype(second.weight.dtype))
-    results = _multiply(target, inner, second, pairs, unquantised_dtype(second.weight.dtype))
-    return add_results(target, plain(results), chosen, weights, tree)
+    return Pairs(lists, lengths, rows * count, expected)
 
 
 def add_results(
@@ -118,8 +122,8 @@ def stack_of(experts: Sequence[Matrix]) -> CudaMatrix:
     return experts[0].stack
 
 
-def _multiply(
-    target: Target, x: Operand, stack: CudaMatrix, pairs: _Pairs, dtype: torch.dtype
+def multiply(
+    target: Target, x: Operand, stack: CudaMatrix, pairs: Pairs, dtype: torch.dtype
 ) -> Operand:
     """`x` has a row for each row of the step, or for each pair."""
     (experts, rows), weight, x = pairs.lists.shape, stack.weight, stack.operand(target, x)
@@ -158,6 +162,7 @@ def _multiply(
 @triton.jit(do_not_specialize=["rows", "first_expert"])
 def _list_pairs(
     chosen: Pointer,
+    order: Pointer,
     lists: Pointer,
     lengths: Pointer,
     rows: Scalar,
@@ -169,14 +174,17 @@ def _list_pairs(
     lists += expert.to(tl.int64) * rows
     for start in range(0, bound(tl.cast(rows * COUNT, tl.int32)), BLOCK):
         pair = start + tl.arange(0, BLOCK)
-        own = tl.load(chosen + pair, pair < rows * COUNT, -1) == first_expert + expert
+        real = pair < rows * COUNT
+        if order is not None:
+            pair = tl.load(order + pair // COUNT, real, 0) * COUNT + pair % COUNT
+        own = tl.load(chosen + pair, real, -1) == first_expert + expert
         tl.store(lists + length + tl.cumsum(own.to(tl.int32), 0) - 1, pair, own)
         length += tl.sum(own.to(tl.int32))
     tl.store(lengths + expert, length)
 
 
 @triton.jit
-def _find_expert(
+def find_expert(
     lengths: Pointer, row: Scalar, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[Scalar, Scalar, Scalar]:
     """Of a row in the experts' lists, laid end to end in whole tiles: its expert, its place in
@@ -219,7 +227,7 @@ def _grouped_linear(
     # An expert's tiles run at about the same time, so its weights and its rows stay in L2.
     tile, output_tiles = tl.program_id(0), (height + WIDTH - 1) // WIDTH
     first_row, output_tile = tile // output_tiles * ROWS, tile % output_tiles
-    expert, place, length = _find_expert(lengths, first_row, EXPERTS, PADDED_EXPERTS, ROWS)
+    expert, place, length = find_expert(lengths, first_row, EXPERTS, PADDED_EXPERTS, ROWS)
     if place >= length:
         return
     pair = tl.load(lists + expert.to(tl.int64) * rows + rows_from(place, length, ROWS))

@@ -17,6 +17,7 @@ from rollout_engine.kernels.cuda.all_reduce import all_reduce
 from rollout_engine.kernels.cuda.cache import CacheOptions, CudaCache
 from rollout_engine.kernels.cuda.draws import PackedDraws, pack_banned
 from rollout_engine.kernels.cuda.fp8 import result_dtype
+from rollout_engine.kernels.cuda.lora import CudaLoraPool
 from rollout_engine.kernels.cuda.matrix import CudaMatrix
 from rollout_engine.kernels.cuda.partial_sums import add_up
 from rollout_engine.kernels.cuda.per_head import linear_per_head
@@ -27,6 +28,7 @@ from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
 from rollout_engine.kernels.delta_rule import RecurrentShape
 from rollout_engine.kernels.formats import Matrix, MatrixSpec
+from rollout_engine.kernels.lora import LoraSite
 from rollout_engine.kernels.peers import Peers
 from rollout_engine.kernels.protocol import CacheShape, Kernels, Memory, TorchFunction
 from rollout_engine.kernels.quantised import Operand, plain, unquantised_dtype
@@ -43,6 +45,7 @@ class CudaKernels(Kernels):
         self.operand_dtype = unquantised_dtype(dtype)
         self.result_dtype = result_dtype(dtype)
         self.kv_dtype = cache.dtype
+        self.released: set[Memory] = set()
 
     def new_matrix(self, spec: MatrixSpec) -> CudaMatrix:
         return CudaMatrix.allocate(self.target, spec)
@@ -57,11 +60,16 @@ class CudaKernels(Kernels):
     def new_states(self, shape: RecurrentShape, slots: int, host_slots: int = 0) -> CudaStates:
         return CudaStates(self.target, shape, slots, host_slots, self.result_dtype)
 
+    def new_lora_pool(self, sites: Sequence[LoraSite], rows: int) -> CudaLoraPool:
+        return CudaLoraPool(self.target, self, sites, self.operand_dtype)
+
     def release(self, memory: Memory) -> None:
+        self.released.add(memory)
         self.target.release(memory)
 
     def reserve(self, memory: Memory) -> None:
         self.target.reserve(memory)
+        self.released.discard(memory)
 
     def wait(self) -> None:
         self.target.wait()

@@ -46,6 +46,9 @@ if INTERPRETED:
             sums = sums + (left[:, k : k + run] @ right[k : k + run]).astype("float32")
         return tl.tensor(TensorHandle(sums, tl.float32), total.type)
 
+    def dot_in_tf32(a: Block, b: Block, total: Block) -> Block:
+        return dot(_round_to_tf32(a), _round_to_tf32(b), total)
+
     def bound(x: Scalar) -> Scalar:
         """Of a loop. Triton 3.6 cannot make an integer of it under NumPy 2.4."""
         return x.handle.data.item()
@@ -65,8 +68,19 @@ else:
         return tl.dot(a, b, total, input_precision="ieee")  # fp32 stays fp32, off the tensor cores
 
     @triton.jit
+    def dot_in_tf32(a: Block, b: Block, total: Block) -> Block:
+        return tl.dot(_round_to_tf32(a), _round_to_tf32(b), total, input_precision="tf32")
+
+    @triton.jit
     def bound(x: Scalar) -> Scalar:
         return x
+
+
+@triton.jit
+def _round_to_tf32(x: Block) -> Block:
+    """The tensor cores would cut the low bits off, which pulls every product towards zero."""
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
 
 
 def padded(size: int, least: int = 1) -> int:
