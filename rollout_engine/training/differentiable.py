@@ -174,11 +174,15 @@ class Differentiable(Operations):
         if not matrix.spec.weight_format.quantised:  # a quantiser takes its input unrounded
             values = kept
         saved = products.save(kept) if matrix.learners else ()
+        weights = matrix.weights.values()
         stack = Stack(
-            products, matrix.spec.parts, [w.for_backward for w in matrix.weights.values()]
+            products,
+            matrix.spec.parts,
+            [weight.for_backward for weight in weights],
+            [weight.lora.scale if weight.lora else 0.0 for weight in weights],
         )
         stand_in = Linear.apply(stack, saved, node, *matrix.parameters)
-        return plain(with_value(stand_in, kernels.linear(values, matrix.for_kernels(kernels))))
+        return plain(with_value(stand_in, matrix.multiply(kernels, values)))
 
 
 def _added(x: Sums | None, residual: Tensor) -> Tensor:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rollout_engine.kernels.formats import Epilogue, Matrix, MatrixSpec
+from rollout_engine.kernels.lora import LoraSite
 from rollout_engine.kernels.quantised import Operand
 from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.layers.parameters import Parameters
@@ -35,7 +37,7 @@ class LiveMatrix:
         return [
             tensor
             for row, weight in self.weights.items()
-            for tensor in (weight.value, self.biases.get(row), weight.lora_a, weight.lora_b)
+            for tensor in (weight.value, self.biases.get(row), *(weight.lora or (None, None))[:2])
         ]
 
     @property
@@ -43,14 +45,22 @@ class LiveMatrix:
         present = (tensor for tensor in self.parameters if tensor is not None)
         return [tensor for tensor in present if tensor.requires_grad and torch.is_grad_enabled()]
 
-    def for_kernels(self, kernels: TrainingKernels) -> Matrix:
+    def multiply(self, kernels: TrainingKernels, x: Operand) -> Tensor:
         """Without its epilogue, since the backward pass needs the sums that go into that."""
-        matrix = kernels.new_matrix(replace(self.spec, epilogue=Epilogue.NONE))
+        spec = replace(self.spec, epilogue=Epilogue.NONE)
+        matrix = kernels.new_matrix(spec)
         for first_row, weight in self.weights.items():
             matrix.write_rows(first_row, weight.value.detach())
         for first_row, bias in self.biases.items():
             matrix.write_bias(first_row, bias.detach())
-        return matrix
+        y = kernels.linear(x, matrix)
+        parts = {str(first_row): self.weights[first_row].lora for first_row in sorted(self.weights)}
+        if not (factors := {name: own for name, own in parts.items() if own}):
+            return y
+        pool = kernels.forward.new_lora_pool([LoraSite(spec, [matrix], [list(parts)])], len(y))
+        pool.write(0, factors)
+        pool.plan(np.zeros(len(y), np.int32))
+        return pool.expand(y, pool.shrink(x, matrix), matrix)
 
 
 class LiveParameters(Parameters):

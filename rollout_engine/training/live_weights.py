@@ -12,7 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rollout_engine.kernels.lora import Factors
 from rollout_engine.layers.parameters import Parameters
+from rollout_engine.weights.adapter import read_factors
 from rollout_engine.weights.checkpoint import Weights
 from rollout_engine.weights.names import EMBEDDING, HEAD, layer_index
 from rollout_engine.weights.tensors import StoredTensor
@@ -24,9 +26,7 @@ class LiveWeight:
 
     value: Tensor
     for_backward: Callable[[], Tensor]
-    lora_a: Tensor | None = None
-    lora_b: Tensor | None = None
-    """Times its scale. If the two are given, they learn and `value` does not."""
+    lora: Factors | None = None  # the adapter that `value` does not include
 
 
 class LiveWeights:
@@ -37,19 +37,15 @@ class LiveWeights:
         self._layers: defaultdict[int | None, dict[str, StoredTensor]] = defaultdict(dict)
         for name in weights.model_config.parameters:
             self._layers[layer_index(name)][name] = weights.tensors[name]
-        self._declared = weights.model_config.parameters
         self._current: dict[str, LiveWeight] = {}
 
     def read(self, layer: int | None) -> None:
         """In place of the last layer. Gathering is collective, so idle experts are read too."""
         self._free()
         for name, stored in self._layers[layer].items():
-            # Only `Linear` has a short way to LoRA's factors. Elsewhere the merged weight learns.
-            is_linear = layer is not None and not self._declared[name].absorbed
-            factors = _learning_factors(stored) if is_linear else ()
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not factors):
-                value = self._current[EMBEDDING].value if self._is_tied(name) else stored.read()
-            self._current[name] = LiveWeight(value, partial(self._value, name), *factors)
+            value = self._current[EMBEDDING].value if self._is_tied(name) else stored.read()
+            lora = read_factors(stored.unmerged) if stored.unmerged else None
+            self._current[name] = LiveWeight(value, partial(self._value, name), lora)
 
     def load(self, parameters: Parameters) -> None:
         """Those of the layer that was read last."""
@@ -95,15 +91,6 @@ class LiveWeights:
 
 
 def _sources(stored: StoredTensor) -> list[Tensor]:
-    parts = [stored, *(factor for product in stored.products for factor in (product.a, product.b))]
+    products = stored.products + stored.unmerged
+    parts = [stored, *(factor for product in products for factor in (product.a, product.b))]
     return [part.source for part in parts if part.source is not None]
-
-
-def _learning_factors(stored: StoredTensor) -> tuple[Tensor, ...]:
-    """LoRA's, on a frozen weight. Several adapters act as one, whose rank is the sum of theirs."""
-    base_learns = stored.source is not None and stored.source.requires_grad
-    if base_learns or not (stored.merged and stored.products and torch.is_grad_enabled()):
-        return ()
-    a = torch.cat([product.a.read() for product in stored.products])
-    b = torch.cat([product.b.read() * product.scale for product in stored.products], dim=1)
-    return a, b

@@ -125,6 +125,7 @@ class Stack:
     products: LinearProducts
     parts: Sequence[int]  # the outputs of each
     weights: Sequence[Callable[[], Tensor]]
+    lora_scales: Sequence[float]
 
 
 class Linear(torch.autograd.Function):
@@ -152,12 +153,15 @@ class Linear(torch.autograd.Function):
         gradients: list[Tensor | None] = []
         for part, d in enumerate(dys):
             of_weight, of_bias, of_a, of_b = needs[4 * part : 4 * part + 4]
-            a, b = tensors[part], tensors[count + part]
+            a, b, scale = tensors[part], tensors[count + part], stack.lora_scales[part]
+            dshrunk = None if b is None else (d @ b.float()).mul_(scale)
+            if dx is not None and dshrunk is not None:
+                dx.addmm_(dshrunk, a.float())
             gradients += [
                 products.weight_gradient(d, x) if of_weight else None,
                 d.sum(0) if of_bias else None,
-                (d @ b.float()).T @ inputs if of_a else None,
-                d.T @ (inputs @ a.float().T) if of_b else None,
+                dshrunk.T @ inputs if dshrunk is not None and of_a else None,
+                d.T @ (inputs @ a.float().T).mul_(scale) if of_b else None,
             ]
         return None, None, dx, *gradients
 
