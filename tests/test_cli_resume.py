@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from lora_models import adapted
+from tiny import make_model
 
 from rollout_engine import RolloutEngine
 from rollout_engine.cli.main import main
@@ -178,3 +180,25 @@ def test_standard_output_keeps_the_order(argv, run, capsys):
     assert run("--seed", 1)[0] == 0
     assert main([*argv, "--seed", "1"]) == 0
     assert capsys.readouterr().out == OUT.read_text("utf-8")
+
+
+def test_an_adapter_resumes_only_with_its_own_weights_and_its_bases(run, interrupt):
+    def save_adapter(seed):
+        model = adapted("llama", seed=seed)
+        model.peft_config["default"].base_model_name_or_path = "model"
+        model.save_pretrained("adapter", save_embedding_layers=False)
+
+    flags = ("--model", "adapter")
+    make_model().save_pretrained("model")
+    save_adapter(seed=1)
+    interrupt(*flags, "--seed", 1)
+    save_adapter(seed=2)
+    assert "another model" in run(*flags, "--resume")[1]
+    save_adapter(seed=1)
+    make_model(seed=5).save_pretrained("model")
+    assert "another model" in run(*flags, "--resume")[1]
+    make_model().save_pretrained("model")
+    assert run(*flags, "--resume")[0] == 0
+    assert_as_if_uninterrupted(run, 1, *flags)
+    assert run("--seed", 1, out="base")[0] == 0
+    assert Path("base").read_bytes() != OUT.read_bytes()

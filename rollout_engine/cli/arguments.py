@@ -39,6 +39,13 @@ def _biases(text: str) -> dict[int, Any]:
     return {int(token): bias for token, bias in biases.items()}
 
 
+def _named_folder(text: str) -> tuple[str, str]:
+    name, _, folder = text.partition("=")
+    if not (name and folder):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=FOLDER")
+    return name, folder
+
+
 class _Once(argparse.Action):
     """For a flag whose second use could be meant to add to the first, and would replace it."""
 
@@ -140,6 +147,8 @@ ENGINE: Flags = {
     },
     "speculation": {"metavar": "MODE", "help": "auto, off or always"},
     "history_tokens": _int("cap on the earlier rollouts that are kept as drafts"),
+    "language_model_only": {"action": "store_true", "help": "leave a model's vision tower out"},
+    "feature_cache_bytes": _int("cap on the kept features of pictures and clips (default: 1 GiB)"),
 }
 
 SERVED_ENGINE = ENGINE | {
@@ -298,11 +307,22 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--replicas", **_int("copies of the model, on Ray (default: 1, without Ray)")
     )
+    group.add_argument(
+        "--lora-modules",
+        type=_named_folder,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=FOLDER",
+        help="LoRA adapters, which a request chooses with its `model`",
+    )
     _add_keywords(parser, server=SERVER, engine=SERVED_ENGINE)
 
 
 def _add_model_flags(group: argparse._ArgumentGroup) -> None:
-    group.add_argument("--model", required=True, help="a Hugging Face model name or a folder")
+    group.add_argument(
+        "--model", required=True, help="a model or a LoRA adapter: its Hugging Face name or folder"
+    )
     group.add_argument("--hf-overrides", **_mapping("fields to replace in the model's config.json"))
 
 

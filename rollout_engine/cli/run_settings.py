@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ Settings = dict[str, str]
 
 PROMPTS, TOKENS, MODEL = "prompts", "tokens", "model"
 _ENGINE_OPTIONS = ("backend", "dtype", "kv_dtype", "max_model_len", "batch_invariant")
-_MODEL_FILES = ("config.json", "generation_config.json", "tokenizer*", "*.safetensors")
+_MODEL_FILES = ("*config.json", "tokenizer*", "*.safetensors")
 _LONGEST_VALUE = 40  # every line of a partial file repeats the settings
 
 
@@ -66,7 +66,7 @@ def difference(theirs: Settings, ours: Settings) -> str | None:
         if name == PROMPTS:
             return "another prompt file, --prompt or --column"
         if name == MODEL:
-            return "another model: its weights, config or tokenizer differ"
+            return "another model: its weights, adapter, config or tokenizer differ"
         if name == TOKENS:
             return (
                 "other tokens for the same prompts: --chat, --system, --chat-template-kwargs, "
@@ -89,13 +89,30 @@ def _as_flags(values: dict[str, Any]) -> Settings:
 
 def _model_digest(model: str) -> str:
     """Of the files and not the name, since a trainer may save new weights in the same folder."""
-    from transformers.utils.hub import cached_file
+    from rollout_engine.weights.pretrained import is_adapter_folder, read_saved_adapter
 
-    config = cached_file(os.path.expanduser(model), "config.json", local_files_only=True)
-    folder = Path(str(config)).parent
-    paths = sorted(path for name in _MODEL_FILES for path in folder.glob(name) if path.is_file())
+    folders = [_folder_of(model)]
+    if is_adapter_folder(folders[0]):
+        settings = read_saved_adapter(folders[0]).settings
+        folders.append(_folder_of(settings["base_model_name_or_path"], settings.get("revision")))
     with ThreadPoolExecutor() as pool:
-        return _digest(pool.map(_checksum, paths))
+        return _digest(pool.map(_checksum, chain(*map(_model_files, folders))))
+
+
+def _folder_of(model: str, revision: str | None = None) -> Path:
+    """The engine has opened it, so one from the hub is in the cache."""
+    from huggingface_hub import snapshot_download
+
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    configs = ["config.json", "adapter_config.json"]
+    return Path(
+        snapshot_download(model, revision=revision, allow_patterns=configs, local_files_only=True)
+    )
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return sorted({path for name in _MODEL_FILES for path in folder.glob(name) if path.is_file()})
 
 
 def _checksum(path: Path) -> str:

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING
 
 from rollout_engine.cli.arguments import SERVED_ENGINE, SERVER, given
 from rollout_engine.cli.engines import open_engine
+from rollout_engine.cli.errors import InputError
 from rollout_engine.cli.render import harmless
 from rollout_engine.config import EngineConfig
-from rollout_engine.errors import PromptWarning, needing_extra
+from rollout_engine.errors import PromptWarning, RolloutEngineError, needing_extra
 from rollout_engine.server.settings import API_KEY_VARIABLE, ServerSettings
 
 if TYPE_CHECKING:
@@ -28,8 +29,10 @@ def serve(args: argparse.Namespace) -> None:
     EngineConfig(**options)  # it validates on construction
     defaults = {"served_model_name": args.model, "api_key": os.environ.get(API_KEY_VARIABLE)}
     settings = ServerSettings.from_keywords(defaults | given(args, SERVER))
+    folders = _adapter_folders(args.lora_modules)
     with needing_extra("serve", "rollout-engine serve"):
         from rollout_engine.server.http_server import bind
+        from rollout_engine.server.served_adapters import engine_name
         from rollout_engine.server.weight_group import any_group_waits
 
     _allow_many_connections()
@@ -39,12 +42,28 @@ def serve(args: argparse.Namespace) -> None:
         with redirect_stdout(sys.stderr):  # scripts read the address from standard output
             engine = open_engine(args.model, options, args.hf_overrides, args.replicas)
         with engine:
+            for name, folder in folders.items():
+                try:
+                    engine.load_adapter(engine_name(name, settings.served_model_name), folder)
+                except RolloutEngineError as error:
+                    raise InputError(f"--lora-modules {name}: {error}") from error
             gc.freeze()  # or each full collection would walk through torch and transformers
             asyncio.run(_serve_until_signalled(engine, settings, port))
     if any_group_waits():  # a return from torch's C++ while Python exits would abort the process
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)
+
+
+def _adapter_folders(modules: list[tuple[str, str]]) -> dict[str, str]:
+    folders: dict[str, str] = {}
+    for name, folder in modules:
+        if name in folders:
+            raise InputError(f"--lora-modules has the name {name!r} twice")
+        if not os.path.isdir(os.path.expanduser(folder)):
+            raise InputError(f"--lora-modules {name}: {folder!r} is not a folder")
+        folders[name] = folder
+    return folders
 
 
 async def _serve_until_signalled(

@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from rollout_engine.server import (
     chat,
     completions,
+    lora_routes,
     sglang_control,
     sglang_generate,
     status,
@@ -31,7 +32,12 @@ GENERATION_ROUTERS = [
     tokenizer_routes.router,
     status.router,
 ]
-CONTROL_ROUTERS = [vllm_control.router, vllm_weights.router, sglang_control.router]
+CONTROL_ROUTERS = [
+    vllm_control.router,
+    vllm_weights.router,
+    sglang_control.router,
+    lora_routes.router,
+]
 
 
 def create_app(control: EngineControl, settings: ServerSettings) -> FastAPI:

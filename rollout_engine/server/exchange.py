@@ -3,8 +3,8 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -50,6 +50,8 @@ class Exchange(ABC):
     ) -> None:
         """Takes the last of the fields."""
         self.service = service
+        self._model = service.take_model(fields)
+        sampling.set("adapter", service.adapters.in_engine(self._model), "model")
         sampling.set("max_new_tokens", max_tokens or None, "max_tokens")
         self._sampling, self.params = sampling, sampling.params()
         self._rollouts, self._generates = prompts * self.params.n, max_tokens != 0
@@ -66,7 +68,6 @@ class Exchange(ABC):
         stream_options.refuse("include_obfuscation", False)
         self._request_id = fields.take("request_id", text) or uuid.uuid4().hex
         self._created = int(time.time())
-        service.take_model(fields)
         fields.refuse("priority", 0)
         fields.ignore("user", "cache_salt")
         fields.finish()
@@ -104,7 +105,16 @@ class Exchange(ABC):
     async def score_prompts(self, call: Call, top: int) -> list[Scored]:
         """Raw log-probabilities, from each prompt's second token on."""
         check_answer_size("prompt_logprobs", top, sum(map(len, self.prompts)))
-        return await score_prompts(self.service.engine, call, self.prompts, top)
+        adapters = [self.params.adapter] * len(self.prompts)
+        return await score_prompts(self.service.engine, call, self.prompts, adapters, top)
+
+    @contextmanager
+    def _call(self) -> Iterator[Call]:
+        with (
+            self.service.adapters.in_use([self._model]),
+            self.service.generation.call(self._rollouts, self._request_id) as call,
+        ):
+            yield call
 
     async def _prepare(self, call: Call) -> None:
         with self._sampling.in_clients_words():
@@ -116,7 +126,7 @@ class Exchange(ABC):
 
     async def _answer(self) -> Response:
         generation = self.service.generation
-        with generation.call(self._rollouts, self._request_id) as call:
+        with self._call() as call:
             await self._prepare(call)
             if self._generates:
                 groups = await call.generate(self.prompts, self.params)
@@ -132,7 +142,7 @@ class Exchange(ABC):
 
     async def _chunks(self) -> AsyncGenerator[bytes, None]:
         generation, envelope = self.service.generation, self._envelope(self.chunk_object)
-        with generation.call(self._rollouts, self._request_id) as call:
+        with self._call() as call:
             await self._prepare(call)
             opening = encode_events(envelope | fields for fields in self.opening_chunks())
             async with aclosing(self._events(call)) as batches:
@@ -170,7 +180,7 @@ class Exchange(ABC):
             "id": f"{self.id_prefix}-{self._request_id}",
             "object": kind,
             "created": self._created,
-            "model": self.service.settings.served_model_name,
+            "model": self._model,
         }
 
     def _usage(self, completion_tokens: int) -> Json:

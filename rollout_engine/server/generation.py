@@ -13,7 +13,6 @@ from rollout_engine.config import CONSTRAINTS, SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
 from rollout_engine.outputs import FinishReason, Group, StreamEvent, empty_rollout
 from rollout_engine.requests.generation import GenerationRequest
-from rollout_engine.requests.sampling_setup import SamplingSetup
 from rollout_engine.server.control import EngineControl
 from rollout_engine.server.errors import ApiError, queue_full
 from rollout_engine.server.metrics import Metrics
@@ -126,7 +125,7 @@ class Call:
         generation = self._generation
         constrained = any(getattr(params, name) is not None for name in CONSTRAINTS)
         if constrained or params.logit_bias or not generates:
-            setup = generation._grammar_threads.submit(SamplingSetup, params, generation.vocabulary)
+            setup = generation._grammar_threads.submit(self._engine._inputs.setup, params)
             await self._unless_aborted(partial(asyncio.wrap_future, setup))
             self._check_error()
 

@@ -9,17 +9,23 @@ from rollout_engine.server.logprobs import Scored, finite
 
 
 async def score_prompts(
-    engine: AsyncRolloutEngine, call: Call, prompts: list[list[int]], top: int, start: int = 1
+    engine: AsyncRolloutEngine,
+    call: Call,
+    prompts: list[list[int]],
+    adapters: list[str | None],
+    top: int,
+    start: int = 1,
 ) -> list[Scored]:
     """From the token at `start` on. A token that is not among the `top` likeliest follows them."""
 
-    async def score(prompt: list[int]) -> Scored:
+    async def score(prompt: list[int], adapter: str | None) -> Scored:
         context, rest = prompt[:start], prompt[start:]
         if not rest:
             return Scored([], [], [])
         if not top:
-            return Scored(rest, finite(await engine.score(context, rest)), [{}] * len(rest))
-        tops = await engine.score_top(context, rest, top, include_scored=True)
+            logprobs = await engine.score(context, rest, adapter=adapter)
+            return Scored(rest, finite(logprobs), [{}] * len(rest))
+        tops = await engine.score_top(context, rest, top, include_scored=True, adapter=adapter)
         return Scored(rest, finite(list(map(getitem, tops, rest))), tops)
 
-    return await call.score(lambda: asyncio.gather(*map(score, prompts)))
+    return await call.score(lambda: asyncio.gather(*map(score, prompts, adapters)))

@@ -3,10 +3,11 @@
 from starlette.requests import Request
 
 from rollout_engine.server.control import EngineControl
-from rollout_engine.server.errors import ApiError
+from rollout_engine.server.errors import bad_field
 from rollout_engine.server.fields import Fields, text
 from rollout_engine.server.generation import Generation
 from rollout_engine.server.metrics import Metrics
+from rollout_engine.server.served_adapters import ServedAdapters
 from rollout_engine.server.settings import ServerSettings
 from rollout_engine.server.token_names import TokenNames
 from rollout_engine.tokenization.responses import ResponseParser
@@ -17,18 +18,24 @@ class Service:
         self.control, self.engine, self.settings = control, control.engine, settings
         self.metrics = Metrics(control, settings.served_model_name)
         self.generation = Generation(control, settings, self.metrics)
+        self.adapters = ServedAdapters(self.engine, settings.served_model_name)
         self.token_names = TokenNames(self.engine.tokenizer)
         vocabulary = self.generation.vocabulary
         self.response_parser = ResponseParser(vocabulary, settings.response_template)
 
-    def take_model(self, fields: Fields) -> None:
-        """A request need not name the model, but may not name another."""
-        self.check_model(fields.take("model", text))
-
-    def check_model(self, name: str | None) -> None:
-        if name and name != (served := self.settings.served_model_name):
-            message = f"the model {name[:200]!r} is not served here; {served!r} is"
-            raise ApiError(404, message, param="model", code="model_not_found")
+    def take_model(self, fields: Fields) -> str:
+        """The served model's name, or an adapter's. A request need not name either."""
+        served = self.settings.served_model_name
+        name: str = fields.take("model", text) or served
+        # SGLang's clients name an adapter after a colon, or in a field of its own.
+        if name not in self.adapters.loaded:
+            name = name.removeprefix(f"{served}:")
+        self.adapters.check(name)
+        if adapter := fields.take("lora_path", text):
+            if name not in (served, adapter):
+                raise bad_field("lora_path", "names another adapter than model does")
+            self.adapters.check(name := adapter, "lora_path")
+        return name
 
 
 def service_of(request: Request) -> Service:

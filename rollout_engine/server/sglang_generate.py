@@ -42,7 +42,7 @@ _OWN_NAMES = {
 # Each with the values that ask for nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("image_data", "video_data", "audio_data", "token_ids_logprob"), ([],)),
-    **dict.fromkeys(("input_embeds", "lora_path", "custom_logit_processor", "session_params"), ()),
+    **dict.fromkeys(("input_embeds", "custom_logit_processor", "session_params"), ()),
     **dict.fromkeys(("stream", "return_hidden_states", "return_text_in_logprobs"), (False,)),
     **dict.fromkeys(("return_sampling_mask", "return_entropy"), (False,)),
     "priority": (0,),
@@ -70,6 +70,7 @@ class _Generate:
         given = fields.require(name)
         self._prompts = listed_prompts(name, given)
         self._is_batch = self._prompts is given
+        self._models = self._take_models(fields)
         self._request_id = fields.take("rid", text)
         self._take_sampling(fields.nested("sampling_params"))
         self._logprobs = fields.take("return_logprob", boolean)
@@ -86,6 +87,17 @@ class _Generate:
         if self._experts and not service.engine.config.routed_experts:
             raise bad_field("return_routed_experts", "needs a server started with --routed-experts")
         fields.finish()
+
+    def _take_models(self, fields: Fields) -> list[str]:
+        """For each prompt. Whatever its name says, `lora_path` has the names of adapters."""
+        given, served = fields.take("lora_path"), self._service.settings.served_model_name
+        listed = given if isinstance(given, list) else [given] * len(self._prompts)
+        if len(listed) != len(self._prompts):
+            raise bad_field("lora_path", "must be one name, or a list with one for each prompt")
+        names = [served if name in (None, "") else text("lora_path", name) for name in listed]
+        for name in set(names):
+            self._service.adapters.check(name, "lora_path")
+        return names
 
     def _take_sampling(self, sampling: Fields) -> None:
         self._skip_special = sampling.take("skip_special_tokens", boolean, default=True)
@@ -107,14 +119,23 @@ class _Generate:
 
     async def answer(self) -> Response:
         generation, n = self._service.generation, self._params.n
-        with generation.call(len(self._prompts) * n, self._request_id) as call:
+        adapters = self._service.adapters
+        with (
+            adapters.in_use(self._models),
+            generation.call(len(self._prompts) * n, self._request_id) as call,
+        ):
+            by_model = {
+                name: replace(self._params, adapter=adapters.in_engine(name))
+                for name in set(self._models)
+            }
+            params = [by_model[name] for name in self._models]
             with self._sampling.in_clients_words():
                 await call.check(self._params, generates=self._max_tokens > 0)
             prompts = await call.encode(self._prompts)
             self._check_size(prompts)
-            scores = await self._score(call, prompts)
+            scores = await self._score(call, prompts, params)
             if self._max_tokens:
-                groups = await call.generate(prompts, self._params)
+                groups = await call.generate(prompts, params)
             else:
                 groups = empty_groups(prompts, self._params, "length")
 
@@ -139,11 +160,14 @@ class _Generate:
         name = "top_logprobs_num" if params.top_logprobs else "logprob_start_len"
         check_answer_size(name, params.top_logprobs, tokens)
 
-    async def _score(self, call: Call, prompts: list[list[int]]) -> Sequence[Scored | None]:
+    async def _score(
+        self, call: Call, prompts: list[list[int]], params: list[SamplingParams]
+    ) -> Sequence[Scored | None]:
         if self._scored_from is None:
             return [None] * len(prompts)
         engine, top = self._service.engine, self._params.top_logprobs
-        return await score_prompts(engine, call, prompts, top, self._scored_from or 1)
+        adapters = [each.adapter for each in params]
+        return await score_prompts(engine, call, prompts, adapters, top, self._scored_from or 1)
 
     def _prompt_fields(self, prompt: list[int], scored: Scored | None) -> Json:
         """Only a prompt's first token has no log-probability."""

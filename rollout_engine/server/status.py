@@ -32,14 +32,16 @@ async def version() -> Response:
 
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
-    return json_response({"object": "list", "data": [_model_card(service_of(request))]})
+    service = service_of(request)
+    names = dict.fromkeys([service.settings.served_model_name, *service.adapters.loaded])
+    return json_response({"object": "list", "data": [_model_card(service, name) for name in names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
     service = service_of(request)
-    service.check_model(name)
-    return json_response(_model_card(service))
+    service.adapters.check(name)
+    return json_response(_model_card(service, name))
 
 
 @router.get("/metrics")
@@ -47,14 +49,14 @@ async def metrics(request: Request) -> Response:
     return Response(service_of(request).metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
-def _model_card(service: Service) -> dict[str, Any]:
-    name = service.settings.served_model_name
+def _model_card(service: Service, name: str) -> dict[str, Any]:
+    served = service.settings.served_model_name
     return {
         "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "rollout-engine",
         "root": name,
-        "parent": None,
+        "parent": None if name == served else served,
         "max_model_len": service.generation.context,
     }

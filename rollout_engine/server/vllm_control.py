@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
+from rollout_engine.adapter_slots import MAX_ADAPTERS
 from rollout_engine.kernels.formats import dtype_name
+from rollout_engine.kernels.lora import MAX_RANK
 from rollout_engine.server.errors import ApiError
 from rollout_engine.server.fields import read_fields, take_only, text
 from rollout_engine.server.responses import json_response
@@ -15,15 +17,11 @@ from rollout_engine.validation import items
 router = APIRouter()
 
 _MAX_REQUEST_IDS = 2**16
-_NO_LORA = "the server does not serve LoRA adapters; merge the adapter, and send the weights"
 _NO_PICKLES = (
     "its payload is a pickle or a call into the process; send weights by a group or folder"
 )
 _REFUSED_ROUTES = {
-    "/v1/load_lora_adapter": _NO_LORA,
-    "/v1/unload_lora_adapter": _NO_LORA,
-    "/load_lora_adapter": _NO_LORA,
-    "/unload_lora_adapter": _NO_LORA,
+    "/load_lora_adapter_from_tensors": _NO_PICKLES,
     "/collective_rpc": _NO_PICKLES,
     "/update_weights_from_tensor": _NO_PICKLES,
     "/update_weights_from_ipc": _NO_PICKLES,
@@ -146,5 +144,5 @@ def _vllm_config(service: Service) -> dict[str, Any]:
             "data_parallel_size": 1,
         },
         "weight_transfer_config": {"backend": "nccl"},
-        "lora_config": None,
+        "lora_config": {"max_lora_rank": MAX_RANK, "max_loras": MAX_ADAPTERS},
     }

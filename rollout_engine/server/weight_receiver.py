@@ -20,6 +20,7 @@ from rollout_engine.server.weight_group import Rendezvous, WeightGroup
 MAX_GROUPS = 64  # a trainer has one for each of its pipeline stages
 # Master weights in fp32, with both of a tied pair, are 8 times a model that is served in 8 bits.
 _MOST_TIMES_THE_MODEL = 16
+_Change = Callable[[], Awaitable[object]]
 
 
 class WeightReceiver:
@@ -43,11 +44,14 @@ class WeightReceiver:
         return self._labels.get(version, str(version))
 
     async def load_folder(self, path: str, label: str | None = None) -> None:
-        if not os.path.isdir(os.path.expanduser(path)):  # pathlib raises for some names
-            raise ArgumentError(f"{path[:200]!r} is not a folder on the server's machine")
+        check_folder(path)
+        await self.in_turn(partial(self._engine.update_weights, path), label)
+
+    async def in_turn(self, change: _Change, label: str | None = None) -> None:
+        """For whatever may raise the version, so that it takes no other update's label."""
         async with self._lock:
             await self._control.wait_for_earlier_sleep()
-            await self._labelled(label, partial(self._engine.update_weights, path))
+            await self._labelled(label, change)
 
     async def join(self, rendezvous: Rendezvous) -> None:
         """Replaces a group of the same name, whose trainer may have died."""
@@ -125,7 +129,7 @@ class WeightReceiver:
         except RolloutEngineError as error:
             self._failure = str(error)
 
-    async def _labelled(self, label: str | None, change: Callable[[], Awaitable[int]]) -> None:
+    async def _labelled(self, label: str | None, change: _Change) -> None:
         """The label comes first, since a request may end before the change returns."""
         version = self._engine.version + 1
         self._labels[version] = label or str(version)
@@ -153,6 +157,11 @@ class WeightReceiver:
         if nbytes > (most := _MOST_TIMES_THE_MODEL * self._engine._core.model.config.nbytes):
             raise ArgumentError(f"the shapes come to {nbytes:,} bytes, and the limit is {most:,}")
         return self._groups[name]
+
+
+def check_folder(path: str) -> None:
+    if not os.path.isdir(os.path.expanduser(path)):  # pathlib raises for some names
+        raise ArgumentError(f"{path[:200]!r} is not a folder on the server's machine")
 
 
 def receiver_of(request: Request) -> WeightReceiver:
