@@ -161,8 +161,8 @@ def test_ranks_widen_together():
 
 
 @pytest.mark.parametrize("route", ["made", "module", "mapping", "in place"])
-def test_an_adapter_on_a_narrow_base_is_not_rounded_away(route):
-    config = LoraConfig(r=4, target_modules=["q_proj", "up_proj"])
+def test_lora_that_is_merged_into_a_narrow_base_is_not_rounded_away(route):
+    config = LoraConfig(r=4, target_modules=["q_proj", "lm_head"])
     adapted = get_peft_model(start(), config).eval()
     engine = RolloutEngine.from_model(adapted)
     engine.update_weights(adapted)

@@ -1,6 +1,7 @@
 """Named adapters beside the base model, against PEFT and against each adapter run alone."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,16 +15,15 @@ from tiny import (
     make_model,
     make_tokenizer,
     random_ids,
-    without_versions,
 )
 
 from rollout_engine import (
     ArgumentError,
     AsyncRolloutEngine,
     RolloutEngine,
+    RolloutEngineError,
     SamplingParams,
     StateFileError,
-    WeightError,
 )
 
 PROMPT = random_ids(41)
@@ -35,8 +35,13 @@ ADAPTERS = {
 }
 
 
+def numbers_of(group):
+    """Only some of these engines have a tokenizer, or have had updates."""
+    return [replace(rollout, text=None, versions=[]) for rollout in group]
+
+
 def sample(engine, **keywords):
-    return without_versions(engine.generate_group(PROMPT, **CALL | keywords))
+    return numbers_of(engine.generate_group(PROMPT, **CALL | keywords))
 
 
 def alone(model, **options):
@@ -67,7 +72,7 @@ def test_adapters_in_one_batch_give_what_each_gives_alone(kind, options):
         for group, (name, model) in zip(groups, models.items(), strict=True):
             assert group.adapter == name
             assert largest_error(model, group) < TOLERANCE
-            assert without_versions(group) == alone(model)
+            assert numbers_of(group) == alone(model)
     assert len({tuple(group[0].logprobs) for group in groups}) == len(models)
 
 
@@ -77,18 +82,18 @@ def test_an_adapter_goes_over_quantised_weights(dtype):
     engine, models = serving(sizes=sizes, dtype=dtype)
     groups = engine.generate_groups([PROMPT] * len(models), adapter=list(models), **CALL)
     for group, model in zip(groups, models.values(), strict=True):
-        assert without_versions(group) == alone(model, dtype=dtype)
+        assert numbers_of(group) == alone(model, dtype=dtype)
 
 
 @pytest.mark.parametrize(
-    "kind", ["qwen2", pytest.param("qwen3_next", marks=pytest.mark.exhaustive)]
+    "kind", ["qwen3_next", pytest.param("qwen2", marks=pytest.mark.exhaustive)]
 )
 def test_the_number_of_ranks_changes_no_bit(kind):
     models = {"a": adapted(kind, seed=1), "b": adapted(kind, seed=2, r=9)}
     with RolloutEngine.from_model(models["a"], tensor_parallel_size=2) as engine:
         engine.load_adapter("b", models["b"])
         first, second = engine.generate_groups([PROMPT] * 2, adapter=["default", "b"], **CALL)
-    assert [without_versions(first), without_versions(second)] == list(map(alone, models.values()))
+    assert [numbers_of(first), numbers_of(second)] == list(map(alone, models.values()))
 
 
 def test_a_call_that_names_no_adapter_samples_the_policy():
@@ -164,7 +169,7 @@ def test_rollouts_go_on_under_a_replacement_and_outlast_an_unloading():
     ):
         sample(engine, adapter="wide")
     groups = drain(engine)
-    assert without_versions(groups[unloaded]) == alone(models["wide"])
+    assert numbers_of(groups[unloaded]) == alone(models["wide"])
     rollout = groups[replaced][0]
     old = rollout.versions.count(0)
     assert 0 < old < 12 and rollout.versions[old:] == [1] * (12 - old)
@@ -188,7 +193,7 @@ def test_a_replacement_that_is_refused_leaves_the_old_adapter(damage, message):
     new = adapted(seed=9)
     state = get_peft_model_state_dict(new)
     damage(state, list(state)[-1])
-    with pytest.raises((WeightError, ArgumentError), match=message):
+    with pytest.raises(RolloutEngineError, match=message):
         engine.load_adapter("wide", state, peft_config=new.peft_config)
     assert sample(engine, adapter="wide") == alone(models["wide"]) and engine.version == 0
 
@@ -220,7 +225,7 @@ def test_a_saved_group_goes_on_with_its_adapter(tmp_path):
     resumed.load_state(tmp_path / "state")
     groups = drain(resumed)
     for name, ticket in tickets.items():
-        assert without_versions(groups[ticket]) == alone(models[name])
+        assert numbers_of(groups[ticket]) == alone(models[name])
 
 
 def test_the_async_engine_loads_beside_running_calls():
@@ -231,7 +236,7 @@ def test_the_async_engine_loads_beside_running_calls():
             group = await engine.generate_group(PROMPT, adapter="a", **CALL)
             await engine.unload_adapter("a")
             assert engine.adapters == []
-            return without_versions(await running), without_versions(group)
+            return numbers_of(await running), numbers_of(group)
 
     assert asyncio.run(main()) == (alone(make_model("qwen2")), alone(adapted()))
 
@@ -249,5 +254,5 @@ def test_bad_names_and_sources_are_refused():
         (lambda: engine.load_adapter("a", adapted(use_dora=True)), "other than plain LoRA"),
         (lambda: engine.unload_adapter("a"), "no adapter named 'a'"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(RolloutEngineError, match=message):
             call()

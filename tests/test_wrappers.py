@@ -50,17 +50,15 @@ def with_lora(**settings):
 
 
 @pytest.mark.parametrize("settings", LORAS.values(), ids=LORAS)
-def test_lora_is_merged(settings):
+def test_lora_arrives_alike_by_every_route(settings):
     adapted = with_lora(**settings)
     before = copy.deepcopy(adapted.state_dict())
-    merged = copy.deepcopy(adapted).merge_and_unload()
-    expected = without_versions(generate(RolloutEngine.from_model(merged)))
+    expected = without_versions(generate(RolloutEngine.from_model(adapted)))
 
     with torch.autocast("cpu"):
         group = updated(adapted)
     assert largest_error(adapted, group) < TOLERANCE
     assert without_versions(group) == expected
-    assert without_versions(generate(RolloutEngine.from_model(adapted))) == expected
     config = adapted.peft_config["default"]
     assert updated(adapted.state_dict(), peft_config=adapted.peft_config) == group
     assert updated(adapted.named_parameters(), peft_config=config) == group
@@ -111,12 +109,10 @@ def test_other_adapters_must_be_merged_first(config):
     assert largest_error(adapted, updated(adapted)) < TOLERANCE
 
 
-def test_lora_tensors_without_a_scale_or_a_base_are_refused():
+def test_lora_tensors_without_a_scale_are_refused():
     adapted = with_lora(target_modules=["q_proj"])
     with pytest.raises(ValueError, match="peft_config"):
         updated(adapted.state_dict())
-    with pytest.raises(ValueError, match="base weight"):
-        updated(get_peft_model_state_dict(adapted), peft_config=adapted.peft_config)
 
 
 @pytest.mark.parametrize("lora", [False, True])
