@@ -7,12 +7,13 @@ OLDEST_TRITON := 3.6.0
 FLASHINFER := 0.7.8
 NEWEST_TRL := 1.20.0
 TORCHVISION := build/torchvision-0.28.0
+WITH_TORCHVISION := PYTHONPATH=$(CURDIR)/$(TORCHVISION)
 ON_RAY := tests/on_ray/isolated.sh
 
 .PHONY: demo grpo test lint bench test-full test-avx512-emulated test-arm test-installs
 .PHONY: test-slow test-exhaustive test-cuda test-gpu test-oldest-triton test-flashinfer
 .PHONY: test-oldest test-newest test-trainers test-trl test-verl test-openrlhf test-pool test-under-trl
-.PHONY: test-clients smollm2
+.PHONY: test-clients test-vision smollm2
 
 demo: .venv/.engine
 	$(BIN)/rollout-engine generate --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -30,15 +31,20 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(PYTEST) --ignore-glob='*/test_cuda_*' -m "slow and not exhaustive"
 
-test-exhaustive: .venv/.dev
+test-exhaustive: .venv/.dev $(TORCHVISION)
 	OMP_NUM_THREADS=1 $(PYTEST) -m exhaustive
+	$(WITH_TORCHVISION) $(PYTEST) tests/vision -m exhaustive
 
 # The kernels run in Triton's interpreter, and are compiled for each architecture.
 test-cuda: .venv/.dev
 	OMP_NUM_THREADS=1 $(PYTEST) tests/test_cuda_*.py -m "not exhaustive"
 
-test-under-trl: .venv/.dev
-	$(BIN)/pytest -q tests/trainers/test_trl*.py -m "not slow"
+# transformers' processors need torchvision, which the other suites show that text does without.
+test-vision: .venv/.dev $(TORCHVISION)
+	$(WITH_TORCHVISION) $(PYTEST) tests/vision -m "not exhaustive"
+
+test-under-trl: .venv/.dev $(TORCHVISION)
+	$(WITH_TORCHVISION) $(BIN)/pytest -q tests/trainers/test_trl*.py -m "not slow"
 
 # It needs a GPU, so it takes an environment of yours that has the package and a CUDA build of torch.
 test-gpu:
@@ -58,20 +64,21 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
-test-full: test test-slow test-cuda test-exhaustive test-pool test-trainers test-avx512-emulated \
-	test-oldest test-newest test-clients test-installs test-oldest-triton test-flashinfer test-arm
+test-full: test test-slow test-vision test-cuda test-exhaustive test-pool test-trainers \
+	test-avx512-emulated test-oldest test-newest test-clients test-installs test-oldest-triton \
+	test-flashinfer test-arm
 
-test-pool: .venv/.dev smollm2
-	$(ON_RAY) $(BIN)/pytest -q tests/on_ray
+test-pool: .venv/.dev smollm2 $(TORCHVISION)
+	$(WITH_TORCHVISION) $(ON_RAY) $(BIN)/pytest -q tests/on_ray
 
 test-trainers: test-trl test-verl test-openrlhf
 
-test-trl: build/envs/trl/.engine build/trl-$(NEWEST_TRL)
-	$(<D)/bin/pytest -q tests/trainers/test_trl*.py
-	PYTHONPATH=$(CURDIR)/$(lastword $^) $(<D)/bin/pytest -q tests/trainers/test_trl*.py
+test-trl: build/envs/trl/.engine $(TORCHVISION) build/trl-$(NEWEST_TRL)
+	$(WITH_TORCHVISION) $(<D)/bin/pytest -q tests/trainers/test_trl*.py
+	$(WITH_TORCHVISION):$(CURDIR)/$(lastword $^) $(<D)/bin/pytest -q tests/trainers/test_trl*.py
 
-test-verl test-openrlhf: test-%: build/envs/%/.engine smollm2
-	$(ON_RAY) $(<D)/bin/pytest -q tests/trainers/test_$**.py
+test-verl test-openrlhf: test-%: build/envs/%/.engine smollm2 $(TORCHVISION)
+	$(WITH_TORCHVISION) $(ON_RAY) $(<D)/bin/pytest -q tests/trainers/test_$**.py
 
 # verifiers and lm-eval against the server.
 test-clients: build/envs/clients/.engine smollm2
@@ -98,7 +105,7 @@ test-avx512-emulated: .venv/.dev
 	cd build/emulated/lib && ROLLOUT_ENGINE_ISA=avx512-amx ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(CURDIR)/$(BIN)/python -m pytest -o pythonpath= --capture=sys \
-		$(addprefix $(CURDIR)/tests/test_,kernels.py sum_trees.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py int8.py compute_dtype.py hogwild.py experts.py training_kernels.py row_kernels.py attention_shapes.py delta_kernel.py) \
+		$(addprefix $(CURDIR)/tests/test_,kernels.py sum_trees.py noise.py models.py one_rule.py sampler.py speculation.py fp8.py int8.py compute_dtype.py hogwild.py experts.py training_kernels.py row_kernels.py attention_shapes.py delta_kernel.py lora_kernels.py mrope_kernel.py) \
 		-k "not rare and not smollm2 and not counts_fit and not (test_the_one_rule and not avx512) \
 		and not ((test_fp8 or test_int8) and (avx512-amx or avx512-bf16))"
 
@@ -119,7 +126,7 @@ build/arm/.pins: third_party/requirements-arm.txt | .venv/.dev
 # One wheel beside the oldest and the newest torch and transformers: the tests that depend on them.
 OF_VERSIONS := models checkpoints updates wrappers training conversion exact exact_sharing fp8 experts \
 	combinations tensor_parallel adapters hogwild pruning stops sleep cli examples docs constraints \
-	server server_safety server_trainers conversations configs families
+	server server_safety server_trainers conversations configs families lora lora_sources
 test-oldest test-newest: test-%: build/envs/%/.engine
 	cd $(<D) && bin/pytest -q -o pythonpath= $(OF_VERSIONS:%=$(CURDIR)/tests/test_%.py) \
 		-k "not ctrl_c and not cuda"

@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from rollout_engine.methods.pruning.allocator import RolloutAllocator
     from rollout_engine.methods.pruning.pruner import Pruner
     from rollout_engine.methods.pruning.voting import weighted_vote
+    from rollout_engine.vision.batches import vision_inputs
 
 __version__ = "0.1.0"
 
@@ -101,6 +102,7 @@ __all__ = [
     "system_info",
     "to_tensors",
     "training",
+    "vision_inputs",
     "weighted_vote",
 ]
 
@@ -117,6 +119,7 @@ _LAZY = {
     "Timeline": "engine.timeline",
     "WeightUpdate": "engine.weight_update",
     "system_info": "info",
+    "vision_inputs": "vision.batches",
     "weighted_vote": "methods.pruning.voting",
 }
 

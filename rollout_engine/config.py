@@ -70,7 +70,7 @@ class EngineConfig(Checked):
     history_tokens: int = 2**25
     routed_experts: bool = False
     language_model_only: bool = False
-    feature_cache_bytes: int = 1 << 30
+    feature_cache_bytes: int = 2**31
     seed: int | None = None
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from rollout_engine.arrays import CacheKeys, Ints
 if TYPE_CHECKING:
     from torch import Tensor
 
+Content: TypeAlias = Any  # that of vision/content.py
+
 ROPE_AXES = 3  # of M-RoPE: time, height and width
 
 
@@ -21,9 +23,9 @@ ROPE_AXES = 3  # of M-RoPE: time, height and width
 class MediaItem:
     """A picture or a clip. Each of its placeholder tokens takes a row of its features."""
 
-    digest: bytes  # of its content
+    digest: bytes  # `Content.digest`
     positions: Ints  # of those tokens in the prompt, ascending. Text may lie between them
-    content: Any  # what the tower encodes
+    content: Content  # what the tower encodes
 
     @cached_property
     def cache_keys(self) -> CacheKeys:
@@ -54,6 +56,14 @@ class PromptMedia:
         listed = 0 if self.rope_positions is None else len(self.rope_positions)
         return max(listed, *(int(item.positions[-1]) + 1 for item in self.items))
 
+    @cached_property
+    def overhang(self) -> int:
+        """How far M-RoPE runs ahead of the count of tokens, as it can in a slow clip."""
+        if self.rope_positions is None:
+            return 0
+        leads = self.rope_positions.max(axis=1) - np.arange(len(self.rope_positions))
+        return max(0, self.rope_delta, int(leads.max()))
+
     def rope_positions_at(self, positions: Ints) -> Ints:
         """[len(positions), ROPE_AXES]"""
         found = np.repeat(positions[:, None] + self.rope_delta, ROPE_AXES, axis=1)
@@ -61,6 +71,11 @@ class PromptMedia:
             listed = positions < len(self.rope_positions)
             found[listed] = self.rope_positions[positions[listed]]
         return found
+
+
+def overhang(media: PromptMedia | None) -> int:
+    """The positions of the context that a sequence takes beyond one for each token."""
+    return media.overhang if media else 0
 
 
 class MediaRows(NamedTuple):

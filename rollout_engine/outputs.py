@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from typing_extensions import Self
 
+    from rollout_engine.media import PromptMedia
     from rollout_engine.sampling.mask import SamplingMask
 
 FinishReason = Literal["stop", "length", "pruned", "aborted"]
@@ -98,6 +99,8 @@ class Conversation(Rollout):
     turns: list[Turn]
     error: BaseException | None = field(default=None, compare=False)
     """The cause, if it ended with "error" or "timeout"."""
+    media: PromptMedia | None = field(default=None, compare=False, repr=False)
+    """The pictures and clips of its prompt and of all its turns."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Some exceptions cannot be unpickled, which would lose a batch between two processes."""
@@ -154,6 +157,8 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
     kv_dtype: str | None = None
     auto_dtype: bool = False
     compute_dtype: str | None = None
+    media: tuple[PromptMedia | None, ...] | None = field(default=None, repr=False)
+    """Each row's pictures and clips, or None if no row has any. Their positions skip padding."""
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._keys():
@@ -224,6 +229,8 @@ class Group:
     auto_dtype: bool = field(default=False, compare=False)
     """Whether the engine chose `dtype` itself, which leaves wider norms and biases unrounded."""
     compute_dtype: str | None = field(default=None, compare=False)
+    media: PromptMedia | None = field(default=None, compare=False, repr=False)
+    """The prompt's pictures and clips."""
 
     def __len__(self) -> int:
         return len(self.rollouts)
@@ -383,6 +390,8 @@ def _padded(groups: list[Group], with_inputs: bool) -> dict[str, Any]:
     for name in ("temperature", "dtype", "kv_dtype", "auto_dtype", "compute_dtype"):
         if len(values := {getattr(group, name) for group in groups}) == 1:
             [parts[name]] = values
+    media = tuple(getattr(each, "media", None) or group.media for group in groups for each in group)
+    parts["media"] = media if any(media) else None
     return parts
 
 
@@ -460,3 +469,7 @@ class Stats:
     """Groups that were started again, as they had become too stale."""
     moved_rollouts: int = 0
     """From a busy replica of a pool to an idle one."""
+    encoded_media: int = 0
+    """Pictures and clips that went through the tower."""
+    feature_cache_hits: int = 0
+    """Those whose features a prefill found in the feature cache."""

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from lora_models import with_adapter
 from manual import section
 from tiny import FAMILY_SETTINGS, make_model, make_tokenizer, random_ids
 
@@ -31,7 +32,7 @@ def combine(features):
 
 
 @cache
-def weights(kind, seed, in_int8=False):
+def weights(kind, seed, in_int8=False, lora_rank=None):
     sizes = {"head_dim": 128, "num_attention_heads": 2, "intermediate_size": 140}  # for two ranks
     family = FAMILY_SETTINGS[kind]
     if "moe_intermediate_size" in family:
@@ -48,6 +49,8 @@ def weights(kind, seed, in_int8=False):
     model = make_model(kind, eos_token_id=[3, 256], **sizes)
     if seed:  # a small step of training, after which some tokens can be reused
         model.lm_head.weight.data *= 1.1
+    if lora_rank:
+        model = with_adapter(model, seed, lora_rank, size=0.01)
     return model.cuda() if torch.cuda.is_available() else model  # only on_gpu/ sees a GPU
 
 
@@ -76,9 +79,12 @@ def check(features, seed=0, engine_class=RolloutEngine, quantised="fp8", kind=No
         engine_class.from_model(*parts, **options, **shared) as engine,
     ):
         for epoch in range(2):
-            model = weights(kind, epoch, quantised == "int8")
+            base = kind, epoch, quantised == "int8"
+            model = weights(*base, 3 if "adapters" in features else None)
             for each in (plain, engine):
                 each.update_weights(model)
+                if "adapters" in features:
+                    each.load_adapter("other", weights(*base, 17))
             groups = _generate(engine, features, seed, epoch)
             expected = _generate(plain, features - {"partial"}, seed, epoch)
             assert groups == expected
@@ -102,6 +108,8 @@ def _generate(engine, features, seed, epoch):
         keywords["lenience"] = 1.2
     if "pruning" in features:
         keywords["pruner"] = Pruner(detect_at=5, warmup_steps=0)
+    if "adapters" in features and "Hogwild!" not in features:  # whose keywords are not lists
+        keywords["adapter"] = ["default", "other", None]
     if "Hogwild!" in features:
         keywords |= {"workers": 2, "n": 2, "max_new_tokens": 10, "preamble": ""}
         keywords["step_end_ids"] = range(10, 60)

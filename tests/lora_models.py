@@ -5,12 +5,14 @@ from peft import LoraConfig, get_peft_model
 from tiny import make_model
 
 
-def adapted(kind="qwen2", seed=0, r=4, dtype=torch.float32, sizes=None, size=0.1, **settings):
+def adapted(kind="qwen2", dtype=torch.float32, sizes=None, **settings):
     """Every seed gives another adapter for the same base."""
+    return with_adapter(make_model(kind, dtype=dtype, **sizes or {}), **settings)
+
+
+def with_adapter(base, seed=0, r=4, size=0.1, **settings):
     settings = {"lora_alpha": 7, "target_modules": "all-linear"} | settings
-    model = get_peft_model(
-        make_model(kind, dtype=dtype, **sizes or {}), LoraConfig(r=r, **settings)
-    ).eval()
+    model = get_peft_model(base, LoraConfig(r=r, **settings)).eval()
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if "lora_" in name:

@@ -27,7 +27,7 @@ from rollout_engine import (
 )
 
 PROMPT = random_ids(41)
-CALL = {"n": 2, "max_new_tokens": 12, "seed": 0}
+CALL = {"n": 2, "max_new_tokens": 12, "seed": 0, "ignore_eos": True}
 ADAPTERS = {
     "small": {"seed": 1, "r": 1, "target_modules": ["v_proj", "down_proj"]},
     "wide": {"seed": 2, "r": 19},

@@ -5,7 +5,7 @@ import shutil
 from fnmatch import fnmatch
 
 import pytest
-from peft import LoraConfig, get_peft_model
+from lora_models import adapted
 from tiny import TOLERANCE, largest_error, make_model, random_ids
 
 from rollout_engine import ArgumentError, CheckpointError, RolloutEngine
@@ -165,16 +165,23 @@ def test_the_files_that_the_index_names_are_downloaded(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("on_the_hub", [False, True])
-@pytest.mark.parametrize(("base", "place"), [(True, ""), (True, "lora_adapter"), (False, "")])
-def test_a_folder_with_an_adapter_is_refused(tmp_path, monkeypatch, base, place, on_the_hub):
+@pytest.mark.parametrize("place", ["", "lora_adapter"])
+def test_weights_with_an_adapter_beside_them_are_refused(tmp_path, monkeypatch, place, on_the_hub):
     name = folder = tmp_path / "model"
-    if base:
-        save(folder)
-    adapted = get_peft_model(make_model("qwen2"), LoraConfig(target_modules=["q_proj"]))
-    adapted.save_pretrained(folder / place, save_embedding_layers=False)
+    save(folder)
+    adapted().save_pretrained(folder / place, save_embedding_layers=False)
     if on_the_hub:
         name = put_on_the_hub(folder, monkeypatch)
     with pytest.raises(
-        CheckpointError, match=rf"PEFT adapter \({place}/?adapter_config.*from_model"
+        CheckpointError, match=rf"PEFT adapter \({place}/?adapter_config.*load_adapter"
     ):
         RolloutEngine.from_pretrained(name)
+
+
+def test_an_adapter_on_the_hub_is_fetched_with_its_tensors(tmp_path, monkeypatch):
+    save(tmp_path / "base")
+    policy = adapted(target_modules=["q_proj"])
+    policy.peft_config["default"].base_model_name_or_path = str(tmp_path / "base")
+    policy.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    engine = RolloutEngine.from_pretrained(put_on_the_hub(tmp_path / "adapter", monkeypatch))
+    assert largest_error(policy, engine.generate_group([1, 2], max_new_tokens=5)) < TOLERANCE

@@ -111,10 +111,10 @@ def test_other_refusals(engine, model, saved, tmp_path, tiny_folder):
     with pytest.raises(EngineStateError, match="5 groups are pending"):
         engine.load_state(saved)
     engine.drain()
-    storage.write(tmp_path / "newer", KIND, 5, {})
+    storage.write(tmp_path / "newer", KIND, 6, {})
     Pruner().save(tmp_path / "pruner")
     for path, cause in (
-        (tmp_path / "newer", "format version is 5"),
+        (tmp_path / "newer", "format version is 6"),
         (tmp_path / "pruner", "not a rollout_engine state"),
         (tiny_folder / "model.safetensors", "not a rollout_engine state"),
     ):
@@ -123,6 +123,16 @@ def test_other_refusals(engine, model, saved, tmp_path, tiny_folder):
     for call in (engine.load_state, engine.save_state):
         with pytest.raises(FileNotFoundError, match="nowhere/state"):
             call(tmp_path / "nowhere/state")
+
+
+def test_a_file_of_version_4(engine):
+    engine.load_state(STORED / "state-v4.safetensors")
+    [pending], submitted = engine.drain(), drain(engine)
+    keywords = {"n": 2, "max_new_tokens": 12, "ignore_eos": True, "entropy": True}
+    for group, prompt in ((pending, [8, 9]), (submitted[1], [5, 6, 7])):
+        again = engine.generate_group(prompt, seed=1, **keywords)
+        assert [r.token_ids for r in group] == [r.token_ids for r in again]
+        assert (group.media, group.adapter, len(group[0].entropies)) == (None, "default", 12)
 
 
 def test_a_file_of_version_3(engine):

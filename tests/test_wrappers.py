@@ -158,7 +158,7 @@ def test_peft_may_train_a_tied_pair_apart(settings):
 
     tied = RolloutEngine.from_model(make_model(tie_word_embeddings=True))
     for source in (adapted, adapted.named_parameters()):
-        with pytest.raises(ValueError, match=r"ties them|tied pair|lm_head needs its base"):
+        with pytest.raises(ValueError, match=r"ties them|tied pair|lm_head, but .* no base"):
             tied.update_weights(source, peft_config=adapted.peft_config)
 
 

@@ -36,8 +36,8 @@ class Rank(Worker):
 
     def run(self, batch: ForwardBatch, metadata: SamplingMetadata = _NO_DRAWS) -> Samples:
         """Every rank computes its part of the logits, and only the first has draws."""
-        self.runner.forward(batch)
-        return self.runner.sample(metadata)()
+        self._runner.forward(batch)
+        return self._runner.sample(metadata)()
 
     def meet(self, rendezvous: Rendezvous) -> None:
         self._peers.connect(rendezvous, self.device_info.device)

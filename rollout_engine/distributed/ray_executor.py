@@ -95,7 +95,11 @@ class RayExecutor:
         return [replica for replica in self.replicas if replica.alive]
 
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
-        weight = self._model_config.parameters[name].read(stored, self._model_config.dtype)
+        model = self._model_config
+        if model.vision and name in model.vision.shapes:
+            self._sender.add(0, name, stored.read(), round_vectors, self._send_bucket, exact=True)
+            return
+        weight = model.parameters[name].read(stored, model.dtype)
         self._sender.add(0, name, weight, round_vectors, self._send_bucket)
 
     def flush(self) -> None:
@@ -103,6 +107,10 @@ class RayExecutor:
 
     def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
         self.all("tell_worker", "write_adapter", slot, ray.put(portable(factors)))
+
+    def clear_features(self) -> None:
+        if self._model_config.vision:
+            self.all("tell_worker", "clear_features")
 
     def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
         return [growth for own in self.all("tell_worker", "growth", dtype) for growth in own]

@@ -49,7 +49,8 @@ class Shard:
             intermediate_size=len(trees.down.shard(self.rank, ranks).terms),
             part_of=PartOf(whole, self.rank, ranks),
         )
-        return replace(self.whole, spec=spec, tied=False)
+        vision = None if self.rank else self.whole.vision  # the others are sent the features
+        return replace(self.whole, spec=spec, tied=False, vision=vision)
 
     def parts(self, name: str, whole: Operand) -> dict[str, Operand]:
         """What this rank stores of a whole tensor, by the names in its own config."""
@@ -59,7 +60,8 @@ class Shard:
 
     def adapter_parts(self, whole: AdapterFactors) -> dict[str, Factors]:
         """A weight that is split by its outputs splits B, and one that is split by inputs, A."""
-        declared, parts = self.model_config.parameters, {}
+        declared, vision = self.model_config.parameters, self.model_config.vision
+        parts = {name: own for name, own in whole.items() if vision and name in vision.shapes}
         for name in (name for name in whole if name in declared):
             (a, b, scale), split = whole[name], declared[name].split
             if split:

@@ -34,9 +34,11 @@ from rollout_engine.kernels.protocol import Memory
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.sampling.metadata import SamplingMetadata
 from rollout_engine.scheduler.forward_batch import ForwardBatch
+from rollout_engine.vision.tower import Tower
 from rollout_engine.weights.tensors import StoredTensor
 from rollout_engine.worker.executor import DeviceInfo, ModelRunner, PendingSamples
 from rollout_engine.worker.memory import WeightGrowth
+from rollout_engine.worker.tower_runner import TowerRunner
 from rollout_engine.worker.worker import Worker
 
 _T = TypeVar("_T")
@@ -92,6 +94,9 @@ class TensorParallelExecutor:
         """Each rank gets only its own parts. The others' wait in a bucket; see `flush`."""
         self._check()
         model = self._shards[0].whole
+        if model.vision and name in model.vision.shapes:
+            self._first.write(name, stored, round_vectors)
+            return
         whole = model.parameters[name].read(stored, model.dtype)
         first, *others = (shard.parts(name, whole) for shard in self._shards)
         for own_name, part in first.items():
@@ -107,6 +112,13 @@ class TensorParallelExecutor:
         first, *others = (shard.adapter_parts(factors) for shard in self._shards)
         commands = [("write_adapter", (slot, portable(own))) for own in others]
         self._together(commands, partial(self._first.write_adapter, slot, first))
+
+    @property
+    def tower(self) -> Tower | None:
+        return self._first.tower
+
+    def clear_features(self) -> None:
+        self._first.clear_features()
 
     def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
         before, after = (
@@ -134,7 +146,7 @@ class TensorParallelExecutor:
 
     @property
     def runner(self) -> ModelRunner:
-        return self
+        return TowerRunner(self.tower, self) if self.tower else self
 
     def forward(self, batch: ForwardBatch) -> None:
         """The ranks get it together with the sampling, so that a step is one exchange."""

@@ -54,14 +54,21 @@ class BucketSender:
         self.discard()
 
     def add(
-        self, receiver: int, name: str, weight: Operand, round_vectors: bool, send: Send
+        self,
+        receiver: int,
+        name: str,
+        weight: Operand,
+        round_vectors: bool,
+        send: Send,
+        exact: bool = False,
     ) -> None:
-        """`weight` is the caller's again when this returns."""
+        """`weight` is the caller's again when this returns. An `exact` one keeps its type."""
         if isinstance(weight, Quantised):
             tensors = [(weight.scales, torch.float32, True), (weight.codes, FP8, False)]
         else:
             # A matrix would be rounded on arrival anyway. Other tensors may be kept exactly.
-            dtype = unquantised_dtype(self._dtype) if weight.ndim == 2 else weight.dtype
+            is_rounded = weight.ndim == 2 and not exact
+            dtype = unquantised_dtype(self._dtype) if is_rounded else weight.dtype
             tensors = [(weight, dtype, False)]
         for tensor, dtype, is_scales in tensors:
             for rows in _row_ranges(tensor.shape, dtype):

@@ -147,7 +147,7 @@ class ConversationCall:
             return
         try:
             reason = state.go_on(outcome.response)
-        except Exception as error:  # the response is malformed, or the template refuses it
+        except Exception as error:  # the template or the processor refuses the response
             self._finish(state, "error", error)
             return
         if reason:

@@ -174,6 +174,8 @@ class EngineCore:
     def clear_cache(self) -> None:
         self.forget_prefixes()
         self.history.clear()
+        if not self.model.closed:
+            self.model.executor.clear_features()
         if self.scheduler.drafter:
             self.scheduler.drafter.forget()
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from rollout_engine.adapter_slots import POLICY
-from rollout_engine.arrays import Ints
 from rollout_engine.config import MAX_TOP_LOGPROBS, SamplingParams
 from rollout_engine.engine.core import EngineCore
 from rollout_engine.errors import ArgumentError, PromptError, about_prompt, warn
 from rollout_engine.interrupts import interruptible
+from rollout_engine.media import overhang
 from rollout_engine.methods.conversations.inputs import ConversationInputs
 from rollout_engine.methods.conversations.options import ConversationOptions, split_keywords
 from rollout_engine.methods.conversations.state import Opening
@@ -32,7 +32,13 @@ from rollout_engine.requests.sampling_setup import SamplingSetup, setup_key
 from rollout_engine.requests.scoring import ScoreRequest, TopScoreRequest
 from rollout_engine.requests.seeds import SeedSource, SeedWatch
 from rollout_engine.scheduler.sequence import history_key
-from rollout_engine.tokenization.prompts import Prompt, PromptEncoder, TokenIds, split_chat_keywords
+from rollout_engine.tokenization.prompts import (
+    EncodedPrompt,
+    Prompt,
+    PromptEncoder,
+    TokenIds,
+    split_chat_keywords,
+)
 from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.validation import boolean, integer, is_list
 
@@ -161,25 +167,28 @@ class InputProcessor:
         limit: int | None,
         prefix: int,
         encoder: PromptEncoder | None = None,
-    ) -> tuple[Ints, int]:
-        """The prompt's ids, and the most tokens that its completions may have."""
+    ) -> tuple[EncodedPrompt, int]:
+        """The prompt, and the most tokens that its completions may have."""
         context, limits = self.capacity.context, self.capacity.limits
+        encoder = encoder or PromptEncoder(self.vocabulary, context, {})
         with about_prompt(index):
-            ids = (encoder or PromptEncoder(self.vocabulary, context, {})).encode(prompt)
-        budget = min(limit or context, context - len(ids))
+            ids, media = encoded = encoder.encode_with_media(prompt)
+        further = overhang(media)
+        budget = min(limit or context, context - len(ids) - further)
         if prefix > budget:
             raise PromptError(
                 index,
                 f"its {len(ids)} tokens and the {prefix} of prefix exceed the context of {context}",
             )
-        if limits.held_tokens(len(ids) + budget) > limits.pool_tokens:
+        needed = len(ids) + further + budget  # the table of rotations is as long as the pool
+        if limits.held_tokens(needed) > limits.pool_tokens:
             raise PromptError(
                 index,
-                f"one sequence needs {len(ids) + budget} tokens ({len(ids)} of prompt and "
+                f"one sequence needs {needed} tokens ({len(ids)} of prompt and "
                 f"{budget} new), but the KV cache pool holds {limits.pool_tokens}; lower "
                 "max_new_tokens, or raise kv_cache_tokens, memory_fraction or device_fraction",
             )
-        return ids, budget
+        return encoded, budget
 
     @contextmanager
     def _processing(self) -> Iterator[None]:
@@ -201,7 +210,7 @@ class InputProcessor:
 
     def _new_groups(
         self,
-        checked: list[tuple[Ints, int]],
+        checked: list[tuple[EncodedPrompt, int]],
         per_prompt: list[SamplingParams],
         setups: list[SamplingSetup],
         exact_indices: bool,
@@ -213,18 +222,19 @@ class InputProcessor:
         fresh_seed = self.seeds.draw() if unseeded else 0
         taken: Counter[tuple[bytes, int, int]] = Counter()
         states = []
-        for (prompt, budget), params, setup in zip(checked, per_prompt, setups, strict=True):
+        for ((prompt, media), budget), params, setup in zip(
+            checked, per_prompt, setups, strict=True
+        ):
             seed, first = fresh_seed if params.seed is None else params.seed, params.first_index
-            digest = history_key(prompt, None, params.adapter)
+            digest = history_key(prompt, media, params.adapter)
             # A repeated prompt goes on counting, or its rollouts would repeat.
             if not exact_indices:
                 key = digest, seed, first
                 first += taken[key]
                 taken[key] += params.n
             lane = history.claim_lane(digest, first, lenient=params.lenience is not None)
-            states.append(
-                GroupState(setup, prompt, seed, range(first, first + params.n), budget, lane)
-            )
+            indices = range(first, first + params.n)
+            states.append(GroupState(setup, prompt, seed, indices, budget, lane, media))
             attach_reuse_candidates(states[-1], history)
         if not unseeded:
             self._seed_watch.note(list(filter(_expects_new_noise, states)), history.updates)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from rollout_engine.config import SamplingParams
 from rollout_engine.engine.input_processor import InputProcessor
 from rollout_engine.errors import ArgumentError
+from rollout_engine.media import MediaItem, PromptMedia
 from rollout_engine.methods.hogwild.inputs import EpisodeInputs
 from rollout_engine.methods.hogwild.request import EpisodeState
 from rollout_engine.methods.pruning.gate import PruningGate, Survival
@@ -17,17 +18,21 @@ from rollout_engine.methods.pruning.snapshot import PrunerSnapshot
 from rollout_engine.requests.generation import GroupState
 from rollout_engine.requests.sampling_setup import SamplingSetup
 from rollout_engine.scheduler.sequence import UNQUEUED, ReuseCandidate, Sequence, SequenceGroup
+from rollout_engine.vision.content import Content
+from rollout_engine.vision.decoding import Decoded
+from rollout_engine.vision.placeholders import prompt_media
 
 Tree = dict[str, Any]
 
 
 class GroupWriter:
-    """`setups` holds what several groups share, and must be saved beside them."""
+    """`setups` and `contents` hold what several groups share, and must be saved beside them."""
 
     def __init__(self, version: int) -> None:
         self._version = version
         self._numbers: dict[SamplingSetup, int] = {}
         self.setups: list[Tree] = []
+        self.contents: dict[bytes, Tree] = {}  # of pictures and clips, by digest
 
     def group(self, state: GroupState) -> Tree:
         setup, gate = state.setup, state.gate
@@ -41,6 +46,7 @@ class GroupWriter:
         return {
             "call": self._numbers[setup],
             "prompt": state.prompt,
+            "media": [self._item(item) for item in state.media.items] if state.media else [],
             "seed": state.seed,
             "first_index": state.indices.start,
             "budget": state.budget,
@@ -60,6 +66,11 @@ class GroupWriter:
             "finish_reason": state.host.finish_reason,
             "writers": [self._rollout(writer, None) for writer in state.script.writers],
         }
+
+    def _item(self, item: MediaItem) -> Tree:
+        decoded, settings = item.content.decoded, item.content.settings
+        self.contents[item.digest] = decoded._asdict() | {"settings": settings}
+        return {"digest": item.digest, "positions": item.positions}
 
     def _rollout(self, sequence: Sequence, route_shape: tuple[int, int] | None) -> Tree:
         reuse, details = sequence.reuse, sequence.details
@@ -82,8 +93,11 @@ class GroupWriter:
 class GroupReader:
     """Raises an ArgumentError for what this engine cannot go on with."""
 
-    def __init__(self, setups: list[Tree], inputs: InputProcessor, experts: int) -> None:
+    def __init__(
+        self, setups: list[Tree], contents: dict[bytes, Tree], inputs: InputProcessor, experts: int
+    ) -> None:
         self._inputs, self._experts = inputs, experts
+        self._contents = {digest: self._content(saved) for digest, saved in contents.items()}
         self._setups = [self._setup(saved) for saved in setups]
         self._numbers = count()
 
@@ -93,13 +107,14 @@ class GroupReader:
             saved["budget"],
             next(self._numbers),
         )
-        prompt, room = self._inputs.check_prompt(
-            number, saved["prompt"], budget, len(setup.params.prefix)
+        given = {"input_ids": saved["prompt"], "media": self._media(saved["media"])}
+        (prompt, media), room = self._inputs.check_prompt(
+            number, given, budget, len(setup.params.prefix)
         )
         if room < budget:
             raise ArgumentError(f"prompt {number} needs a max_model_len of {len(prompt) + budget}")
         indices = range(saved["first_index"], saved["first_index"] + len(saved["rollouts"]))
-        state = GroupState(setup, prompt, saved["seed"], indices, budget, saved["lane"])
+        state = GroupState(setup, prompt, saved["seed"], indices, budget, saved["lane"], media)
         if pruner:
             gate = state.gate = PruningGate(pruner, state.sequences)
             gate.survivals = saved["survivals"] and [Survival(*each) for each in saved["survivals"]]
@@ -122,6 +137,22 @@ class GroupReader:
         for writer, rollout in zip(state.script.writers, saved["writers"], strict=True):
             _restore(writer, rollout)
         return state
+
+    def _content(self, saved: Tree) -> Content:
+        decoded = Decoded(saved["kind"], saved["pixels"], saved["metadata"])
+        return self._inputs.vocabulary.require_media().content(decoded, saved["settings"])
+
+    def _media(self, saved: list[Tree]) -> PromptMedia | None:
+        if not saved:
+            return None
+        processor, items = self._inputs.vocabulary.require_media(), []
+        for each in saved:
+            content = self._contents[each["digest"]]
+            placeholder = processor.vision.placeholder_id(content.kind)
+            if (processor.expansion(content).ids == placeholder).sum() != len(each["positions"]):
+                raise ArgumentError(f"its processor gives a saved {content.kind} another size")
+            items.append(MediaItem(content.digest, each["positions"], content))
+        return prompt_media(processor, items)
 
     def _setup(self, saved: Tree) -> tuple[SamplingSetup, PrunerSnapshot | None]:
         params = SamplingParams(**saved["params"] | {"max_new_tokens": None})

@@ -24,7 +24,7 @@ from rollout_engine.requests.generation import GenerationRequest
 from rollout_engine.requests.request import Policy
 from rollout_engine.speculation.history import Trajectory
 
-_KIND, _FORMAT_VERSION = "rollout_engine state", 4
+_KIND, _FORMAT_VERSION = "rollout_engine state", 5
 
 
 def save_state(
@@ -57,6 +57,7 @@ def save_state(
         "version": core.version,
         "seeds": inputs.seeds.generator and inputs.seeds.generator.getstate(),
         "calls": writer.setups,
+        "contents": writer.contents,
         "groups": groups,
         "pace": astuple(collector.pace),
         "submitted": submitted,
@@ -87,7 +88,8 @@ def load_state(
     with storage.reading(path, _KIND, _FORMAT_VERSION, UPGRADES) as tree:
         check_same_model(tree["model"], model_identity(spec, inputs.vocabulary.tokenizer))
         try:
-            reader = GroupReader(tree["calls"], inputs, spec.experts.count if spec.experts else 0)
+            experts = spec.experts.count if spec.experts else 0
+            reader = GroupReader(tree["calls"], tree["contents"], inputs, experts)
             entries = [_loaded_entry(saved, reader) for saved in tree["groups"]]
             submitted = [_loaded_ticket(saved, reader) for saved in tree["submitted"]]
         except ArgumentError as error:

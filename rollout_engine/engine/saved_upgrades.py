@@ -35,6 +35,14 @@ def _upgrade_version_3(tree: Tree) -> None:
             rollout["entropies"] = ()
 
 
+def _upgrade_version_4(tree: Tree) -> None:
+    if "contents" in tree:  # the checksum does not cover the number of the version
+        raise ValueError("it has the fields of a later version")
+    tree["contents"] = {}
+    for saved in (*tree["groups"], *(s["group"] for s in tree["submitted"] if "group" in s)):
+        saved["media"] = []
+
+
 def _upgrade_group_of_version_1(saved: Tree) -> None:
     saved["cohort"] = None
     for rollout in saved["rollouts"]:
@@ -53,4 +61,9 @@ def _upgrade_rollouts_of_version_2(rollouts: list[Tree]) -> None:
         rollout["reuse"] = rollout.pop("offer")
 
 
-UPGRADES = {1: _upgrade_version_1, 2: _upgrade_version_2, 3: _upgrade_version_3}
+UPGRADES = {
+    1: _upgrade_version_1,
+    2: _upgrade_version_2,
+    3: _upgrade_version_3,
+    4: _upgrade_version_4,
+}

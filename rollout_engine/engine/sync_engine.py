@@ -57,6 +57,7 @@ from rollout_engine.speculation.history import History
 from rollout_engine.tokenization.prompts import Prompt, TokenIds
 from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.validation import integer
+from rollout_engine.vision.tower import Tower
 from rollout_engine.weights.adapter import read_adapter
 from rollout_engine.weights.base_weights import BaseWeights
 from rollout_engine.weights.checkpoint import Checkpoint
@@ -479,6 +480,12 @@ class RolloutEngine:
     def asleep(self) -> bool:
         return self._core.model.asleep
 
+    @property
+    def _local_tower(self) -> Tower | None:
+        """For `training.cache_features`. Ranks and replicas have theirs in other processes."""
+        executor = self._core.model.executor
+        return executor.tower if isinstance(executor, Worker) else None
+
     def stats(self) -> Stats:
         """A snapshot. It never waits, so a callback or another thread may ask during a call."""
         return self._core.scheduler.stats()
@@ -494,7 +501,7 @@ class RolloutEngine:
             self._core.unsubscribe(timeline.on_event)
 
     def clear_cache(self) -> None:
-        """Forgets the cached prefixes and the earlier rollouts."""
+        """Forgets the cached prefixes, the earlier rollouts and the features of pictures."""
         with self._core.lock.hold():
             self._core.clear_cache()
 

@@ -1,5 +1,6 @@
 """Rotary position embeddings with fixed frequencies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rollout_engine.errors import CheckpointError
+from rollout_engine.media import ROPE_AXES
 
 # "dynamic" and "longrope" change frequencies as a sequence grows, which no cached key survives.
 _SCALED_TYPES = ("linear", "llama3", "yarn")
@@ -16,7 +18,7 @@ _SETTINGS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor"),
     *("original_max_position_embeddings", "low_freq_factor", "high_freq_factor", "truncate"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
-    # In a text, M-RoPE's three positions are equal, so it is the plain rope.
+    # M-RoPE has the plain rope's frequencies. Its family says whether it is interleaved.
     *("mrope_section", "mrope_interleaved"),
     # Published YaRN models have these, and are trained without them in transformers.
     *("finetuned", "attn_factor"),
@@ -46,6 +48,7 @@ class Rope:
         of_layer = {"layer_type": layer_type} if layer_type in parameters else {}
         parameters = parameters.get(layer_type, parameters)
         kind = parameters.get("rope_type", parameters.get("type", "default"))
+        kind = "default" if kind == "mrope" else kind  # Qwen2.5-VL's name for it
         if kind != "default" and kind not in _SCALED_TYPES:
             raise CheckpointError(
                 f"rope type {kind!r} is not supported; supported: {', '.join(_SCALED_TYPES)}"
@@ -80,3 +83,25 @@ class Rope:
             angles = np.outer(steps, frequencies).astype(np.float64)
             rows[:] = np.hstack([np.cos(angles), np.sin(angles)]) * self.scale
         return torch.from_numpy(table)
+
+
+def sectioned_axes(config: Any, frequencies: int, default: Sequence[int]) -> tuple[int, ...]:
+    """M-RoPE's axis for each frequency, as in Qwen2.5-VL: a run of them for each axis."""
+    sections = _mrope_sections(config, default)
+    if sum(sections) != frequencies:
+        raise CheckpointError(f"mrope_section={sections} must add up to {frequencies} frequencies")
+    return tuple(axis for axis, size in enumerate(sections) for _ in range(size))
+
+
+def interleaved_axes(config: Any, frequencies: int, default: Sequence[int]) -> tuple[int, ...]:
+    """As in Qwen3-VL: the axes take turns, and time takes the turns that the others leave."""
+    sections = _mrope_sections(config, default)
+    turns = (divmod(frequency, ROPE_AXES) for frequency in range(frequencies))
+    return tuple(axis if turn < sections[axis] else 0 for turn, axis in turns)
+
+
+def _mrope_sections(config: Any, default: Sequence[int]) -> list[int]:
+    sections = list((getattr(config, "rope_scaling", None) or {}).get("mrope_section") or default)
+    if len(sections) != ROPE_AXES or not all(isinstance(n, int) and n >= 0 for n in sections):
+        raise CheckpointError(f"mrope_section={sections} must be {ROPE_AXES} counts")
+    return sections

@@ -12,6 +12,7 @@ from rollout_engine.errors import CheckpointError
 from rollout_engine.kernels.delta_rule import RecurrentShape
 from rollout_engine.layers.gated_delta_net import GatedDeltaNet
 from rollout_engine.layers.parameters import Parameters
+from rollout_engine.layers.rotary import interleaved_axes
 from rollout_engine.models import llama
 from rollout_engine.models.experts import qwen_experts
 from rollout_engine.models.family import DecoderLayer, ModelFamily
@@ -42,6 +43,11 @@ def read_spec(config: Any) -> ModelSpec:
         output_bias=config.attention_bias,
         experts=experts,
     )
+
+
+def read_spec_with_mrope(config: Any) -> ModelSpec:
+    spec = read_spec(config)
+    return spec.with_mrope(interleaved_axes(config, len(spec.rope.frequencies), (11, 11, 10)))
 
 
 def _recurrent_shape(config: Any, layers: int) -> RecurrentShape:
@@ -77,5 +83,7 @@ _ASSUMED: dict[str, tuple[object, ...]] = {
     "attn_output_gate": (True,),
     "output_gate_type": ("swish", "silu"),  # of the recurrence's norm
 }
-FAMILY = ModelFamily(read_spec, make_layer, "5.2", _ASSUMED | {"norm_topk_prob": (True,)})
+FAMILY = ModelFamily(
+    read_spec_with_mrope, make_layer, "5.2", _ASSUMED | {"norm_topk_prob": (True,)}
+)
 NEXT_FAMILY = ModelFamily(read_spec, partial(make_layer, interleaved=True), "4.57", _ASSUMED)

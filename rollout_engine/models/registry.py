@@ -19,6 +19,7 @@ from rollout_engine.models import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen_vl,
     seed_oss,
     smollm3,
 )
@@ -35,6 +36,9 @@ FAMILIES = {
     "qwen3_5_text": qwen3_5.FAMILY,
     "qwen3_5_moe_text": qwen3_5.FAMILY,
     "qwen3_next": qwen3_5.NEXT_FAMILY,
+    "qwen2_5_vl_text": qwen_vl.QWEN2_5_FAMILY,
+    "qwen3_vl_text": qwen_vl.QWEN3_FAMILY,
+    "qwen3_vl_moe_text": qwen_vl.QWEN3_FAMILY,
     "glm4_moe": glm4_moe.FAMILY,
     "glm4_moe_lite": deepseek_v3.GLM_FAMILY,
     "deepseek_v3": deepseek_v3.FAMILY,
@@ -47,6 +51,11 @@ FAMILIES = {
 SAME_AS = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
 # Vision models, with the type of their `text_config`.
 TEXT_MODEL_OF = {
+    "idefics3": "llama",
+    "smolvlm": "llama",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",

@@ -1,6 +1,6 @@
 """What the engine needs to know of an architecture, read from a transformers config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +70,9 @@ class ModelSpec:
     def attended_dim(self) -> int:
         """What each head of attention gives the output projection."""
         return self.latent_heads.value_dim if self.latent_heads else self.cache_shape.head_dim
+
+    def with_mrope(self, axes: tuple[int, ...]) -> "ModelSpec":
+        return replace(self, cache_shape=replace(self.cache_shape, mrope_axes=axes))
 
     def rotary_tables(self, positions: int) -> Tensor:
         """As `Kernels.new_cache` takes them."""

@@ -97,6 +97,7 @@ class GroupState:
         """Those of its `Group` beside the rollouts."""
         return {
             "prompt_ids": self.prompt.tolist(),
+            "media": self.media,
             "seed": self.seed,
             "prefix_ids": list(self.setup.params.prefix),
             "pad_token_id": self.setup.vocabulary.pad_id,

@@ -5,6 +5,7 @@ from typing import Any
 
 from rollout_engine.config import SamplingParams
 from rollout_engine.errors import ArgumentError, about_prompt
+from rollout_engine.media import overhang
 from rollout_engine.requests.arguments import Capacity, as_list
 from rollout_engine.requests.request import Policy, Request, Result
 from rollout_engine.requests.sampling_setup import SamplingSetup
@@ -53,11 +54,11 @@ class _Scoring(Request[Result]):
 
     def _new_sequence(self, prompt: Any, completion: Any) -> Sequence:
         context, limits = self._capacity.context, self._capacity.limits
-        ids = self._encoder.encode(prompt)
+        ids, media = self._encoder.encode_with_media(prompt)
         completion = unpadded(completion)
         if not is_list(completion):
             raise wrong_type("the completion", "a list of token ids", completion)
-        length = len(ids) + len(completion)
+        length = len(ids) + overhang(media) + len(completion)
         if length > limits.longest_sequence(context):
             limit = (
                 f"the context of {context}"
@@ -68,7 +69,7 @@ class _Scoring(Request[Result]):
                 f"its {len(ids)} tokens and the {len(completion)} of the completion exceed {limit}"
             )
         given = checked_ids("the completion", completion, self._vocabulary).tolist()
-        return Sequence(ids, self._rules, 0, len(given), given)
+        return Sequence(ids, self._rules, 0, len(given), given, media=media)
 
 
 class ScoreRequest(_Scoring[list[list[float]]]):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -10,8 +10,12 @@ from typing import Any
 from jinja2 import Environment
 
 from rollout_engine.errors import ArgumentError
+from rollout_engine.tokenization.media_parts import media_parts
 from rollout_engine.tokenization.messages import TOOL_ROLES, Message
+from rollout_engine.tokenization.tables import is_media_part
+from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.validation import Checked, boolean, items, wrong_type
+from rollout_engine.vision.processor import checked_settings
 
 # They pair a tool's result with its call, which most templates do by the order of the messages.
 _PAIRING_FIELDS = ("tool_call_id", "name")
@@ -25,21 +29,25 @@ class ChatOptions(Checked):
     tools: Sequence[Any] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     continue_final_message: bool | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None  # as in vLLM
 
     def __post_init__(self) -> None:
         self._check_optional("tools", _tools)
         self._check_optional("chat_template_kwargs", _variables)
         self._check_optional("continue_final_message", boolean)
+        self._check_optional("mm_processor_kwargs", checked_settings)
 
     def overridden_by(self, own: "ChatOptions") -> "ChatOptions":
         """What one prompt says goes before what its call says, variable by variable."""
         variables = {**(self.chat_template_kwargs or {}), **(own.chat_template_kwargs or {})}
         given = {name: value for name, value in vars(own).items() if value is not None}
-        return replace(replace(self, **given), chat_template_kwargs=variables)
+        settings = {**(self.mm_processor_kwargs or {}), **(own.mm_processor_kwargs or {})}
+        merged = replace(self, **given)
+        return replace(merged, chat_template_kwargs=variables, mm_processor_kwargs=settings)
 
     def in_effect(self) -> list[str]:
-        """The names of those that ask for something."""
-        return [name for name, value in vars(self).items() if value]
+        """The names of those that ask something of the template."""
+        return [name for name, v in vars(self).items() if v and name != "mm_processor_kwargs"]
 
 
 def _tools(name: str, value: Any) -> list[Any]:
@@ -57,13 +65,23 @@ def _variables(name: str, value: Any) -> dict[str, Any]:
 
 
 class ChatTemplate:
-    """For one call, whose chats mostly have the same roles and fields."""
+    """For one call, whose chats mostly have the same roles and fields.
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    A chat of text alone takes the tokenizer's template if there is one, and so needs no processor.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary, self._tokenizer = vocabulary, vocabulary.tokenizer
         self._checked: set[object] = set()
+        self._wants_parts: dict[int, bool] = {}
+
+    def needs_processor(self, messages: list[Message]) -> bool:
+        media = self._vocabulary.media
+        only_there = bool(media and media.has_processor) and not self._tokenizer.chat_template
+        return only_there or any(media_parts(messages))
 
     def encode(self, messages: list[Message], options: ChatOptions) -> list[int]:
+        """For a chat that needs no processor."""
         self.check(messages, options)
         encoded = self._apply(
             messages, options, tokenize=True, return_dict=True, tokenizer_kwargs={"verbose": False}
@@ -74,8 +92,9 @@ class ChatTemplate:
         return str(self._apply(messages, options, tokenize=False))
 
     def check(self, messages: list[Message], options: ChatOptions) -> None:
-        if not self._tokenizer.chat_template:
-            raise ArgumentError("the tokenizer has no chat template; pass text or token ids")
+        if not (owner := self._owner(messages)).chat_template:
+            name = "tokenizer" if owner is self._tokenizer else "processor"
+            raise ArgumentError(f"the {name} has no chat template; pass text or token ids")
         shape = (
             tuple((m["role"], *((k, type(v), bool(v)) for k, v in m.items())) for m in messages),
             tuple(options.in_effect()),
@@ -86,10 +105,11 @@ class ChatTemplate:
             self._checked.add(shape)
 
     def _apply(self, messages: list[Message], options: ChatOptions, **output: Any) -> Any:
-        continued = bool(options.continue_final_message)
+        continued, owner = bool(options.continue_final_message), self._owner(messages)
+        as_parts = self._reads_only_parts(owner)
         with _running_the_template():
-            return self._tokenizer.apply_chat_template(
-                messages,
+            return owner.apply_chat_template(
+                [_for_template(message, as_parts) for message in messages],
                 tools=options.tools,
                 add_generation_prompt=not continued,
                 continue_final_message=continued,
@@ -97,9 +117,31 @@ class ChatTemplate:
                 **(options.chat_template_kwargs or {}),
             )
 
+    def _owner(self, messages: list[Message]) -> Any:
+        if self.needs_processor(messages):
+            return self._vocabulary.require_media().processor
+        return self._tokenizer
+
+    def _reads_only_parts(self, owner: Any) -> bool:
+        """SmolVLM's template prints nothing for content that is a string."""
+
+        def shows(as_parts: bool) -> bool:
+            message = _for_template({"role": "user", "content": _MARKER}, as_parts)
+            with suppress(Exception):  # a template may refuse so short a chat
+                return _MARKER in owner.apply_chat_template([message], tokenize=False)
+            return False
+
+        if (key := id(owner)) not in self._wants_parts:
+            mentions_parts = "image" in str(owner.chat_template)
+            self._wants_parts[key] = mentions_parts and not shows(False) and shows(True)
+        return self._wants_parts[key]
+
     def _check_all_is_read(self, messages: list[Message], options: ChatOptions) -> None:
+        template = self._owner(messages).chat_template
         with _running_the_template():
-            names = _names_in(self._tokenizer.get_chat_template(tools=options.tools))
+            if not isinstance(template, str):  # it has several, by name
+                template = template.get("tool_use" if options.tools else "") or template["default"]
+            names = _names_in(template)
         if options.tools and "tools" not in names:
             raise ArgumentError("tools are given, but the chat template never reads them")
         self._check_variables(options, names)
@@ -161,13 +203,24 @@ class ChatTemplate:
             return True
 
 
+def _for_template(message: Message, as_parts: bool) -> Message:
+    """Without the pictures themselves, which transformers might copy."""
+    content = message.get("content")
+    if isinstance(content, str) and as_parts:
+        return message | {"content": [{"type": "text", "text": content}]}
+    if any(media_parts([message])):
+        bare = [{"type": p["type"]} if is_media_part(p) else p for p in message["content"]]
+        return message | {"content": bare}
+    return message
+
+
 def _doubtful_fields(message: Message, names: frozenset[str]) -> Iterator[str]:
     """A template that names a field may choose to drop it, as Qwen3's does earlier reasoning."""
     for field, value in message.items():
         if field == "role" or value in ("", [], {}):
             continue
         if field == "content":
-            doubtful = not isinstance(value, str)
+            doubtful = not isinstance(value, str) and not any(media_parts([message]))
         elif field in _PAIRING_FIELDS and message["role"] in TOOL_ROLES:
             doubtful = False
         else:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout_engine.errors import ArgumentError
+from rollout_engine.tokenization.media_parts import MEDIA_FIELDS
 from rollout_engine.validation import is_list, wrong_type
 
 _IGNORED_LABEL = -100
@@ -22,6 +23,7 @@ _DESCRIPTIVE = (
     "assistant_masks",
     "completion_mask",
     "labels",
+    "mm_token_type_ids",
 )
 
 
@@ -36,7 +38,9 @@ def is_batch(encoding: Mapping[str, Any]) -> bool:
 
 def rows(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
     """An encoding for each row."""
-    columns, count = _columns(batch), len(batch["input_ids"])
+    media = {name: batch[name] for name in MEDIA_FIELDS if batch.get(name) is not None}
+    columns = _columns({name: v for name, v in batch.items() if name not in media}) | media
+    count = len(batch["input_ids"])
     ids = batch["input_ids"]
     of_tensors = isinstance(ids, list | tuple) and all(isinstance(row, Tensor) for row in ids)
     if of_tensors and len(set(map(len, ids))) == 1:
@@ -84,7 +88,7 @@ def _columns(encoding: Mapping[str, Any]) -> dict[str, Any]:
         if name not in (*_READ, *_DESCRIPTIVE) and value is not None:
             raise ArgumentError(
                 f"the field {name!r} beside input_ids is not supported; "
-                "pass only input_ids and attention_mask"
+                "pass only input_ids and attention_mask, with any pictures in 'images' or 'videos'"
             )
     columns = {name: encoding[name] for name in _READ if encoding.get(name) is not None}
     if len(columns) == 1 and _has_ignored_label(encoding.get("labels")):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,11 +11,14 @@ from torch import Tensor
 
 from rollout_engine.arrays import Ints
 from rollout_engine.errors import ArgumentError, PromptWarning, warn
+from rollout_engine.media import PromptMedia, overhang
 from rollout_engine.tokenization.chat_template import ChatOptions, ChatTemplate
 from rollout_engine.tokenization.encodings import is_encoding, unpadded
+from rollout_engine.tokenization.media_parts import MEDIA_FIELDS, decoded_media
 from rollout_engine.tokenization.messages import Message, checked_messages
 from rollout_engine.tokenization.tables import (
     from_arrow,
+    is_media_part,
     is_missing,
     restored_tools,
     restored_variables,
@@ -23,6 +26,8 @@ from rollout_engine.tokenization.tables import (
 )
 from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.validation import is_list, wrong_type
+from rollout_engine.vision.content import Content
+from rollout_engine.vision.placeholders import expanded_ids, expanded_text, locate, prompt_media
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[Any] | Tensor | Mapping[str, Any]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | TokenIds
@@ -43,44 +48,110 @@ _GUESSED = (
 )
 
 
+class EncodedPrompt(NamedTuple):
+    ids: Ints  # with every placeholder
+    media: PromptMedia | None
+
+
 class PromptEncoder:
     """For the prompts of one call. `keywords` are those of CHAT_KEYWORDS that it was given."""
 
     def __init__(self, vocabulary: Vocabulary, context: int, keywords: Mapping[str, Any]) -> None:
         self._vocabulary, self._context = vocabulary, context
         self._options = self._checked_options(keywords)
-        self._template = ChatTemplate(vocabulary.tokenizer)
+        self._template = ChatTemplate(vocabulary)
         self._warned_of_closing = False
 
     def encode(self, prompt: Any, instruction: str = "") -> Ints:
+        """For a caller that could not pass pictures on."""
+        ids, media = self.encode_with_media(prompt, instruction)
+        if media:
+            raise ArgumentError("images and video are not supported here")
+        return ids
+
+    def encode_with_media(self, prompt: Any, instruction: str = "") -> EncodedPrompt:
         """In a chat, `instruction` joins the last message that the model does not continue."""
-        prompt = from_arrow(prompt)
+        prompt, beside, options = self._split(prompt)
         if is_chat(prompt):
-            ids = self._encode_chat(*self._chat_and_options(prompt), instruction)
+            given, options = self._chat_and_options(prompt, options)
+            tokens, contents = self._encode_chat(given, options, instruction, beside)
         else:
-            ids = self._encode_text_or_ids(prompt)
-        if len(ids) == 0:
+            contents = self._contents([], beside, options)
+            tokens = self._encode_text_or_ids(prompt, contents)
+        if len(tokens) == 0:
             raise ArgumentError("the prompt is empty once tokenised")
-        if len(ids) >= self._context:
-            raise ArgumentError(
-                f"its {len(ids)} tokens leave no room in the context of {self._context} "
-                "(max_model_len)"
-            )
-        return checked_ids("the prompt", ids, self._vocabulary)
+        self._check_room(len(tokens))
+        ids = checked_ids("the prompt", tokens, self._vocabulary)
+        media: PromptMedia | None = None
+        if "media" in beside:
+            media = self._checked_media(beside["media"], ids)
+        elif processor := self._vocabulary.media:
+            media = prompt_media(processor, locate(processor, ids, contents))
+        self._check_room(len(ids), overhang(media))
+        return EncodedPrompt(ids, media)
 
     def chat(self, prompt: Any) -> tuple[list[Message], ChatOptions]:
         """The messages of a chat as its template gets them, and its options."""
-        given, options = self._chat_and_options(from_arrow(prompt))
+        prompt, _, options = self._split(prompt)
+        given, options = self._chat_and_options(prompt, options)
         with _within_the_recursion_limit():
             return checked_messages(given)[0], options
 
-    def _encode_text_or_ids(self, prompt: Any) -> Any:
+    def _split(self, prompt: Any) -> tuple[Any, dict[str, Any], ChatOptions]:
+        """A prompt without what concerns its media; its MEDIA_FIELDS; and the options for it."""
+        if not isinstance(prompt := from_arrow(prompt), Mapping):
+            return prompt, {}, self._options
+        fields = {name: from_arrow(value) for name, value in prompt.items()}
+        beside = {name: v for name in MEDIA_FIELDS if not is_missing(v := fields.pop(name, None))}
+        if "media" in beside and (len(beside) > 1 or not is_encoding(fields)):
+            raise ArgumentError("'media' goes with 'input_ids', in place of 'images' and 'videos'")
+        options = self._options
+        if not is_missing(settings := fields.pop("mm_processor_kwargs", None)):
+            options = options.overridden_by(ChatOptions(mm_processor_kwargs=settings))
+        is_text = fields.keys() == {"prompt"} and isinstance(fields["prompt"], str)
+        return fields["prompt"] if is_text else fields, beside, options
+
+    def _contents(
+        self, messages: list[Message], beside: Mapping[str, Any], options: ChatOptions
+    ) -> list[Content]:
+        """It stops at the first item that the context has no room for."""
+        contents, tokens = [], 0
+        for decoded in decoded_media(messages, beside):
+            processor = self._vocabulary.require_media()
+            contents.append(processor.content(decoded, options.mm_processor_kwargs))
+            if (tokens := tokens + len(processor.expansion(contents[-1]).ids)) >= self._context:
+                raise ArgumentError(
+                    f"its images and video take {tokens:,} tokens or more, which leaves no room in "
+                    f"the context of {self._context} (max_model_len); mm_processor_kwargs can "
+                    "make them smaller"
+                )
+        return contents
+
+    def _checked_media(self, media: Any, ids: Ints) -> PromptMedia:
+        if not isinstance(media, PromptMedia):
+            raise wrong_type("'media'", "the `media` of a group or a conversation", media)
+        vision = self._vocabulary.require_media().vision
+        for item in media.items:
+            placeholder = vision.placeholder_id(item.content.kind)
+            if item.positions[-1] >= len(ids) or (ids[item.positions] != placeholder).any():
+                raise ArgumentError("its input_ids lack the placeholders that its 'media' fills")
+        return media
+
+    def _check_room(self, tokens: int, further_positions: int = 0) -> None:
+        if tokens + further_positions >= self._context:
+            clip = f", and {further_positions:,} more positions for its video's duration,"
+            raise ArgumentError(
+                f"its {tokens} tokens{clip * bool(further_positions)} leave no room in the "
+                f"context of {self._context} (max_model_len)"
+            )
+
+    def _encode_text_or_ids(self, prompt: Any, contents: list[Content]) -> Any:
         prompt = unpadded(prompt)
         if not isinstance(prompt, str) and not _is_ordered(prompt):
             raise wrong_type(
                 "a prompt",
                 "a string, a list of chat messages, token ids, "
-                "or a mapping with 'messages' or 'input_ids'",
+                "or a mapping with 'messages', 'prompt' or 'input_ids'",
                 prompt,
             )
         if len(prompt) == 0:
@@ -88,18 +159,26 @@ class PromptEncoder:
         if asked := self._options.in_effect():
             form = "a string" if isinstance(prompt, str) else "token ids"
             raise ArgumentError(f"{asked[0]} applies only to chat messages, not to {form}")
-        if not isinstance(prompt, str):
+        if isinstance(prompt, str):
+            return self._encode_text(prompt, contents)
+        if not contents:
             return prompt
+        ids = checked_ids("the prompt", prompt, self._vocabulary)
+        return expanded_ids(self._vocabulary.require_media(), ids, contents)
+
+    def _encode_text(self, prompt: str, contents: list[Content]) -> Any:
         _check_text([prompt], self._context)
+        if contents:
+            prompt = expanded_text(self._vocabulary.require_media(), prompt, contents)
         # A chat that was rendered to text has its special tokens already.
         bos = _tokenizer(self._vocabulary).bos_token
         rendered = bool(bos) and prompt.lstrip().startswith(bos)
         return encode_text(prompt, self._vocabulary, self._context, not rendered)
 
-    def _chat_and_options(self, prompt: Any) -> tuple[list[Any], ChatOptions]:
+    def _chat_and_options(self, prompt: Any, options: ChatOptions) -> tuple[list[Any], ChatOptions]:
         if not isinstance(prompt, Mapping):
-            return list(prompt), self._options
-        fields = {name: from_arrow(value) for name, value in prompt.items()}
+            return list(prompt), options
+        fields = dict(prompt)
         messages = fields.pop("messages")
         if not _is_ordered(messages):
             raise wrong_type("'messages'", "a list of chat messages", messages)
@@ -110,14 +189,14 @@ class PromptEncoder:
             if name not in CHAT_KEYWORDS:
                 raise ArgumentError(
                     f"the field {name!r} beside 'messages' is not supported; "
-                    f"a prompt may have {', '.join(CHAT_KEYWORDS)}"
+                    f"a prompt may have {', '.join(CHAT_KEYWORDS)}, images and videos"
                 )
         if isinstance(variables := fields.get("chat_template_kwargs"), Mapping):
             by_pandas = isinstance(messages, np.ndarray)
             fields["chat_template_kwargs"], guessed = restored_variables(variables, by_pandas)
             if guessed:
                 self._warn_of_guess()
-        return list(messages), self._options.overridden_by(self._checked_options(fields))
+        return list(messages), options.overridden_by(self._checked_options(fields))
 
     def _checked_options(self, keywords: Mapping[str, Any]) -> ChatOptions:
         options = ChatOptions.from_keywords(keywords)
@@ -129,7 +208,9 @@ class PromptEncoder:
             self._warn_of_guess()
         return replace(options, tools=tools)
 
-    def _encode_chat(self, given: list[Any], options: ChatOptions, instruction: str) -> list[int]:
+    def _encode_chat(
+        self, given: list[Any], options: ChatOptions, instruction: str, beside: Mapping[str, Any]
+    ) -> tuple[list[int], list[Content]]:
         _tokenizer(self._vocabulary)
         with _within_the_recursion_limit():
             messages, guessed = checked_messages(given)
@@ -137,7 +218,12 @@ class PromptEncoder:
             _check_text([value for _, value in values if isinstance(value, str)], self._context)
         if instruction:
             _add_instruction(messages, instruction, options)
-        ids = self._template.encode(messages, options)
+        contents = self._contents(messages, beside, options)
+        if contents or self._template.needs_processor(messages):
+            self._template.check(messages, options)
+            ids = self._encode_text(self._template.render(messages, options), contents)
+        else:
+            ids = self._template.encode(messages, options)
 
         if guessed:
             self._warn_of_guess()
@@ -145,7 +231,7 @@ class PromptEncoder:
         if closed and not self._warned_of_closing:
             self._warned_of_closing = True
             warn(_CLOSED, PromptWarning)
-        return ids
+        return ids, contents
 
     def _warn_of_guess(self) -> None:
         if _GUESSED not in self._vocabulary.warnings_given:
@@ -166,6 +252,16 @@ def is_chat(prompt: Any) -> bool:
     if isinstance(prompt, Tensor) or not _is_ordered(prompt):
         return False
     return isinstance(next(iter(prompt), None), Mapping)
+
+
+def has_media(prompt: Any) -> bool:
+    """Without decoding anything."""
+    if isinstance(prompt := from_arrow(prompt), Mapping):
+        given: list[Any] = [prompt.get(name) for name in MEDIA_FIELDS]
+        if any(len(v) if is_list(v) else not is_missing(v) for v in given):
+            return True
+    with _within_the_recursion_limit():
+        return is_chat(prompt) and any(is_media_part(value) for _, value in walk(prompt))
 
 
 def checked_ids(name: str, values: Any, vocabulary: Vocabulary) -> Ints:

@@ -16,6 +16,10 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and value != value)
 
 
+def is_media_part(value: Any) -> bool:
+    return isinstance(value, Mapping) and str(value.get("type")) in ("image", "video")
+
+
 def from_arrow(value: Any) -> Any:
     """One of pyarrow's scalars as Python's value. Anything else stays as it is."""
     return value.as_py() if hasattr(value, "as_py") else value
@@ -33,7 +37,9 @@ def walk(value: Any, key: Any = None) -> Iterator[tuple[Any, Any]]:
 
 
 def plain(value: Any) -> Any:
-    """A copy that has lists for arrays."""
+    """A copy that has lists for arrays, but shares pictures and clips."""
+    if is_media_part(value):
+        return dict(value)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):

@@ -32,7 +32,7 @@ class TurnEncoder:
         tokenizer = self._tokenizer = vocabulary.tokenizer
         if not getattr(tokenizer, "is_fast", False):
             raise ArgumentError("conversations need a fast tokenizer, and this engine has none")
-        self._vocabulary, self._template = vocabulary, ChatTemplate(tokenizer)
+        self._vocabulary, self._template = vocabulary, ChatTemplate(vocabulary)
         added, source = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
         self._spellings = {id: token.content for id, token in added.items()}
         self._controls = {

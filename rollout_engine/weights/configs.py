@@ -12,7 +12,13 @@ from rollout_engine.errors import ArgumentError, CheckpointError
 from rollout_engine.models.registry import FAMILIES, SAME_AS, TEXT_MODEL_OF, family_of, model_spec
 from rollout_engine.models.unread_fields import may_change_arithmetic
 from rollout_engine.validation import token_ids, wrong_type
-from rollout_engine.weights.rope_fields import ROPE_BLOCKS, Fields, is_unread_block, with_rope
+from rollout_engine.weights.rope_fields import (
+    ROPE_BLOCKS,
+    Fields,
+    is_unread_block,
+    scaling_type,
+    with_rope,
+)
 
 SPECIAL_IDS = ("eos_token_id", "pad_token_id")
 _ABSENT = object()
@@ -65,19 +71,37 @@ def _text_fields(stored: Fields) -> Fields:
     kind = stored.get("model_type")
     if not isinstance(kind, str) or kind not in TEXT_MODEL_OF:
         return stored
+    if kind == "qwen2_5_vl":
+        stored = _nested_qwen2_5_vl(stored)
     if not isinstance(text := stored.get("text_config"), Mapping):
         raise CheckpointError(f"the config of this {kind} model has no text_config")
     for name, value in stored.items():
-        if value != text.get(name) and may_change_arithmetic(name, value):
+        of_tower = name == "scale_factor"  # by which SmolVLM's connector merges patches
+        if value != text.get(name) and may_change_arithmetic(name, value) and not of_tower:
             raise CheckpointError(
                 f"the config has {name}={reprlib.repr(value)} outside text_config, where "
                 "transformers ignores it. Move it there, or remove it"
             )
     fields = {"model_type": TEXT_MODEL_OF[kind], **text}
+    if kind.startswith("qwen3_vl"):  # its text config may lack the field
+        fields.setdefault("tie_word_embeddings", False)
     for name in (*SPECIAL_IDS, "quantization_config", "tie_word_embeddings"):
         if stored.get(name) is not None:
             fields[name] = stored[name]
     return fields
+
+
+def _nested_qwen2_5_vl(stored: Fields) -> Fields:
+    """Its published files are flat, and transformers 4 saves the same fields on both levels."""
+    text = stored.get("text_config") or {n: v for n, v in stored.items() if n != "vision_config"}
+    tied = bool(stored.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
+    outer = [*SPECIAL_IDS, "quantization_config"]
+    if scaling_type(stored) not in ("default", scaling_type(text)):
+        outer += ROPE_BLOCKS  # so that it is refused there
+    return {name: stored[name] for name in outer if name in stored} | {
+        "text_config": {**text, "model_type": TEXT_MODEL_OF["qwen2_5_vl"]},
+        "tie_word_embeddings": tied,
+    }
 
 
 def _config(stored: Fields, overrides: Fields) -> Any:

@@ -40,11 +40,6 @@ def spellings(name: str) -> list[str]:
     return [name, *nested, f"language_model.{name}"]
 
 
-def is_beside_the_decoder(name: str) -> bool:
-    """Whether a module or a tensor takes no part in predicting the next token of a text."""
-    return not is_used(name, tower=False)
-
-
 def is_used(name: str, tower: bool) -> bool:
     """Whether a module or a tensor is in the decoder or, if `tower`, in front of it."""
     name = unwrapped(name)

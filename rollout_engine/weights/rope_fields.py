@@ -25,6 +25,8 @@ def with_rope(stored: Fields, overrides: Fields) -> dict[str, Any]:
     if local := fields.pop("rope_local_scaling", None):  # only transformers 5 can spell it
         fields["rope_parameters"] = {"full_attention": {}, "sliding_attention": local}
     scaling = _chosen_scaling(stored, overrides)
+    if axes := _mrope_settings(stored):  # they say where a picture's tokens are, at any scaling
+        scaling = _PLAIN | axes | (scaling or {})
     return fields | {"rope_scaling": None if scaling == _PLAIN else scaling}
 
 
@@ -33,6 +35,15 @@ def is_unread_block(name: str, value: Any) -> bool:
     block = _scaling("hf_overrides", _global_rope({name: value})) or {}
     settings = [key for key in block if key != "rope_type" and not key.startswith("mrope_")]
     return block.get("rope_type") == "default" and bool(settings)
+
+
+def scaling_type(fields: Fields) -> str:
+    return str((_scaling("config.json", fields) or _PLAIN)["rope_type"])
+
+
+def _mrope_settings(fields: Fields) -> dict[str, Any]:
+    blocks = (fields.get(name) or {} for name in ROPE_BLOCKS)
+    return {key: v for block in blocks for key, v in block.items() if key.startswith("mrope_")}
 
 
 def _global_rope(fields: Fields) -> Fields:
@@ -68,6 +79,8 @@ def _scaling(place: str, fields: Fields) -> dict[str, Any] | None:
     blocks = [dict(fields[name]) for name in ROPE_BLOCKS if fields.get(name)]
     for block in blocks:
         block.setdefault("rope_type", block.pop("type", "default"))
+        if block["rope_type"] == "mrope":  # Qwen2.5-VL's name for the plain frequencies
+            block["rope_type"] = "default"
         block.setdefault("rope_theta", fields.get("rope_theta") or _USUAL_THETA)
     if len(blocks) == 2 and blocks[0] != blocks[1]:
         raise CheckpointError(

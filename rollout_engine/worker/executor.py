@@ -86,6 +86,9 @@ class Executor(Protocol):
         `change_dtype` empties every slot.
         """
 
+    def clear_features(self) -> None:
+        """Empties the feature cache of a vision tower."""
+
     def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
         """What `change_dtype` would take, for each copy of the model. It changes nothing."""
 

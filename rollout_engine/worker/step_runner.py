@@ -19,6 +19,7 @@ from rollout_engine.scheduler.scheduler import Scheduler
 from rollout_engine.speculation.history import History
 from rollout_engine.speculation.speculator import Speculator
 from rollout_engine.worker.executor import DeviceInfo, ModelRunner, PendingSamples
+from rollout_engine.worker.tower_runner import TowerRunner
 
 
 class _Submitted(NamedTuple):
@@ -31,6 +32,8 @@ class StepRunner:
         self.scheduler = scheduler
         self._runner, self._overlap = runner, overlap
         self._in_flight: _Submitted | None = None
+        if isinstance(runner, TowerRunner):
+            runner.totals = scheduler.totals
 
     @classmethod
     def create(

@@ -13,11 +13,14 @@ from rollout_engine.kernels.peers import Peers
 from rollout_engine.kernels.protocol import Memory
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.vision import tower_dtype
+from rollout_engine.vision.tower import Tower
 from rollout_engine.weights.tensors import StoredTensor
 from rollout_engine.worker.backends import HostBackend, open_backend
 from rollout_engine.worker.cpu_runner import CpuModelRunner
-from rollout_engine.worker.executor import DeviceInfo
+from rollout_engine.worker.executor import DeviceInfo, ModelRunner
 from rollout_engine.worker.memory import WeightGrowth
+from rollout_engine.worker.tower_runner import TowerRunner
 
 
 class Worker:
@@ -36,8 +39,15 @@ class Worker:
         self.model = Decoder(
             model_config.spec, kernels, model_config.dtype, model_config.tied, peers
         )
+        self.tower: Tower | None = None
+        if vision := model_config.vision:
+            dtype = tower_dtype(kernels.device, model_config.dtype, config.compute_dtype)
+            self.tower = Tower(vision, kernels.device, dtype, config.feature_cache_bytes)
 
     def write(self, name: str, stored: StoredTensor, round_vectors: bool) -> None:
+        if self.tower and name in self.tower.vision.shapes:
+            self.tower.write(name, stored.read())
+            return
         self.holds_weights = True
         self.model.parameters.write(name, stored, round_vectors)
 
@@ -46,7 +56,16 @@ class Worker:
 
     @torch.inference_mode(False)  # or its tensors could not be written outside that mode
     def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
-        self.runner.write_adapter(slot, factors)
+        if not self.tower:
+            self._runner.write_adapter(slot, factors)
+            return
+        of_tower, shapes = self.tower.adapter_of(factors), self.tower.vision.shapes
+        self._runner.write_adapter(slot, {n: f for n, f in factors.items() if n not in shapes})
+        self.tower.set_adapter(slot, of_tower)
+
+    def clear_features(self) -> None:
+        if self.tower:
+            self.tower.clear_features()
 
     def growth(self, dtype: torch.dtype) -> list[WeightGrowth]:
         before = self._model_config.nbytes if self.holds_weights else 0
@@ -57,21 +76,30 @@ class Worker:
         self._rebuild(replace(self._model_config, dtype=dtype), keep_matrices)
 
     def start(self, limits: Limits, context: int, banned: Ints) -> None:
-        self.runner = self._backend.new_runner(self.model, limits, context, banned)
+        self._runner = self._backend.new_runner(self.model, limits, context, banned)
+
+    @property
+    def runner(self) -> ModelRunner:
+        return TowerRunner(self.tower, self._runner) if self.tower else self._runner
 
     def release(self, memory: Memory) -> None:
         self.holds_weights &= memory != "weights"
+        if self.tower and memory == "weights":  # the next update may leave the tower out
+            self.tower.move_weights(torch.device("cpu"))
         self._backend.kernels.release(memory)
 
     def reserve(self, memory: Memory) -> None:
         self._backend.kernels.reserve(memory)
+        if self.tower and memory == "weights":
+            self.tower.move_weights(self.tower.device)
 
     def expect_close(self) -> None:
         """It waits for no other process."""
 
     def close(self) -> None:
         """Lets go of the graphs, the cache and the weights."""
-        for name in ("runner", "model", "_backend"):
+        self.tower = None
+        for name in ("_runner", "model", "_backend"):
             vars(self).pop(name, None)
 
     @torch.inference_mode(False)  # or its tensors could not be written outside that mode
@@ -82,8 +110,10 @@ class Worker:
         model = Decoder(
             model_config.spec, kernels, model_config.dtype, model_config.tied, self._model_peers
         )
-        if isinstance(runner := getattr(self, "runner", None), CpuModelRunner):
+        if isinstance(runner := getattr(self, "_runner", None), CpuModelRunner):
             runner.use_model(model)
+        if self.tower:
+            self.tower.clear_adapters()
         pairs = deque(zip(self.model.parameters.matrices, model.parameters.matrices, strict=True))
         self.model, self._model_config = model, model_config
         while keep_matrices and pairs:

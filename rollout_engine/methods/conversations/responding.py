@@ -13,16 +13,15 @@ from inspect import isawaitable, iscoroutinefunction
 from typing import Any, NamedTuple
 
 from rollout_engine.methods.conversations.options import ConversationOptions, Respond
-from rollout_engine.methods.conversations.state import ConversationState
+from rollout_engine.methods.conversations.state import ConversationState, Response, checked_response
 from rollout_engine.outputs import Chat
-from rollout_engine.tokenization.tables import plain
 
 responding_to: ContextVar[object] = ContextVar("responding_to", default=None)
 """Within `respond`, the `owner` of its Responder."""
 
 
 class Outcome(NamedTuple):
-    response: Any = None
+    response: Response = Response([], [])
     error: BaseException | None = None
     timed_out: bool = False
 
@@ -116,14 +115,14 @@ def _call(
             task = asyncio.run_coroutine_threadsafe(_await(response, future), event_loop())
             future.add_done_callback(lambda _: task.cancel())
         else:
-            _resolve(future, Outcome(plain(response)))  # a copy, as its owner may change it
+            _resolve(future, Outcome(checked_response(response)))
     except BaseException as error:  # even SystemExit, which a tool's code may well raise
         _resolve(future, Outcome(error=error))
 
 
 async def _await(response: Awaitable[Any], future: Future[Outcome]) -> None:
     try:
-        _resolve(future, Outcome(plain(await response)))
+        _resolve(future, Outcome(checked_response(await response)))
     except KeyboardInterrupt:  # it is the program's, and only struck here
         raise
     except BaseException as error:

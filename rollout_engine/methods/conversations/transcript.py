@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rollout_engine.media import PromptMedia
 from rollout_engine.outputs import (
     Conversation,
     ConversationFinishReason,
@@ -55,6 +56,7 @@ class Transcript:
         messages: list[dict[str, Any]],
         finish_reason: ConversationFinishReason,
         error: BaseException | None,
+        media: PromptMedia | None,
     ) -> Conversation:
         fields: dict[str, Any] = vars(self._whole) | {"finish_reason": finish_reason}
         return Conversation(
@@ -63,4 +65,5 @@ class Transcript:
             loss_mask=self._loss_mask,
             turns=self.turns,
             error=error,
+            media=media,
         )

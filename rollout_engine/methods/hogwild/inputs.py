@@ -32,6 +32,7 @@ from rollout_engine.tokenization.prompts import (
     PromptEncoder,
     checked_ids,
     encode_text,
+    has_media,
     is_chat,
     split_chat_keywords,
 )
@@ -190,6 +191,8 @@ class EpisodeInputs:
 
     def _encode_prompt(self, prompt: Any) -> Ints:
         """The preamble follows it: in a chat, within the last message."""
+        if has_media(prompt):
+            raise ArgumentError("Hogwild! does not support images or video")
         preamble = self._options.preamble
         if isinstance(preamble, str) and is_chat(prompt):
             return self._prompts.encode(prompt, fill(preamble, workers=self._options.workers))

@@ -1,0 +1,96 @@
+"""What a `MediaItem` holds: a decoded picture or clip, and how to make its pixel values."""
+
+import copy
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout_engine.vision.decoding import Decoded
+from rollout_engine.vision.lru import LruCache
+
+
+class Piece(NamedTuple):
+    """What the tower encodes in one pass: a tile of SmolVLM, or a whole item of Qwen."""
+
+    pixel_values: Tensor  # [3, height, width], or [patches, values]
+    layout: Tensor  # which pixels of the tile count, or the grid of patches: time, height, width
+
+
+@dataclass(eq=False)
+class Content:
+    """Pixel values take many times the memory of a picture, so only a bounded cache has them."""
+
+    decoded: Decoded
+    settings: dict[str, Any]  # those of mm_processor_kwargs that concern its kind
+    preprocessor: Any = field(repr=False)  # transformers' image processor or video processor
+    recent: LruCache[bytes, list[Piece]] | None = field(default=None, repr=False)
+    rope_inputs: dict[str, Tensor] = field(default_factory=dict)
+    """For Qwen, the processor's other outputs: its grid, and the seconds between its frames."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"recent": None}
+
+    @property
+    def kind(self) -> str:
+        return self.decoded.kind
+
+    @cached_property
+    def header(self) -> bytes:
+        """All that it has but the pixels. That is enough to fix its placeholders."""
+        kind, pixels, metadata = self.decoded
+        described = [kind, pixels.dtype.name, pixels.shape, metadata, self.settings]
+        return json.dumps(described, sort_keys=True, separators=(",", ":")).encode()
+
+    @cached_property
+    def digest(self) -> bytes:
+        """It is part of the noise's address, so its definition must never change."""
+        digest = hashlib.sha256(self.header)
+        digest.update(self.decoded.pixels.data)
+        return digest.digest()
+
+    def processor_arguments(self) -> tuple[Any, dict[str, Any]]:
+        """The picture or the clip, and its keywords, as the preprocessor takes them."""
+        from PIL import Image
+
+        (kind, pixels, metadata), keywords = self.decoded, copy.deepcopy(self.settings)
+        if kind == "image" and pixels.dtype == np.uint8:
+            return Image.fromarray(pixels), keywords
+        keywords["input_data_format"] = "channels_last"
+        # The processor's own apply_chat_template samples frames in these cases too.
+        asked = keywords.get("fps") or keywords.get("num_frames")
+        own_rate = getattr(self.preprocessor, "fps", None)
+        can_sample = own_rate and {"fps", "duration"} <= metadata.keys()
+        if "frames_indices" in metadata:  # they have been sampled already
+            keywords.setdefault("do_sample_frames", False)
+        elif asked or can_sample:
+            keywords.setdefault("do_sample_frames", True)
+        if metadata:
+            indices = {"frames_indices": list(range(len(pixels)))}
+            keywords["video_metadata"] = [indices | copy.deepcopy(metadata)]
+        return pixels.copy(), keywords  # a processor may normalise floats in place
+
+    def pieces(self) -> list[Piece]:
+        if self.recent and (pieces := self.recent.get(self.digest)):
+            return pieces
+        value, keywords = self.processor_arguments()
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            return self.remember(self.preprocessor([value], **keywords, return_tensors="pt"))
+
+    def remember(self, outputs: Any) -> list[Piece]:
+        """Takes the pieces from what a processor has made of this item alone."""
+        if (grid := outputs.get(f"{self.kind}_grid_thw")) is not None:
+            name = "pixel_values" if self.kind == "image" else "pixel_values_videos"
+            pieces = [Piece(outputs[name], grid[0])]
+        else:
+            tiles, masks = outputs["pixel_values"][0], outputs.get("pixel_attention_mask")
+            masks = torch.ones_like(tiles[:, 0]) if masks is None else masks[0]
+            pieces = list(map(Piece, tiles, masks.bool().reshape(len(tiles), *tiles.shape[-2:])))
+        if self.recent:
+            self.recent.put(self.digest, pieces, sum(t.nbytes for piece in pieces for t in piece))
+        return pieces
