@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 
@@ -104,12 +105,16 @@ class EngineControl:
             pass
 
     async def add_weights(
-        self, tensors: Iterable[tuple[str, Tensor]], last: bool, version: int | None = None
+        self,
+        tensors: Iterable[tuple[str, Tensor]],
+        last: bool,
+        version: int | None = None,
+        **options: Any,
     ) -> None:
-        """A part of an update."""
+        """A part of an update. The first part's `options` go to `begin_update`."""
         update, self._update = self._update, None  # an error ends it
         try:
-            update = update or await self._begin_update(version)
+            update = update or await self._begin_update(version, **options)
             for name, tensor in tensors:
                 await update.add(name, tensor)
             if last:
@@ -126,13 +131,13 @@ class EngineControl:
     def _weights_changed(self) -> None:
         """For a subclass that keeps something of the old weights."""
 
-    async def _begin_update(self, version: int | None) -> AsyncWeightUpdate:
+    async def _begin_update(self, version: int | None, **options: Any) -> AsyncWeightUpdate:
         """In place, so that it stays on the device, unless requests are to go on meanwhile."""
         staged = self.unfinished > 0 and not self._holds
         if not staged:
             self._holds.add("updating")
         await self.wait_for_earlier_sleep()
-        return await self.engine.begin_update(version, staged=staged)
+        return await self.engine.begin_update(version, staged=staged, **options)
 
     async def _abort_running(self) -> None:
         for abort in list(self.abort_callbacks):
