@@ -21,7 +21,7 @@ from with_trl import make_trainer
 
 from rollout_engine import ArgumentError, Pruner
 from rollout_engine.adapters.trl import use_rollout_engine
-from rollout_engine.adapters.trl.fingerprint import fingerprint
+from rollout_engine.adapters.trl.fingerprint import device_checksum, fingerprint
 
 TRL_TAKES_MASKS = "return_sampling_mask" in inspect.signature(VLLMGeneration).parameters
 EVALUATION = {"eval_dataset": Dataset.from_list(problems(1))}
@@ -222,17 +222,22 @@ def test_rloo(tmp_path, use_vllm):
     assert error(model, sample(engine)) < TOLERANCE < 0.1 < error(model, run["groups"][0])
 
 
+def checksum_as_on_a_gpu(model):
+    return device_checksum(model.lm_head.weight.data, torch.Generator().manual_seed(0)).item()
+
+
+@pytest.mark.parametrize("take", [fingerprint, checksum_as_on_a_gpu])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_fingerprint_sees_one_bit_and_a_swap(dtype):
+def test_the_fingerprint_sees_one_bit_and_a_swap(dtype, take):
     model = make_model().to(dtype)
-    seen, weight = [fingerprint(model)], model.lm_head.weight.data
-    assert fingerprint(model) == seen[0]
+    seen, weight = [take(model)], model.lm_head.weight.data
+    assert take(model) == seen[0]
     weight.view(torch.int16)[3, 4] ^= 1
-    seen.append(fingerprint(model))
+    seen.append(take(model))
     weight[[0, 1]] = weight[[1, 0]]
-    seen.append(fingerprint(model))
+    seen.append(take(model))
     weight[:, [0, 1]] = weight[:, [1, 0]]
-    seen.append(fingerprint(model))
+    seen.append(take(model))
     assert len(set(map(repr, seen))) == 4
 
 

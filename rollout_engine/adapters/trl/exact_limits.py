@@ -7,7 +7,7 @@ from trl import GRPOTrainer, RLOOTrainer
 from trl.distributed import DistributedBackend
 
 from rollout_engine import EngineConfig
-from rollout_engine.adapters.trl.weight_sync import needs_merging
+from rollout_engine.adapters.trl.lora import needs_merging
 from rollout_engine.weights.modules import has_dropout
 from rollout_engine.worker.backends import choose_backend
 

@@ -47,7 +47,7 @@ class Generation(VLLMGeneration, TrainerCallback):
         self._rank = self.accelerator.process_index
         self._runs = 0  # calls of `train` that have ended
         self._ledgers = self._new_ledgers()
-        # TRL's walk merges adapters in their own type, which rounds differently from exact mode.
+        # Where TRL's walk is used, it merges adapters, which exact mode does not.
         gather = None if exact else self._iter_named_params
         self._weights = WeightSync(trainer, settings.config, gather)
         self.engine: RolloutEngine = self._weights.engine

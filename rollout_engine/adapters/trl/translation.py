@@ -70,6 +70,7 @@ def engine_settings(trainer: Any, options: dict[str, Any], exact: bool) -> Setti
             "max_model_len": args.vllm_max_model_length,
             "tensor_parallel_size": args.vllm_tensor_parallel_size,
             "seed": args.seed,
+            "language_model_only": not trainer._is_vlm,
         },
     )
     if not exact:
