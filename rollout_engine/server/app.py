@@ -8,6 +8,7 @@ from rollout_engine.server import (
     chat,
     completions,
     lora_routes,
+    render,
     sglang_control,
     sglang_generate,
     status,
@@ -29,6 +30,7 @@ GENERATION_ROUTERS = [
     chat.router,
     vllm_generate.router,
     sglang_generate.router,
+    render.router,
     tokenizer_routes.router,
     status.router,
 ]

@@ -62,7 +62,7 @@ class Chat(Exchange):
     id_prefix, answer_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, fields: Fields) -> None:
-        self._chat = take_chat(fields)
+        self._chat, self._media = take_chat(fields)
         fields.refuse("add_generation_prompt", not self._chat["continue_final_message"])
         for name, neutral in _REFUSED.items():
             fields.refuse(name, *neutral)
@@ -98,7 +98,7 @@ class Chat(Exchange):
         self._choices: dict[int, _Choice] = {}
 
     async def prepare(self, call: Call) -> None:
-        self.prompts = await call.encode([self._chat])
+        self.prompts = await call.encode([self._chat], [self._media])
         if self._parsed_tools:
             try:
                 self.service.response_parser.require_tool_calls(_REMEDY)
@@ -129,7 +129,7 @@ class Chat(Exchange):
         return [first | self._prompt_ids(), *rest]
 
     def _prompt_ids(self) -> Json:
-        return {"prompt_token_ids": self.prompts[0]} if self.return_token_ids else {}
+        return {"prompt_token_ids": self.prompts[0].ids} if self.return_token_ids else {}
 
     def _read(self, index: int, tokens: Rollout | StreamEvent) -> tuple[Json, Json]:
         """What the tokens add to the choice's message, and the choice's other fields."""
@@ -158,7 +158,7 @@ class Chat(Exchange):
         if not self._parses:
             return None
         parser = self.service.response_parser
-        return parser.stream(self.prompts[0], self._parsed_tools, self.params.stop)
+        return parser.stream(self.prompts[0].ids, self._parsed_tools, self.params.stop)
 
     def _reply(self, state: _Choice, tokens: Rollout | StreamEvent) -> Reply:
         if state.parser:

@@ -5,35 +5,42 @@ from typing import Any
 from rollout_engine.errors import ArgumentError
 from rollout_engine.server.errors import bad_field
 from rollout_engine.server.fields import Fields, mapping, parse_json, text
+from rollout_engine.server.media_fields import URL_PARTS, SentMedia
+from rollout_engine.tokenization.tables import is_media_part
 from rollout_engine.validation import boolean, choice, items
 
 MAX_MESSAGES = 2**14
 MAX_TOOLS = 2**12
 
 
-def take_chat(fields: Fields) -> dict[str, Any]:
-    """A prompt with `messages` and the chat keywords. `add_generation_prompt` is left."""
+def take_chat(fields: Fields) -> tuple[dict[str, Any], SentMedia]:
+    """A prompt with `messages` and the chat keywords, and the pictures that its parts stand for.
+
+    `add_generation_prompt` is left.
+    """
     fields.refuse("chat_template", hint="only the model's own template is run")
     fields.refuse("add_special_tokens", False, hint="the chat template adds them")
-    fields.refuse("mm_processor_kwargs", {})
+    media = SentMedia()
+    media.take_settings(fields)
     variables = fields.take("chat_template_kwargs", mapping, default={})
     for name in ("documents", "reasoning_effort"):
         if value := fields.take(name):
             variables[name] = value  # which is refused if the template never reads it
-    return {
-        "messages": fields.require("messages", _messages),
+    chat = {
+        "messages": fields.require("messages", _messages, media),
         "tools": fields.take("tools", _tools) or None,
         "chat_template_kwargs": variables,
         "continue_final_message": fields.take("continue_final_message", boolean, default=False),
     }
+    return chat, media
 
 
-def _messages(name: str, value: Any) -> list[dict[str, Any]]:
+def _messages(name: str, value: Any, media: SentMedia) -> list[dict[str, Any]]:
     given = items(name, value, MAX_MESSAGES)
-    return [_message(f"{name}[{number}]", message) for number, message in enumerate(given)]
+    return [_message(f"{name}[{number}]", message, media) for number, message in enumerate(given)]
 
 
-def _message(name: str, value: Any) -> dict[str, Any]:
+def _message(name: str, value: Any, media: SentMedia) -> dict[str, Any]:
     """Clients send our own answers back, with all the empty fields of their types."""
     message = {key: item for key, item in mapping(name, value).items() if item not in (None, [])}
     if message.get("role") == "developer":  # OpenAI's newer name
@@ -43,10 +50,22 @@ def _message(name: str, value: Any) -> dict[str, Any]:
         message.pop("parsed", None)  # the openai package's reading of the content
     if "reasoning" in message:
         message.setdefault("reasoning_content", message.pop("reasoning"))
+    if isinstance(parts := message.get("content"), list):
+        message["content"] = [_part(f"{name}.content[{i}]", p, media) for i, p in enumerate(parts)]
     if "tool_calls" in message:
         calls = enumerate(items(f"{name}.tool_calls", message["tool_calls"], MAX_TOOLS))
         message["tool_calls"] = [_tool_call(f"{name}.tool_calls[{i}]", call) for i, call in calls]
     return message
+
+
+def _part(name: str, part: Any, media: SentMedia) -> Any:
+    """A picture moves to `media`, and leaves a part that only marks its place."""
+    if is_media_part(part):
+        kind = part["type"]
+        raise ArgumentError(f"{name} has the type {kind!r}; send '{kind}_url', with a data URL")
+    if isinstance(part, dict) and part.get("type") in URL_PARTS:
+        return {"type": media.add_part(name, part)}
+    return part
 
 
 def _tool_call(name: str, value: Any) -> dict[str, Any]:

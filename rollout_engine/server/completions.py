@@ -92,7 +92,7 @@ class Completion(Exchange):
     def _choice(self, index: int, tokens: Rollout | StreamEvent) -> Json:
         """The whole of it, or its next part."""
         prompt_index, begins = index // self.params.n, index not in self._offsets
-        prompt = self.prompts[prompt_index]
+        prompt = self.prompts[prompt_index].ids
         echo = self._echo_of(prompt_index) if begins and self._echo else None
         offset, logprobs = self._offsets.setdefault(index, echo.characters if echo else 0), None
         if self._logprobs is not None:
@@ -116,7 +116,7 @@ class Completion(Exchange):
     def _echo_of(self, prompt_index: int) -> _Echo:
         """Built once, for all of a prompt's choices."""
         if prompt_index not in self._echoes:
-            prompt, logprobs, characters = self.prompts[prompt_index], {}, 0
+            prompt, logprobs, characters = self.prompts[prompt_index].ids, {}, 0
             if self._logprobs is not None:
                 scored = self._scored_prompts[prompt_index].likeliest(self._logprobs)
                 logprobs = self.layouts.echoed(prompt, scored)

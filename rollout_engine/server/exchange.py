@@ -18,6 +18,7 @@ from rollout_engine.server.fields import Fields, text
 from rollout_engine.server.generation import Call, empty_groups, last_events
 from rollout_engine.server.logprobs import LogprobLayouts, Scored
 from rollout_engine.server.prompt_scores import score_prompts
+from rollout_engine.server.prompts import ServedPrompt
 from rollout_engine.server.responses import (
     EventStream,
     choices_response,
@@ -71,7 +72,7 @@ class Exchange(ABC):
         fields.refuse("priority", 0)
         fields.ignore("user", "cache_salt")
         fields.finish()
-        self.prompts: list[list[int]] = []
+        self.prompts: list[ServedPrompt] = []
         self._streamed_tokens = 0
 
     @abstractmethod

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,9 +15,10 @@ from rollout_engine.outputs import FinishReason, Group, StreamEvent, empty_rollo
 from rollout_engine.requests.generation import GenerationRequest
 from rollout_engine.server.control import EngineControl
 from rollout_engine.server.errors import ApiError, queue_full
+from rollout_engine.server.media_fields import SentMedia
 from rollout_engine.server.metrics import Metrics
+from rollout_engine.server.prompts import QueuedPixels, RequestEncoder, ServedPrompt
 from rollout_engine.server.settings import ServerSettings
-from rollout_engine.tokenization.prompts import PromptEncoder
 
 _T = TypeVar("_T")
 Params = SamplingParams | Sequence[SamplingParams]
@@ -32,13 +33,17 @@ class Generation:
         self.control, self.metrics, self._settings = control, metrics, settings
         inputs = control.engine._inputs
         self.vocabulary, self.context = inputs.vocabulary, inputs.capacity.context
+        self.new_encoder()  # which checks the settings' mm_processor_kwargs
         self._calls: set[Call] = set()
         self._rollouts = 0
+        self._pixels = QueuedPixels(settings.max_queued_pixels)
         self._closed = False
         # A long chat must hold up neither the event loop nor the engine's steps.
         self._tokenizer_thread = ThreadPoolExecutor(
             1, thread_name_prefix="rollout_engine_tokenizer"
         )
+        # Text does not wait behind pictures. With one thread, one request is decoded at a time.
+        self._media_thread = ThreadPoolExecutor(1, "rollout_engine_media")
         self._grammar_threads = ThreadPoolExecutor(_THREADS, "rollout_engine_grammar")
         self._answer_threads = ThreadPoolExecutor(_THREADS, "rollout_engine_answer")
 
@@ -57,7 +62,7 @@ class Generation:
         call = Call(self, request_id or uuid.uuid4().hex)
         self._calls.add(call)
         try:
-            with self.place_in_queue(rollouts), self.control.in_flight():
+            with self.place_in_queue(rollouts), self.control.in_flight(), call.held:
                 yield call
             self.metrics.record_answer(call.arrival)
         except (asyncio.CancelledError, GeneratorExit):
@@ -78,8 +83,13 @@ class Generation:
         self._closed = True
         await asyncio.gather(*(call.abort(_shutting_down()) for call in self._calls))
 
-    async def tokenizing(self, work: Callable[[], _T]) -> _T:
-        return await asyncio.wrap_future(self._tokenizer_thread.submit(work))
+    def new_encoder(self, context: int | None = None) -> RequestEncoder:
+        return RequestEncoder(self.vocabulary, context or self.context, self._settings)
+
+    async def tokenizing(self, work: Callable[[], _T], media: Sequence[SentMedia] = ()) -> _T:
+        """`media` is what the work will decode."""
+        thread = self._media_thread if any(each.items for each in media) else self._tokenizer_thread
+        return await asyncio.wrap_future(thread.submit(work))
 
     async def answering(self, work: Callable[[], _T]) -> _T:
         return await asyncio.wrap_future(self._answer_threads.submit(work))
@@ -103,22 +113,27 @@ class Call:
         self.request_id, self.arrival = request_id, time.monotonic()
         self._generation, self._metrics = generation, generation.metrics
         self._control, self._engine = generation.control, generation.control.engine
+        self.held = ExitStack()  # until the request ends
         self._aborted = False
         self._error: ApiError | None = None
         self._interrupt: Callable[[], Awaitable[None]] | None = None  # for what it awaits now
 
-    async def encode(self, prompts: Sequence[Any], **chat: Any) -> list[list[int]]:
-        """Takes the prompts and the chat keywords that the library takes, and checks them."""
+    async def encode(
+        self, prompts: Sequence[Any], media: Sequence[SentMedia] = ()
+    ) -> list[ServedPrompt]:
+        """Takes the prompts that the library takes, with the media of each, and checks them."""
         generation = self._generation
 
-        def encode_all() -> list[list[int]]:
-            encoder, encoded = PromptEncoder(generation.vocabulary, generation.context, chat), []
+        def encode_all() -> list[ServedPrompt]:
+            encoder, encoded = generation.new_encoder(), []
             for index, prompt in enumerate(prompts):
                 with about_prompt(index):
-                    encoded.append(encoder.encode(prompt).tolist())
+                    encoded.append(encoder.encode(prompt, media[index] if media else SentMedia()))
             return encoded
 
-        return await generation.tokenizing(encode_all)
+        encoded = await generation.tokenizing(encode_all, media)
+        self.held.enter_context(generation._pixels.holding(encoded))
+        return encoded
 
     async def check(self, params: SamplingParams, generates: bool) -> None:
         """Checks them against the model. A grammar compiles here, into a cache for the engine."""
@@ -129,7 +144,7 @@ class Call:
             await self._unless_aborted(partial(asyncio.wrap_future, setup))
             self._check_error()
 
-    async def generate(self, prompts: Sequence[list[int]], params: Params) -> list[Group]:
+    async def generate(self, prompts: Sequence[ServedPrompt], params: Params) -> list[Group]:
         """`generate_groups`. Python sees no token of it before the end."""
         if await self._admitted(prompts, params):
             groups = await self._generate(prompts, params)
@@ -142,14 +157,14 @@ class Call:
         return groups
 
     async def stream(
-        self, prompts: Sequence[list[int]], params: Params
+        self, prompts: Sequence[ServedPrompt], params: Params
     ) -> AsyncGenerator[list[StreamEvent], None]:
         """The events of `stream`, a few at a time. Use it in `contextlib.aclosing`."""
         if not await self._admitted(prompts, params):
             self._check_error()
             yield last_events(empty_groups(prompts, params, "aborted"))
             return
-        stream = self._engine.stream(prompts, **_keywords(params))
+        stream = self._engine.stream(_for_engine(prompts), **_keywords(params))
 
         async def abort() -> None:
             with suppress(ArgumentError):  # the engine refused the request
@@ -184,7 +199,7 @@ class Call:
             if self._interrupt:
                 await self._interrupt()
 
-    async def _admitted(self, prompts: Sequence[list[int]], params: Params) -> bool:
+    async def _admitted(self, prompts: Sequence[ServedPrompt], params: Params) -> bool:
         """The engine must be called before the next await, or a sleep might come between."""
         rollouts = sum(each.n for each in _for_each(params, prompts))
         self._metrics.record_prompts(sum(map(len, prompts)))
@@ -194,11 +209,11 @@ class Call:
         finally:
             self._metrics.held_rollouts -= rollouts
 
-    async def _generate(self, prompts: Sequence[list[int]], params: Params) -> list[Group]:
+    async def _generate(self, prompts: Sequence[ServedPrompt], params: Params) -> list[Group]:
         engine, requests = self._engine, list[GenerationRequest]()
 
         def make_request() -> GenerationRequest:
-            requests.append(engine._inputs.generation(prompts, _keywords(params)))
+            requests.append(engine._inputs.generation(_for_engine(prompts), _keywords(params)))
             return requests[0]
 
         def abort() -> None:
@@ -237,19 +252,25 @@ class Call:
             raise self._error
 
 
+def _for_engine(prompts: Sequence[ServedPrompt]) -> list[Any]:
+    return [prompt.for_engine() for prompt in prompts]
+
+
 def _keywords(params: Params) -> dict[str, Any]:
     # Clients repeat seeds on purpose, and refresh=0 accepts that without a SeedReuseWarning.
     return {"sampling_params": params, "refresh": 0}
 
 
-def _for_each(params: Params, prompts: Sequence[list[int]]) -> Sequence[SamplingParams]:
+def _for_each(params: Params, prompts: Sequence[ServedPrompt]) -> Sequence[SamplingParams]:
     return [params] * len(prompts) if isinstance(params, SamplingParams) else params
 
 
-def empty_groups(prompts: Sequence[list[int]], params: Params, reason: FinishReason) -> list[Group]:
+def empty_groups(
+    prompts: Sequence[ServedPrompt], params: Params, reason: FinishReason
+) -> list[Group]:
     return [
         Group(
-            prompt_ids=prompt,
+            prompt_ids=prompt.ids,
             seed=own.seed or 0,
             rollouts=[empty_rollout(own.first_index + place, reason) for place in range(own.n)],
         )

@@ -6,20 +6,21 @@ from operator import getitem
 from rollout_engine.engine.async_engine import AsyncRolloutEngine
 from rollout_engine.server.generation import Call
 from rollout_engine.server.logprobs import Scored, finite
+from rollout_engine.server.prompts import ServedPrompt
 
 
 async def score_prompts(
     engine: AsyncRolloutEngine,
     call: Call,
-    prompts: list[list[int]],
+    prompts: list[ServedPrompt],
     adapters: list[str | None],
     top: int,
     start: int = 1,
 ) -> list[Scored]:
     """From the token at `start` on. A token that is not among the `top` likeliest follows them."""
 
-    async def score(prompt: list[int], adapter: str | None) -> Scored:
-        context, rest = prompt[:start], prompt[start:]
+    async def score(prompt: ServedPrompt, adapter: str | None) -> Scored:
+        context, rest = prompt.for_engine(start), prompt.ids[start:]
         if not rest:
             return Scored([], [], [])
         if not top:

@@ -71,6 +71,14 @@ class Sampling:
         with self.in_clients_words():
             return SamplingParams.from_keywords(self.keywords)
 
+    def as_fields(self) -> dict[str, Any]:
+        """Checked, and under the names that the token route's `sampling_params` has."""
+        self.params()
+        fields = dict(self.keywords)
+        structured = {name: fields.pop(keyword, None) for name, keyword in _CONSTRAINTS.items()}
+        renamed = {"min_tokens": fields.pop("min_new_tokens", None)}
+        return fields | renamed | {"structured_outputs": structured}
+
     @contextmanager
     def in_clients_words(self) -> Iterator[None]:
         """An error calls a keyword what the client calls it."""

@@ -28,8 +28,10 @@ class ServerSettings(Checked):
     control_routes: bool = True
     logprobs_mode: str = "processed_logprobs"
     response_template: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
     max_body_bytes: int = 64 * 2**20
     max_queued_bytes: int = 4 * 2**30
+    max_queued_pixels: int = 2**31
     max_request_rollouts: int = 2**14
     max_queued_rollouts: int = 2**16
     drain_seconds: float = 30.0
@@ -47,6 +49,7 @@ class ServerSettings(Checked):
         self._check("logprobs_mode", choice, LOGPROBS_MODES)
         self._check("max_body_bytes", integer, 1, 2**40)
         self._check("max_queued_bytes", integer, self.max_body_bytes, 2**50)
+        self._check("max_queued_pixels", integer, 1, 2**50)
         self._check("max_request_rollouts", integer, 1, MAX_ROLLOUTS_PER_CALL)
         self._check("max_queued_rollouts", integer, 1, MAX_ROLLOUTS_PER_CALL)
         self._check("drain_seconds", real, 0, math.inf)

@@ -17,7 +17,9 @@ from rollout_engine.server.exchange import Json
 from rollout_engine.server.fields import Fields, read_fields, text
 from rollout_engine.server.generation import Call, empty_groups
 from rollout_engine.server.logprobs import Scored, finite
+from rollout_engine.server.media_fields import take_sglang_media
 from rollout_engine.server.prompt_scores import score_prompts
+from rollout_engine.server.prompts import ServedPrompt
 from rollout_engine.server.responses import choices_response, json_response, until_disconnected
 from rollout_engine.server.rollout_text import final_stop, rollout_text
 from rollout_engine.server.sampling_fields import MAX_TOKENS, Sampling
@@ -41,7 +43,7 @@ _OWN_NAMES = {
 }
 # Each with the values that ask for nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("image_data", "video_data", "audio_data", "token_ids_logprob"), ([],)),
+    **dict.fromkeys(("audio_data", "token_ids_logprob"), ([],)),
     **dict.fromkeys(("input_embeds", "custom_logit_processor", "session_params"), ()),
     **dict.fromkeys(("stream", "return_hidden_states", "return_text_in_logprobs"), (False,)),
     **dict.fromkeys(("return_sampling_mask", "return_entropy"), (False,)),
@@ -70,6 +72,7 @@ class _Generate:
         given = fields.require(name)
         self._prompts = listed_prompts(name, given)
         self._is_batch = self._prompts is given
+        self._media = take_sglang_media(fields, len(self._prompts), self._is_batch)
         self._models = self._take_models(fields)
         self._request_id = fields.take("rid", text)
         self._take_sampling(fields.nested("sampling_params"))
@@ -131,7 +134,7 @@ class _Generate:
             params = [by_model[name] for name in self._models]
             with self._sampling.in_clients_words():
                 await call.check(self._params, generates=self._max_tokens > 0)
-            prompts = await call.encode(self._prompts)
+            prompts = await call.encode(self._prompts, self._media)
             self._check_size(prompts)
             scores = await self._score(call, prompts, params)
             if self._max_tokens:
@@ -143,7 +146,7 @@ class _Generate:
                 masks = self._params.sampling_mask and masks_fit(chain(*groups))
                 outputs: list[Json] = []
                 for prompt, group, scored in zip(prompts, groups, scores, strict=True):
-                    shared = {"id": call.request_id} | self._prompt_fields(prompt, scored)
+                    shared = {"id": call.request_id} | self._prompt_fields(prompt.ids, scored)
                     outputs += [self._output(shared, rollout, masks) for rollout in group]
                 if self._is_batch or n > 1:
                     return choices_response(outputs)
@@ -151,17 +154,17 @@ class _Generate:
 
             return await generation.answering(respond)
 
-    def _check_size(self, prompts: list[list[int]]) -> None:
+    def _check_size(self, prompts: list[ServedPrompt]) -> None:
         params, tokens = self._params, 0
         if self._scored_from is not None:
-            tokens = params.n * sum(max(len(ids) - self._scored_from, 0) for ids in prompts)
+            tokens = params.n * sum(max(len(each) - self._scored_from, 0) for each in prompts)
         if self._max_tokens and params.top_logprobs:
             tokens += most_new_tokens(params, prompts, self._service.generation.context)
         name = "top_logprobs_num" if params.top_logprobs else "logprob_start_len"
         check_answer_size(name, params.top_logprobs, tokens)
 
     async def _score(
-        self, call: Call, prompts: list[list[int]], params: list[SamplingParams]
+        self, call: Call, prompts: list[ServedPrompt], params: list[SamplingParams]
     ) -> Sequence[Scored | None]:
         if self._scored_from is None:
             return [None] * len(prompts)

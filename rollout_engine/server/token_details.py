@@ -1,7 +1,7 @@
 """What answers have beside their tokens, and the limits on its size."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from itertools import accumulate
 
 from rollout_engine.config import SamplingParams
@@ -32,8 +32,8 @@ def has_alternatives(params: SamplingParams, mode: str) -> bool:
     )
 
 
-def most_new_tokens(params: SamplingParams, prompts: list[list[int]], context: int) -> int:
-    rooms = (min(params.max_new_tokens or context, context - len(ids)) for ids in prompts)
+def most_new_tokens(params: SamplingParams, prompts: Iterable[Sized], context: int) -> int:
+    rooms = (min(params.max_new_tokens or context, context - len(each)) for each in prompts)
     return params.n * sum(rooms)
 
 

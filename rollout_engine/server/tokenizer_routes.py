@@ -10,10 +10,11 @@ from rollout_engine.server.chat_fields import take_chat
 from rollout_engine.server.errors import ApiError, bad_field
 from rollout_engine.server.fields import Fields, read_fields, text
 from rollout_engine.server.generation import Generation
+from rollout_engine.server.media_fields import SentMedia
 from rollout_engine.server.responses import json_response, until_disconnected
 from rollout_engine.server.service import Service, service_of
-from rollout_engine.tokenization.messages import checked_messages
-from rollout_engine.tokenization.prompts import PromptEncoder, checked_ids, encode_text
+from rollout_engine.tokenization.chat_template import ChatTemplate
+from rollout_engine.tokenization.prompts import checked_ids, encode_text
 from rollout_engine.validation import boolean, items
 
 router = APIRouter()
@@ -25,7 +26,11 @@ async def tokenize(request: Request) -> Response:
     service, fields = service_of(request), await read_fields(request)
     tokenizer, generation = _tokenizer(service), service.generation
     service.take_model(fields)
-    encode = (_chat_encoder if "messages" in fields else _text_encoder)(generation, fields)
+    if "messages" in fields:
+        chat, media = take_chat(fields)
+        encode = _chat_encoder(generation, fields, chat, media)
+    else:
+        encode, media = _text_encoder(generation, fields), SentMedia()
     with_strings = fields.take("return_token_strs", boolean)
     fields.finish()
 
@@ -38,7 +43,7 @@ async def tokenize(request: Request) -> Response:
             "token_strs": tokenizer.convert_ids_to_tokens(ids) if with_strings else None,
         }
 
-    return await _in_turn(request, answer)
+    return await _in_turn(request, answer, media)
 
 
 @router.post("/detokenize")
@@ -65,10 +70,12 @@ async def tokenizer_info(request: Request) -> Response:
     return json_response(info | {"tokenizer_class": type(tokenizer).__name__})
 
 
-async def _in_turn(request: Request, answer: Callable[[], dict[str, Any]]) -> Response:
+async def _in_turn(
+    request: Request, answer: Callable[[], dict[str, Any]], *media: SentMedia
+) -> Response:
     generation = service_of(request).generation
     with generation.place_in_queue(1):
-        work = generation.tokenizing(lambda: json_response(answer()))
+        work = generation.tokenizing(lambda: json_response(answer()), media)
         return await until_disconnected(request.receive, work)
 
 
@@ -85,8 +92,9 @@ def _text_encoder(generation: Generation, fields: Fields) -> Callable[[], list[i
     return partial(encode_text, prompt, vocabulary, context, add_special_tokens)
 
 
-def _chat_encoder(generation: Generation, fields: Fields) -> Callable[[], list[int]]:
-    chat = take_chat(fields)
+def _chat_encoder(
+    generation: Generation, fields: Fields, chat: dict[str, Any], media: SentMedia
+) -> Callable[[], list[int]]:
     continues = chat["continue_final_message"]
     opens_a_turn = fields.take("add_generation_prompt", boolean, default=not continues)
     if opens_a_turn and continues:
@@ -94,16 +102,14 @@ def _chat_encoder(generation: Generation, fields: Fields) -> Callable[[], list[i
 
     def encode() -> list[int]:
         # Clients count a chat's tokens to learn whether it fits, so it may exceed the context.
-        encoder = PromptEncoder(generation.vocabulary, 4 * generation.context, {})
-        ids: list[int] = encoder.encode(chat).tolist()
+        vocabulary, context = generation.vocabulary, 4 * generation.context
+        encoder = generation.new_encoder(context)
+        ids = encoder.encode(chat, media).ids
         if opens_a_turn or continues:
             return ids
-        encoded = generation.vocabulary.tokenizer.apply_chat_template(
-            checked_messages(chat["messages"])[0],
-            tools=chat["tools"],
-            return_dict=True,
-            **chat["chat_template_kwargs"],
-        )
-        return list(encoded["input_ids"])
+        closed = ChatTemplate(vocabulary).render(*encoder.library.chat(chat), opens_a_turn=False)
+        if media.items:
+            return encoder.encode(closed, media).ids
+        return list(encode_text(closed, vocabulary, context, add_special_tokens=False))
 
     return encode

@@ -16,7 +16,9 @@ from rollout_engine.server.exchange import Exchange, Json
 from rollout_engine.server.fields import Fields, read_fields
 from rollout_engine.server.generation import Call
 from rollout_engine.server.logprobs import finite
+from rollout_engine.server.media_fields import SentMedia, take_content_parts
 from rollout_engine.server.metrics import finish_reason
+from rollout_engine.server.render import take_features
 from rollout_engine.server.sampling_fields import MAX_TOKENS, Sampling
 from rollout_engine.server.service import Service, service_of
 from rollout_engine.server.settings import ServerSettings
@@ -57,8 +59,10 @@ class TokenGeneration(Exchange):
     def __init__(self, service: Service, fields: Fields, receiver: WeightReceiver) -> None:
         self._receiver = receiver
         self._given = fields.require("token_ids", _ids)
-        fields.refuse("features", hint="the engine takes no images")
-        fields.refuse("content_parts", [], hint="the engine takes no images")
+        self._media = SentMedia()
+        take_content_parts(fields, self._media)
+        take_features(fields, self._media)
+        self._media.take_settings(fields)
         fields.refuse("output_mode", "tokens", hint="/v1/completions returns text too")
         sampling = fields.nested("sampling_params")
         sampling.ignore(*_HINTS)
@@ -82,7 +86,7 @@ class TokenGeneration(Exchange):
         )
 
     async def prepare(self, call: Call) -> None:
-        self.prompts = await call.encode([self._given])
+        self.prompts = await call.encode([self._given], [self._media])
         self._own_fields: Json = {"request_id": call.request_id}
         if self.prompt_logprobs is not None:
             (scored,) = await self.score_prompts(call, self.prompt_logprobs)
@@ -96,7 +100,7 @@ class TokenGeneration(Exchange):
                 for i, each in enumerate(groups[0])
             ],
             "prompt_logprobs": self._prompt_scores,
-            "prompt_token_ids": self.prompts[0] if self.return_token_ids else None,
+            "prompt_token_ids": self.prompts[0].ids if self.return_token_ids else None,
         }
 
     def chunk_fields(self, index: int, event: StreamEvent) -> Json:
