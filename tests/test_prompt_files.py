@@ -159,7 +159,7 @@ def test_plain_takes_lines_literally(read):
         ("p.YAML", "- a\n", r"\.yaml files are not read"),
         ("p.jsonl", '"a"\n{"prompt": "a", "prompt": "b"}', "line 2: the key 'prompt' has two"),
         ("p.json", '{"tools": [{}], "data": ["a"]}', "tools stands beside the list"),
-        ("p.jsonl", '{"prompt": "<image>Who?", "images": ["a.png"]}', "line 1: .*the images"),
+        ("p.jsonl", '{"prompt": "<image>Who?", "images": ["a.png"]}', "line 1: .*no path"),
         ("p.jsonl.gz", gzip.compress(b'"a"'), "compressed"),
         ("p.parquet", parquet(RECORDS)[:-20], "not a readable Parquet file"),
         ("p.parquet", parquet([{"prompt": "a"}, {"prompt": None}]), "row 2: the prompt is empty"),
@@ -196,6 +196,14 @@ def test_limits(read, monkeypatch, module, limit, content):
     monkeypatch.setattr(module, limit, 2)
     with pytest.raises(InputError, match="over 2 "):
         read("p", content)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_late_error_in_json_names_its_line(read, indent):
+    good = jsonl(RECORDS * 40, indent=indent)
+    for bad in '{"prompt": "a" "b"}\n', '{"prompt": "a",\n', '{"prompt": 7}\n':
+        with pytest.raises(InputError, match=f"line {good.count(chr(10)) + 1}: "):
+            read("p.jsonl", good + bad + good)
 
 
 def test_an_endless_line_is_refused_unread(tmp_path, monkeypatch):

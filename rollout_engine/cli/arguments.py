@@ -148,11 +148,15 @@ ENGINE: Flags = {
     "speculation": {"metavar": "MODE", "help": "auto, off or always"},
     "history_tokens": _int("cap on the earlier rollouts that are kept as drafts"),
     "language_model_only": {"action": "store_true", "help": "leave a model's vision tower out"},
-    "feature_cache_bytes": _int("cap on the kept features of pictures and clips (default: 1 GiB)"),
+    "feature_cache_bytes": _int("cap on the kept features of pictures and clips (default: 2 GiB)"),
 }
 
 SERVED_ENGINE = ENGINE | {
     "routed_experts": {"action": "store_true", "help": "record the experts that each token used"},
+}
+
+PROCESSOR: Flags = {
+    "mm_processor_kwargs": _mapping("settings for the processor of images and video"),
 }
 
 SERVER: Flags = {
@@ -167,12 +171,14 @@ SERVER: Flags = {
     "response_template": _mapping(
         "transformers' format for parsing replies (default: the model's)"
     ),
+    **PROCESSOR,
     "control_routes": {
         "action": argparse.BooleanOptionalAction,
         "help": "let clients pause the engine and replace its weights (default: on)",
     },
     "max_body_bytes": _int("of one request (default: 64 MiB)"),
     "max_queued_bytes": _int("of the bodies of all requests in flight (default: 4 GiB)"),
+    "max_queued_pixels": _int("of the pictures of all requests in flight (default: 2**31)"),
     "max_request_rollouts": _int("prompts times n, in one request (default: 16,384)"),
     "max_queued_rollouts": _int("of all requests in flight (default: 65,536)"),
     "drain_seconds": _float("for requests to finish after SIGTERM (default: 30)"),
@@ -269,6 +275,9 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     layout = group.add_mutually_exclusive_group()
     layout.add_argument("--column", metavar="NAME", help="the column that holds the prompts")
     layout.add_argument("--plain", action="store_true", help="take each line of FILE literally")
+    group.add_argument(
+        "--image-column", metavar="NAME", help="the column of pictures (default: images or image)"
+    )
     _add_chat_flags(group)
     final = group.add_mutually_exclusive_group()
     final.add_argument(
@@ -290,7 +299,7 @@ def _add_generate_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--quiet", action="store_true", help="no progress bar or summary")
 
-    _add_keywords(parser, sampling=SAMPLING, engine=ENGINE)
+    _add_keywords(parser, sampling=SAMPLING, processor=PROCESSOR, engine=ENGINE)
 
 
 def _add_hogwild_flags(parser: argparse.ArgumentParser) -> None:

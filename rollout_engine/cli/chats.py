@@ -1,14 +1,14 @@
 """Turn an entry into the prompt that the engine gets, as the flags for chats ask."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rollout_engine.cli.errors import InputError
+from rollout_engine.cli.media_parts import Media, Messages, with_places
 from rollout_engine.cli.records import TEMPLATE_COLUMNS, Entry, fold
 
 _MODEL_ROLES = ("assistant", "model", "gpt")  # the last two are Gemma's and ShareGPT's
-
-Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -21,25 +21,27 @@ class ChatFlags:
 
     def apply(self, entry: Entry) -> Any:
         try:
-            return self._prompt(entry.prompt, entry.prompt_fields)
+            return self._prompt(entry.prompt, entry.prompt_fields, entry.media)
         except InputError as error:
             raise InputError(f"{entry.place}: {error}") from None
 
-    def _prompt(self, prompt: Any, fields: dict[str, Any]) -> Any:
+    def _prompt(self, prompt: Any, fields: dict[str, Any], media: Mapping[str, Media]) -> Any:
+        beside: dict[str, Any] = {f"{kind}s": own.items for kind, own in media.items()}
         if isinstance(prompt, str) and (self.chat or self.system is not None):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt[0], dict):
-            return self._chat(prompt, fields)
+            return self._chat(with_places(prompt, media) if media else prompt, fields) | beside
         asked = [name for name in TEMPLATE_COLUMNS if fields.get(name)]
         asked += ["--system"] if self.system is not None else []
         asked += ["--chat-template-kwargs"] if self.chat_template_kwargs else []
         asked += ["--continue-final-message"] if self.continue_final_message else []
+        asked += [f"its {kind}" for kind in media if isinstance(prompt, str)]
         if asked:
             form = "text; add --chat" if isinstance(prompt, str) else "token ids"
             raise InputError(f"{asked[0]} needs chat messages, but the prompt is {form}")
         if "attention_mask" in fields:
-            return {"input_ids": prompt, "attention_mask": fields["attention_mask"]}
-        return prompt
+            beside["attention_mask"] = fields["attention_mask"]
+        return {"input_ids": prompt} | beside if beside else prompt
 
     def _chat(self, messages: Messages, fields: dict[str, Any]) -> dict[str, Any]:
         variables = fields.get("chat_template_kwargs", {})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import fields, replace
 
-from rollout_engine.cli.arguments import ENGINE, SAMPLING, given
+from rollout_engine.cli.arguments import ENGINE, PROCESSOR, SAMPLING, given
 from rollout_engine.cli.chats import ChatFlags
 from rollout_engine.cli.destination import Destination
 from rollout_engine.cli.engines import open_engine
@@ -39,8 +39,9 @@ def generate(args: argparse.Namespace) -> None:
 def _check_combinations(args: argparse.Namespace, destination: Destination) -> None:
     if args.resume and not destination.is_file:
         raise InputError("--resume needs --out FILE, since it goes on from FILE.partial")
-    if args.column is not None and args.prompts is None:
-        raise InputError("--column goes with --prompts FILE, not with --prompt")
+    for flag, value in ("--column", args.column), ("--image-column", args.image_column):
+        if value is not None and args.prompts is None:
+            raise InputError(f"{flag} goes with --prompts FILE, not with --prompt")
     for name in ("top_logprobs", "sampling_mask", "entropy"):
         if args.format == "text" and getattr(args, name):
             flag = "--" + name.replace("_", "-")
@@ -50,7 +51,13 @@ def _check_combinations(args: argparse.Namespace, destination: Destination) -> N
 def _entries(args: argparse.Namespace) -> list[Entry]:
     if args.prompts is None:
         return [flag_entry(args.prompt)]
-    return read_prompts(args.prompts, column=args.column, plain=args.plain)
+    return read_prompts(
+        args.prompts,
+        column=args.column,
+        plain=args.plain,
+        image_column=args.image_column,
+        only_marked=bool(args.language_model_only),
+    )
 
 
 class _Command:
@@ -98,7 +105,7 @@ class _Command:
     @contextmanager
     def _open_run(self) -> Iterator[SamplingRun]:
         args, places = self._args, [entry.place for entry in self._entries]
-        keywords = given(args, SAMPLING) | {"seed": self._params.seed}
+        keywords = given(args, SAMPLING | PROCESSOR) | {"seed": self._params.seed}
         with (
             redirect_stdout(sys.stderr),  # a library's stray print must not land among the results
             open_engine(args.model, given(args, ENGINE), args.hf_overrides) as engine,

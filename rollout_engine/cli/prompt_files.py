@@ -13,9 +13,11 @@ from rollout_engine.cli.csv_header import SEARCHED_LINES, Header, find_header, r
 from rollout_engine.cli.csv_records import csv_records
 from rollout_engine.cli.errors import InputError
 from rollout_engine.cli.json_records import json_records
+from rollout_engine.cli.media_records import MediaReader
 from rollout_engine.cli.parquet_records import parquet_records
 from rollout_engine.cli.records import Entry, to_entry
 from rollout_engine.cli.text_lines import read_lines
+from rollout_engine.errors import ArgumentError
 
 MAX_PROMPTS = 5_000_000
 MAX_FILE_BYTES = 4_000_000_000
@@ -32,19 +34,32 @@ _JSON_STRING = re.compile(r'\s*"[^"\\]*(?:\\.[^"\\]*)*"\s*')
 _COLUMN_NAME = re.compile(r"[\w.:#-]{0,40}( [\w.:#-]{1,40})?")
 
 
-def read_prompts(path: str, *, column: str | None = None, plain: bool = False) -> list[Entry]:
-    """The prompts of a file, or of standard input for "-". `plain` takes lines literally."""
+def read_prompts(
+    path: str,
+    *,
+    column: str | None = None,
+    plain: bool = False,
+    image_column: str | None = None,
+    only_marked: bool = False,
+) -> list[Entry]:
+    """The prompts of a file, or of standard input for "-". `plain` takes lines literally.
+
+    `image_column` and `only_marked` are `MediaReader`'s.
+    """
     name = "standard input" if path == "-" else path
     entries: list[Entry] = []
+    media = MediaReader(image_column, only_marked)
     try:
         with _open_seekable(path) as file:
-            for place, record in _records(file, Path(path).suffix.lower(), column, plain):
+            for place, record in _records(file, Path(path).suffix.lower(), column, plain, media):
                 if len(entries) == MAX_PROMPTS:
                     raise InputError(f"over {MAX_PROMPTS:,} prompts; split the file")
                 try:
-                    entries.append(to_entry(record, f"{name}: {place}", column))
-                except InputError as error:
+                    entries.append(media.read(to_entry(record, f"{name}: {place}", column), place))
+                except (InputError, ArgumentError) as error:
                     raise InputError(f"{place}: {error}") from None
+                media.check_marks()
+        media.finish()
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     except OSError as error:
@@ -74,14 +89,14 @@ def _check_size(size: int) -> None:
 
 
 def _records(
-    file: BinaryIO, suffix: str, column: str | None, plain: bool
+    file: BinaryIO, suffix: str, column: str | None, plain: bool, media: MediaReader
 ) -> Iterator[tuple[str, Any]]:
     head = file.read(1 << 16)
     file.seek(-len(head), os.SEEK_CUR)
     if head.startswith(_ARCHIVE_MARKS):
         raise InputError(f"this is compressed or a workbook; unpack it, or {_CONVERT}")
     if not plain and head.startswith(b"PAR1\x15" if suffix != ".parquet" else b"PAR1"):
-        return parquet_records(file, column)
+        return parquet_records(file, column, [*chain(*media.columns.values())])
     if not plain and suffix in _FOREIGN_SUFFIXES:
         raise InputError(f"{suffix} files are not read; {_CONVERT} (--plain reads lines as text)")
     _check_size(os.fstat(file.fileno()).st_size)
@@ -97,10 +112,10 @@ def _records_of_lines(
         blank.append("\n")
     if not first:
         return iter(())
+    if _JSON_START.match(first):
+        return json_records(chain(blank, [first], lines), column)
     opening = [*blank, first, *islice(lines, SEARCHED_LINES)]
     lines = chain(opening, lines)
-    if _JSON_START.match(first):
-        return json_records(lines, column)
     if suffix in _TABLE_SUFFIXES:
         return csv_records(lines, require_header(opening, column))
     json_string = _JSON_STRING.fullmatch(first)

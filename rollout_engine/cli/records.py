@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from rollout_engine.cli.errors import InputError
+from rollout_engine.cli.media_parts import Media, is_text_part, kind_of_part
 
 Prompt = str | list[int] | list[dict[str, Any]]
 
@@ -23,7 +24,7 @@ TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs", "continue_final_message")
 SURROGATE = re.compile(r"[\ud800-\udfff]")
 _OBJECTS_AS_TEXT = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.S)
 _ROLE_KEY = re.compile(r"""[{,]\s*["']role["']\s*:""", re.I)
-_BLANK: tuple[object, ...] = (None, "", [], {})  # what tables pad their rows with
+BLANK: tuple[object, ...] = (None, "", [], {})  # what tables pad their rows with
 
 
 class Entry(NamedTuple):
@@ -34,6 +35,8 @@ class Entry(NamedTuple):
     """The row's other columns, as they were read."""
     prompt_fields: dict[str, Any]
     """Those of them that the engine reads with the prompt, such as `tools`."""
+    media: Mapping[str, Media] = {}
+    """Its pictures and clips, by kind."""
 
 
 def fold(name: str) -> str:
@@ -76,7 +79,6 @@ def to_entry(record: object, place: str, column: str | None = None) -> Entry:
     name = _prompt_column(record, column)
     prompt = _prompt(_unpacked_prompt(record, name))
     others = {key: value for key, value in record.items() if key != name}
-    _refuse_media(prompt, others)
     return Entry(prompt, place, others, _prompt_fields(name, others))
 
 
@@ -84,8 +86,8 @@ def _prompt_column(record: dict[str, Any], column: str | None) -> str:
     names = prompt_columns(record, column)
     if not names:
         raise no_column(record, column)
-    names = [name for name in names if record[name] not in _BLANK] or names
-    if any(record[name] != record[names[0]] for name in names if record[name] not in _BLANK):
+    names = [name for name in names if record[name] not in BLANK] or names
+    if any(record[name] != record[names[0]] for name in names if record[name] not in BLANK):
         raise InputError(f"{' and '.join(names)} could each be the prompt; choose with --column")
     return names[0]
 
@@ -95,10 +97,10 @@ def _unpacked_prompt(record: dict[str, Any], name: str) -> object:
         return value
     is_list = fold(name) in ("messages", *_ID_COLUMNS) and value.lstrip().startswith("[")
     is_chat = _OBJECTS_AS_TEXT.fullmatch(value) and _ROLE_KEY.search(value)
-    return _unpacked(name, value) if is_list or is_chat else value
+    return unpacked(name, value) if is_list or is_chat else value
 
 
-def _unpacked(name: str, value: object) -> Any:
+def unpacked(name: str, value: object) -> Any:
     """Tables often store a nested value as JSON text, and CSV has no other way."""
     if not isinstance(value, str):
         return value
@@ -114,27 +116,18 @@ def _prompt_fields(name: str, others: dict[str, Any]) -> dict[str, Any]:
     )
     fields = {}
     for key, value in others.items():
-        if fold(key) in wanted and value not in _BLANK:
+        if fold(key) in wanted and value not in BLANK:
             if fold(key) in fields:
                 raise InputError(f"two columns are named {fold(key)}; rename one")
             try:
-                fields[fold(key)] = _unpacked(key, value)
+                fields[fold(key)] = unpacked(key, value)
             except InputError as error:
                 raise InputError(f"{error}; rename the column if it is not for the model") from None
-    return {key: value for key, value in fields.items() if value not in _BLANK}
-
-
-def _refuse_media(prompt: Prompt, others: dict[str, Any]) -> None:
-    """In verl's layout, such a column fills the placeholders in the prompt's text."""
-    for name, placeholder in (("images", "<image>"), ("videos", "<video>")):
-        if others.get(name) not in _BLANK and placeholder in str(prompt):
-            raise InputError(
-                f"the prompt's {placeholder} needs the {name}, which are not supported"
-            )
+    return {key: value for key, value in fields.items() if value not in BLANK}
 
 
 def _prompt(value: object) -> Prompt:
-    if value in _BLANK:
+    if value in BLANK:
         raise InputError("the prompt is empty")
     if isinstance(value, str):
         return _text(value)
@@ -160,21 +153,17 @@ def _message(fields: dict[str, Any], number: int) -> dict[str, Any]:
     if fold(role) in ("system", "user", "assistant", "tool"):
         message["role"] = fold(role)  # a template would drop or misprint "User"
     content = message.get("content")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
+    if isinstance(content, list) and all(map(is_text_part, content)):
         content = "".join(part["text"] for part in content)
     if isinstance(content, str):
         message["content"] = _text(content)
+    elif isinstance(content, list) and any(map(kind_of_part, content)):
+        for part in content:
+            if not kind_of_part(part) and not is_text_part(part):
+                raise InputError(f"message {number} has a part that is no text, image or video")
     elif not (message.get("tool_calls") if content is None else message["role"] == "tool"):
-        raise InputError(f"the content of message {number} must be text")
+        raise InputError(f"the content of message {number} must be text, or parts that have a type")
     return message
-
-
-def _is_text_part(part: object) -> bool:
-    return (
-        isinstance(part, dict)
-        and isinstance(part.get("text"), str)
-        and part.get("type") in ("text", "input_text", "output_text", None)
-    )
 
 
 def _text(text: str) -> str:

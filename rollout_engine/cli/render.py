@@ -11,6 +11,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from rollout_engine.cli.media_parts import kind_of_part, parts_of
 from rollout_engine.cli.records import Entry, Prompt
 
 if TYPE_CHECKING:
@@ -77,13 +78,18 @@ def _without_padding(prompt: Any) -> Any:
 
 def _show(content: Prompt) -> str:
     if not isinstance(content, str):
-        turns = [f"{m['role']}: {m.get('content', '')}" for m in content if isinstance(m, dict)]
+        turns = [f"{m['role']}: {_show_content(m)}" for m in content if isinstance(m, dict)]
         content = "\n".join(turns) or str(content)
     return textwrap.indent(harmless(content), "    ")  # so that no text can pass for a heading
 
 
+def _show_content(message: dict[str, Any]) -> str:
+    texts = [f"<{kind}>" if (kind := kind_of_part(p)) else p["text"] for p in parts_of([message])]
+    return "".join(texts) or str(message.get("content", ""))
+
+
 def _as_json(value: object) -> object:
-    """For a sampling mask, and the values of Parquet that JSON lacks, such as bytes and dates."""
+    """For a sampling mask, a stored picture, and what Parquet has but JSON lacks, like bytes."""
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return list(value)
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

@@ -64,13 +64,14 @@ def difference(theirs: Settings, ours: Settings) -> str | None:
         if theirs.get(name) == ours.get(name):
             continue
         if name == PROMPTS:
-            return "another prompt file, --prompt or --column"
+            return "another prompt file, --prompt or --column, or other pictures"
         if name == MODEL:
             return "another model: its weights, adapter, config or tokenizer differ"
         if name == TOKENS:
             return (
                 "other tokens for the same prompts: --chat, --system, --chat-template-kwargs, "
-                "--continue-final-message or the chat template differ, or it has the date in it"
+                "--continue-final-message, --image-column, --mm-processor-kwargs or the chat "
+                "template differ, or it has the date in it"
             )
         then, now = (settings.get(name, "its default") for settings in (theirs, ours))
         return f"other settings: {name} was {then}, and is now {now}"

@@ -8,6 +8,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 from rollout_engine.cli.errors import InputError
+from rollout_engine.cli.picture_store import with_pictures_read
 from rollout_engine.errors import NumericalError, PromptError
 from rollout_engine.outputs import Group, Progress
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 # The scheduler sorts this many batches at a time by expected length, so as many are kept waiting.
 _WAITING_BATCHES = 8
+MAX_PIXEL_BYTES = 2**30  # of the decoded pictures of unfinished groups; one more prompt may pass it
 
 
 class SamplingRun:
@@ -29,11 +31,12 @@ class SamplingRun:
     ) -> None:
         self.engine, self._prompts, self._places = engine, prompts, places
         self._keywords, self._size = keywords, keywords.get("n", 1)
-        self._first_indices = []
+        self._first_indices, self._pixel_bytes = [], []
         copies: Counter[bytes] = Counter()
         whole = blake2b(digest_size=8)
         for position in range(len(prompts)):
-            digest = blake2b(str(self._checked_ids(position)).encode(), digest_size=16).digest()
+            digest, pixel_bytes = self._check(position)
+            self._pixel_bytes.append(pixel_bytes)
             # As within one call, a repeated prompt continues the indices of its earlier copies.
             self._first_indices.append(keywords.get("first_index", 0) + copies[digest] * self._size)
             copies[digest] += 1
@@ -49,17 +52,19 @@ class SamplingRun:
         most_waiting = _WAITING_BATCHES * (engine.config.max_running or 1)
         total = len(queue) * self._size
         positions: dict[int | None, int] = {}  # by ticket
-        waiting = 0
+        waiting = pixel_bytes = 0
         while queue or engine.busy:
-            while queue and waiting < most_waiting:
+            while queue and waiting < most_waiting and pixel_bytes < MAX_PIXEL_BYTES:
                 position = queue.popleft()
                 keywords = self._keywords | {"first_index": self._first_indices[position]}
-                positions[engine.submit(self._prompts[position], **keywords)] = position
+                positions[self._submit(position, keywords)] = position
+                pixel_bytes += self._pixel_bytes[position]
                 waiting += self._size
             try:
                 groups = engine.step()
             except NumericalError as error:
                 raise InputError(f"{self._places[positions[error.ticket]]}: {error}") from error
+            pixel_bytes -= sum(self._pixel_bytes[positions[group.ticket]] for group in groups)
             yield from ((positions.pop(group.ticket), group) for group in groups)
             stats = engine.stats()
             waiting = stats.waiting_sequences
@@ -67,12 +72,19 @@ class SamplingRun:
                 unfinished = len(queue) * self._size + waiting + stats.running_sequences
                 progress(Progress(total - unfinished, total, stats.generated_tokens))
 
-    def _checked_ids(self, position: int) -> list[int]:
-        """A group that is aborted before its first step has been checked, and costs no pass."""
-        keywords: dict[str, Any] = self._keywords | {"n": 1, "seed": None}
+    def _submit(self, position: int, keywords: dict[str, Any]) -> int:
         try:
-            self.engine.abort(self.engine.submit(self._prompts[position], **keywords))
+            return self.engine.submit(with_pictures_read(self._prompts[position]), **keywords)
         except PromptError as error:
             raise InputError(f"{self._places[position]}: {error.reason}") from error
+
+    def _check(self, position: int) -> tuple[bytes, int]:
+        """A digest of the prompt as the model sees it, and the size of its decoded pictures."""
+        # A group that is aborted before its first step has been checked, and costs no pass.
+        self.engine.abort(self._submit(position, self._keywords | {"n": 1, "seed": None}))
         [group] = self.engine.step()
-        return group.prompt_ids
+        digest, pixel_bytes = blake2b(str(group.prompt_ids).encode(), digest_size=16), 0
+        for item in group.media.items if group.media else ():
+            digest.update(item.digest)
+            pixel_bytes += item.content.decoded.pixels.nbytes
+        return digest.digest(), pixel_bytes
