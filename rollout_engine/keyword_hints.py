@@ -30,6 +30,7 @@ _OURS = {
     "sequence_bias": ("logit_bias", "It maps single ids to their biases"),
     "add_generation_prompt": ("continue_final_message", "Without it, a chat gets one"),
     "enable_thinking": ("chat_template_kwargs", "It holds the template's variables"),
+    "lora_request": ("adapter", "It is a name that load_adapter has loaded"),
     "gpu_memory_utilization": ("device_fraction", ""),
     "mem_fraction_static": ("device_fraction", "It also counts a step's working memory"),
     "max_num_seqs": ("max_running", ""),

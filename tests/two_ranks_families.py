@@ -44,8 +44,8 @@ def check_that_the_graph_keeps_no_absorbed_weight():
 
 def check_a_vision_tower():
     model = make_vision_model("qwen3_5")
-    with pytest.raises(ArgumentError, match=r"visual.* freeze the vision tower"):
-        exact_loss(DistributedDataParallel(make_vision_model("qwen3_5")), IDS)
+    with pytest.raises(ArgumentError, match=r"vision_tower.* freeze the vision tower"):
+        exact_loss(DistributedDataParallel(make_vision_model("gemma3")), IDS)
     expected = torch.autograd.grad(exact_loss(model, IDS), model.lm_head.weight)[0]
     for wrap in (partial(DistributedDataParallel, find_unused_parameters=True), fsdp2):
         inner = make_vision_model("qwen3_5")

@@ -18,10 +18,12 @@ from rollout_engine.distributed.rendezvous import Rendezvous
 from rollout_engine.distributed.sharding import Shard
 from rollout_engine.distributed.weight_transfer import BucketReceiver, TensorMeta, total_bytes
 from rollout_engine.errors import EngineStateError
+from rollout_engine.kernels.lora import AdapterFactors
 from rollout_engine.kernels.protocol import Memory
 from rollout_engine.sampling.metadata import DRAW, Samples, SamplingMetadata
 from rollout_engine.scheduler.forward_batch import ForwardBatch
 from rollout_engine.weights.tensors import wait_for
+from rollout_engine.worker.memory import AdapterRefusedError
 from rollout_engine.worker.worker import Worker
 
 _PR_SET_PDEATHSIG = 1
@@ -38,6 +40,14 @@ class Rank(Worker):
         """Every rank computes its part of the logits, and only the first has draws."""
         self._runner.forward(batch)
         return self._runner.sample(metadata)()
+
+    def try_to_write_adapter(self, slot: int, factors: AdapterFactors) -> str | None:
+        """Returns why it could not. The ranks refuse together, so they stay in step."""
+        try:
+            self.write_adapter(slot, factors)
+        except AdapterRefusedError as error:
+            return str(error)
+        return None
 
     def meet(self, rendezvous: Rendezvous) -> None:
         self._peers.connect(rendezvous, self.device_info.device)

@@ -14,6 +14,7 @@ from ray.exceptions import (
     ObjectLostError,
     OutOfMemoryError,
     RayActorError,
+    RayError,
     RayTaskError,
 )
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -33,7 +34,7 @@ from rollout_engine.kernels.protocol import Memory
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.weights.tensors import StoredTensor
 from rollout_engine.worker.executor import DeviceInfo
-from rollout_engine.worker.memory import WeightGrowth
+from rollout_engine.worker.memory import AdapterRefusedError, WeightGrowth
 
 _PLACEMENT_SECONDS = 600  # an autoscaler may have to start a node
 _REPORT_SECONDS = 0.5  # nodes report what they have free every 0.1 s
@@ -106,7 +107,12 @@ class RayExecutor:
         self._sender.flush(self._send_bucket)
 
     def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
-        self.all("tell_worker", "write_adapter", slot, ray.put(portable(factors)))
+        """If only some replicas have no room for it, they are ended, so that the others agree."""
+        calls = self._call_all("tell_worker", "write_adapter", slot, ray.put(portable(factors)))
+        refusals = [refusal for call in calls.values() if (refusal := _refusal(call))]
+        if refusals and len(refusals) == len(calls):
+            raise refusals[0]
+        self._results(calls)
 
     def clear_features(self) -> None:
         if self._model_config.vision:
@@ -143,10 +149,7 @@ class RayExecutor:
             replica.kill()
 
     def all(self, method: str, *arguments: Any) -> list[Any]:
-        calls = {m: getattr(m.actor, method).remote(*arguments) for m in self.living}
-        results = {replica: self._result(replica, call) for replica, call in calls.items()}
-        self.check_alive()
-        return [result for replica, result in results.items() if replica.alive]
+        return self._results(self._call_all(method, *arguments))
 
     def ask_for_turn(self, replica: ReplicaHandle, orders: Orders, seconds: float) -> None:
         replica.turns.append(replica.actor.turn.remote(orders, seconds))
@@ -169,6 +172,14 @@ class RayExecutor:
         """One object in Ray's store serves every replica."""
         self.all("receive_bucket", metas[0], ray.put(bucket.numpy()))
 
+    def _call_all(self, method: str, *arguments: Any) -> dict[ReplicaHandle, Any]:
+        return {m: getattr(m.actor, method).remote(*arguments) for m in self.living}
+
+    def _results(self, calls: dict[ReplicaHandle, Any]) -> list[Any]:
+        results = {replica: self._result(replica, call) for replica, call in calls.items()}
+        self.check_alive()
+        return [result for replica, result in results.items() if replica.alive]
+
     def _result(self, replica: ReplicaHandle, call: Any) -> Any:
         try:
             return ray.get(call)
@@ -184,6 +195,15 @@ class RayExecutor:
             RuntimeWarning,
         )
         return None
+
+
+def _refusal(call: Any) -> AdapterRefusedError | None:
+    try:
+        ray.get(call)
+    except RayError as error:  # `_result` deals with the others
+        if isinstance(cause := getattr(error, "cause", None), AdapterRefusedError):
+            return cause
+    return None
 
 
 def _wait_for_room(ready: list[Any], wanted: str) -> None:

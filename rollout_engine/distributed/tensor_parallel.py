@@ -37,7 +37,7 @@ from rollout_engine.scheduler.forward_batch import ForwardBatch
 from rollout_engine.vision.tower import Tower
 from rollout_engine.weights.tensors import StoredTensor
 from rollout_engine.worker.executor import DeviceInfo, ModelRunner, PendingSamples
-from rollout_engine.worker.memory import WeightGrowth
+from rollout_engine.worker.memory import AdapterRefusedError, WeightGrowth
 from rollout_engine.worker.tower_runner import TowerRunner
 from rollout_engine.worker.worker import Worker
 
@@ -110,8 +110,10 @@ class TensorParallelExecutor:
 
     def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
         first, *others = (shard.adapter_parts(factors) for shard in self._shards)
-        commands = [("write_adapter", (slot, portable(own))) for own in others]
-        self._together(commands, partial(self._first.write_adapter, slot, first))
+        commands = [("try_to_write_adapter", (slot, portable(own))) for own in others]
+        write = partial(self._first.try_to_write_adapter, slot, first)
+        if refusal := self._together(commands, write)[0]:
+            raise AdapterRefusedError(refusal)
 
     @property
     def tower(self) -> Tower | None:

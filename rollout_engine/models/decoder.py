@@ -32,7 +32,7 @@ class Decoder:
         peers: Peers | None = None,
         make_layer: MakeLayer | None = None,
     ) -> None:
-        self._peers = peers
+        self.peers = peers
         self.spec = spec
         self.kernels = kernels
         parameters = self.parameters = Parameters(kernels, dtype, spec.norm_offset)
@@ -68,7 +68,7 @@ class Decoder:
         `features` runs torch code between the kernels, so it cannot be captured.
         """
         own_routes = iter(routes[:, : len(tokens)])
-        step = ForwardContext(self.kernels, cache, own_routes, self._peers, states, lora)
+        step = ForwardContext(self.kernels, cache, own_routes, self.peers, states, lora)
         residual = self.kernels.embed(tokens, self.embedding, self.spec.embedding_scale)
         if features:
             features.replace_embeddings(residual)
@@ -84,6 +84,6 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """Every rank must call it, and each gets all the logits."""
         logits = self.kernels.linear(hidden, self.head)
-        if not self._peers:
+        if not self.peers:
             return logits
-        return self.kernels.call(partial(join_columns, self._peers), logits, self.spec.vocab_size)
+        return self.kernels.call(partial(join_columns, self.peers), logits, self.spec.vocab_size)

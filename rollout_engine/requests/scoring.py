@@ -54,10 +54,11 @@ class _Scoring(Request[Result]):
 
     def _new_sequence(self, prompt: Any, completion: Any) -> Sequence:
         context, limits = self._capacity.context, self._capacity.limits
-        ids, media = self._encoder.encode_with_media(prompt)
         completion = unpadded(completion)
         if not is_list(completion):
             raise wrong_type("the completion", "a list of token ids", completion)
+        given = checked_ids("the completion", completion, self._vocabulary).tolist()
+        ids, media = self._encoder.encode_with_media(prompt, scored=given)
         length = len(ids) + overhang(media) + len(completion)
         if length > limits.longest_sequence(context):
             limit = (
@@ -68,7 +69,6 @@ class _Scoring(Request[Result]):
             raise ArgumentError(
                 f"its {len(ids)} tokens and the {len(completion)} of the completion exceed {limit}"
             )
-        given = checked_ids("the completion", completion, self._vocabulary).tolist()
         return Sequence(ids, self._rules, 0, len(given), given, media=media)
 
 

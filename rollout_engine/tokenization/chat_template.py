@@ -88,8 +88,10 @@ class ChatTemplate:
         )
         return list(encoded["input_ids"])
 
-    def render(self, messages: list[Message], options: ChatOptions) -> str:
-        return str(self._apply(messages, options, tokenize=False))
+    def render(
+        self, messages: list[Message], options: ChatOptions, opens_a_turn: bool = True
+    ) -> str:
+        return str(self._apply(messages, options, opens_a_turn, tokenize=False))
 
     def check(self, messages: list[Message], options: ChatOptions) -> None:
         if not (owner := self._owner(messages)).chat_template:
@@ -104,14 +106,20 @@ class ChatTemplate:
             self._check_all_is_read(messages, options)
             self._checked.add(shape)
 
-    def _apply(self, messages: list[Message], options: ChatOptions, **output: Any) -> Any:
+    def _apply(
+        self,
+        messages: list[Message],
+        options: ChatOptions,
+        opens_a_turn: bool = True,
+        **output: Any,
+    ) -> Any:
         continued, owner = bool(options.continue_final_message), self._owner(messages)
         as_parts = self._reads_only_parts(owner)
         with _running_the_template():
             return owner.apply_chat_template(
                 [_for_template(message, as_parts) for message in messages],
                 tools=options.tools,
-                add_generation_prompt=not continued,
+                add_generation_prompt=opens_a_turn and not continued,
                 continue_final_message=continued,
                 **output,
                 **(options.chat_template_kwargs or {}),

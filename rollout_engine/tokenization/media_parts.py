@@ -39,9 +39,8 @@ def media_parts(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             yield from filter(is_media_part, content)
 
 
-def decoded_media(messages: list[dict[str, Any]], beside: Mapping[str, Any]) -> list[Decoded]:
+def decoded_media(messages: list[dict[str, Any]], beside: Mapping[str, Any]) -> Iterator[Decoded]:
     """The pictures in order, then the clips. `beside` may have `images` and `videos`."""
-    decoded = []
     for kind in KINDS:
         parts = [part for part in media_parts(messages) if part["type"] == kind]
         sources = [source for source in map(_source, parts) if source is not None]
@@ -60,8 +59,7 @@ def decoded_media(messages: list[dict[str, Any]], beside: Mapping[str, Any]) -> 
         for number, source in enumerate(sources or listed):
             if kind == "video" and parts and (metadata := _metadata(parts[number])):
                 source = source, metadata
-            decoded.append(decode(kind, source, f"{kind} {number}"))
-    return decoded
+            yield decode(kind, source, f"{kind} {number}")
 
 
 def _source(part: Mapping[str, Any]) -> Any:

@@ -69,8 +69,13 @@ class PromptEncoder:
             raise ArgumentError("images and video are not supported here")
         return ids
 
-    def encode_with_media(self, prompt: Any, instruction: str = "") -> EncodedPrompt:
-        """In a chat, `instruction` joins the last message that the model does not continue."""
+    def encode_with_media(
+        self, prompt: Any, instruction: str = "", scored: Sequence[int] = ()
+    ) -> EncodedPrompt:
+        """In a chat, `instruction` joins the last message that the model does not continue.
+
+        A prompt's own 'media' may reach into the ids that are `scored` after it.
+        """
         prompt, beside, options = self._split(prompt)
         if is_chat(prompt):
             given, options = self._chat_and_options(prompt, options)
@@ -84,7 +89,7 @@ class PromptEncoder:
         ids = checked_ids("the prompt", tokens, self._vocabulary)
         media: PromptMedia | None = None
         if "media" in beside:
-            media = self._checked_media(beside["media"], ids)
+            media = self._checked_media(beside["media"], np.append(ids, np.array(scored, np.int32)))
         elif processor := self._vocabulary.media:
             media = prompt_media(processor, locate(processor, ids, contents))
         self._check_room(len(ids), overhang(media))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from rollout_engine.errors import WeightError
@@ -46,10 +47,10 @@ def expert_products(
     modules, rank = stacked.removesuffix("_proj").split("_"), a.shape[0] // count
 
     def a_by_expert() -> Tensor:
-        return a.read().unflatten(0, (count, rank))
+        return torch.unflatten(a.read(), 0, (count, rank))
 
     def b_by_expert() -> Tensor:
-        return b.read().unflatten(1, (rank, count)).permute(2, 0, 1)
+        return torch.unflatten(b.read(), 1, (rank, count)).permute(2, 0, 1)
 
     def shrinking() -> Sequence[Tensor]:
         stack = b_by_expert().mT if swapped else a_by_expert()

@@ -69,7 +69,8 @@ def open_training_kernels(
         return CpuTrainingKernels(cast(CpuKernels, HostBackend(name, config, spec).kernels))
     with needing_the_cuda_extra():
         from rollout_engine.kernels.cuda.training import CudaTrainingKernels
-        from rollout_engine.worker.cuda_backend import cuda_kernels, open_target
+        from rollout_engine.worker.cuda_backend import open_target
+        from rollout_engine.worker.cuda_kernels import cuda_kernels
         from rollout_engine.worker.tuning.first_run import check_and_tune
 
         target = open_target(torch.device(device), for_trainer=True)

@@ -157,4 +157,4 @@ def checked_response(response: Any) -> Response:
     messages = checked_messages(given)[0] if given else []
     if any(message["role"] == "assistant" for message in messages):
         raise ArgumentError("respond returned a message of the assistant; return only the new ones")
-    return Response(messages, decoded_media(messages, {}))
+    return Response(messages, list(decoded_media(messages, {})))
