@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
@@ -176,6 +176,13 @@ class GroupTensors(Mapping[str, "torch.Tensor"]):
         """A copy on `device`, with the same temperature and types."""
         moved = {name: t.to(device=device, non_blocking=non_blocking) for name, t in self.items()}
         return replace(self, **moved)  # type: ignore[arg-type]
+
+    def select(self, rows: slice | Sequence[int] | torch.Tensor) -> Self:
+        """A minibatch of these rows, with their pictures and the same temperature and types."""
+        chosen = {name: tensor[rows] for name, tensor in self.items()}
+        numbers = self.versions.new_tensor(range(len(self.versions)))[rows]
+        media = self.media and tuple(self.media[number] for number in numbers.tolist())
+        return replace(self, **chosen, media=media)  # type: ignore[arg-type]
 
     def _keys(self) -> list[str]:
         names = (item.name for item in fields(self) if item.init and not item.kw_only)

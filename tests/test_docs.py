@@ -9,10 +9,10 @@ from manual import PAGES, ROOT, commands, run_command, run_samples, samples, tex
 import rollout_engine
 from rollout_engine import EngineConfig, SamplingParams, training
 
-UNDER_TRL = "trainers.md"  # its sample runs in trainers/test_trl.py
+RUN_ELSEWHERE = ("trainers.md", "vision.md")  # in trainers/ and vision/
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page) and page != UNDER_TRL])
+@pytest.mark.parametrize("page", [p for p in PAGES if samples(p) and p not in RUN_ELSEWHERE])
 def test_python_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_samples(page)

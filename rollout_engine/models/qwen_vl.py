@@ -25,4 +25,4 @@ def read_qwen3_spec(config: Any) -> ModelSpec:
 
 
 QWEN2_5_FAMILY = ModelFamily(read_qwen2_5_spec, make_layer)
-QWEN3_FAMILY = ModelFamily(read_qwen3_spec, make_layer, "4.57", {"norm_topk_prob": (True,)})
+QWEN3_FAMILY = ModelFamily(read_qwen3_spec, make_layer, "5.0", {"norm_topk_prob": (True,)})

@@ -13,21 +13,21 @@ from rollout_engine.vision.placeholders import rope_inputs, token_types
 _PIXEL_NAMES = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
-def vision_inputs(batch: GroupTensors, rows: slice = slice(None)) -> dict[str, Tensor]:
-    """The keywords for `model(...)` beside `input_ids[rows]` and `attention_mask[rows]`.
+def vision_inputs(batch: GroupTensors) -> dict[str, Tensor]:
+    """The keywords for `model(...)` beside `input_ids` and `attention_mask`.
 
     They are what the processor would give, on the batch's device. Rows of text alone have none.
     """
     if not isinstance(batch, GroupTensors):
         raise wrong_type("batch", "what to_tensors() returns", batch)
-    by_row = [media.items if media else () for media in (batch.media or ())[rows]]
+    by_row = [media.items if media else () for media in batch.media or ()]
     if not (items := [item for own in by_row for item in own]):
         return {}
     contents = {item.digest: item.content for item in items}
     pieces = {digest: content.pieces() for digest, content in contents.items()}
     if grids := rope_inputs(items):
         inputs = grids | _patches(items, pieces)
-        inputs["mm_token_type_ids"] = _token_types(by_row, batch.attention_mask[rows].cpu())
+        inputs["mm_token_type_ids"] = _token_types(by_row, batch.attention_mask.cpu())
     else:
         inputs = _tiles([[tile for item in own for tile in pieces[item.digest]] for own in by_row])
     return {name: tensor.to(batch.attention_mask.device) for name, tensor in inputs.items()}

@@ -32,7 +32,7 @@ from rollout_engine.weights.modules import (
     transformers_model,
 )
 from rollout_engine.weights.names import EMBEDDING, HEAD, checkpoint_name
-from rollout_engine.weights.packed_experts import unpacked
+from rollout_engine.weights.packed_experts import outputs_first, unpacked
 from rollout_engine.weights.precision import lossless_dtype, needs_float32
 from rollout_engine.weights.tensors import StoredTensor, Write, merge_tied
 from rollout_engine.weights.tower import take_tower
@@ -171,7 +171,7 @@ class Checkpoint:
             if (known := checkpoint_name(name, bool(model.vision))) is None or model.skips(known):
                 continue
             whole.check_dtype(name)
-            for piece, stored in unpacked(known, whole):
+            for piece, stored in unpacked(known, outputs_first(known, whole, model.spec)):
                 if tensors.setdefault(piece, stored) is not stored:
                     raise CheckpointError(f"{piece} is stored twice, the second time as {name}")
         merge_scales(tensors)

@@ -46,7 +46,7 @@ from rollout_engine.weights.names import (
     is_router_bias,
     is_trained_copy,
 )
-from rollout_engine.weights.packed_experts import unpacked
+from rollout_engine.weights.packed_experts import outputs_first, unpacked
 from rollout_engine.weights.precision import lossless_dtype, needs_float32
 from rollout_engine.weights.tensors import (
     StoredTensor,
@@ -222,7 +222,8 @@ class IncomingWeights:
         known = checkpoint_name(name, self._has_tower)
         if known is None or self._model_config.skips(known):
             return []
-        pieces = dict(unpacked(known, StoredTensor.of(name, tensor)))
+        whole = outputs_first(known, StoredTensor.of(name, tensor), self._model_config.spec)
+        pieces = dict(unpacked(known, whole))
         for piece, stored in pieces.items():
             self._check(piece, name, stored)
         if known in (EMBEDDING, HEAD) and is_adapted(name):

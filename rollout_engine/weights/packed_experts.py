@@ -5,10 +5,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from rollout_engine.arrays import ceil_div
 from rollout_engine.errors import WeightError
+from rollout_engine.kernels.quantised import BLOCKS
+from rollout_engine.models.spec import ModelSpec
 from rollout_engine.weights.tensors import Pieces, StoredTensor
 
 _PACKED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_scale_inv)?")
+
+
+def outputs_first(name: str, stored: StoredTensor, spec: ModelSpec) -> StoredTensor:
+    """Qwen3-VL's files pack [experts, inputs, outputs]. As in transformers, the shape tells."""
+    if not (match := _PACKED.fullmatch(name)) or not spec.experts:
+        return stored
+    sizes = spec.experts.intermediate_size, spec.hidden_size
+    inner, hidden = map(ceil_div, sizes, BLOCKS) if match[3] else sizes
+    rows, columns = (2 * inner, hidden) if match[2] == "gate_up" else (hidden, inner)
+    if rows == columns or stored.shape[1:] != (columns, rows):
+        return stored
+    shape = stored.shape[0], rows, columns
+    return replace(stored, shape=shape, read=lambda: stored.read().transpose(1, 2))
 
 
 def unpacked(name: str, stored: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:

@@ -123,12 +123,12 @@ def test_vision_inputs_are_those_of_a_trainers_forward_pass(opened):
     engine, model, _ = opened
     prompts = [chat(picture(), "and", picture(1, (20, 50))), chat("Text alone"), chat(clip())]
     batch = engine.generate_groups(prompts, **SAMPLING).to_tensors()
-    for rows in (slice(None), slice(2, 4), slice(3, 6)):
-        ids, mask = batch.input_ids[rows], batch.attention_mask[rows]
+    for part in map(batch.select, (slice(None), [2, 3], torch.tensor([5, 0, 3]))):
+        ids, mask = part.input_ids, part.attention_mask
         with torch.no_grad():
-            logits = model(ids, attention_mask=mask, **vision_inputs(batch, rows)).logits
+            logits = model(ids, attention_mask=mask, **vision_inputs(part)).logits
         logprobs = logits[:, -5:-1].log_softmax(-1).gather(2, ids[:, -4:, None])[..., 0]
-        gaps = (logprobs - batch.raw_logprobs[rows]) * batch.completion_mask[rows]
+        gaps = (logprobs - part.raw_logprobs) * part.completion_mask
         assert gaps.abs().max() < TOLERANCE
 
 
