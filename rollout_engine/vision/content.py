@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -22,16 +21,22 @@ class Piece(NamedTuple):
     layout: Tensor  # which pixels of the tile count, or the grid of patches: time, height, width
 
 
-@dataclass(eq=False)
 class Content:
     """Pixel values take many times the memory of a picture, so only a bounded cache has them."""
 
-    decoded: Decoded
-    settings: dict[str, Any]  # those of mm_processor_kwargs that concern its kind
-    preprocessor: Any = field(repr=False)  # transformers' image processor or video processor
-    recent: LruCache[bytes, list[Piece]] | None = field(default=None, repr=False)
-    rope_inputs: dict[str, Tensor] = field(default_factory=dict)
-    """For Qwen, the processor's other outputs: its grid, and the seconds between its frames."""
+    def __init__(
+        self,
+        decoded: Decoded,
+        settings: dict[str, Any],
+        preprocessor: Any,
+        recent: LruCache[bytes, list[Piece]] | None = None,
+    ) -> None:
+        self.decoded = decoded
+        self.settings = settings  # those of mm_processor_kwargs that concern its kind
+        self.preprocessor = preprocessor  # transformers' image processor or video processor
+        self.recent = recent
+        self.rope_inputs: dict[str, Tensor] = {}
+        """For Qwen, the processor's other outputs: its grid, and the seconds between its frames."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"recent": None}

@@ -25,6 +25,7 @@ _UNUSED = re.compile(  # other vision towers, their projectors, and multi-token 
 _TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+")
 
 
+@lru_cache(maxsize=1 << 17)  # an adapter's whole update takes only milliseconds
 def unwrapped(name: str) -> str:
     """Of a module or a tensor, in a text-only model. The names of PEFT's adapters stay in it."""
     parts = (part for part in name.split(".") if part not in _WRAPPERS)
@@ -75,7 +76,7 @@ def is_trained_copy(name: str) -> bool:
     return bool(_TRAINED_COPY.search(name))
 
 
-@lru_cache(maxsize=1 << 16)  # an adapter's whole update takes only milliseconds
+@lru_cache(maxsize=1 << 16)
 def checkpoint_name(name: str, tower: bool = False) -> str | None:
     """None for a tensor that is not used. A tower's are named as in `VisionConfig.shapes`."""
     # Older Llama checkpoints store the rotary frequencies, which transformers ignores too.

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -89,6 +90,7 @@ def test_every_form_of_a_prompt_gives_the_same_rollouts(opened):
         {"input_ids": expected.prompt_ids, "images": [image]},
         {"input_ids": expected.prompt_ids, "media": pickle.loads(pickle.dumps(expected)).media},
     ]
+    assert asdict(expected)["rollouts"][0]["token_ids"] == expected[0].token_ids
     for number, prompt in enumerate(prompts):
         assert engine.generate_group(prompt, **SAMPLING) == expected, number
 
