@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
+import transformers
 from fp8_oracle import cosine, oracle_model, round_blocks
+from lora_models import adapted
 from peft import LoraConfig, get_peft_model
 from tiny import make_model, oracle_logits, picked, random_ids
 from torch import nn
@@ -13,6 +15,7 @@ from rollout_engine import RolloutEngine
 from rollout_engine.selftest.models import random_model
 from rollout_engine.selftest.subject import randn
 from rollout_engine.training import convert_to_fp8
+from rollout_engine.training.conversion import Fp8Linear
 
 IDS = torch.tensor([random_ids(40, seed) for seed in range(3)])
 
@@ -60,6 +63,36 @@ def test_the_forward_pass_is_the_oracle_s_and_near_the_engine_s(kind):
     errors = (converted(short).logits - oracle_model(model)(short).logits).abs().amax(-1)
     assert errors.quantile(0.75) < 1e-4
 
+    assert_nearer_the_engine(converted, model)
+
+
+@pytest.mark.parametrize("converts_first", [False, True])
+def test_lora_goes_over_the_converted_layers(converts_first):
+    model = adapted()
+    converted = convert_to_fp8(make_model("qwen2") if converts_first else copy.deepcopy(model))
+    if converts_first:
+        converted = get_peft_model(converted, model.peft_config["default"])
+        converted.load_state_dict(model.state_dict())
+    layer, x = converted.get_decoder().layers[0].mlp.up_proj, randn(5, 60)
+    a, b = layer.lora_A.default.weight, layer.lora_B.default.weight
+    assert type(layer.base_layer) is Fp8Linear
+    torch.testing.assert_close(layer(x), layer.base_layer(x) + x @ a.T @ b.T * 7 / 4)
+    assert_nearer_the_engine(converted, model)
+    ours, theirs = ([g for g in gradients(m) if g is not None] for m in (converted, model))
+    assert 0.9 <= cosine(ours, theirs) < 1
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="the experts are not packed")
+def test_lora_on_packed_experts_is_refused_before_and_after_the_conversion():
+    config = LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(ValueError, match="experts has LoRA through target_parameters"):
+        convert_to_fp8(get_peft_model(make_model("qwen3_moe"), config))
+    model = get_peft_model(convert_to_fp8(make_model("qwen3_moe")), config)
+    with pytest.raises(ValueError, match="experts has LoRA through target_parameters"):
+        model(IDS)
+
+
+def assert_nearer_the_engine(converted, model):
     engine = RolloutEngine.from_model(converted, dtype="fp8")
     group = engine.generate_group(random_ids(3), n=8, max_new_tokens=8, seed=0)
 
@@ -128,8 +161,8 @@ def test_what_cannot_be_converted_is_refused_and_left_alone():
         pass
 
     mixed = nn.Sequential(nn.Linear(2, 2), Other(2, 2))
-    adapted = get_peft_model(make_model(), LoraConfig(target_modules=["q_proj"]))
-    for model, named in ((mixed, "1 is a Other"), (adapted, "PEFT"), (nn.ReLU(), "no torch.nn")):
+    dora = get_peft_model(make_model(), LoraConfig(target_modules=["q_proj"], use_dora=True))
+    for model, named in ((mixed, "1 is a Other"), (dora, "plain LoRA"), (nn.ReLU(), "no torch.nn")):
         with pytest.raises(ValueError, match=named):
             convert_to_fp8(model)
     assert type(mixed[0]) is nn.Linear

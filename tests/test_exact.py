@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from fp8_oracle import cosine
-from peft import LoraConfig, get_peft_model
 from tiny import make_model, random_ids
 
 from rollout_engine import NumericalError, RolloutEngine
@@ -129,16 +128,6 @@ def test_logits_in_several_parts(monkeypatch):
         assert exact_logprobs(model, IDS, MASK).equal(whole)
     assert parts.equal(whole)
     assert_close(gradients(model, parts), gradients(model, whole))
-
-
-@pytest.mark.parametrize("dtype", ["auto", "fp8"])
-def test_lora(dtype):
-    torch.manual_seed(0)
-    config = LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
-    model = get_peft_model(make_model(), config)
-    assert_exact(model, RolloutEngine.from_model(model, dtype=dtype, seed=0), dtype=dtype)
-    ours = gradients(model, exact_logprobs(model, IDS, MASK))
-    assert_close(ours, gradients(model, by_transformers(model)))
 
 
 def test_a_step_before_the_backward_pass_is_noticed():

@@ -143,11 +143,13 @@ def test_auto_means_fp8_for_a_converted_model(model):
     assert exact_logprobs(converted, ids, dtype="float32").equal(exact_logprobs(model, ids))
 
 
-def test_an_adapter_that_comes_after_the_conversion_is_refused():
-    model = get_peft_model(convert_to_fp8(make_model()), LoraConfig(target_modules=["up_proj"]))
-    with pytest.raises(ValueError, match="up_proj has a PEFT adapter"):
-        model(torch.tensor([PROMPT]))
+def test_adapters_that_come_after_the_conversion():
+    config = LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
+    model = get_peft_model(convert_to_fp8(make_model()), config)
     assert_exact(model, RolloutEngine.from_model(model).generate_group(PROMPT, **CALL).to_tensors())
+    model.add_adapter("dora", LoraConfig(target_modules=["up_proj"], use_dora=True))
+    with pytest.raises(ValueError, match="up_proj has a PEFT adapter other than plain LoRA"):
+        model(torch.tensor([PROMPT]))
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -32,22 +32,23 @@ def convert_to_fp8(model: _Model) -> _Model:
 
     Every linear layer and expert multiplies in FP8, forwards and backwards, but for those that
     the engine does not quantise, such as the head and the routers. The other weights are rounded
-    to bf16 as they are used. A vision tower is left alone.
+    to bf16 as they are used. A vision tower is left alone, and so are LoRA's factors, which an
+    engine applies on top of the quantised weights too.
     """
     if not isinstance(model, nn.Module):
         raise wrong_type("model", "a torch module", model)
     inner = transformers_model(model)
     head = inner.get_output_embeddings() if inner else None
-    modules = dict(decoder_modules(model))
+    modules = {name: m for name, m in decoder_modules(model) if ".lora_" not in f".{name}"}
     spared = {*(head.modules() if head else ()), *(_never_quantised(inner) if inner else ())}
     mixtures: list[Any] = [m for m in modules.values() if {"gate", "experts"} <= m._modules.keys()]
-    spared |= {mixture.gate for mixture in mixtures}
+    spared |= {part for mixture in mixtures for part in mixture.gate.modules()}
     layers = {
         name: module
         for name, module in modules.items()
         if isinstance(module, nn.Linear) and module not in spared
     }
-    _check(model, layers)
+    _check(modules, layers)
     for layer in layers.values():
         layer.__class__ = Fp8Linear
     for packed in (m.experts for m in mixtures if hasattr(m.experts, "gate_up_proj")):
@@ -55,8 +56,9 @@ def convert_to_fp8(model: _Model) -> _Model:
     for module in modules.values():
         if not isinstance(module, Fp8Linear):
             _round_weight_in_use(module)
-        if any(isinstance(child, Fp8Linear) for child in module.children()):
-            _before_forward(module, _refuse_later_adapters)
+        bases = (child._modules.get("base_layer", child) for child in module.children())
+        if module in mixtures or any(isinstance(base, Fp8Linear) for base in bases):
+            _before_forward(module, _check_later_adapters)
     if inner and head:
         _before_forward(inner, _round_a_new_head)
     return model
@@ -151,10 +153,9 @@ def _never_quantised(model: Any) -> list[nn.Module]:
     ]
 
 
-def _check(model: nn.Module, layers: dict[str, nn.Linear]) -> None:
-    for name, module in model.named_modules():
-        if "base_layer" in dict(module.named_children()):
-            raise _adapter_error(unwrapped(name))
+def _check(modules: dict[str, nn.Module], layers: dict[str, nn.Linear]) -> None:
+    for name, module in modules.items():
+        _check_adapter(name, module)
     if not layers:
         raise ArgumentError("model has no torch.nn.Linear to convert")
     for name, layer in layers.items():
@@ -176,18 +177,26 @@ def _round_a_new_head(model: Any, arguments: Any) -> None:
     _round_weight_in_use(model.get_output_embeddings())
 
 
-def _refuse_later_adapters(module: nn.Module, arguments: Any) -> None:
+def _check_later_adapters(module: nn.Module, arguments: Any) -> None:
     """PEFT, or a trainer with a `peft_config`, may wrap the layers after their conversion."""
     for name, child in module.named_children():
-        if isinstance(child._modules.get("base_layer"), Fp8Linear):
-            raise _adapter_error(name)
+        _check_adapter(name, child)
 
 
-def _adapter_error(layer: str) -> ArgumentError:
-    return ArgumentError(
-        f"{layer} has a PEFT adapter. The engine quantises merged weights, "
-        "which a converted layer would not match; use exact_logprobs(dtype='fp8')"
-    )
+def _check_adapter(name: str, layer: Any) -> None:
+    if "base_layer" not in layer._modules:
+        return
+    if hasattr(layer, "parameter_name"):
+        raise ArgumentError(
+            f"{unwrapped(name)} has LoRA through target_parameters, which PEFT adds to the weights "
+            "before they are quantised, unlike the engine; use exact_logprobs(dtype='fp8')"
+        )
+    variants = getattr(layer, "lora_variant", None) or any(getattr(layer, "use_dora", {}).values())
+    if variants or not hasattr(layer, "lora_A"):
+        raise ArgumentError(
+            f"{unwrapped(name)} has a PEFT adapter other than plain LoRA. The engine quantises "
+            "that with its weights, which a converted layer would not match"
+        )
 
 
 def _round_weight_in_use(module: nn.Module) -> None:
