@@ -1,21 +1,25 @@
 """Differentiable log-probabilities with the bits of the engine's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from rollout_engine.errors import ArgumentError
+from rollout_engine.media import PromptMedia
 from rollout_engine.outputs import NO_EPISODE_INPUT, EpisodeTensors, GroupTensors
 from rollout_engine.training.packing import Packed
+from rollout_engine.training.placeholders import Placeholders, from_media, refuse_unfilled
 from rollout_engine.training.routing import replayed_routes
 from rollout_engine.training.scorer import ExactOutput, Scorer
 from rollout_engine.training.sequences import Sequences
 from rollout_engine.training.tree_attention import TreeAttention
 from rollout_engine.training.tree_recurrence import TreeRecurrence
+from rollout_engine.training.vision_inputs import from_vision_inputs, given_inputs
 from rollout_engine.validation import boolean
 
 
@@ -44,6 +48,8 @@ def exact_forward(
     loss_mask: Tensor | None = None,
     position_ids: Tensor | None = None,
     routed_experts: Sequence[NDArray[Any] | Tensor] | None = None,
+    media: Sequence[PromptMedia | None] | None = None,
+    vision_inputs: Mapping[str, Any] | None = None,
     entropy: bool = False,
     router_loss: bool = False,
 ) -> ExactOutput:
@@ -61,6 +67,9 @@ def exact_forward(
     of a batch of conversations. Where `position_ids` returns to 0, another sequence begins in the
     same row. `routed_experts` has each sequence's `Rollout.routed_experts`, to be replayed.
     `entropy` and `router_loss` ask for those results. A sigmoid router has no such loss.
+
+    A batch has its pictures and clips. With ids, pass each sequence's `media`, or `vision_inputs`,
+    which are the pixel values, masks and grids that transformers' forward pass would get.
     """
     batch, columns = None, None
     if isinstance(input_ids, GroupTensors):
@@ -88,7 +97,8 @@ def exact_forward(
             f"router_loss=True is not supported for {spec.model_type}: transformers defines no "
             "such loss for its routers, which are balanced by e_score_correction_bias"
         )
-    packed = Packed.of(sequences, routes, boolean("entropy", entropy), balances)
+    placeholders = _placeholders(scorer, sequences, batch, media, given_inputs(vision_inputs))
+    packed = Packed.of(sequences, routes, placeholders, boolean("entropy", entropy), balances)
     shape = spec.recurrent_shape
     recurrence = partial(TreeRecurrence, shape, packed.tree) if shape else None
     result = scorer.run(packed.rows, partial(TreeAttention, spec, packed.tree), recurrence)
@@ -98,6 +108,39 @@ def exact_forward(
 
     entropies = None if result.entropies is None else unpack(result.entropies)
     return ExactOutput(unpack(result.logprobs), entropies, result.router_loss)
+
+
+def _placeholders(
+    scorer: Scorer,
+    sequences: Sequences,
+    batch: GroupTensors | None,
+    media: Any,
+    inputs: dict[str, Any],
+) -> Placeholders | None:
+    if media is not None and inputs:
+        raise ArgumentError("pass either media or vision_inputs, but not both")
+    if batch is not None and media is None and not inputs:
+        media = batch.media
+    if not (store := scorer.store):
+        if inputs or (media is not None and any(media)):
+            raise ArgumentError(
+                "there are pictures or clips, but the model has no tower that the engine runs"
+            )
+        return None
+    sampled, found = sequences.is_target_behind_a_prompt(), None
+    if batch is not None:
+        context = batch.input_ids.shape[1] - batch.completion_ids.shape[1]
+        mask = pad(batch.completion_mask, (context, 0))
+        sampled = sequences.of_tokens("completion_mask", mask).bool()
+    if inputs:
+        found = from_vision_inputs(inputs, sequences, sampled, store.vision, store.empty_model)
+    elif media is not None:
+        found = from_media(media, sequences, store.vision)
+    refuse_unfilled(found, sequences, sampled, store.vision)
+    context = scorer.spec.longest_context
+    if found and found.rope_positions is not None and (found.rope_positions >= context).any():
+        raise ArgumentError(f"a clip's duration takes M-RoPE beyond the context of {context}")
+    return found
 
 
 def _check_batch(batch: GroupTensors, attention_mask: object) -> None:

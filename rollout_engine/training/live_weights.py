@@ -61,7 +61,7 @@ class LiveWeights:
     def backward_hook(self, layer: int) -> Callable[[Tensor], None]:
         """For a layer's results, where every rank passes, whichever experts it has used."""
         tensors = self._layers[layer]
-        versions = [(t, t._version) for stored in tensors.values() for t in _sources(stored)]
+        versions = [(t, t._version) for stored in tensors.values() for t in sources_of(stored)]
 
         def enter_layer(_: Tensor) -> None:
             if any(tensor._version != version for tensor, version in versions):
@@ -90,7 +90,8 @@ class LiveWeights:
         self._current = {}
 
 
-def _sources(stored: StoredTensor) -> list[Tensor]:
+def sources_of(stored: StoredTensor) -> list[Tensor]:
+    """The trainer's own tensors: the weight, and its adapters' factors."""
     products = stored.products + stored.unmerged
     parts = [stored, *(factor for product in products for factor in (product.a, product.b))]
     return [part.source for part in parts if part.source is not None]

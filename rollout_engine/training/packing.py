@@ -1,12 +1,13 @@
 """Chooses the rows that a batch's targets need, with each shared token once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollout_engine.arrays import Ints
+from rollout_engine.training.placeholders import Placeholders
 from rollout_engine.training.prefix_tree import PrefixTree
 from rollout_engine.training.routing import Routing
 from rollout_engine.training.scorer import Rows
@@ -21,19 +22,30 @@ class Packed:
 
     @classmethod
     def of(
-        cls, sequences: Sequences, routes: Ints | None, entropies: bool, router_loss: bool
+        cls,
+        sequences: Sequences,
+        routes: Ints | None,
+        placeholders: Placeholders | None,
+        entropies: bool,
+        router_loss: bool,
     ) -> "Packed":
         """`routes` has each token's replayed experts. The router's loss counts every token."""
         tokens = sequences.tokens.numpy()
         fed = np.ones(len(tokens), bool) if router_loss else sequences.leads_to_a_target().numpy()
         if not fed.any():
-            return cls._placeholder(entropies, router_loss)
+            return cls._empty(entropies, router_loss)
         keys = tokens[fed, None].astype(np.int32)
         if routes is not None:  # a token that went through other experts has other activations
             keys = np.hstack([keys, routes[fed].reshape(len(keys), -1)])
+        if placeholders:
+            keys = np.hstack([keys, placeholders.keys[fed]])
         tree = PrefixTree.of(keys, lengths_of(sequences.positions[fed]))
         row_of, chosen = np.zeros(len(tokens), np.int64), np.flatnonzero(fed)[tree.token_of]
         row_of[fed] = tree.row_of
+        if placeholders := placeholders and placeholders.take(chosen):
+            tree = replace(
+                tree, mask=tree.mask._replace(rope_positions=placeholders.rope_positions)
+            )
 
         targets = np.flatnonzero(sequences.is_target.numpy())
         pairs, result_of = np.unique(
@@ -47,11 +59,11 @@ class Packed:
         )
         arrays = tokens[chosen], pairs >> 32, pairs & 0xFFFFFFFF
         fed_tokens, scoring_rows, target_ids = map(torch.from_numpy, arrays)
-        rows = Rows(fed_tokens, scoring_rows, target_ids, entropies, routing)
+        rows = Rows(fed_tokens, scoring_rows, target_ids, entropies, routing, placeholders)
         return cls(rows, tree, torch.from_numpy(result_of))
 
     @classmethod
-    def _placeholder(cls, entropies: bool, router_loss: bool) -> "Packed":
+    def _empty(cls, entropies: bool, router_loss: bool) -> "Packed":
         """One row that counts for nothing: a rank without targets must still join the others."""
         zero = torch.zeros(1, dtype=torch.long, device="cpu")
         rows = Rows(zero, zero, zero, entropies, Routing(None, zero if router_loss else None))

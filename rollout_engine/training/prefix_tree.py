@@ -91,8 +91,13 @@ class PrefixTree:
             page_count, listed = page_count + new, listed + len(table)
             rows += len(path) - first
         source = np.concatenate(sources)
+        positions, _, rope_positions = self.mask
         layout = AttentionMetadata(
-            self.mask.positions[source], np.concatenate(slots), np.concatenate(tables), segments
+            positions[source],
+            np.concatenate(slots),
+            np.concatenate(tables),
+            segments,
+            rope_positions=None if rope_positions is None else rope_positions[source],
         )
         originals = np.unique(source, return_index=True)[1].astype(np.int32)
         return PagedRows(layout, page_count, source, originals)

@@ -14,18 +14,24 @@ from rollout_engine.errors import ArgumentError
 from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.kernels.protocol import Attention, Recurrence
 from rollout_engine.kernels.training import TrainingKernels
+from rollout_engine.media import FeatureRows
 from rollout_engine.models.decoder import Decoder
+from rollout_engine.models.vision import tower_dtype
 from rollout_engine.outputs import GroupTensors
 from rollout_engine.requests.sampling_setup import inverse_temperature
 from rollout_engine.training.differentiable import Differentiable
+from rollout_engine.training.feature_store import store_of
 from rollout_engine.training.head import Head
 from rollout_engine.training.layers import LayerSetup, LiveLayer
 from rollout_engine.training.live_matrices import LiveMatrix
+from rollout_engine.training.live_tower import LiveTower
 from rollout_engine.training.live_weights import LiveWeights
+from rollout_engine.training.overrides import forward_replaced
+from rollout_engine.training.placeholders import Placeholders
 from rollout_engine.training.routing import Routing, router_loss
 from rollout_engine.weights.checkpoint import Checkpoint, Weights
 from rollout_engine.weights.modules import checkpointed_layers, transformers_model
-from rollout_engine.weights.names import is_beside_the_decoder
+from rollout_engine.weights.names import is_used
 from rollout_engine.worker.backends import choose_backend, open_training_kernels
 
 # A plain tuple of ExactOutput's fields, in which DDP can find the tensors.
@@ -54,6 +60,7 @@ class Rows:
     targets: Tensor
     entropies: bool = False
     routing: Routing = field(default_factory=Routing)
+    placeholders: Placeholders | None = None
 
 
 class Scorer:
@@ -69,6 +76,11 @@ class Scorer:
     ) -> None:
         self._model = model
         source = Checkpoint.from_model(model, None, live=True)
+        wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
+        self._ddp = next(wrappers, None)
+        self.store = store_of(model, source.vision) if source.vision else None
+        if self.store:  # whose config has the tower's shapes already
+            source = replace(source, vision=self.store.vision)
         self.spec = source.spec
         options |= {"device": str(_device_of(model)), "threads": torch.get_num_threads()}
         self._config = EngineConfig.from_keywords(options)
@@ -103,7 +115,12 @@ class Scorer:
     ) -> ExactOutput:
         """The result has a value for each target."""
         forward = partial(self._forward, rows, attention, recurrence)
-        return ExactOutput(*_inside_ddp(self._model, forward, rows.tokens))
+        if self._ddp is None:
+            return ExactOutput(*forward())
+        _refuse_an_idle_tower(self._ddp, runs_tower=bool(self.store))
+        # DDP averages the gradients only of what its own `forward` has returned.
+        with forward_replaced(self._ddp.module, lambda _: forward()):
+            return ExactOutput(*self._ddp(rows.tokens))
 
     def _forward(
         self, rows: Rows, attention: _MakeAttention, recurrence: _MakeRecurrence | None
@@ -117,6 +134,7 @@ class Scorer:
         loads: list[Tensor] = []
         recorder = Differentiable(kernels, padding_id=_padding_id(self._model))
         with torch.autocast(device.type, enabled=False):
+            features = self._features(rows.placeholders, device, bool(setup.checkpointed))
             decoder = Decoder(
                 spec, recorder, dtype, tied=False, make_layer=partial(LiveLayer, setup, loads)
             )
@@ -124,12 +142,31 @@ class Scorer:
             weights.load(decoder.parameters)
             states = recurrence(kernels) if recurrence else None
             hidden = decoder.forward(
-                rows.tokens.to(device), attention(kernels), decoder.new_routes(0), states=states
+                rows.tokens.to(device),
+                attention(kernels),
+                decoder.new_routes(0),
+                states=states,
+                features=features,
             )
             matrix = cast(LiveMatrix, decoder.head)
             head = Head(kernels, matrix.spec, self._scale, rows.entropies)
             scores = head.score(matrix.weights[0].value, hidden[rows.scoring_rows], rows.targets)
             return *scores, router_loss(loads)
+
+    def _features(
+        self, placeholders: Placeholders | None, device: torch.device, checkpointed: bool
+    ) -> FeatureRows | None:
+        if not self.store:
+            return None
+        dtype = tower_dtype(device, self._weights.dtype, self._config.compute_dtype)
+        tower = LiveTower(self.store, self._weights.tower, device, dtype)
+        pieces = placeholders.pieces if placeholders else []
+        must_join = tower.runs_on_some_rank(bool(pieces))
+        if placeholders and pieces:
+            return placeholders.feature_rows(tower.encode(pieces, checkpointed))
+        if self._ddp and not self._ddp.find_unused_parameters:
+            must_join = torch.is_grad_enabled() and not tower.frozen
+        return tower.no_features() if must_join else None
 
 
 def _temperature(given: float | None, sampled: GroupTensors | None) -> float:
@@ -174,30 +211,12 @@ def _device_of(model: nn.Module) -> torch.device:
     return devices.pop()
 
 
-def _inside_ddp(model: nn.Module, forward: Callable[[], _Tensors], ids: Tensor) -> _Tensors:
-    """DDP averages the gradients only of what its own `forward` has returned."""
-    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-    if wrapper is None:
-        return forward()
-    _refuse_an_idle_tower(wrapper)
-    attributes = vars(wrapper.module)
-    own = attributes.get("forward")
-    attributes["forward"] = lambda _: forward()
-    try:
-        result: _Tensors = wrapper(ids)
-        return result
-    finally:
-        del attributes["forward"]
-        if own:
-            attributes["forward"] = own
-
-
-def _refuse_an_idle_tower(wrapper: DistributedDataParallel) -> None:
+def _refuse_an_idle_tower(wrapper: DistributedDataParallel, runs_tower: bool) -> None:
     """DDP would wait for its gradients, and leave those in the same bucket unaveraged."""
     if wrapper.find_unused_parameters or wrapper.static_graph or not torch.is_grad_enabled():
         return
     for name, parameter in wrapper.named_parameters():
-        if parameter.requires_grad and is_beside_the_decoder(name):
+        if parameter.requires_grad and not is_used(name, runs_tower):
             raise ArgumentError(
                 f"{name} gets no gradient from text, and DDP would wait for one: freeze the vision "
                 "tower before wrapping the model, or give DDP find_unused_parameters=True"

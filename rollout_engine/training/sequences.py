@@ -19,6 +19,7 @@ class Sequences:
     positions: Tensor  # [tokens]: each sequence counts from 0
     is_target: Tensor  # [tokens]: whether its log-probability is wanted
     scored: Tensor  # [batch, columns of the result]: where the targets are
+    real: Tensor  # [batch, length]: where the tokens are
 
     @classmethod
     def of(
@@ -50,15 +51,29 @@ class Sequences:
         wanted[:, first:] &= _checked_mask(
             "loss_mask", loss_mask, wanted[:, first:].shape, "the result"
         )
-        return cls(tokens, positions, wanted[real], wanted[:, first:])
+        return cls(tokens, positions, wanted[real], wanted[:, first:], real)
 
     @property
     def lengths(self) -> list[int]:
         return lengths_of(self.positions)
 
+    @property
+    def owners(self) -> Tensor:
+        """[tokens]: the sequence that each belongs to."""
+        return (self.positions == 0).cumsum(0) - 1
+
+    def of_tokens(self, name: str, tensor: Any) -> Tensor:
+        """[tokens], from a tensor in the shape of `input_ids`."""
+        return _checked(name, tensor, self.real.shape, "input_ids")[self.real]
+
+    def is_target_behind_a_prompt(self) -> Tensor:
+        """[tokens]. A sequence that is scored from its start does not say where its prompt ends."""
+        from_the_start = self.owners[self.is_target & (self.positions == 1)]
+        return self.is_target & ~torch.isin(self.owners, from_the_start)
+
     def leads_to_a_target(self) -> Tensor:
         """[tokens]: whether a later token of its sequence is a target."""
-        sequence, targets = (self.positions == 0).cumsum(0) - 1, self.is_target
+        sequence, targets = self.owners, self.is_target
         last = torch.zeros_like(self.positions)
         last.scatter_reduce_(0, sequence[targets], self.positions[targets], "amax")
         return self.positions < last[sequence]

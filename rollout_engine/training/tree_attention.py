@@ -24,7 +24,10 @@ class TreeAttention:
         self._ropes = shape.ropes or (0,) * shape.layers
         ropes = tuple(range(1 + len(spec.other_ropes)))
         shape = replace(shape, layers=len(ropes), ropes=ropes if spec.other_ropes else ())
-        rotary = spec.rotary_tables(int(tree.mask.positions.max()) + 1)
+        reached = (
+            own.max() for own in (tree.mask.positions, tree.mask.rope_positions) if own is not None
+        )
+        rotary = spec.rotary_tables(int(max(reached)) + 1)
         self._cache = kernels.forward.new_cache(shape, paged.page_count, rotary)
         self._cache.plan(paged.layout)
         tables = (shape.rotary_of(rope, rotary).contiguous() for rope in ropes)
