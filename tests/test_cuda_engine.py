@@ -27,14 +27,15 @@ from rollout_engine.cache.layout import StateMetadata
 from rollout_engine.kernels.cuda.sampler import Sampler
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.upload import Upload
+from rollout_engine.kernels.lora import Factors
 from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.registry import model_spec
 from rollout_engine.models.spec import Experts
 from rollout_engine.selftest.attention_checks import sequence_layout
 from rollout_engine.selftest.models import shape_config
 from rollout_engine.worker import backends, cuda_runner, cuda_sampling
-from rollout_engine.worker.cuda_backend import cuda_kernels
 from rollout_engine.worker.cuda_graphs import GRAPH_ROWS, bucket
+from rollout_engine.worker.cuda_kernels import cuda_kernels
 from rollout_engine.worker.working_memory import step_bytes
 
 pytestmark = pytest.mark.usefixtures("one_token_a_step")
@@ -367,11 +368,16 @@ def two_layers(name, experts):
         ),
     ],
 )
-def test_a_forward_pass_stays_within_its_bound(binaries, monkeypatch, spec):
+@pytest.mark.parametrize("rank", [None, 256])
+def test_a_forward_pass_stays_within_its_bound(binaries, monkeypatch, spec, rank):
     kernels = cuda_kernels(Interpreter(), EngineConfig(), torch.bfloat16, 4096)
     model = Decoder(spec, kernels, torch.bfloat16, True)
     cache, held = kernels.new_cache(spec.cache_shape, 256, spec.rotary_tables(16)), Counter()
     states = spec.recurrent_shape and kernels.new_states(spec.recurrent_shape, 1)
+    lora = rank and kernels.new_lora_pool(sites := model.parameters.lora_sites, 4096)
+    if lora:  # only the ranks count here
+        factors = Factors(torch.empty(rank, 0), torch.empty(0, rank), 1)
+        lora.capacities = lora.capacities_with({site.weights[0][0]: factors for site in sites})
 
     def empty(_, shape, dtype):
         tensor = torch.empty(shape, dtype=dtype)
@@ -385,11 +391,13 @@ def test_a_forward_pass_stays_within_its_bound(binaries, monkeypatch, spec):
         cache.plan(layout := sequence_layout(range(256), 0, rows))
         if states:
             states.plan(StateMetadata(layout.positions, 0 * layout.slots, np.array([[0, rows, 0]])))
-        held["peak"] = 0
-        model.forward(
-            torch.zeros(rows, dtype=torch.int32), cache, model.new_routes(rows), states=states
-        )
-        assert 0 < held["peak"] <= step_bytes(spec, torch.bfloat16, 1, rows)
+        bound = step_bytes(spec, torch.bfloat16, 1, rows)
+        if lora:
+            lora.plan(np.zeros(rows, np.int32))
+            bound += lora.scratch_bytes(lora.capacities, rows, spec.route_shape[1])
+        held["peak"], tokens = 0, torch.zeros(rows, dtype=torch.int32)
+        model.forward(tokens, cache, model.new_routes(rows), states=states, lora=lora)
+        assert 0 < held["peak"] <= bound
 
 
 def test_a_shape_that_the_kernels_lack_is_refused():

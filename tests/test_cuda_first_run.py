@@ -20,9 +20,10 @@ from rollout_engine.training import exact_logprobs
 from rollout_engine.worker.backends import open_backend, open_training_kernels
 from rollout_engine.worker.tuning import cache, first_run
 from rollout_engine.worker.tuning.driver import driver_version
+from rollout_engine.worker.tuning.suite import Suite
 
 CHOICES = {"linear of 16 rows": "Config(stages=4)"}
-EXACT_CHOICES = {"linear of 4096 rows": "Config(stages=3)"}
+ADDED_CHOICES = {"linear of 4096 rows": "Config(stages=3)"}
 CONFIG = EngineConfig(backend="cuda", device="cpu")
 
 
@@ -32,7 +33,7 @@ def runs(monkeypatch, tmp_path):
 
     def tune(*arguments):
         runs.append(arguments)
-        return SimpleNamespace(choices=EXACT_CHOICES if arguments[-1] else CHOICES)
+        return SimpleNamespace(choices=CHOICES if arguments[-1] is Suite.ENGINE else ADDED_CHOICES)
 
     monkeypatch.setattr(first_run, "tune", tune)
     monkeypatch.setattr(first_run, "_known", {})
@@ -61,9 +62,22 @@ def test_exact_mode_takes_an_engines_run_and_adds_its_own(model, runs, monkeypat
     assert open_backend(CONFIG, model_config).kernels.target.choices == CHOICES
     for _ in range(2):
         kernels = open_training_kernels(CONFIG, model_config.spec, torch.float32, 7).forward
-        assert kernels.target.choices == CHOICES | EXACT_CHOICES
-        assert [exact_mode for *_, exact_mode in runs] == [False, True]
+        assert kernels.target.choices == CHOICES | ADDED_CHOICES
+        assert [suite for *_, suite in runs] == [Suite.ENGINE, Suite.EXACT_MODE]
         monkeypatch.setattr(cache, "key_for", None)  # within a process, no file is read again
+
+
+def test_loras_kernels_are_checked_when_the_first_adapter_comes(model, runs):
+    factors = {
+        f"model.layers.0.self_attn.q_proj.lora_{name}.weight": torch.ones(shape)
+        for name, shape in (("A", (1, 60)), ("B", (60, 1)))
+    }
+    engine = RolloutEngine.from_model(model, backend="cuda", device="cpu")
+    assert [suite for *_, suite in runs] == [Suite.ENGINE]
+    for name in "ab":
+        engine.load_adapter(name, factors, peft_config={"r": 1, "lora_alpha": 1})
+    assert [suite for *_, suite in runs] == [Suite.ENGINE, Suite.LORA]
+    assert runs[0][0].choices == CHOICES | ADDED_CHOICES
 
 
 def test_a_failure_reaches_the_caller_every_time(model, monkeypatch, tmp_path):
@@ -180,4 +194,4 @@ def test_threads_that_start_together_share_one_run(model, runs):
             )
         )
     assert len(runs) == 2  # an engine's, and exact mode's
-    assert all(kernels.target.choices == CHOICES | EXACT_CHOICES for kernels in opened)
+    assert all(kernels.target.choices == CHOICES | ADDED_CHOICES for kernels in opened)

@@ -18,6 +18,7 @@ from rollout_engine.distributed.sharding import Shard
 from rollout_engine.kernels.cuda import cache as cuda_cache
 from rollout_engine.kernels.cuda import fp8 as cuda_fp8
 from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.cuda.lora import CudaLoraPool
 from rollout_engine.kernels.cuda.states import CudaStates
 from rollout_engine.kernels.cuda.target import Interpreter
 from rollout_engine.kernels.cuda.training import CudaTrainingKernels
@@ -33,12 +34,13 @@ from rollout_engine.models.decoder import Decoder
 from rollout_engine.models.registry import model_spec
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.selftest.attention_checks import ints, sequence_layout
-from rollout_engine.worker.cuda_backend import cuda_kernels
+from rollout_engine.worker.cuda_kernels import cuda_kernels
 from rollout_engine.worker.tuning import suite, tuner
 from rollout_engine.worker.tuning.probe import Probe, Sizes, batch_of
 from rollout_engine.worker.tuning.probe_target import ProbeTarget
 from rollout_engine.worker.tuning.product_probes import ProductProbe
 from rollout_engine.worker.tuning.random_matrix import RandomMatrix
+from rollout_engine.worker.tuning.suite import Suite
 from rollout_engine.worker.tuning.tolerances import Expected
 
 BF16 = torch.bfloat16
@@ -58,13 +60,13 @@ def tiny_batches(monkeypatch):
 def run_probes(monkeypatch):
     """Tunes with only the probes that have one of some words in their name."""
 
-    def run(words, spec=MIXED, dtype=BF16, exact_mode=False, **options):
+    def run(words, spec=MIXED, dtype=BF16, of=Suite.ENGINE, **options):
         def some(*arguments):
             probes = suite.probes_for(*arguments)
             return {name: make for name, make in probes.items() if any(w in name for w in words)}
 
         monkeypatch.setattr(tuner, "probes_for", some)
-        return tuner.tune(Interpreter(), EngineConfig(**options), spec, dtype, exact_mode)
+        return tuner.tune(Interpreter(), EngineConfig(**options), spec, dtype, of)
 
     return run
 
@@ -117,8 +119,41 @@ def test_the_probes_of_int8_pass(run_probes):
 )
 def test_the_probes_of_exact_mode_pass(run_probes, dtype, kv_dtype, words):
     spec = replace(MIXED, windows=(None, 5))
-    errors = run_probes(words, spec, dtype, exact_mode=True, kv_dtype=kv_dtype).errors
+    errors = run_probes(words, spec, dtype, of=Suite.EXACT_MODE, kv_dtype=kv_dtype).errors
     assert "attention's gradient in a window" in errors and max(errors.values()) <= 0.55
+
+
+MROPE = replace(DENSE, cache_shape=replace(DENSE.cache_shape, mrope_axes=(0, 1, 2, 0, 1, 2, 0, 0)))
+
+
+def test_the_probe_of_mrope_passes_and_sees_a_kernel_that_ignores_the_axes(run_probes, monkeypatch):
+    assert not run_probes(["M-RoPE"], DENSE).errors
+    assert 0 < run_probes(["M-RoPE"], MROPE).errors["M-RoPE"] <= 0.55
+    spoil(monkeypatch, cuda_cache, "store_keys_and_values", lambda f, *a: f(*a[:-1], None))
+    with pytest.raises(KernelError, match=f"M-RoPE.*{WRONG}"):
+        run_probes(["M-RoPE"], MROPE)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rank", "words", "options"),
+    [
+        (BF16, None, "gate and up", {}),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in (
+                *((t, None, "", {}) for t in (BF16, torch.float16, torch.float32, FP8, torch.int8)),
+                (BF16, 1, "", {}),
+                (BF16, None, "", {"batch_invariant": False}),
+            )
+        ),
+    ],
+)
+def test_the_probes_of_lora_pass(run_probes, dtype, rank, words, options):
+    spec = replace(MIXED, experts=Experts((1,), 4, 2, 32, True))
+    if rank:
+        spec = Shard(ModelConfig(spec, dtype, False), rank, 2).model_config.spec
+    errors = run_probes([words], spec, dtype, Suite.LORA, **options).errors
+    assert len(errors) == (1 if words else 6) and 0 < max(errors.values()) <= 0.55, errors
 
 
 def test_the_probes_of_a_later_rank_pass(run_probes):
@@ -143,7 +178,7 @@ def test_the_probes_have_the_matrices_of_the_model(monkeypatch, rank):
     Decoder(spec, cuda_kernels(Interpreter(), EngineConfig(), BF16, 1), BF16, tied=False)
     of_the_model = made.copy()
     made.clear()
-    for make in suite.probes_for(Interpreter(), EngineConfig(), spec, BF16, False).values():
+    for make in suite.probes_for(Interpreter(), EngineConfig(), spec, BF16, Suite.ENGINE).values():
         make()
     assert made == of_the_model
 
@@ -172,7 +207,9 @@ def test_the_probes_launch_every_kernel_of_a_family_at_its_sizes(monkeypatch, ki
         states.plan(StateMetadata(layout.positions, ints([0, 0]), ints([0, 2, 0])[None]))
     model.logits(model.forward(torch.zeros(2).int(), cache, model.new_routes(2), states=states))
     of_the_model, launched = launched, set()
-    for name, make in suite.probes_for(Interpreter(), EngineConfig(), spec, BF16, False).items():
+    for name, make in suite.probes_for(
+        Interpreter(), EngineConfig(), spec, BF16, Suite.ENGINE
+    ).items():
         for batch in make().batches() if name != "the sampler" else ():
             batch.run()
     assert len(of_the_model) > 8 and not of_the_model - launched
@@ -193,7 +230,7 @@ WHOLE_RUNS = {
     [
         *((kind, BF16, {}) for kind in FAMILIES),
         *(
-            (kind, BF16, {"exact_mode": True})
+            (kind, BF16, {"of": Suite.EXACT_MODE})
             for kind in ("qwen3_next", "deepseek_v3", "gemma3_text")
         ),
         *((kind, BF16, {"batch_invariant": False}) for kind in ("qwen3_next", "gemma3_text")),
@@ -357,7 +394,36 @@ def test_a_planted_fault_in_exact_mode_is_named(
 ):
     spoil(monkeypatch, CudaTrainingKernels, name, change)
     with pytest.raises(KernelError, match=fault) as caught:
-        run_probes([probe], exact_mode=True)
+        run_probes([probe], of=Suite.EXACT_MODE)
+    assert caught.value.probe == probe
+
+
+def without_the_last_rank(right, pool, factors):
+    return right(pool, {n: f._replace(a=f.a[:-1], b=f.b[:, :-1]) for n, f in factors.items()})
+
+
+def one_bit_off(right, *arguments):
+    return right(*arguments) * (1 + 2.0**-22)
+
+
+LORA_FAULTS = [
+    ("LoRA on the QKV product", "copy_to_device", without_the_last_rank, WRONG),
+    ("LoRA on the QKV product", "expand", one_bit_off, "a step without adapters"),
+    *(
+        pytest.param("LoRA on experts", *case, marks=pytest.mark.exhaustive)
+        for case in (
+            ("copy_to_device", without_the_last_rank, WRONG),
+            ("plan", lambda f, pool, slots: f(pool, slots[::-1]), WRONG),
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize(("probe", "name", "change", "fault"), LORA_FAULTS)
+def test_a_planted_fault_in_lora_is_named(monkeypatch, run_probes, probe, name, change, fault):
+    spoil(monkeypatch, CudaLoraPool, name, change)
+    with pytest.raises(KernelError, match=fault) as caught:
+        run_probes([probe], of=Suite.LORA)
     assert caught.value.probe == probe
 
 

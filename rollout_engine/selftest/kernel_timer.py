@@ -32,7 +32,8 @@ class KernelTimer:
     """Each method takes several calls that do the same work on other bytes, and times one."""
 
     def __init__(self, subject: Subject) -> None:
-        from rollout_engine.worker.cuda_backend import cuda_kernels, open_target  # needs Triton
+        from rollout_engine.worker.cuda_backend import open_target  # needs Triton
+        from rollout_engine.worker.cuda_kernels import cuda_kernels
 
         self._device, self._sizes = subject.device, sizes_for(subject)
         self.target = open_target(torch.device(subject.device))

@@ -2,30 +2,31 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from rollout_engine.arrays import Ints
-from rollout_engine.cache.layout import MAX_SHIFTED_READS, PAGE_SIZE
+from rollout_engine.cache.layout import PAGE_SIZE
 from rollout_engine.cache.limits import Limits
 from rollout_engine.config import EngineConfig
 from rollout_engine.errors import ArgumentError, CheckpointError
 from rollout_engine.kernels.cuda.attention import MOST_KEYS_IN_A_BLOCK
-from rollout_engine.kernels.cuda.cache import CacheOptions, check_shape, page_shape
-from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.cuda.cache import check_shape, page_shape
 from rollout_engine.kernels.cuda.language import INTERPRETED
 from rollout_engine.kernels.cuda.states import check_recurrent_shape
 from rollout_engine.kernels.cuda.swap import Swapper
 from rollout_engine.kernels.cuda.target import Interpreter, Target
 from rollout_engine.kernels.cuda.truncation import MAX_VOCABULARY
-from rollout_engine.kernels.quantised import FP8, unquantised_dtype
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.decoder import Decoder
+from rollout_engine.worker.cuda_adapters import CudaAdapters, reserved_bytes
+from rollout_engine.worker.cuda_kernels import cuda_kernels, kv_dtype_for
 from rollout_engine.worker.cuda_runner import CudaModelRunner
-from rollout_engine.worker.memory import MemoryBudget, cache_dtype
+from rollout_engine.worker.memory import MemoryBudget
+from rollout_engine.worker.tuning.first_run import check_and_tune_lora
 from rollout_engine.worker.working_memory import working_bytes
 
-_SPARE_PARTIALS = MAX_SHIFTED_READS  # also enough to spread 256 rows of 16,384 keys
 _STAGING_SHARE = 1 / 128  # of the device, for swapping: 4,000 tokens of an 8B model on an H100
 
 
@@ -42,25 +43,6 @@ def open_target(device: torch.device, for_trainer: bool = False) -> Target:
     from rollout_engine.kernels.cuda import gpu  # needs cuda-bindings, as the above does not
 
     return (gpu.TrainersGpu if for_trainer else gpu.Gpu)(device)
-
-
-def cuda_kernels(
-    target: Target,
-    config: EngineConfig,
-    dtype: torch.dtype,
-    rows: int,
-    spare_partials: int = _SPARE_PARTIALS,
-) -> CudaKernels:
-    """For weights of `dtype`, and steps of up to `rows`."""
-    kv_dtype = _kv_dtype(config, dtype)
-    for option, chosen in (("dtype", dtype), ("kv_dtype", kv_dtype)):
-        if chosen == FP8 and not target.has_fp8:
-            raise ArgumentError(
-                f"{option} is 'fp8', but {target.device} has no FP8 arithmetic, which needs "
-                f"compute capability 8.9 (Ada, Hopper or later); pass {option}='bfloat16'"
-            )
-    options = CacheOptions(kv_dtype, rows + spare_partials, config.batch_invariant)
-    return CudaKernels(target, dtype, options)
 
 
 class CudaBackend:
@@ -80,7 +62,8 @@ class CudaBackend:
             )
         target = self._target = open_target(device)
         self._config = config
-        kv_dtype = _kv_dtype(config, model_config.dtype)
+        self._check_lora = partial(check_and_tune_lora, target, config, spec, model_config.dtype)
+        kv_dtype = kv_dtype_for(config, model_config.dtype)
 
         free, total = target.free_and_total_bytes()
         _check_share_is_free(config, device, free, total)
@@ -99,7 +82,11 @@ class CudaBackend:
         self._staging_pages = max(2, int(total * _STAGING_SHARE) // page_bytes)
         if memory.swap_bytes if config.swap_tokens is None else config.swap_tokens:
             working += self._staging_pages * page_bytes
-        taken = model_config.nbytes + working
+        self._for_adapters = reserved_bytes(model_config, total)
+        working += self._for_adapters
+        vision = model_config.vision  # which only the first of tensor-parallel ranks has
+        tower = vision.device_bytes(model_config.dtype, config) if vision else 0
+        taken = model_config.nbytes + tower + working
         self.memory = replace(
             memory,
             free_bytes=free - taken,
@@ -108,9 +95,10 @@ class CudaBackend:
             overread=MOST_KEYS_IN_A_BLOCK - PAGE_SIZE,
         )
         if self.memory.free_bytes < page_bytes:
+            of_tower = f"the vision tower {tower / 2**30:.1f} GiB, " if tower else ""
             raise ArgumentError(
                 f"device {device} has {free / 2**30:.1f} GiB free, but the weights take "
-                f"{model_config.nbytes / 2**30:.1f} GiB, and steps of "
+                f"{model_config.nbytes / 2**30:.1f} GiB, {of_tower}and steps of "
                 f"max_step_tokens={step_tokens} {working / 2**30:.1f} GiB"
             )
 
@@ -124,16 +112,18 @@ class CudaBackend:
             states = self.kernels.new_states(shape, limits.state_slots, limits.swap_states)
         if limits.swap_pages:
             swapper = Swapper(self._target, cache.pool, limits.swap_pages, self._staging_pages)
+        config, memory = self._config, self.memory
+        cached = limits.pool_tokens * memory.token_bytes + limits.state_slots * memory.state_bytes
+        room = self._for_adapters + memory.free_bytes - cached
+        adapters = CudaAdapters(
+            model, limits.max_step_tokens, config.cuda_graphs, room, self._check_lora
+        )
         runner = CudaModelRunner(
-            model, self._target, cache, states, swapper, banned, self._config, limits, context
+            model, self._target, cache, states, swapper, banned, config, limits, context, adapters
         )
         if not INTERPRETED:  # where it would take minutes
             runner.warm_up()
         return runner
-
-
-def _kv_dtype(config: EngineConfig, weights: torch.dtype) -> torch.dtype:
-    return cache_dtype(config, unquantised_dtype(weights))
 
 
 def _check_share_is_free(config: EngineConfig, device: torch.device, free: int, total: int) -> None:

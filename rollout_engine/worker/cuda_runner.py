@@ -1,6 +1,6 @@
 """Runs a step on a GPU, with a graph for each size of step. Only reading the samples waits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -17,7 +17,7 @@ from rollout_engine.kernels.cuda.attention import DevicePlan
 from rollout_engine.kernels.cuda.cache import CudaCache
 from rollout_engine.kernels.cuda.flashinfer_attention import Levels
 from rollout_engine.kernels.cuda.kernels import CudaKernels
-from rollout_engine.kernels.cuda.lora import CudaLoraPool, no_room
+from rollout_engine.kernels.cuda.lora import CudaLoraPool
 from rollout_engine.kernels.cuda.lora_products import RowGroups
 from rollout_engine.kernels.cuda.pages import copy_pages
 from rollout_engine.kernels.cuda.state_plan import StatePlan, plan_states
@@ -31,6 +31,7 @@ from rollout_engine.models.decoder import Decoder
 from rollout_engine.profiling import phase
 from rollout_engine.sampling.metadata import Samples, SamplingMetadata
 from rollout_engine.scheduler.forward_batch import ForwardBatch, StateRows
+from rollout_engine.worker.cuda_adapters import CudaAdapters
 from rollout_engine.worker.cuda_graphs import GRAPH_ROWS, GraphCache, bucket, buckets
 from rollout_engine.worker.cuda_sampling import SamplingRunner, to_host
 from rollout_engine.worker.executor import PendingSamples
@@ -52,6 +53,7 @@ class CudaModelRunner:
         config: EngineConfig,
         limits: Limits,
         context: int,
+        adapters: CudaAdapters,
     ) -> None:
         self._model = model
         self._kernels = cast(CudaKernels, model.kernels)
@@ -69,11 +71,8 @@ class CudaModelRunner:
         shape = (bucket(min(self._most_rows, GRAPH_ROWS)), model.spec.hidden_size)
         self._hidden = target.empty(shape, self._kernels.operand_dtype)
         self._graphs = GraphCache(target)
-        # Steps in which a row has an adapter take graphs of their own, so the others pay nothing.
-        self._lora: CudaLoraPool | None = None
-        self._lora_graphs = GraphCache(target)
-        self._filled_slots: set[int] = set()  # on any rank
-        self._warms_up = self._lora_is_cold = False
+        self._adapters = adapters
+        self._warms_up = False
         samples_in_graphs = config.cuda_graphs and config.tensor_parallel_size == 1
         self._sampling = SamplingRunner(
             model,
@@ -95,15 +94,15 @@ class CudaModelRunner:
         cache, real, update = self._cache, len(batch.tokens), batch.page_table_update
         with phase("forward"):
             self._target.follow(self._last_step)
-            if self._lora_is_cold:
-                self._warm_up_lora()
+            if self._warms_up and self._adapters.is_cold:
+                self._adapters.warm_up(self._warm_up_steps)
             if update and cache.has_library:
                 self._host_page_table = update.applied_to(self._host_page_table)
             layout = batch.attention(self._host_page_table)
             levels = cache.library_levels(layout) if real > _LIBRARY_ROWS else None
             in_graph = real <= self._graph_rows and levels is None and batch.features is None
             size = bucket(real) if in_graph else real
-            lora = self._lora_for(batch)
+            lora = self._adapters.pool_for(batch.adapter_slots)
             inputs = self._send(batch, layout, size, in_graph, levels, lora)
             self._sample_rows, self._rows, self._in_graph = batch.sample_rows, real, in_graph
             if in_graph:
@@ -140,15 +139,9 @@ class CudaModelRunner:
     def write_adapter(self, slot: int, factors: AdapterFactors) -> None:
         """Whole or not at all. Tensor-parallel ranks call this together."""
         self.synchronize()  # a step may still read the adapter that it replaces
-        sites = self._model.parameters.lora_sites
-        lora = self._lora = self._lora or self._kernels.new_lora_pool(sites, self._most_rows)
-        adapter, capacities = lora.copy_to_device(factors), lora.capacities_with(factors)
-        # An adapter may change only another rank's experts, but ranks must take the same graphs.
-        grows, filled = self._on_any_rank(capacities != lora.capacities, bool(factors))
-        if grows:
-            self._grow(lora, capacities)
-        lora.put(slot, adapter)
-        self._filled_slots = self._filled_slots | {slot} if filled else self._filled_slots - {slot}
+        # While the engine sleeps no step can run, so any new graphs wait for the next.
+        can_warm_up = self._warms_up and not self._kernels.released
+        self._adapters.write(slot, factors, self._warm_up_steps if can_warm_up else None)
 
     @torch.inference_mode(False)
     def warm_up(self) -> None:
@@ -161,37 +154,6 @@ class CudaModelRunner:
         self._warm_up_steps(lora=None)
         self._sampling.warm_up(self._hidden.zero_())
         self._warm_up_moves()
-
-    def _lora_for(self, batch: ForwardBatch) -> CudaLoraPool | None:
-        filled = self._filled_slots
-        return self._lora if filled and filled.intersection(batch.adapter_slots.tolist()) else None
-
-    def _on_any_rank(self, *conditions: bool) -> list[bool]:
-        if not (peers := self._model._peers):
-            return list(conditions)
-        own = torch.tensor(conditions, dtype=torch.int32, device=self._target.device)
-        gathered = own.new_empty((peers.ranks, len(own)))
-        self._target.submit(partial(peers.all_gather, gathered, own))
-        return gathered.any(0).tolist()
-
-    def _grow(self, lora: CudaLoraPool, capacities: Mapping[int, int]) -> None:
-        """While the engine sleeps no kernel can run, so the graphs wait for the next step."""
-        before = lora.capacities, self._lora_graphs, self._lora_is_cold
-        lora.capacities, self._lora_graphs = capacities, GraphCache(self._target)
-        self._lora_is_cold = self._warms_up
-        try:
-            if self._lora_is_cold and not self._kernels.released:
-                self._warm_up_lora()
-        except BaseException:
-            lora.capacities, self._lora_graphs, self._lora_is_cold = before
-            raise
-
-    def _warm_up_lora(self) -> None:
-        try:
-            self._warm_up_steps(self._lora)
-        except torch.OutOfMemoryError as error:
-            raise no_room(self._target, "the activations of steps with adapters") from error
-        self._lora_is_cold = False
 
     @torch.inference_mode(False)
     def _warm_up_steps(self, lora: CudaLoraPool | None) -> None:
@@ -305,7 +267,7 @@ class CudaModelRunner:
 
     def _replay(self, size: int, bind: Callable[[], Tensor], lora: CudaLoraPool | None) -> Tensor:
         buffers = [self._upload.buffer, self._page_table]
-        graphs = self._lora_graphs if lora else self._graphs
+        graphs = self._adapters.graphs if lora else self._graphs
         return graphs.run(size, buffers, lambda: partial(self._forward_in_graph, bind(), lora))
 
 

@@ -11,16 +11,22 @@ from rollout_engine.cache.kinds import FullAttention, kind_of_pool
 from rollout_engine.cache.layout import PAGE_SIZE, pages_for
 from rollout_engine.cache.limits import Limits
 from rollout_engine.config import EngineConfig
-from rollout_engine.errors import ArgumentError
+from rollout_engine.errors import ArgumentError, EngineStateError
 from rollout_engine.host import available_memory, usable_memory
 from rollout_engine.kernels.formats import named_dtype
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.spec import ModelSpec
+from rollout_engine.models.vision import tower_dtype
 
+_HOST = torch.device("cpu")
 _MAX_PAGES = 2**31 // PAGE_SIZE - 1  # slots are 32-bit
 _MOST_DEFAULT_SWAP_BYTES = 4 << 30  # all of it is pinned when the engine is made, which takes time
 _IDLE_STATES = 8  # at least, so that the prompts of a few calls in flight keep their snapshots
 _HELD_STATES = 64  # beside two slots for each running sequence, for conversations between turns
+
+
+class AdapterRefusedError(EngineStateError):
+    """A GPU has no room for an adapter. Every rank raises it together, and none has changed."""
 
 
 @dataclass(frozen=True)
@@ -183,8 +189,8 @@ def _state_slots(
     room = memory.free_bytes if config.kv_cache_tokens else allowed
     if (slots := config.state_slots or default) * memory.state_bytes + pool_bytes > room:
         raise ArgumentError(
-            f"the cache can have {_size(room)}, but state_slots={slots} takes "
-            f"{_size(slots * memory.state_bytes)} and the pages at least {_size(pool_bytes)}"
+            f"the cache can have {in_mib(room)}, but state_slots={slots} takes "
+            f"{in_mib(slots * memory.state_bytes)} and the pages at least {in_mib(pool_bytes)}"
         )
     return slots
 
@@ -209,7 +215,9 @@ def _allowed_bytes(config: EngineConfig, memory: MemoryBudget, model_config: Mod
     if config.device_fraction is None:
         return allowed
     budget = int(config.device_fraction * memory.total_bytes)
-    taken = memory.taken_bytes or model_config.nbytes
+    on_host = tower_dtype(_HOST, model_config.dtype, config.compute_dtype)
+    tower = model_config.vision.weight_bytes(on_host) if model_config.vision else 0
+    taken = memory.taken_bytes or model_config.nbytes + tower
     if budget < taken + memory.token_bytes * PAGE_SIZE:
         what = (
             "the weights and a step's working memory" if memory.taken_bytes else "the weights alone"
@@ -220,7 +228,7 @@ def _allowed_bytes(config: EngineConfig, memory: MemoryBudget, model_config: Mod
             "no room for the cache"
         )
     if config.dtype == "auto" and not memory.taken_bytes:  # on a CPU, an update may widen them
-        widened = replace(model_config, dtype=torch.float32).nbytes
+        widened = replace(model_config, dtype=torch.float32).nbytes + tower
         taken = widened if widened <= (weight_budget(config, memory) or 0) else taken
     return min(allowed, budget - taken)
 
@@ -282,17 +290,17 @@ def shortage(growths: Sequence[WeightGrowth]) -> str | None:
     for growth in growths:
         if growth.budget_bytes is not None and growth.bytes_after > growth.budget_bytes:
             return (
-                f"they take {_size(growth.bytes_after)}, and device_fraction allows them "
-                f"{_size(growth.budget_bytes)} of memory"
+                f"they take {in_mib(growth.bytes_after)}, and device_fraction allows them "
+                f"{in_mib(growth.budget_bytes)} of memory"
             )
         needed = sum(g.bytes_after - g.bytes_before for g in growths if g.host == growth.host)
         if needed > growth.available_bytes:
             return (
-                f"they need {_size(needed)} more memory, and {growth.host} has "
-                f"{_size(growth.available_bytes)} available"
+                f"they need {in_mib(needed)} more memory, and {growth.host} has "
+                f"{in_mib(growth.available_bytes)} available"
             )
     return None
 
 
-def _size(nbytes: int) -> str:
+def in_mib(nbytes: int) -> str:
     return f"{nbytes / 2**20:,.1f} MiB"

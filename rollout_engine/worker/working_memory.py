@@ -48,9 +48,10 @@ def step_bytes(spec: ModelSpec, operand: torch.dtype, ranks: int, rows: int) -> 
         products = parts * (2 * hidden + experts + shared)
         exchanged = gathered * hidden if ranks > 1 else 0
         routing = experts + (expert_layers + 1) * chosen
-        words = products + exchanged + routing + hidden + shared
-        # cuBLAS stores the gate and the up projection before they are multiplied.
-        operands = (2 + chosen) * hidden + 3 * spec.active_features
+        # With cuBLAS or an adapter, sums are stored before they are gated or rounded.
+        unfinished = max(2 * spec.active_features, chosen * hidden)
+        words = products + exchanged + routing + unfinished + hidden + shared
+        operands = (2 + chosen) * hidden + spec.active_features
         mixers = _attention(spec), _recurrence(spec)
         mixer = max(4 * (parts * m.sums + m.words) + operand.itemsize * m.operands for m in mixers)
         return 4 * words + operand.itemsize * operands + mixer

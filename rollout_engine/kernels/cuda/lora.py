@@ -10,13 +10,12 @@ from torch import Tensor
 
 from rollout_engine.adapter_slots import NO_ADAPTER
 from rollout_engine.arrays import Ints
-from rollout_engine.errors import EngineStateError
 from rollout_engine.kernels.cuda import experts, lora_products
 from rollout_engine.kernels.cuda.fp8 import new_operand, pointers, quantise, result_dtype
 from rollout_engine.kernels.cuda.language import padded
 from rollout_engine.kernels.cuda.lora_adapter import DeviceAdapter, factor_dtype
 from rollout_engine.kernels.cuda.lora_products import RANKS, Modules, RowGroups
-from rollout_engine.kernels.cuda.matrix import CudaMatrix
+from rollout_engine.kernels.cuda.matrix import CudaMatrix, rounded_to
 from rollout_engine.kernels.cuda.partial_sums import as_partial_sums
 from rollout_engine.kernels.cuda.target import Target
 from rollout_engine.kernels.cuda.upload import Upload
@@ -52,8 +51,9 @@ class CudaLoraPool:
         """The rank that each adapted site has room for. It is all that a graph depends on."""
 
     def write(self, slot: int, factors: AdapterFactors) -> bool:
+        """The copies are only queued, since exact mode comes here for every product."""
         before, capacities = self.capacities, self.capacities_with(factors)
-        self.put(slot, self.copy_to_device(factors))
+        self.put(slot, self.copy_to_device(factors) if factors else None)
         self.capacities = capacities
         return capacities != before
 
@@ -65,16 +65,22 @@ class CudaLoraPool:
             capacities[site] = max(capacities.get(site, 0), padded(len(a), least=RANKS.value))
         return capacities
 
-    def copy_to_device(self, factors: AdapterFactors) -> DeviceAdapter | None:
-        if not factors:
-            return None
+    def bytes_of(self, factors: AdapterFactors) -> int:
+        """On the device."""
+        return sum(a.numel() + b.numel() for a, b, _ in factors.values()) * self._dtype.itemsize
+
+    def scratch_bytes(self, capacities: Mapping[int, int], rows: int, pairs_of_row: int) -> int:
+        """A bound on the activations whose size depends on the ranks."""
+        most = 0
+        for index, capacity in capacities.items():
+            site = self._sites[index]
+            items = rows * pairs_of_row if site.of_experts else rows
+            most = max(most, items * lora_products.shrunk_bytes(site.spec, capacity))
+        return most
+
+    def copy_to_device(self, factors: AdapterFactors) -> DeviceAdapter:
         numbered = {self._modules[name].module: each for name, each in factors.items()}
-        try:
-            return DeviceAdapter.of(self._target, numbered, len(self._modules), self._dtype)
-        except torch.OutOfMemoryError:
-            pass  # its traceback would hold what has been copied
-        elements = sum(a.numel() + b.numel() for a, b, _ in factors.values())
-        raise no_room(self._target, f"an adapter of {elements * self._dtype.itemsize >> 20:,} MiB")
+        return DeviceAdapter.of(self._target, numbered, len(self._modules), self._dtype)
 
     def put(self, slot: int, adapter: DeviceAdapter | None) -> None:
         """No queued work may still read the slot's last adapter, unless it is in this stream."""
@@ -163,20 +169,13 @@ class CudaLoraPool:
         return Modules(self._sites[site].spec, module, self.capacities.get(site, RANKS.value))
 
     def _read(self, x: Operand, modules: Modules) -> Operand:
-        """In FP8 it is always quantised: whether it comes so depends on the number of ranks."""
+        """In one form however it comes, since that may depend on the number of ranks."""
         if not isinstance(x, Tensor):
             assert x.codes.dtype == FP8  # the codes of int8 are rotated, and no kernel gives them
             return x
-        in_fp8 = modules.spec.weight_format.dtype == FP8
-        return quantise(self._target, x, GROUPS) if in_fp8 else x
-
-
-def no_room(target: Target, what: str) -> EngineStateError:
-    free, _ = target.free_and_total_bytes()
-    return EngineStateError(
-        f"{target.device} has {free >> 20:,} MiB free, too little for {what}; unload an adapter, "
-        "or make the engine with a smaller memory_fraction or device_fraction"
-    )
+        if (dtype := modules.spec.weight_format.dtype) == FP8:
+            return quantise(self._target, x, GROUPS)
+        return rounded_to(self._target, x, unquantised_dtype(dtype))
 
 
 def _without_epilogue(matrix: CudaMatrix, stacked: int = 1) -> CudaMatrix:

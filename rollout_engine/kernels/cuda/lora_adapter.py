@@ -5,7 +5,7 @@ adapters of any ranks come and go without moving each other.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,8 @@ ADDRESS_OF_B = tl.constexpr(1)  # transposed, so [rank, outputs]
 RANK = tl.constexpr(2)  # 0 if the adapter leaves the module alone
 SCALE = tl.constexpr(3)  # the bits of an fp32
 ENTRY_WORDS = tl.constexpr(4)
+
+_PIECE_BYTES = 64 << 20  # of the factors in their own type, which pass through the device
 
 
 def factor_dtype(operand_dtype: torch.dtype) -> torch.dtype:
@@ -41,9 +43,9 @@ class DeviceAdapter:
     def of(
         cls, target: Target, factors: Mapping[int, Factors], modules: int, dtype: torch.dtype
     ) -> "DeviceAdapter":
-        """`factors` are by the module's number. They have been copied when this returns."""
-        entries = np.zeros((modules, ENTRY_WORDS.value), np.int64)
-        numbers = list(factors)
+        """`factors` are by the module's number. The copies are queued on this thread's stream."""
+        on_host = target.host_buffer((modules, ENTRY_WORDS.value), torch.int64).zero_()
+        entries, numbers = on_host.numpy(), list(factors)
         entries[numbers, RANK.value] = [len(each.a) for each in factors.values()]
         scales = np.array([each.scale for each in factors.values()], np.float32)
         entries[numbers, SCALE.value] = scales.view(np.int32)
@@ -59,14 +61,15 @@ class DeviceAdapter:
                 offsets = np.arange(len(alike)) * (stack.nbytes // len(alike))
                 entries[alike, column.value] = stack.data_ptr() + offsets
                 stacks.append(stack)
-        directory = target.empty(entries.shape, torch.int64).copy_(torch.from_numpy(entries))
-        target.wait()
+        directory = target.empty(entries.shape, torch.int64).copy_(on_host, non_blocking=True)
         return cls(directory, stacks)
 
 
-def _alike(tensors: Mapping[int, Tensor]) -> list[list[int]]:
+def _alike(tensors: Mapping[int, Tensor]) -> Iterator[list[int]]:
     """The keys of tensors that can be copied together. A model's layers share a few shapes."""
     groups = defaultdict(list)
     for key, tensor in tensors.items():
         groups[tensor.shape, tensor.dtype, tensor.device].append(key)
-    return list(groups.values())
+    for keys in groups.values():
+        count = max(1, _PIECE_BYTES // tensors[keys[0]].nbytes)
+        yield from (keys[first : first + count] for first in range(0, len(keys), count))

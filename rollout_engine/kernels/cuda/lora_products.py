@@ -56,7 +56,7 @@ OUTPUTS = SIDE  # of a tile, which is then a whole group of a result in FP8
 
 _LEAF, _MOST_LEAVES = 1024, 8
 _MOST_TURNS, _PROGRAMS_PER_MULTIPROCESSOR = 8, 4
-_MOST_REREAD_BYTES = 1 << 20
+_MOST_REREAD_BYTES, _MOST_LOADED_NODES = 1 << 20, 12
 _TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -87,11 +87,13 @@ def shrink(
     nodes = target.empty((tree.leaves, items, width), torch.float32)
     if items:
         dtype = unquantised_dtype(spec.weight_format.dtype)
+        tiles, columns, turns = _grid(target, rows, pairs, tree.leaves * width // RANKS.value)
         target.launch(
             _shrink,
-            _grid(target, rows, pairs, tree.leaves * width // RANKS.value),
+            (tiles * columns, turns),
             *(values, scales, nodes, *_lists(rows, pairs), modules.first, modules.capacity),
             *(ceil_div(tree.size, tree.unit), tree.unit, tree.all_leaves, tree.rank * tree.leaves),
+            LEAVES=tree.leaves,
             INPUTS=spec.inputs,
             PARTS=len(spec.parts),
             ITEMS_OF_INPUT=items // len(values),
@@ -100,7 +102,7 @@ def shrink(
             STEP=SIDE.value if dtype == torch.bfloat16 else 32,
             ALIGNMENT=math.gcd(16, *tree.edges),
             **_list_sizes(rows, pairs),
-            num_stages=3,
+            num_stages=4,
             maxnreg=MAX_REGISTERS,
         )
     return PartialSums(nodes, tree.fanouts)
@@ -120,8 +122,12 @@ def expand(
     sums, low, spec = as_partial_sums(y), as_partial_sums(shrunk), modules.spec
     if not len(rows.order):
         return
-    if low.nodes.nbytes > _MOST_REREAD_BYTES:  # every tile of the outputs would add them again
+    # Every tile of the outputs adds these again. Adding them first changes no bit.
+    if low.nodes.nbytes > _MOST_REREAD_BYTES or len(low.nodes) > _MOST_LOADED_NODES:
         low = add_up_to(target, low, 0)
+    if len(sums.nodes) > _MOST_LOADED_NODES:
+        sums = add_up_to(target, sums, 0)
+    dtype = unquantised_dtype(spec.weight_format.dtype)
     gated, (values, scales) = epilogue is not Epilogue.NONE, pointers(result)
     sizes = (values.shape[1],) if gated else spec.parts
     target.launch(
@@ -135,13 +141,21 @@ def expand(
         SHRUNK_FANOUTS=low.fanouts,
         GATED=gated,
         GELU=epilogue is Epilogue.GEGLU,
-        DTYPE=_TRITON_TYPES[unquantised_dtype(spec.weight_format.dtype)],
+        DTYPE=_TRITON_TYPES[dtype],
         ALIGNMENT=math.gcd(16, *sizes),
         **_list_sizes(rows, pairs),
         num_warps=8,
         num_stages=1,
-        maxnreg=MAX_REGISTERS,
+        # It is bound by memory, so in bf16, where that spills nothing, two programs run at once.
+        maxnreg=128 if dtype == torch.bfloat16 else MAX_REGISTERS,
     )
+
+
+def shrunk_bytes(spec: MatrixSpec, capacity: int) -> int:
+    """For one item: the leaves, their sum, and what tensor-parallel ranks send and receive."""
+    tree = _tree_of(spec.tree)
+    nodes = tree.leaves + 1 + (2 * tree.all_leaves if tree.ranks > 1 else 0)
+    return nodes * len(spec.parts) * capacity * torch.float32.itemsize
 
 
 def _tree_of(tree: SumTree) -> SumTree:
@@ -171,14 +185,15 @@ def _grid(target: Target, rows: RowGroups, pairs: Pairs | None, columns: int) ->
 
 @triton.jit
 def _find_tile(
-    lengths: Pointer, rows: Scalar, LISTS: tl.constexpr, PADDED_LISTS: tl.constexpr
+    tile: Scalar, lengths: Pointer, rows: Scalar, LISTS: tl.constexpr, PADDED_LISTS: tl.constexpr
 ) -> tuple[Scalar, Scalar, Scalar]:
-    """This program's list, its place there, and the list's length."""
-    first = tl.program_id(0) * ROWS
+    """Its list, its place there, and the list's length."""
+    first = tile * ROWS
     if lengths is None:
         return tl.cast(0, tl.int32), first, rows
     else:
-        return find_expert(lengths, first, LISTS, PADDED_LISTS, ROWS)
+        expert, place, length = find_expert(lengths, first, LISTS, PADDED_LISTS, ROWS)
+        return expert, place, length
 
 
 @triton.jit
@@ -215,7 +230,7 @@ def _multiply(x: Block, factor: Block, total: Block, DTYPE: tl.constexpr) -> Blo
     elif x.dtype == DTYPE:
         return dot(x, factor, total)
     else:
-        return dot(narrow(widen(x), DTYPE), factor, total)
+        return dot(narrow(x, DTYPE), factor, total)
 
 
 @triton.jit(do_not_specialize=["rows", "first_module", "units", "unit", "all_leaves", "first_leaf"])
@@ -234,6 +249,7 @@ def _shrink(
     unit: Scalar,
     all_leaves: Scalar,
     first_leaf: Scalar,
+    LEAVES: tl.constexpr,  # of this rank
     INPUTS: tl.constexpr,
     PARTS: tl.constexpr,
     ITEMS_OF_INPUT: tl.constexpr,  # consecutive items that read the same row of `x`
@@ -245,13 +261,16 @@ def _shrink(
     ITEMS_OF_ROW: tl.constexpr,
 ) -> None:
     """A program takes RANKS columns of one leaf. Those beyond an item's rank are zeros."""
-    own_list, place, length = _find_tile(lengths, rows, LISTS, PADDED_LISTS)
+    # A tile's programs run at about the same time, so its inputs come from memory only once.
+    width = PARTS * capacity
+    programs = LEAVES * width // RANKS
+    tile, share = tl.program_id(0) // programs, tl.program_id(0) % programs
+    own_list, place, length = _find_tile(tile, lengths, rows, LISTS, PADDED_LISTS)
     if place >= length:
         return
     items = lists + own_list.to(tl.int64) * rows
     item, group, first_group, end_group = _load_tile(items, place, length, groups, ITEMS_OF_ROW)
-    width = PARTS * capacity
-    leaf, column = tl.program_id(1) * RANKS // width, tl.program_id(1) * RANKS % width
+    leaf, column = share * RANKS // width, share * RANKS % width
     module, first_rank = first_module + own_list * PARTS + column // capacity, column % capacity
     origin = first_leaf * units // all_leaves * unit
     start = (first_leaf + leaf) * units // all_leaves * unit - origin
@@ -263,9 +282,8 @@ def _shrink(
     node = leaf.to(tl.int64) * rows * ITEMS_OF_ROW + item[:, None]
     destination = nodes + node * width + column + tl.arange(0, RANKS)[None, :]
 
-    for turn in range(
-        bound(first_group + tl.program_id(2)), bound(end_group), bound(tl.num_programs(2))
-    ):
+    first_turn, turns = first_group + tl.program_id(1), tl.num_programs(1)
+    for turn in range(bound(first_turn), bound(end_group), bound(turns)):
         own = (group == turn)[:, None]
         if lengths is None or tl.max(own.to(tl.int32)) > 0:  # an expert may have none of a group
             directory = tl.load(directories + turn)
@@ -287,11 +305,8 @@ def _shrink(
 def _find_part(SIZES: tl.constexpr) -> tuple[Scalar, Scalar, Scalar, Scalar]:
     """This program's part, its first output, its size, and the program's tile in it."""
     tile = tl.program_id(1)
-    part, start, size = (
-        tl.cast(0, tl.int32),
-        tl.cast(0, tl.int32),
-        tl.cast(children(SIZES, 0), tl.int32),
-    )
+    part, start = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    size = tl.cast(children(SIZES, 0), tl.int32)
     for later in tl.static_range(1, len(SIZES)):
         tiles = (size + OUTPUTS - 1) // OUTPUTS
         beyond = tile >= tiles
@@ -304,10 +319,10 @@ def _find_part(SIZES: tl.constexpr) -> tuple[Scalar, Scalar, Scalar, Scalar]:
 def _adapted(
     sums: Block,
     shrunk: Pointer,  # to each item's columns for the module
+    module: Scalar,
     stride: Scalar,
     own: Block,
     directory: Scalar,
-    module: Scalar,
     output: Block,
     size: Scalar,
     FANOUTS: tl.constexpr,
@@ -321,7 +336,9 @@ def _adapted(
     term = tl.full((ROWS, OUTPUTS), 0, tl.float32)
     for first in range(0, bound(rank), RANKS):
         r = first + tl.arange(0, RANKS)
-        low = load_sum(shrunk + r[None, :], own, stride, FANOUTS)
+        low = load_sum((shrunk + r[None, :])[None, :, :], own[None, :, :], stride, FANOUTS)
+        # This changes no value. Without it, every warp would load and add all the leaves.
+        low = tl.sum(low.to(tl.int32, bitcast=True), 0).to(tl.float32, bitcast=True)
         factor = tl.load(b + r[:, None] * size + output, (r[:, None] < rank) & (output < size), 0.0)
         term = _multiply(low, factor, term, DTYPE)
     return tl.where(rank > 0, sums + term * scale, sums)
@@ -354,7 +371,7 @@ def _expand(
 ) -> None:
     """A program takes OUTPUTS columns of one part."""
     PARTS: tl.constexpr = 2 if GATED else len(SIZES)
-    own_list, place, length = _find_tile(lengths, rows, LISTS, PADDED_LISTS)
+    own_list, place, length = _find_tile(tl.program_id(0), lengths, rows, LISTS, PADDED_LISTS)
     if place >= length:
         return
     items = lists + own_list.to(tl.int64) * rows
@@ -364,41 +381,21 @@ def _expand(
     module, count = first_module + own_list * PARTS + part, rows.to(tl.int64) * ITEMS_OF_ROW
     output = tile * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
     column = output // RUN * 2 * RUN + output % RUN if GATED else start + output
-    at, low = (
-        y + item[:, None] * COLUMNS + column,
-        shrunk + (item[:, None] * PARTS + part) * capacity,
-    )
+    at = y + item[:, None] * COLUMNS + column
+    low = shrunk + (item[:, None] * PARTS + part) * capacity
     y_stride, low_stride = count * COLUMNS, count * PARTS * capacity
 
-    for turn in range(
-        bound(first_group + tl.program_id(2)), bound(end_group), bound(tl.num_programs(2))
-    ):
+    first_turn, turns = first_group + tl.program_id(2), tl.num_programs(2)
+    for turn in range(bound(first_turn), bound(end_group), bound(turns)):
         own = group == turn
         if lengths is None or tl.max(own.to(tl.int32)) > 0:  # an expert may have none of a group
             directory, inside = tl.load(directories + turn), own[:, None] & (output < size)
-            total = _adapted(
-                load_sum(at, inside, y_stride, Y_FANOUTS),
-                *(low, low_stride, own[:, None], directory, module, output, size),
-                SHRUNK_FANOUTS,
-                DTYPE,
-                ALIGNMENT,
-            )
+            shared = low_stride, own[:, None], directory, output, size
+            total = load_sum(at, inside, y_stride, Y_FANOUTS)
+            total = _adapted(total, low, module, *shared, SHRUNK_FANOUTS, DTYPE, ALIGNMENT)
             if GATED:
-                up = _adapted(
-                    load_sum(at + RUN, inside, y_stride, Y_FANOUTS),
-                    *(
-                        low + capacity,
-                        low_stride,
-                        own[:, None],
-                        directory,
-                        module + 1,
-                        output,
-                        size,
-                    ),
-                    SHRUNK_FANOUTS,
-                    DTYPE,
-                    ALIGNMENT,
-                )
+                up, up_low = load_sum(at + RUN, inside, y_stride, Y_FANOUTS), low + capacity
+                up = _adapted(up, up_low, module + 1, *shared, SHRUNK_FANOUTS, DTYPE, ALIGNMENT)
                 total = act_and_mul(total, up, GELU)
             row_stride = size if GATED else COLUMNS
             store_tile(

@@ -23,6 +23,14 @@ def quantisers(target: Target, dtype: torch.dtype) -> Quantisers:
     return Quantisers(*(partial(int8.quantise, target, bounds_pairs=b) for b in (False, True)))
 
 
+def rounded_to(target: Target, x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    rounded = target.empty(tuple(x.shape), dtype)
+    target.submit(partial(rounded.copy_, x))
+    return rounded
+
+
 @dataclass
 class CudaMatrix:
     """Row-major as in a checkpoint, which cuBLAS reads too.
@@ -66,9 +74,7 @@ class CudaMatrix:
             return x
         if self.scales:
             return quantisers(target, self.weight.dtype).activations(x)
-        rounded = target.empty(tuple(x.shape), self.weight.dtype)
-        target.submit(partial(rounded.copy_, x))
-        return rounded
+        return rounded_to(target, x, self.weight.dtype)
 
     def write_rows(self, first_row: int, rows: Operand) -> None:
         rows = self.scales.keep(first_row, rows) if self.scales else plain(rows)

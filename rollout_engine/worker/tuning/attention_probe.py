@@ -13,7 +13,7 @@ from rollout_engine.arrays import Ints
 from rollout_engine.cache.layout import NO_SHIFT, PAGE_SIZE, SEGMENT, AttentionMetadata, pages_for
 from rollout_engine.kernels.protocol import CacheShape, HeadNorm, Kernels
 from rollout_engine.kernels.quantised import FP8, Operand, unquantised_dtype
-from rollout_engine.kernels.reference import rotate, split_heads
+from rollout_engine.kernels.reference import mrope_angles, rotate, split_heads
 from rollout_engine.kernels.rounding import rounded
 from rollout_engine.kernels.sum_tree import Sums
 from rollout_engine.models.spec import ModelSpec
@@ -68,7 +68,7 @@ class AttentionProbe(Probe):
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
         shape, kv_dtype = self._shape, self.kernels.kv_dtype
-        rotary = shape.rotary_of(0, self._rotary).to(self.device).double()
+        rotary = self._angles().to(self.device).double()
         q, k, v = split_heads(self._qkv.totals.double(), shape, self._norm)
         q = rotate(q[rows], rotary[rows]).view(len(rows), shape.kv_heads, -1, shape.head_dim)
         k = rounded(rotate(k, rotary), kv_dtype)
@@ -87,6 +87,10 @@ class AttentionProbe(Probe):
         error = 8 * max(torch.finfo(dtype).eps for dtype in dtypes) + sum_error(len(k))
         tolerance = error * (spread + spread.mean(1, keepdim=True)) / 2
         return [Expected(values.flatten(1), tolerance)]
+
+    def _angles(self) -> Tensor:
+        """Of each position."""
+        return self._shape.rotary_of(0, self._rotary)
 
     def _batch(self, description: str, layout: AttentionMetadata) -> Batch:
         rows = torch.from_numpy(layout.positions).to(self.device, torch.int64)
@@ -151,3 +155,22 @@ class AttentionProbe(Probe):
     def _slots(self, sequences: int | Ints, positions: Ints) -> Ints:
         slots: Ints = self._pages[sequences, positions // PAGE_SIZE] * PAGE_SIZE
         return slots + positions % PAGE_SIZE
+
+
+class MropeProbe(AttentionProbe):
+    """The sequence is rotated as if it were a clip, whose frames are 5 tokens by 7."""
+
+    def _angles(self) -> Tensor:
+        positions = torch.from_numpy(_in_clip(np.arange(self.sizes.context, dtype=np.int32)))
+        return mrope_angles(super()._angles(), positions, self._shape.mrope_axes)
+
+    def _attend(self, qkv: Sums, layout: AttentionMetadata) -> Sequence[Operand]:
+        return super()._attend(qkv, replace(layout, rope_positions=_in_clip(layout.positions)))
+
+    def _displaced(self, count: int) -> Iterator[Batch]:
+        """No row with a shift has such positions."""
+        return iter(())
+
+
+def _in_clip(positions: Ints) -> Ints:
+    return np.stack([positions // 35, positions // 7 % 5, positions % 7], axis=1)

@@ -14,6 +14,7 @@ from rollout_engine.kernels.quantised import unquantised_dtype
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.worker.memory import cache_dtype
 from rollout_engine.worker.tuning import cache
+from rollout_engine.worker.tuning.suite import Suite
 from rollout_engine.worker.tuning.tuner import tune
 
 _NOT_SIZES = ("rope", "other_ropes", "context", "part_of")
@@ -33,23 +34,32 @@ def check_and_tune(
     """Gives `target` its choices, or raises `KernelError`. Only a pass is remembered."""
     if not _is_wanted(target.device):
         return
-    choices = _choices(target, config, spec, dtype, exact_mode=False)
+    choices = _choices(target, config, spec, dtype, Suite.ENGINE)
     if exact_mode:  # which has an engine's kernels, and some more
-        choices = _choices(target, config, spec, dtype, exact_mode=True) | choices
+        choices = _choices(target, config, spec, dtype, Suite.EXACT_MODE) | choices
     target.choices = choices
 
 
+def check_and_tune_lora(
+    target: Target, config: EngineConfig, spec: ModelSpec, dtype: torch.dtype
+) -> None:
+    """The same for the kernels of adapters, which an engine without any never compiles."""
+    if _is_wanted(target.device):
+        choices = _choices(target, config, spec, dtype, Suite.LORA)
+        target.choices = {**choices, **target.choices}
+
+
 def _choices(
-    target: Target, config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, exact_mode: bool
+    target: Target, config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, suite: Suite
 ) -> dict[str, str]:
     kv_dtype = cache_dtype(config, unquantised_dtype(dtype))
-    model = (dtype, kv_dtype, config.batch_invariant, exact_mode, _sizes(spec))
+    model = (dtype, kv_dtype, config.batch_invariant, suite.name, _sizes(spec))
     if (target.device, model) not in _known:
         with _lock:
             key = cache.key_for(target, repr(model))
             choices = _known.get((target.device, model), cache.load(key))
             if choices is None:
-                choices = tune(target, config, spec, dtype, exact_mode).choices
+                choices = tune(target, config, spec, dtype, suite).choices
                 cache.store(key, choices)
             _known[target.device, model] = choices
     return _known[target.device, model]

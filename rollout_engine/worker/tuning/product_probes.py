@@ -37,6 +37,10 @@ class MatrixShape:
     def gated(self) -> bool:
         return self.epilogue is not Epilogue.NONE
 
+    @property
+    def spec(self) -> MatrixSpec:
+        return MatrixSpec(self.parts, self.tree, WeightFormat.of(self.dtype), self.epilogue)
+
     def goes_to_cublas(self, batch_invariant: bool) -> bool:
         return not batch_invariant and self.dtype not in QUANTISED
 
@@ -54,9 +58,7 @@ class ProductProbe(Probe):
         self._shape, self._by_cublas = shape, shape.goes_to_cublas(batch_invariant)
         inputs = len(shape.tree.terms)
         self._weights = RandomMatrix(shape.parts, inputs, shape.dtype, self.device)
-        self._matrix = kernels.new_matrix(
-            MatrixSpec(shape.parts, shape.tree, WeightFormat.of(shape.dtype), shape.epilogue)
-        )
+        self._matrix = kernels.new_matrix(shape.spec)
         self._weights.write(self._matrix)
         self._bias = None
         if shape.bias:  # it goes into a sum once, so the ranks after the first hold zeros
@@ -75,10 +77,13 @@ class ProductProbe(Probe):
         return added_up(self.kernels.linear_parts(x, self._matrix), self._shape.tree.ranks)
 
     def expected(self, rows: Tensor) -> Sequence[Expected]:
+        sums = self._sums(rows)
+        return [sums.gated(self._shape.epilogue) if self._shape.gated else sums]
+
+    def _sums(self, rows: Tensor) -> Expected:
         # cuBLAS may round its partial sums to the weights' type, or use TF32.
         unit = max(torch.finfo(self._shape.dtype).eps, _TF32_UNIT) if self._by_cublas else 0
-        sums = self._weights.product(self._x[rows], self._bias, 4 * unit)
-        return [sums.gated(self._shape.epilogue) if self._shape.gated else sums]
+        return self._weights.product(self._x[rows], self._bias, 4 * unit)
 
 
 class ExactProductProbe(ProductProbe):
@@ -198,20 +203,28 @@ class ExpertsProbe(Probe):
 
     def _mixed(self) -> Expected:
         values, variances = (torch.zeros_like(self._x, dtype=torch.float64) for _ in range(2))
-        for index, (first, second) in self._weights.items():
+        for index in self._weights:
             share = (self._shares * (self._chosen == index)).sum(1, keepdim=True)
-            inner = first.product(self._x).gated()
-            assert inner.tolerance is not None
-            operand, error = _as_multiplied(inner.values, inner.tolerance, self._dtype)
-            result, spread = second.multiply(operand)
-            own = sum_error(second.inputs, self._dtype == FP8) * (spread + result.abs())
-            own += storage_error(result, self.kernels.operand_dtype)
-            # The errors of the inner values meet weights of random signs, so they add as squares.
-            # Twice the root is over seven standard deviations.
-            _, inherited = second.multiply(error)
-            values += share * result
-            variances += (share * (own + 2 * inherited)).square()
+            result = self._second_sums(index, self._first_sums(index).gated())
+            assert result.tolerance is not None
+            error = result.tolerance + storage_error(result.values, self.kernels.operand_dtype)
+            values += share * result.values
+            variances += (share * error).square()
         return Expected(values, variances.sqrt())
+
+    def _first_sums(self, index: int) -> Expected:
+        return self._weights[index][0].product(self._x)
+
+    def _second_sums(self, index: int, inner: Expected) -> Expected:
+        assert inner.tolerance is not None
+        second = self._weights[index][1]
+        operand, error = _as_multiplied(inner.values, inner.tolerance, self._dtype)
+        result, spread = second.multiply(operand)
+        own = sum_error(second.inputs, self._dtype == FP8) * (spread + result.abs())
+        # The errors of the inner values meet weights of random signs, so they add as squares.
+        # Twice the root is over seven standard deviations.
+        _, inherited = second.multiply(error)
+        return Expected(result, own + 2 * inherited)
 
 
 def _as_multiplied(values: Tensor, tolerance: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from itertools import chain
 
@@ -19,8 +20,8 @@ from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.kernels.training import LOGITS_AT_ONCE
 from rollout_engine.models.spec import ModelSpec
 from rollout_engine.models.sum_trees import SumTrees
-from rollout_engine.worker.cuda_backend import cuda_kernels
-from rollout_engine.worker.tuning.attention_probe import AttentionProbe
+from rollout_engine.worker.cuda_kernels import cuda_kernels
+from rollout_engine.worker.tuning.attention_probe import AttentionProbe, MropeProbe
 from rollout_engine.worker.tuning.elementwise_probes import (
     GateProbe,
     GatherProbe,
@@ -32,6 +33,7 @@ from rollout_engine.worker.tuning.gradient_probes import (
     NormBackwardProbe,
     SwigluBackwardProbe,
 )
+from rollout_engine.worker.tuning.lora_probes import LoraExpertsProbe, LoraProductProbe
 from rollout_engine.worker.tuning.probe import Probe, Sizes
 from rollout_engine.worker.tuning.product_probes import (
     EmbeddingProbe,
@@ -55,13 +57,23 @@ Probes = dict[str, Callable[[], Probe]]
 _Named = Iterable[tuple[str, Callable[[], Probe]]]
 
 
+class Suite(Enum):
+    """The kernels of an engine, or those that a feature adds to them."""
+
+    ENGINE = auto()
+    EXACT_MODE = auto()
+    LORA = auto()
+
+
 def probes_for(
-    target: Target, config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, exact_mode: bool
+    target: Target, config: EngineConfig, spec: ModelSpec, dtype: torch.dtype, suite: Suite
 ) -> Probes:
     """Simple kernels come before those that use them, so that a fault is laid on the right one."""
     sizes, calls = Sizes.for_device(target.device), trace(spec, dtype, config.batch_invariant)
     kernels = cuda_kernels(target, config, dtype, sizes.context)
-    if exact_mode:
+    if suite is Suite.LORA:
+        return _by_name(_added_by_lora(kernels, sizes, spec, dtype, calls))
+    if suite is Suite.EXACT_MODE:
         return _by_name(
             _added_by_exact_mode(CudaTrainingKernels(kernels), sizes, spec, dtype, calls)
         )
@@ -81,6 +93,11 @@ def probes_for(
                 (name + where, partial(AttentionProbe, its_kernels, sizes, spec, *call))
                 for name, its_kernels in attentions.items()
                 for call, where in calls.attentions.items()
+            ),
+            (
+                (f"M-RoPE{where}", partial(MropeProbe, ours, sizes, spec, *call))
+                for call, where in calls.attentions.items()
+                if spec.cache_shape.mrope_axes
             ),
             _of_recurrences(kernels, sizes, spec, calls),
             [("the sampler", partial(SamplerProbe, kernels, sizes, spec.vocab_size))],
@@ -135,6 +152,17 @@ def _of_recurrences(kernels: CudaKernels, sizes: Sizes, spec: ModelSpec, calls: 
     if shape := spec.recurrent_shape:
         for sums, name in calls.recurrences.items():
             yield name, partial(RecurrenceProbe, kernels, sizes, shape, spec.norm_eps, *sums)
+
+
+def _added_by_lora(
+    kernels: CudaKernels, sizes: Sizes, spec: ModelSpec, dtype: torch.dtype, calls: Calls
+) -> _Named:
+    on, invariant = (kernels, sizes), kernels.cache_options.batch_invariant
+    *adaptable, _head = calls.products.items()
+    for matrix, name in adaptable:
+        yield f"LoRA on the {name} product", partial(LoraProductProbe, *on, matrix, invariant)
+    if experts := spec.experts:
+        yield "LoRA on experts", partial(LoraExpertsProbe, *on, experts, spec.hidden_size, dtype)
 
 
 def _added_by_exact_mode(

@@ -23,7 +23,7 @@ from rollout_engine.models.spec import ModelSpec
 from rollout_engine.worker.tuning.compilation import compile_in_parallel
 from rollout_engine.worker.tuning.probe import Batch, Probe
 from rollout_engine.worker.tuning.probe_target import ProbeTarget
-from rollout_engine.worker.tuning.suite import Probes, probes_for
+from rollout_engine.worker.tuning.suite import Probes, Suite, probes_for
 from rollout_engine.worker.tuning.timers import timer_for
 from rollout_engine.worker.tuning.tolerances import checksums, rows_of, same_bits
 
@@ -59,17 +59,16 @@ def tune(
     config: EngineConfig,
     spec: ModelSpec,
     dtype: torch.dtype,
-    exact_mode: bool = False,
+    suite: Suite = Suite.ENGINE,
 ) -> Tuning:
     """For weights of `dtype`. It leaves `target` as it is, and raises `KernelError` on a fault.
 
     Of `config`, it reads `kv_dtype` and `batch_invariant`. In the interpreter its batches are tiny.
-    With `exact_mode`, it takes only the kernels that exact mode adds to an engine's.
     """
     try:
         with _plain_torch(target.device):
             return Tuner(target, config.batch_invariant).run(
-                lambda watched: probes_for(watched, config, spec, dtype, exact_mode)
+                lambda watched: probes_for(watched, config, spec, dtype, suite)
             )
     finally:
         with suppress(RuntimeError):  # after a fault on the GPU, it would hide the kernel's name
