@@ -22,6 +22,9 @@ EXHAUSTIVE = (
     *(f"kernels/attention/latent/{case}" for case in ("bfloat16", "float32", "sharded")),
     *(f"kernels/backward/attention/{name}/float32" for name in ("partial-rope", "latent")),
     *(f"kernels/fp8/cache/{name}" for name in ("partial-rope", "latent")),
+    *(f"kernels/lora/linear/{dtype}" for dtype in ("float32", "float16", "int8", "fp8")),
+    *(f"kernels/lora/experts/{dtype}" for dtype in ("float32", "float16", "bfloat16", "int8")),
+    *("kernels/lora/cublas", "engine/lora"),
 )
 
 

@@ -75,7 +75,14 @@ def test_check(name):
     assert outcome["status"] == "passed", outcome["error"]
 
 
-@pytest.mark.parametrize("name", ["speed/ceilings", "speed/compile/fp8"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "speed/ceilings",
+        "speed/compile/fp8",
+        pytest.param("speed/lora/tiny", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_measurement(name):
     outcome = outcome_of(name)
     assert outcome["status"] == "measured" and outcome["figures"], outcome["error"]

@@ -87,6 +87,29 @@ def random_qkv(rows: int, shape: CacheShape, seed: int = 0) -> Tensor:
     return randn(rows, shape.qkv_features, seed=seed)
 
 
+def on_three_axes(positions: Ints) -> Ints:
+    """For M-RoPE. None is beyond its row's own position."""
+    return np.stack([positions // 6, positions // 3 % 4, positions % 3], axis=1)
+
+
+def mrope(subject: Subject, dtype: torch.dtype, shape: CacheShape) -> Figures:
+    length = 21 if subject.interpreted else 600
+    qkv, pages = random_qkv(length, shape), range(pages_for(length))
+    ours, reference = (OneLayer(k, shape) for k in (subject.kernels(dtype), ReferenceKernels()))
+    text = sequence_layout(pages, 0, length)
+    expected = OneLayer(subject.kernels(dtype), replace(shape, mrope_axes=())).attend(qkv, text)
+    for positions in (None, text.positions[:, None].repeat(3, axis=1)):
+        got = ours.attend(qkv, replace(text, rope_positions=positions))
+        require(got.equal(expected), "equal axes give the bits of the plain rope")
+
+    picture = replace(text, rope_positions=on_three_axes(text.positions))
+    whole = ours.attend(qkv, picture)
+    last = sequence_layout(pages, length - 1, length)
+    alone = ours.attend(qkv[-1:], replace(last, rope_positions=on_three_axes(last.positions)))
+    require(alone.equal(whole[-1:]), "a decoded row has the bits of a prefill's")
+    return {"error": error_within(whole, reference.attend(qkv, picture), tolerance(subject, dtype))}
+
+
 def however_cut(
     subject: Subject,
     dtype: torch.dtype,

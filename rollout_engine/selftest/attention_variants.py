@@ -58,6 +58,22 @@ def checks(subject: Subject) -> dict[str, Check]:
     found["kernels/attention/latent/sharded"] = partial(
         attention.however_sharded, dtype=_BF16, shape=many
     )
+    # One is Qwen2.5-VL's rope, in sections, and the other Qwen3.5's, interleaved and partial.
+    size = 128 if subject.on_gpu else 12
+    sections = tuple(min(4 * i // size + (i >= size // 8), 2) for i in range(size // 2))
+    for name, shape in (
+        ("mrope", CacheShape(1, 2, 1, size, mrope_axes=sections)),
+        ("partial-mrope", CacheShape(1, 2, 1, 2 * size, size, mrope_axes=(0, 1, 2) * size)),
+    ):
+        shape = replace(shape, mrope_axes=shape.mrope_axes[: size // 2])
+        found[f"kernels/attention/{name}"] = partial(attention.mrope, dtype=_BF16, shape=shape)
+        found[f"kernels/backward/attention/{name}"] = partial(
+            training.attention_backward,
+            dtype=_BF16,
+            shape=shape,
+            mask=mask._replace(rope_positions=attention.on_three_axes(mask.positions)),
+            window=None,
+        )
     if subject.backend == "cuda":
         found["kernels/pages/latent"] = partial(page_moves, shape=shapes["latent"])
     return found

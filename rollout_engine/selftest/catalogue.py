@@ -105,6 +105,7 @@ def checks(subject: Subject) -> dict[str, Check]:
     found |= {"engine/sleep": engine.sleep, "engine/speculation": engine.speculation}
     found["engine/recurrence"] = partial(family_under_every_schedule, family="hybrid")
     found["engine/latent"] = partial(family_under_every_schedule, family="latent")
+    found["engine/lora"] = engine.adapters
     found["engine/pruning"] = engine.pruning_and_reuse
     found["engine/hogwild"] = engine.hogwild
     found["engine/exact/bfloat16"] = partial(exact_mode, dtype="bfloat16")

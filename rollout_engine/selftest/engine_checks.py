@@ -12,7 +12,7 @@ from rollout_engine.engine.sync_engine import RolloutEngine
 from rollout_engine.methods.pruning.pruner import Pruner
 from rollout_engine.outputs import Group
 from rollout_engine.selftest.models import random_model
-from rollout_engine.selftest.subject import Figures, Subject, error_within, require
+from rollout_engine.selftest.subject import Figures, Subject, error_within, randn, require
 from rollout_engine.training import episode_logprobs
 
 
@@ -236,6 +236,47 @@ def sleep(subject: Subject) -> Figures:
             engine.wake()
             require(_bits(case.run(engine)) == expected, f"level {level} changes nothing")
     return freed
+
+
+def adapters(subject: Subject) -> Figures:
+    """Graphs are captured again for a larger rank, even if its adapter comes in a deep sleep."""
+    case = Case(subject)
+    (small, _), (large, merged) = (_adapter(case.model, rank) for rank in (4, 40))
+    with subject.engine(case.model, cuda_graphs=False, async_scheduling=False) as engine:
+        base = _bits(case.run(engine))
+        engine.load_adapter("a", large, peft_config={"r": 40, "lora_alpha": 40})
+        expected = case.run(engine, adapter="a")
+    with subject.engine(case.model) as engine:
+        engine.load_adapter("a", small, peft_config={"r": 4, "lora_alpha": 4})
+        first = case.run(engine, adapter=["a", None])
+        require(_bits(first)[case.n :] == base[case.n :], "the base model keeps its bits")
+        engine.sleep(2)
+        engine.load_adapter("b", large, peft_config={"r": 40, "lora_alpha": 40})
+        engine.update_weights(case.model)
+        engine.wake()
+        mixed = _bits(case.run(engine, adapter=["a", "b"]))
+    alone = _bits([first[0], expected[1]])
+    require(mixed == alone, "adapters in one batch have the bits that each has alone")
+    ours = torch.tensor([p for group in expected for r in group for p in r.raw_logprobs])
+    exact, without = (_logprobs_of(model, expected) for model in (merged, case.model))
+    error, effect = (float((each - exact).abs().mean()) for each in (ours, without))
+    require(error <= effect / 10, f"the error {error:.3g} is far below the adapter's {effect:.3g}")
+    return {"mean_error": error, "effect_of_adapter": effect}
+
+
+@torch.no_grad()
+def _adapter(model: Any, rank: int) -> tuple[dict[str, Tensor], Any]:
+    """A random one as PEFT names it, and a copy of the model in fp32 with it merged in."""
+    factors: dict[str, Tensor] = {}
+    merged = copy.deepcopy(model).float()
+    for index, (name, module) in enumerate(merged.named_modules()):
+        if name.endswith("_proj"):
+            (outputs, inputs), weight = module.weight.shape, module.weight
+            a = randn(rank, inputs, seed=index).to(weight) * weight.std()
+            b = randn(outputs, rank, seed=~index).to(weight) / rank**0.5
+            factors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+            weight += b @ a
+    return factors, merged
 
 
 def _free_mib(subject: Subject) -> int:

@@ -7,6 +7,7 @@ from rollout_engine.host import usable_cores
 from rollout_engine.selftest import (
     attention_speed,
     first_run,
+    lora_speed,
     model_checks,
     product_speed,
     setup_checks,
@@ -67,6 +68,7 @@ def _kernel_speed(subject: Subject, sizes: Sizes) -> Iterator[Entry]:
     for name, measure, shapes in (
         ("attention", attention_speed.attention, sizes.dense_models),
         ("products", product_speed.products, sizes.dense_models),
+        ("lora", lora_speed.adapted_products, sizes.dense_models[:1]),
         ("candidates", first_run.candidates, sizes.models),
     ):
         for shape in shapes:

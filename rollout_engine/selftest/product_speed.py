@@ -39,7 +39,7 @@ def products(subject: Subject, shape: str) -> Iterator[Figures]:
     spec, timer = shape_spec(shape), KernelTimer(subject)
     with tuned(subject, spec, target=timer.target) as fault:
         yield {"probe_error": fault}
-    found = {name: _Product(timer, sizes) for name, sizes in _shapes(spec).items()}
+    found = {name: _Product(timer, sizes) for name, sizes in product_shapes(spec).items()}
     counts = dict.fromkeys(found, sizes_for(subject).rows)
     counts["head"] = tuple(rows for rows in counts["head"] if rows <= LOGIT_ROWS)
     timer.compile(c for name in found for rows in counts[name] for c in found[name].examples(rows))
@@ -63,7 +63,7 @@ def products(subject: Subject, shape: str) -> Iterator[Figures]:
         yield figures
 
 
-def _shapes(spec: ModelSpec) -> dict[str, _Shape]:
+def product_shapes(spec: ModelSpec) -> dict[str, _Shape]:
     cache, hidden, inner = spec.cache_shape, spec.hidden_size, spec.intermediate_size
     queries, keys = cache.heads * cache.head_dim, cache.kv_heads * cache.head_dim
     trees = SumTrees.of(spec, torch.bfloat16)

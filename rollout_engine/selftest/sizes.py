@@ -10,6 +10,7 @@ class Sizes:
     dense_models: tuple[str, ...]  # the targets are for these
     mixtures: tuple[str, ...]
     rows: tuple[int, ...]  # of a product or a step
+    lora_rows: tuple[int, ...]  # of products with adapters
     decode_rows: tuple[int, ...]  # rollouts that decode at once, on prompts of their own
     contexts: tuple[int, ...]  # the lengths that those prompts take in turn
     prefill_tokens: tuple[int, ...]
@@ -31,6 +32,7 @@ GPU = Sizes(
     mixtures=("qwen3-30b-a3b-short",),
     # The powers of two, and the sizes halfway between them that end inside a tile or a wave.
     rows=tuple(sorted([2**i for i in range(14)] + [3 * 2**i for i in range(3, 11)])),
+    lora_rows=(1, 64, 256, 4096),
     decode_rows=(1, 2, 4, 8, 16, 32),
     contexts=(2560, 1024, 4096, 2048, 3072),
     prefill_tokens=(1024, 2048, 4096, 8192),
@@ -46,6 +48,7 @@ CPU = Sizes(
     dense_models=("qwen3-0.6b",),
     mixtures=(),
     rows=(1, 2, 4, 24, 64),
+    lora_rows=(),
     decode_rows=(1, 4, 16),
     contexts=(64, 32, 96),
     prefill_tokens=(256,),
@@ -62,6 +65,7 @@ INTERPRETED = Sizes(
     dense_models=("tiny", "tiny-qwen2"),
     mixtures=("tiny-moe",),
     rows=(1, 3),
+    lora_rows=(8,),
     decode_rows=(2,),
     contexts=(3, 2),
     prefill_tokens=(4,),
