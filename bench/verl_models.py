@@ -35,7 +35,11 @@ def _recurrent(
 
 
 def _qwen3_5(kind: str, *sizes: int, **more: Any) -> Fields:
-    return {"model_type": kind, "text_config": _recurrent(f"{kind}_text", *sizes, **more)}
+    return _with_a_tower(kind, _recurrent(kind, *sizes, **more))
+
+
+def _with_a_tower(kind: str, text: Fields) -> Fields:
+    return {"model_type": kind, "text_config": text | {"model_type": f"{kind}_text"}}
 
 
 _ONE_GROUP = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
@@ -50,10 +54,6 @@ _OF_OTHER_TYPES = {
     "Hy3": "hy_v3",
     "MiniCPM-o-2_6": "minicpmo",
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "nemotron_h",
-    "Qwen2.5-VL-7B-Instruct": "qwen2_5_vl",
-    "Qwen3-VL-8B-Instruct": "qwen3_vl",
-    "Qwen3-VL-30B-A3B-Instruct": "qwen3_vl_moe",
-    "Qwen3-VL-235B-A22B-Instruct": "qwen3_vl_moe",
 }
 MODELS: dict[str, Fields] = {name: {"model_type": kind} for name, kind in _OF_OTHER_TYPES.items()}
 MODELS |= {
@@ -74,6 +74,9 @@ MODELS |= {
     "Qwen2.5-Math-7B": _dense("qwen2", 3584, 18944, 28, 4, 4096),
     "Qwen2.5-32B": _dense("qwen2", 5120, 27648, 40, 8, 131072),
     "Qwen2.5-72B-Instruct": _dense("qwen2", 8192, 29568, 64, 8, 32768),
+    "Qwen2.5-VL-7B-Instruct": _with_a_tower(
+        "qwen2_5_vl", _dense("qwen2", 3584, 18944, 28, 4, 128000)
+    ),
     "Qwen3-0.6B": _dense("qwen3", 1024, 3072, 16, 8, 40960),
     "Qwen3-4B": _dense("qwen3", 2560, 9728, 32, 8, 40960),
     "Qwen3-8B": _dense("qwen3", 4096, 12288, 32, 8, 40960),
@@ -83,6 +86,9 @@ MODELS |= {
     "Qwen3-30B-MoE-merge": _qwen3_moe(2048, 32, 40960),
     "Qwen3-235B-A22B": _qwen3_moe(4096, 64, 40960),
     "Qwen3-Next-80B-A3B-Instruct": _recurrent("qwen3_next", 2048, 16, 2, 32, num_experts=512),
+    "Qwen3-VL-8B-Instruct": _with_a_tower("qwen3_vl", _dense("qwen3", 4096, 12288, 32, 8, 262144)),
+    "Qwen3-VL-30B-A3B-Instruct": _with_a_tower("qwen3_vl_moe", _qwen3_moe(2048, 32, 262144)),
+    "Qwen3-VL-235B-A22B-Instruct": _with_a_tower("qwen3_vl_moe", _qwen3_moe(4096, 64, 262144)),
     "Qwen3.5-2B": _qwen3_5("qwen3_5", 2048, 8, 2, 16, intermediate_size=6144),
     "Qwen3.5-4B": _qwen3_5("qwen3_5", 2560, 16, 4, 32, intermediate_size=9216),
     "Qwen3.5-27B": _qwen3_5("qwen3_5", 5120, 24, 4, 48, intermediate_size=17408),

@@ -31,9 +31,8 @@ from rollout_engine import RolloutEngineError
 from rollout_engine.adapters.verl.config import settings_of, trainer_dtype
 from rollout_engine.adapters.verl.model import check_model, hf_overrides
 from rollout_engine.models.registry import model_spec
+from rollout_engine.models.vision import VisionConfig
 from rollout_engine.weights.configs import make_config
-
-IMAGES = "its data has images or video"
 
 _WITHOUT_GPU_ROLLOUTS = re.compile(r"ascend|_npu_|^sft/")
 _DATA_WITH_IMAGES = re.compile(r"geo3k|openr1mm|video")
@@ -81,9 +80,11 @@ def configured(defaults: Any, command: list[str]) -> Any:
     return config
 
 
+def has_pictures(config: Any) -> bool:
+    return bool(_DATA_WITH_IMAGES.search(str(config.data.train_files)))
+
+
 def obstacles(config: Any) -> Iterator[str]:
-    if _DATA_WITH_IMAGES.search(str(config.data.train_files)):
-        yield IMAGES
     try:
         rollout = omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
     except InstantiationException as error:
@@ -100,6 +101,8 @@ def obstacles(config: Any) -> Iterator[str]:
         trained = SimpleNamespace(override_config=asked, hf_config=used)
         spec = model_spec(make_config(MODELS[name], hf_overrides(rollout, trained, stored)))
         check_model(rollout, settings_of(rollout, model, trainer_dtype(config)), spec)
+        if has_pictures(config) and not VisionConfig.of(SimpleNamespace(**MODELS[name])):
+            yield "its data has images or video, and the engine runs no tower of its model"
     except RolloutEngineError as error:
         yield str(error).partition("; supported: ")[0]
 
@@ -113,20 +116,22 @@ def main() -> None:
     with initialize_config_module("verl.trainer.config", version_base=None):
         defaults = compose("ppo_trainer")
     found: dict[str, list[str]] = {}
+    on_pictures = 0
     for script in sorted(examples.rglob("*.sh")):
         if _WITHOUT_GPU_ROLLOUTS.search(name := script.relative_to(examples).as_posix()):
             continue
         if command := command_of(script):
-            found[name] = list(obstacles(configured(defaults, command)))
+            found[name] = list(obstacles(config := configured(defaults, command)))
             if not (checkout / f"{command[0].replace('.', '/')}.py").exists():
                 found[name].append(f"it starts {command[0]}, which verl lacks")
+            on_pictures += has_pictures(config) and not found[name]
             print(f"{name}: {'; and '.join(found[name]) or 'passes'}", flush=True)
         else:
             print(f"{name}: not counted, since it does not start verl")
 
     verdicts = list(found.values())
     print(f"\n{verdicts.count([])} of {len(verdicts)} scripts pass.")
-    print(f"{verdicts.count([IMAGES])} more would pass on text. Obstacles, with their scripts:")
+    print(f"{on_pictures} of those have images or video. Obstacles, with their scripts:")
     for obstacle, count in Counter(each for own in verdicts for each in own).most_common():
         print(f"{count:4} {obstacle}")
 

@@ -208,5 +208,5 @@ def test_openrlhfs_flags_pass_through_and_ours_do_not():
     assert rest == ["--train.seed", "3", "--ds.param_dtype", "fp16"]
     with pytest.raises(ArgumentError, match="allow_fp8_mismatch"):
         split_arguments(["--rollout_engine.dtype", "fp8"])
-    with pytest.raises(ArgumentError, match=r"--ds\.lora\.rank"):
-        split_arguments(["--ds.lora.rank", "8"])
+    with pytest.raises(ArgumentError, match=r"--ds\.load_in_4bit"):
+        split_arguments(["--ds.lora.rank", "8", "--ds.load_in_4bit"])

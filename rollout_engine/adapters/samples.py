@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollout_engine.adapters.noise import NoiseLedger, digest
+from rollout_engine.adapters.pictures import with_digests
 from rollout_engine.adapters.settings import Settings
 
 # The history keeps one rollout for each prompt and index. These offsets keep validation, and a
@@ -29,6 +30,8 @@ class Sample:
     index: int
     refresh: float
     lenience: float | None
+    prompt_key: int = 0
+    """Stands for the prompt with its pictures. Many prompts may have the same tokens."""
     siblings: range | None = None
     """The indices, this one among them, that are sure to send the same request to one replica."""
     prompt_length: int | None = None
@@ -74,15 +77,18 @@ class SampleNumbering:
         indices = range(first, first + n)
         groups = [indices[i : i + _LARGEST_GROUP] for i in range(0, n, _LARGEST_GROUP)]
         return [
-            Sample(index=index, siblings=group if alike else None, **noise)
+            Sample(index=index, prompt_key=key, siblings=group if alike else None, **noise)
             for group in groups
             for index in group
         ]
 
-    def by_arrival(self, tokens: Sequence[int], version: int, group_size: int) -> Sample:
+    def by_arrival(
+        self, tokens: Sequence[int], media: object, version: int, group_size: int
+    ) -> Sample:
         """For a request that says nothing of itself."""
-        noise = self._training.keywords(self._training.take(digest(tokens), 1, version, group_size))
-        return Sample(index=noise.pop("first_index"), **noise)
+        key = digest([*tokens, *(repr(with_digests(media)).encode() if media else ())])
+        noise = self._training.keywords(self._training.take(key, 1, version, group_size))
+        return Sample(index=noise.pop("first_index"), prompt_key=key, **noise)
 
 
 _trajectory: ContextVar[tuple[Sample, Counter[int]]] = ContextVar("trajectory")

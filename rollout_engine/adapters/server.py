@@ -7,6 +7,7 @@ from typing import Any
 
 from rollout_engine import Rollout, RolloutEngine
 from rollout_engine.adapters.noise import digest
+from rollout_engine.adapters.pictures import with_digests
 from rollout_engine.adapters.samples import Sample
 from rollout_engine.outputs import empty_rollout
 from rollout_engine.server.control import EngineControl
@@ -24,14 +25,25 @@ class Server(EngineControl):
         self._groups: dict[tuple[Sample, int, str], _Group] = {}
         self._counts = Counter(groups=0, rollouts=0, reused_tokens=0, resumed_rollouts=0)
 
-    async def sample(self, tokens: list[int], sampling: dict[str, Any], sample: Sample) -> Rollout:
-        """The first sibling to arrive starts the whole group, so that none waits for another."""
+    async def sample(
+        self,
+        tokens: list[int],
+        sampling: dict[str, Any],
+        sample: Sample,
+        media: dict[str, Any] | None = None,
+    ) -> Rollout:
+        """The first sibling to arrive starts the whole group, so that none waits for another.
+
+        `media` has the fields of a prompt that go beside its `input_ids`.
+        """
         if len(tokens) > (sample.prompt_length or len(tokens)):
             sample = replace(sample, siblings=None)  # it was aborted, and the tokens are its own
-        key = sample.group, digest(tokens), repr(sorted(sampling.items()))
+        # A dataset that crops at random gives siblings the same tokens, but other pictures.
+        shown = with_digests(media) if sample.siblings else None
+        key = sample.group, digest(tokens), repr([sorted(sampling.items()), shown])
         group = self._groups.get(key)
         if group is None or sample.index not in group.unclaimed:
-            rollouts = asyncio.create_task(self._run(tokens, sampling, sample))
+            rollouts = asyncio.create_task(self._run(tokens, sampling, sample, media or {}))
             group = self._groups[key] = _Group(rollouts, set(sample.indices))
         group.unclaimed.remove(sample.index)
         if not group.unclaimed:
@@ -46,10 +58,10 @@ class Server(EngineControl):
         self._groups.clear()  # a late sibling must not get the old weights' tokens
 
     async def _run(
-        self, tokens: list[int], sampling: dict[str, Any], sample: Sample
+        self, tokens: list[int], sampling: dict[str, Any], sample: Sample, media: dict[str, Any]
     ) -> list[Rollout]:
-        prompt = tokens[: sample.prompt_length]
-        prefix = tokens[len(prompt) :]
+        ids = tokens[: sample.prompt_length]
+        prompt, prefix = {"input_ids": ids, **media} if media else ids, tokens[len(ids) :]
         keywords = sampling | sample.keywords()
         if keywords.get("max_new_tokens"):
             keywords["max_new_tokens"] += len(prefix)

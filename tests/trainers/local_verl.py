@@ -90,7 +90,8 @@ class Run:
 
 def columns(prompts):
     chats = np.empty(len(prompts), object)
-    chats[:] = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    for row, prompt in enumerate(prompts):  # texts, or whole chats
+        chats[row] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     uids = np.array([str(i) for i in range(len(prompts))], object)
     return {"raw_prompt": chats, "uid": uids, "index": np.zeros(len(prompts), object)}
 

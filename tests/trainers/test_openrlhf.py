@@ -16,12 +16,15 @@ import pytest
 import torch
 from guarded import Machine
 from isolation import require_isolation
+from picture_models import save_picture_model
+from pictures import END, IMAGE, START, chat, picture
 from tiny import EOS, make_model, make_tokenizer, oracle_logits, picked
 
 require_isolation()
 
 import ray  # noqa: E402
 import with_openrlhf  # noqa: E402
+from peft import LoraConfig, get_peft_model  # noqa: E402
 from sums import MODEL, problems  # noqa: E402
 from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 
@@ -59,15 +62,16 @@ class TrainersWouldStart(Exception):
 
 
 class Run:
-    def __init__(self, model, tokenizer, strategy, engines):
+    def __init__(self, model, tokenizer, strategy, engines, policy_class):
         from openrlhf.trainer.ppo_utils.samples_generator import SamplesGenerator
 
         self.model, self.strategy, self.vllm_engines = model, strategy, engines
-        chat = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
-        batches = [(["sums"], [chat(p["prompt"])], [p["answer"]], [None]) for p in problems(4)]
+        text = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
+        batches = [(["sums"], [text(p["prompt"])], [p["answer"]], [None]) for p in problems(4)]
+        self.batches = batches
         self._generator = partial(SamplesGenerator, strategy, batches, None, tokenizer, engines)
-        self.actor = SimpleNamespace(model=SimpleNamespace(module=model))
-        self.use_cuda_ipc = False
+        self.actor = SimpleNamespace(model=SimpleNamespace(module=model), is_vlm=False)
+        self.use_cuda_ipc, self.policy_class = False, policy_class
 
     def generate(self, **sampling):
         samples, *_ = self._generator().generate_samples(max_len=200, max_new_tokens=10, **sampling)
@@ -88,7 +92,10 @@ class Run:
 
         with torch.no_grad():
             for parameter in self.model.parameters():
-                parameter *= factor
+                parameter *= factor if parameter.requires_grad else 1
+        policy = object.__new__(self.policy_class.__ray_actor_class__)
+        policy.trainer, policy.strategy = self, self.strategy
+        self.broadcast_to_vllm = partial(ppo_actor.ActorPPOTrainer.broadcast_to_vllm, self)
         with (
             patch.multiple(torch.cuda, current_device=lambda: "cpu", current_stream=lambda: None),
             patch.object(torch.distributed, "get_rank", lambda: 0),
@@ -98,7 +105,10 @@ class Run:
                 ppo_actor.ActorPPOTrainer._init_vllm_sync_group(self, "gloo")
             if self.strategy.args.vllm.enable_sleep:
                 self.call("wake_up", tags=["weights"])
-            ppo_actor.ActorPPOTrainer.broadcast_to_vllm(self)
+            group = self._model_update_group
+            with patch.object(group, "broadcast", wraps=group.broadcast) as broadcast:
+                policy.broadcast_to_vllm()
+        return broadcast.call_count
 
     def call(self, method, **keywords):
         return ray.get([getattr(e, method).remote(**keywords) for e in self.vllm_engines])
@@ -111,8 +121,8 @@ class Run:
 def launched(model, tokenizer, flags):
     import openrlhf.utils
 
-    def stop(*_, **__):
-        raise TrainersWouldStart(sys._getframe(1).f_locals)
+    def stop(nodes, gpus, policy_class, **_):
+        raise TrainersWouldStart(sys._getframe(1).f_locals, policy_class)
 
     # The GPUs are only what Ray counts.
     local = partial(ray.init, address="local", include_dashboard=False, num_cpus=8, num_gpus=2)
@@ -124,8 +134,8 @@ def launched(model, tokenizer, flags):
             pytest.raises(TrainersWouldStart) as stopped,
         ):
             with_openrlhf.main(flags.split())
-        [state] = stopped.value.args
-        yield Run(model, tokenizer, state["strategy"], state["vllm_engines"])
+        state, policy_class = stopped.value.args
+        yield Run(model, tokenizer, state["strategy"], state["vllm_engines"], policy_class)
     finally:
         ray.shutdown()
 
@@ -172,6 +182,128 @@ def test_on_gpus_of_its_own(tiny, flags, engines):
         after = run.generate()
         assert run.total("version") == engines and run.mismatch(after) < 1e-4
         assert bool(distinct(after) & distinct(first)) == ("refresh" in flags)
+
+
+def test_under_lora_only_the_adapter_is_sent(tiny):
+    with tiny(f"{FP32} --ds.lora.rank 4 --ds.lora.alpha 12") as run:
+        lora = LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False)
+        before = run.generate()
+        run.model = run.actor.model.module = get_peft_model(run.model, lora)
+        assert run.train_and_broadcast() == sum("lora_" in name for name in run.model.state_dict())
+        assert run.mismatch(before) > 1e-2 and run.mismatch(run.generate()) < 1e-4
+        assert not run.actor.is_vlm
+        # Ray can start the training actor, which needs a GPU only for its model.
+        actor = run.policy_class.remote(1, 0, "127.0.0.1", 1234)
+        assert ray.get(actor.get_master_addr_port.remote()) == ("127.0.0.1", 1234)
+
+
+AGENT = """
+import torch
+from openrlhf.utils.agent import AgentInstanceBase, MultiTurnAgentExecutor
+from PIL import Image
+
+class Looks(AgentInstanceBase):
+    def __init__(self):
+        self.turns = 0
+
+    async def step(self, state):
+        self.turns += 1
+        return {
+            "rewards": torch.zeros(()),
+            "environment_feedback": "<|vision_start|><|image_pad|><|vision_end|>",
+            "environment_images": [Image.new("P", (16, 16), self.turns)],
+            "done": self.turns == 2,
+        }
+
+class AgentExecutor(MultiTurnAgentExecutor):
+    def __init__(self):
+        super().__init__(Looks)
+
+    async def execute(self, llm_engine, **request):
+        class FiveTokensATurn:
+            async def generate(ids, params, multi_modal_data):
+                params.max_tokens = 5
+                return await llm_engine.generate(ids, params, multi_modal_data)
+
+        return await super().execute(llm_engine=FiveTokensATurn, **request)
+"""
+
+
+@contextmanager
+def on_pictures(folder, kind, flags, **settings):
+    """With OpenRLHF's own `Actor` as the model. The first two prompts have the same tokens."""
+    from openrlhf.models import Actor
+    from openrlhf.utils.utils import get_tokenizer
+
+    name = str(save_picture_model(folder, kind))
+    actor = Actor(name, attn_implementation="sdpa", param_dtype="bf16", **settings).float().eval()
+    processor = get_tokenizer(name, None)
+    flags += f" {FP32} --actor.model_name_or_path {name} --data.max_len 256"
+    with (
+        patch.object(with_openrlhf, "ON_ONE_GPU", ""),
+        launched(actor.model, processor, f"--data.max_images_per_prompt 3 {flags}") as run,
+    ):
+        run.actor.is_vlm, run.mismatch = True, partial(mismatch_with_pictures, actor)
+        for seed in range(4):
+            picture(seed).convert("P" if seed else "RGBA").save(folder / f"{seed}.png")
+        for (_, prompt, _, images), seeds in zip(run.batches, ([0], [1], [2, 3], []), strict=True):
+            parts = chat(*[{"type": "image"}] * len(seeds), "Count.")
+            prompt[0] = processor.apply_chat_template(parts, add_generation_prompt=True)
+            images[0] = [str(folder / f"{seed}.png") for seed in seeds]
+        yield run
+
+
+@torch.no_grad()
+def mismatch_with_pictures(actor, samples):
+    from openrlhf.utils.vlm_utils import merge_mm_train_inputs
+
+    gaps = []
+    for sample in samples:
+        pixels = merge_mm_train_inputs(sample.mm_train_inputs, "cpu")
+        logprobs = actor(sample.sequences, sample.action_mask, sample.attention_mask, **pixels)
+        gaps.append(((logprobs - sample.rollout_log_probs) * sample.action_mask).abs().max())
+    return max(gaps)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "settings", "encoded"),
+    [
+        ("qwen3_5", "--actor.freeze_visual_encoder", {"freeze_visual_encoder": True}, 4),
+        ("qwen3_vl", "--vllm.num_engines 2 --rollout_engine.refresh 0.5", {}, 3 * 4),
+        ("qwen2_5_vl", "--ds.lora.rank 4", {"lora_rank": 4, "target_modules": "all-linear"}, 3 * 4),
+    ],
+)
+def test_pictures(tmp_path, kind, flags, settings, encoded):
+    with on_pictures(tmp_path, kind, flags, **settings) as run:
+        for name, parameter in run.model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.05)
+        for _ in range(3):
+            run.train_and_broadcast(factor=1.02)
+            samples = run.generate()
+            assert run.mismatch(samples) < 1e-4 and len(distinct(samples)) == 16
+        run.train_and_broadcast(factor=1.02)
+        assert run.mismatch(samples) > 1e-2
+        assert run.total("encoded_media") == encoded and run.total("groups") == 3 * 4
+
+
+def test_an_agents_environment_returns_pictures(tmp_path):
+    (agent := tmp_path / "agent.py").write_text(AGENT)
+    with on_pictures(tmp_path, "qwen3_vl", f"--train.agent_func_path {agent}") as run:
+        run.train_and_broadcast(factor=1)
+        samples = run.generate()
+        assert run.mismatch(samples) < 1e-4 and run.total("rollouts") == 2 * 16
+
+        def generate(count, **params):
+            ids, data = [START, IMAGE, END] * count, {"image": [picture()] * count}
+            params = stand_in.SamplingParams(**params)
+            return ray.get(run.vllm_engines[0].generate.remote(ids, params, data)).outputs[0]
+
+        assert IMAGE not in generate(1, logit_bias={IMAGE: 100}).token_ids
+        with pytest.raises(
+            ArgumentError, match=r"4 images, but --data\.max_images_per_prompt is 3"
+        ):
+            generate(4)
 
 
 def test_a_resumed_run_goes_on_with_the_noise_of_its_step(tiny, tmp_path):

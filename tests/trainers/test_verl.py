@@ -1,6 +1,6 @@
 """verl's own trainer, through examples/trainers/with_verl.py, on SmolLM2."""
 
-from verl_example import MISMATCH, OPTION, train
+from verl_example import MISMATCH, OPTION, TWO_RANKS, train
 
 
 def test_grpo_with_drafts_and_reuse(tmp_path):
@@ -31,14 +31,7 @@ def test_partial_rollouts_under_colocate_async(tmp_path):
 
 
 def test_two_replicas_under_sharded_workers(tmp_path):
-    steps, reports = train(
-        tmp_path,
-        "trainer.n_gpus_per_node=2",
-        "trainer.total_training_steps=2",
-        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4",
-        "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=4",
-        f"{OPTION}threads=1",
-    )
+    steps, reports = train(tmp_path, *TWO_RANKS, "trainer.total_training_steps=2")
     assert max(step[MISMATCH] for step in steps) < 1e-4
     assert [report["rollouts"] for report in reports if report["version"] == 1] == [4, 4]
 

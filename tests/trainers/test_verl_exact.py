@@ -1,6 +1,5 @@
 """Exact mode under verl: its workers in this process, and then its whole trainer on Ray."""
 
-import os
 import random
 from itertools import chain
 from types import SimpleNamespace
@@ -9,44 +8,35 @@ from unittest.mock import patch
 import pytest
 import torch
 from local_verl import OPTION, VLLM, configured, started
+from local_workers import (
+    EXACT,
+    LIBRARY,
+    batch_of,
+    logprobs,
+    new_worker,
+    one_rank,  # noqa: F401
+    saved,
+    scored,
+    sync,
+    update,
+)
 from peft import LoraConfig, get_peft_model
-from tiny import EOS, make_model, make_tokenizer
 from transfer_queue import KVBatchMeta
 from transformers import AutoModelForCausalLM
-from verl.trainer.ppo.padding_utils import construct_minimal_padding_template
 from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.utils import tensordict_utils
-from verl.utils.metric import reduce_metrics
 from verl.workers.engine.base import EngineRegistry
-from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
-from verl.workers.utils.padding import response_from_nested
 from verl_example import MISMATCH, train
 
 from rollout_engine import ArgumentError
 from rollout_engine.adapters.verl.exact import siblings, trainer
-from rollout_engine.adapters.verl.exact.config import configure
 from rollout_engine.training.scorer import Scorer
 
-LIBRARY = "model.external_lib=rollout_engine.adapters.verl.exact"
-EXACT = f"""
-    {LIBRARY} /trainer.device=cpu actor.strategy=fsdp2 actor.optim.lr=1e-2
-    actor.fsdp_config.use_torch_compile=False ref.fsdp_config.use_torch_compile=False
-    actor.ppo_micro_batch_size_per_gpu=4 rollout.log_prob_micro_batch_size_per_gpu=4
-    ref.log_prob_micro_batch_size_per_gpu=4 rollout.temperature=0.8 rollout.top_p=0.9
-"""
-LORA = "model.lora_rank=4 model.lora.merge=True"
+LORA = "model.lora_rank=4"
+MERGED = f"{LORA} model.lora.merge=True"
 DYNAMIC = "actor.use_dynamic_bsz=True actor.ppo_max_token_len_per_gpu"
 DIFFERENCE = "rollout_log_probs_diff_max"
 PROMPTS = ["one", "two", "three", "four"]
-
-
-def saved(folder, kind="llama", **overrides):
-    ids = {"vocab_size": 259, "eos_token_id": EOS, "pad_token_id": EOS}
-    make_model(kind, **ids, **overrides).save_pretrained(folder)
-    tokenizer = make_tokenizer()
-    tokenizer.add_tokens("<|im_end|>")  # verl asks for it under a Qwen model
-    tokenizer.save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -55,74 +45,12 @@ def folder(tmp_path_factory):
     return saved(tmp_path_factory.mktemp("model"), tie_word_embeddings=True, **sizes)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_rank(tmp_path_factory):
-    store = tmp_path_factory.mktemp("rank") / "store"
-    torch.distributed.init_process_group("gloo", f"file://{store}", rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
-
-
 @pytest.fixture
 def passes():
     """The rows that each of exact mode's passes has computed."""
     seen, run = [], Scorer.run
     with patch.object(Scorer, "run", lambda s, rows, *a: seen.append(rows) or run(s, rows, *a)):
         yield seen
-
-
-def new_worker(config, role="actor", exact=True):
-    config = config.copy()
-    if exact:
-        configure(config)
-    place = {"WORLD_SIZE": "1", "RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    with patch.dict(os.environ, place):
-        worker = ActorRolloutRefWorker(config.actor_rollout_ref, role)
-        if not exact:
-            worker.actor_worker_cls = TrainingWorker
-        worker.init_model()
-    return worker
-
-
-def batch_of(outputs, minibatch=16, shuffle=False, epochs=1, padding=0):
-    """As verl's trainer hands it to a worker. The third token of a response is a tool's."""
-    rows = []
-    for index, output in enumerate(outputs):
-        row = output.as_dict()
-        row["response_mask"][2:3] = 0
-        ids = torch.cat([row["prompts"], row["responses"]])
-        row |= {"input_ids": ids, "position_ids": torch.arange(len(ids))}
-        if index >= len(outputs) - padding:
-            row = construct_minimal_padding_template(row, {}, EOS)[0]
-            del row["attention_mask"], row["rm_scores"]
-        row |= {"loss_mask": row["response_mask"], "old_log_probs": row["rollout_log_probs"]}
-        rows.append(row | {"advantages": row["response_mask"] * (index % 3 - 1.0)})
-    columns = {
-        name: torch.nested.as_nested_tensor([row[name] for row in rows], layout=torch.jagged)
-        for name, value in rows[0].items()
-        if isinstance(value, torch.Tensor)
-    }
-    settings = {"temperature": 0.8, "calculate_entropy": True, "compute_loss": False, "seed": 0}
-    settings |= {"global_batch_size": minibatch, "mini_batch_size": minibatch, "epochs": epochs}
-    settings |= {"dataloader_kwargs": {"shuffle": shuffle}}
-    uids = [str(index // 4) for index in range(len(rows))]
-    return tensordict_utils.get_tensordict(columns | {"uid": uids}, settings)
-
-
-def sync(run, worker, step):
-    run.send_tensors(list(worker.actor.engine.get_per_tensor_param()[0]), step)
-
-
-def update(worker, batch):
-    return reduce_metrics(tensordict_utils.get(worker.update_actor(batch), "metrics"))
-
-
-def scored(batch, values):
-    return values.values()[batch["response_mask"].values().bool()]
-
-
-def logprobs(infer, batch):
-    return scored(batch, response_from_nested(infer(batch)["log_probs"], batch["response_mask"]))
 
 
 @pytest.mark.parametrize(
@@ -136,6 +64,9 @@ def logprobs(infer, batch):
         f"{OPTION}dtype=int8 {OPTION}lenience=1.65",
         LORA,
         f"{LORA} rollout.quantization=fp8",
+        f"{LORA} rollout.dtype=bfloat16 rollout.load_format=safetensors",
+        f"{MERGED} rollout.dtype=bfloat16",
+        f"{MERGED} model.target_modules=[embed_tokens,q_proj]",
         "rollout.tensor_model_parallel_size=2",
     ],
 )
@@ -292,7 +223,7 @@ REFUSED = {
     "model.override_config.attention_dropout=0.1": "attention_dropout=0.1",
     "model.enable_activation_offload=True": "model.enable_activation_offload",
     "model.mtp.enable=True": "model.mtp.enable",
-    "model.lora_rank=4": "LoRA without model.lora.merge=True",
+    "model.lora_rank=4 model.lora.type=dora": "unmerged model.lora.type=dora",
     "rollout.name=vllm": "rollout.name=vllm",
     "rollout.calculate_log_probs=False": "rollout.calculate_log_probs=False",
     "rollout.logprobs_mode=raw_logprobs": "rollout.logprobs_mode=raw_logprobs",
@@ -317,7 +248,7 @@ def test_the_trainer_refuses_every_obstacle_at_once_before_it_starts_a_worker(fo
 
 def test_another_trainer_is_refused(folder):
     with (
-        patch(f"{__name__}.configure"),  # only verl's default trainer calls it
+        patch("local_workers.configure"),  # only verl's default trainer calls it
         pytest.raises(ArgumentError, match=r"trainer\.use_v1=False"),
     ):
         new_worker(configured(folder, EXACT))

@@ -2,15 +2,14 @@
 
 import json
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 from isolation import require_isolation
+from pictures import picture
 from safetensors import safe_open
 from tiny import TOLERANCE, oracle_logits, picked
 from verl_example import MISMATCH, OPTION, train
-from verl_qwen3_5 import IMAGE_PAD, save_qwen3_5
+from verl_qwen3_5 import save_qwen3_5
 
 require_isolation()
 
@@ -104,22 +103,8 @@ def test_the_text_models_config_is_the_one_that_verl_trains(folder):
         pass
 
 
-def test_images_and_video_are_refused_and_their_options_alone_are_not(folder):
+def test_without_a_processor_images_are_refused_and_their_options_alone_are_not(folder):
     with started(folder) as run:
         assert generate(run, image_data=None, mm_processor_kwargs={"max_pixels": 64}).token_ids
-        with pytest.raises(ArgumentError, match="does not support images in a prompt"):
-            generate(run, image_data=[object()])
-        with pytest.raises(ArgumentError, match="does not support video in a prompt"):
-            generate(run, video_data=[object()])
-
-
-def test_a_response_never_has_the_placeholder_of_an_image(folder):
-    params = {"logit_bias": {IMAGE_PAD: 100}}
-    with started(folder) as run:
-        assert set(generate(run, params=params).token_ids) == {IMAGE_PAD}
-    processor = SimpleNamespace(image_token_id=IMAGE_PAD, chat_template="unused")
-    with (
-        patch("verl.workers.config.model.hf_processor", return_value=processor),
-        started(folder) as run,
-    ):
-        assert IMAGE_PAD not in generate(run, params=params).token_ids
+        with pytest.raises(ArgumentError, match="takes no image or video"):
+            generate(run, image_data=[picture()])

@@ -232,8 +232,9 @@ def test_another_manager_still_gets_independent_samples(folder):
         ("rollout.quantization=fp8", "the trainer's model is not converted"),
         ("rollout.quantization=torchao", "rollout.quantization=torchao"),
         (
-            "rollout.pipeline_model_parallel_size=2 model.lora_rank=8",
-            "LoRA without .*; rollout.pipeline_model_parallel_size",
+            "rollout.pipeline_model_parallel_size=2 model.lora_rank=8 "
+            "rollout.checkpoint_engine.backend=nccl",
+            "pipeline_model_parallel_size.*; unmerged LoRA .*=nccl, which sends only the base",
         ),
         (
             "rollout.data_parallel_size=2 rollout.expert_parallel_size=2",

@@ -14,6 +14,12 @@ require_isolation()
 EXAMPLE = Path(__file__).parents[2] / "examples/trainers/with_verl.py"
 OPTION = "+actor_rollout_ref.rollout.engine_kwargs.rollout_engine."
 MISMATCH = "training/rollout_probs_diff_max"
+TWO_RANKS = (
+    "trainer.n_gpus_per_node=2",
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=4",
+    "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=4",
+    f"{OPTION}threads=1",
+)
 
 
 def train(folder, *overrides, script=EXAMPLE):

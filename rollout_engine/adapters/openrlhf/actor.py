@@ -11,16 +11,20 @@ import ray
 import torch
 from openrlhf.trainer.ray.vllm_engine import _load_agent_executor
 from openrlhf.utils.agent import SingleTurnAgentExecutor
+from transformers import AutoConfig
 
-from rollout_engine import Rollout, RolloutEngine
+from rollout_engine import ArgumentError, Rollout, RolloutEngine
 from rollout_engine.adapters.buckets import opened_on_gpu
 from rollout_engine.adapters.noise import digest
 from rollout_engine.adapters.openrlhf.stand_in import PyNcclCommunicator, StatelessProcessGroup
 from rollout_engine.adapters.openrlhf.training_run import TrainingRun
+from rollout_engine.adapters.pictures import with_digests
 from rollout_engine.adapters.samples import Sample, SampleNumbering, drawing, next_turn
 from rollout_engine.adapters.server import Server
 from rollout_engine.adapters.settings import Settings, refuse, sampling_keywords
+from rollout_engine.config import MAX_SCALE
 from rollout_engine.server.rollout_text import rollout_text
+from rollout_engine.vision.decoding import KINDS
 
 _OF_THE_OUTPUT = ("logprobs", "skip_special_tokens", "include_stop_str_in_output")
 
@@ -41,6 +45,10 @@ class RolloutActor:
         self._engine = RolloutEngine.from_pretrained(pretrain, **settings.engine_options)
         self._server = Server(self._engine)
         self._run, self._numbering = run, SampleNumbering(settings, self._rank)
+        # OpenRLHF looks for an image behind each of these ids, and fails if a response has one.
+        config = AutoConfig.from_pretrained(pretrain) if run.max_images else None
+        placeholders = {getattr(config, f"{kind}_token_id", None) for kind in KINDS} - {None}
+        self._banned = dict.fromkeys(placeholders, -MAX_SCALE)
 
     async def meet(self, peers: list[Any]) -> None:
         """From now on each prompt has a home, which holds its earlier rollouts."""
@@ -49,13 +57,15 @@ class RolloutActor:
     async def generate_responses(
         self, prompt: str, num_samples: int = 1, **request: Any
     ) -> list[dict[str, Any]]:
-        home = digest(list(prompt.encode())) % len(self._peers) if self._peers else self._rank
+        images = request.get("images")
+        whole = prompt + repr(with_digests(images)) if images else prompt
+        home = digest(list(whole.encode())) % len(self._peers) if self._peers else self._rank
         if home != self._rank:
             there = self._peers[home].generate_responses.remote(prompt, num_samples, **request)
             return list(await there)
         evaluation = self._run.is_evaluation((request["sampling_params"].temperature, num_samples))
         samples = self._numbering.take(
-            prompt, num_samples, self._engine.version, evaluation, alike=self._single_turn
+            whole, num_samples, self._engine.version, evaluation, alike=self._single_turn
         )
 
         async def execute(sample: Sample) -> Any:
@@ -67,13 +77,15 @@ class RolloutActor:
     async def generate(
         self, prompt_token_ids: list[int], sampling_params: Any, multi_modal_data: Any = None
     ) -> Any:
-        refuse({"images": multi_modal_data})
+        media = self._media_fields(multi_modal_data or {})
         params = vars(sampling_params)
         sampling = sampling_keywords({k: v for k, v in params.items() if k not in _OF_THE_OUTPUT})
+        if self._banned:
+            sampling["logit_bias"] = sampling.get("logit_bias", {}) | self._banned
         sample = next_turn(prompt_token_ids) or self._numbering.by_arrival(
-            prompt_token_ids, self._engine.version, group_size=1
+            prompt_token_ids, media, self._engine.version, group_size=1
         )
-        rollout = await self._server.sample(prompt_token_ids, sampling, sample)
+        rollout = await self._server.sample(prompt_token_ids, sampling, sample, media)
         output = SimpleNamespace(
             token_ids=rollout.token_ids,
             text=self._text(rollout, params),
@@ -153,7 +165,20 @@ class RolloutActor:
     async def _add_weight(self, name: str, tensor: torch.Tensor, last: bool) -> None:
         """Versions are OpenRLHF's steps. A resumed run begins by sending its checkpoint."""
         version = max(self._engine.version + 1, self._run.resumed_step)
-        await self._server.add_weights([(name, tensor)], last, version)
+        await self._server.add_weights(
+            [(name, tensor)], last, version, peft_config=self._run.peft_config
+        )
+
+    def _media_fields(self, data: dict[str, Any]) -> dict[str, Any]:
+        refuse({f"{kind} in multi_modal_data": data[kind] for kind in data.keys() - {"image"}})
+        images = data.get("image", [])
+        images = list(images) if isinstance(images, list) else [images]  # an agent extends its list
+        if len(images) > self._run.max_images:
+            raise ArgumentError(
+                f"a prompt has {len(images)} image{'s' * (len(images) > 1)}, but "
+                f"--data.max_images_per_prompt is {self._run.max_images}"
+            )
+        return {"images": images} if images else {}
 
     def _text(self, rollout: Rollout, params: dict[str, Any]) -> str:
         stops = params.get("stop") or []

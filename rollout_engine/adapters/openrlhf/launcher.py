@@ -23,8 +23,10 @@ def launch(arguments: list[str]) -> None:
     import openrlhf.trainer.ray
     import openrlhf.utils
     import ray
+    from openrlhf.trainer.ray import ppo_actor
 
     from rollout_engine.adapters.openrlhf.placement import create_engines
+    from rollout_engine.adapters.openrlhf.policy_actor import PolicyActor
 
     get_strategy = openrlhf.utils.get_strategy
     runs: list[TrainingRun] = []
@@ -38,6 +40,7 @@ def launch(arguments: list[str]) -> None:
     openrlhf.trainer.ray.create_vllm_engines = lambda *arguments, **keywords: create_engines(
         options, runs[-1], *arguments, **keywords
     )
+    ppo_actor.PolicyModelActor = ray.remote(num_gpus=1)(PolicyActor)
     ray.init = partial(_start_ray, ray.init)
     sys.argv[1:] = theirs
     runpy.run_module("openrlhf.cli.train_ppo_ray", run_name="__main__")
@@ -53,15 +56,13 @@ def split_arguments(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     ours, rest = parser.parse_known_args(arguments)
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--ds.lora.rank", dest="lora", type=int)
-    parser.add_argument("--data.max_images_per_prompt", dest="images", type=int)
+    parser.add_argument("--ds.load_in_4bit", dest="in_4_bits", action="store_true")
     parser.add_argument("--vllm.tensor_parallel_size", dest="ranks", type=int, default=1)
     parser.add_argument("--vllm.sync_with_ray", dest="with_ray", action="store_true")
     theirs, _ = parser.parse_known_args(rest)
     refuse(
         {
-            "--ds.lora.rank": theirs.lora,
-            "--data.max_images_per_prompt": theirs.images,
+            "--ds.load_in_4bit": theirs.in_4_bits,
             "--vllm.sync_with_ray with tensor parallelism": theirs.with_ray and theirs.ranks > 1,
             f"{_PREFIX}tensor_parallel_size; set vLLM's": "tensor_parallel_size" in ours,
         }

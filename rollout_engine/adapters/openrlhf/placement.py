@@ -41,6 +41,7 @@ def create_engines(
         "cuda_graphs": not enforce_eager,
         "max_model_len": max_model_len,
         "device_fraction": gpu_memory_utilization,
+        "language_model_only": not max_images_per_prompt,
     }
     settings, loading = Settings(options, derived), []
     run.check(settings)

@@ -18,6 +18,8 @@ class TrainingRun:
     resumed_step: int  # 0 for a new run
     training: Sampling
     evaluation: Sampling | None  # nothing else tells its requests from those of training
+    peft_config: dict[str, Any] | None  # with LoRA, whose factors are then all that is sent
+    max_images: int  # of a prompt
 
     @classmethod
     def from_arguments(cls, args: Any) -> "TrainingRun":
@@ -29,6 +31,8 @@ class TrainingRun:
             resumed_step=_resumed_step(args),
             training=training,
             evaluation=evaluation if args.eval.dataset else None,
+            peft_config={"lora_alpha": args.ds.lora.alpha} if args.ds.lora.rank else None,
+            max_images=args.data.max_images_per_prompt,
         )
 
     def is_evaluation(self, sampling: Sampling) -> bool:

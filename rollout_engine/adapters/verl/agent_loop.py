@@ -21,6 +21,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.ray_utils import auto_await
 from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServerClient
 
+from rollout_engine.adapters.pictures import with_digests
 from rollout_engine.adapters.samples import Sample, SampleNumbering, drawing, next_turn
 from rollout_engine.adapters.verl.config import ROUTERS, SAMPLE_KEY, settings_of
 
@@ -103,7 +104,7 @@ class _Numbering:
     ) -> list[Sample]:
         agent = agent or self._rollout.agent.default_agent_loop
         alike = self._keeps_groups and agent in _SAME_FIRST_REQUEST
-        return self._numbering.take(repr(list(prompt)), n, step, validation, alike)
+        return self._numbering.take(repr(with_digests(list(prompt))), n, step, validation, alike)
 
     def by_prompt(self, prompts: Any) -> None:
         """For verl's default trainer, where a row stands for all the samples of a prompt."""
@@ -140,7 +141,7 @@ class _Numbering:
         def request_of(row: int) -> list[Any]:
             names = ("agent_name", "uid", "__do_sample__")
             others = [columns[name][row] if name in columns else None for name in names]
-            return [list(columns["raw_prompt"][row]), *others]
+            return [with_digests(list(columns["raw_prompt"][row])), *others]
 
         samples: list[Sample] = []
         for (prompt, agent, *_), copies in groupby(rows, request_of):

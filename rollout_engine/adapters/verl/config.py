@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl.utils.torch_dtypes import PrecisionType
 
 from rollout_engine.adapters.settings import Settings, refuse, require_version
+from rollout_engine.adapters.verl.lora import MERGE_REMEDY, has_lora, syncs_adapter_alone
 
 require_version("verl", "0.9.1", "0.10")
 
@@ -31,7 +32,7 @@ _SHARED_WITH_VLLM = _names(
     "enforce_eager gpu_memory_utilization load_format logprobs_mode max_model_len "
     "max_num_batched_tokens max_num_seqs quantization scheduling_policy seed"
 )
-_ONLY_OF_VLLM = _names("hf_overrides kv_cache_dtype tensor_parallel_size")
+_ONLY_OF_VLLM = _names("hf_overrides kv_cache_dtype language_model_only tensor_parallel_size")
 # These tune vLLM, SGLang or TensorRT-LLM, or their HTTP servers. They ask nothing of a rollout.
 _ENGINE_TUNING = _names(
     "async_scheduling attention_backend batch_wait_max_tokens_ratio batch_wait_timeout_iters "
@@ -88,6 +89,7 @@ def settings_of(
         "prefix_cache_tokens": None if given["enable_prefix_caching"] else 0,
         "cuda_graphs": not given["enforce_eager"],
         "routed_experts": rollout.enable_rollout_routing_replay,
+        "language_model_only": given["language_model_only"],
         "seed": given["seed"],
     }
     options = {name: value for name, value in own_options(rollout).items() if name != HTTP_OPTION}
@@ -185,7 +187,7 @@ def unsupported(rollout: Any, model: Any) -> dict[str, object]:
         in_use[f"{place}.{name}={value}"] = value not in choices
 
     ranks = rollout.tensor_model_parallel_size
-    has_lora = model.lora_rank or model.lora_adapter_path or model.lora.get("rank")
+    in_use |= _unsupported_lora(rollout, model)
     return in_use | {
         "rollout.do_sample=False; set rollout.temperature=0": (
             not rollout.do_sample and rollout.temperature > 0
@@ -195,9 +197,20 @@ def unsupported(rollout: Any, model: Any) -> dict[str, object]:
         "rollout.prometheus": rollout.prometheus.enable,
         "rollout.qat": (rollout.qat or {}).get("enable"),
         "model.mtp.enable_rollout": model.mtp.enable and model.mtp.enable_rollout,
-        "LoRA without model.lora.merge=True": has_lora and not model.lora.get("merge"),
         "tensor_parallel_size in engine_kwargs; set rollout.tensor_model_parallel_size": (
             "tensor_parallel_size" in own_options(rollout)
             or vllm.get("tensor_parallel_size", ranks) != ranks
         ),
+    }
+
+
+def _unsupported_lora(rollout: Any, model: Any) -> dict[str, object]:
+    if not syncs_adapter_alone(model):
+        quantises_the_sum = has_lora(model) and uses_library(model, FP8_LIBRARY)
+        return {"FP8 training with model.lora.merge=True; leave LoRA unmerged": quantises_the_sum}
+    sync = rollout.checkpoint_engine.backend
+    return {
+        f"unmerged LoRA with rollout.checkpoint_engine.backend={sync}, which sends only the base "
+        f"model ({MERGE_REMEDY})": sync != "naive",
+        f"unmerged model.lora.type=dora ({MERGE_REMEDY})": model.lora.get("type") == "dora",
     }

@@ -8,7 +8,6 @@ from verl.utils.device import get_device_name, get_vendor
 from verl.workers.engine.base import EngineRegistry
 from verl.workers.engine.fsdp import FSDPEngineWithLMHead
 
-from rollout_engine.adapters.settings import refuse
 from rollout_engine.training import convert_to_fp8
 
 converted_models: WeakSet[nn.Module] = WeakSet()
@@ -17,8 +16,6 @@ converted_models: WeakSet[nn.Module] = WeakSet()
 # An entry that names its vendor goes before verl's own.
 @EngineRegistry.register("language_model", "fsdp2", get_device_name(), get_vendor())
 class Fp8Engine(FSDPEngineWithLMHead):
-    def _build_module(self) -> Any:
-        refuse({"FP8 training with LoRA": self._is_lora})
-        module = convert_to_fp8(super()._build_module())
-        converted_models.add(module)
-        return module
+    def _build_fsdp_module(self, module: nn.Module) -> Any:
+        converted_models.add(convert_to_fp8(module))
+        return super()._build_fsdp_module(module)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoConfig
@@ -15,12 +16,13 @@ from rollout_engine.distributed.tensor_parallel import open_worker
 from rollout_engine.kernels.formats import named_dtype
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.spec import ModelSpec
+from rollout_engine.models.vision import VisionConfig
 from rollout_engine.weights.checkpoint import Checkpoint
 from rollout_engine.weights.pretrained import open_pretrained
 from rollout_engine.worker.executor import Executor
 from rollout_engine.worker.memory import context_length
 
-# These concern training, bookkeeping, or parts of a model that the engine leaves out. verl takes
+# These concern training, bookkeeping, or parts of a model beside its decoder. verl takes
 # the special ids from its tokenizer.
 _NOT_OF_A_ROLLOUT = re.compile(
     r"_implementation|dropout|pdrop|_token_id$|use_cache|router|^moe_config$|dtype$"
@@ -50,6 +52,9 @@ def open_engine(
         # The engine never draws an id that the checkpoint's tokenizer lacks.
         differs = checkpoint.tokenizer.get_vocab() != model.tokenizer.get_vocab()
         refuse({"model.tokenizer_path with other tokens than model.path has": differs})
+    # The tower and the processor are verl's own. Without a processor, it sends no pictures.
+    vision = VisionConfig.of(model.hf_config) if checkpoint.vision and model.processor else None
+    checkpoint = replace(checkpoint, vision=vision, load_processor=lambda: model.processor)
     return _PlacedEngine(checkpoint, settings.config, placement)
 
 

@@ -28,7 +28,7 @@ class SiblingRouter(GlobalRequestLoadBalancer):
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any]
     ) -> tuple[str, Any]:
         sample, loads = sampling_params.get(SAMPLE_KEY), self._inflight_requests
-        prompt = digest(prompt_ids[: sample and sample.prompt_length])
+        prompt = sample.prompt_key if sample else digest(prompt_ids)
         if not any(loads.values()):
             self._prompts.clear()  # a new batch is spread afresh
         # A replica draws a whole group once one sibling is there, so the others must follow it.

@@ -10,6 +10,7 @@ from verl.workers.config import HFModelConfig
 from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.utils import get_vision_placeholder_token_ids
 
+from rollout_engine import ArgumentError, WeightError
 from rollout_engine.adapters.buckets import Bucket
 from rollout_engine.adapters.samples import SampleNumbering
 from rollout_engine.adapters.server import Server
@@ -20,15 +21,11 @@ from rollout_engine.adapters.verl.config import (
     refuse_without_numbering,
     rollout_setting,
 )
+from rollout_engine.adapters.verl.lora import MERGE_REMEDY, syncs_adapter_alone
+from rollout_engine.adapters.verl.media import media_fields
 from rollout_engine.adapters.verl.model import open_engine
 from rollout_engine.config import MAX_SCALE
 from rollout_engine.distributed.placement import Placement
-
-_MEDIA = {
-    "image_data": "images in a prompt (image_data)",
-    "video_data": "video in a prompt (video_data)",
-    "audio_data": "audio in a prompt (audio_data)",
-}
 
 
 class VerlServer:
@@ -40,6 +37,7 @@ class VerlServer:
         http = http_settings(self._config, model, self._rank)
         self._settings, self._numbering = settings, SampleNumbering(settings, self._rank)
         model = omega_conf_to_dataclass(model, HFModelConfig)
+        self._keeps_base, self._processor = syncs_adapter_alone(model), model.processor
         self._eos_token_id = model.tokenizer.eos_token_id  # which need not be the checkpoint's
         # verl looks for an image behind each of these ids, and fails if a response has one.
         self._banned = dict.fromkeys(get_vision_placeholder_token_ids(model.processor), -MAX_SCALE)
@@ -48,15 +46,24 @@ class VerlServer:
         return self._http.url.removeprefix("http://") if self._http else None
 
     async def generate(
-        self, request_id: str, prompt_ids: Any, sampling_params: dict[str, Any], **others: Any
+        self,
+        request_id: str,
+        prompt_ids: Any,
+        sampling_params: dict[str, Any],
+        image_data: list[Any] | None = None,
+        video_data: list[Any] | None = None,
+        mm_processor_kwargs: Any = None,
+        **others: Any,
     ) -> TokenOutput:
-        others.pop("mm_processor_kwargs", None)  # verl sends them with plain text too
-        refuse({_MEDIA.get(name, name): value for name, value in others.items()})
+        refuse({f"{name} in a request": value for name, value in others.items()})
+        media = media_fields(self._processor, image_data, video_data, mm_processor_kwargs)
         config, tokens, params = self._config, normalize_token_ids(prompt_ids), {**sampling_params}
         wants_logprobs = params.pop("logprobs", False)
         if (sample := params.pop(SAMPLE_KEY, None)) is None:
             refuse_without_numbering(config, self._settings)
-            sample = self._numbering.by_arrival(tokens, self._server.engine.version, config.n)
+            sample = self._numbering.by_arrival(
+                tokens, media, self._server.engine.version, config.n
+            )
         if params.get("repetition_penalty", 1) == 1:  # verl sends 1, whatever its setting says
             params["repetition_penalty"] = config.repetition_penalty
         room = config.prompt_length + config.response_length - len(tokens)
@@ -69,7 +76,7 @@ class VerlServer:
             sampling["stop_token_ids"] = [*sampling.get("stop_token_ids", ()), self._eos_token_id]
         if self._banned:
             sampling["logit_bias"] = sampling.get("logit_bias", {}) | self._banned
-        rollout = await self._server.sample(tokens, sampling, sample)
+        rollout = await self._server.sample(tokens, sampling, sample, media)
         # verl compares these with log-probabilities that it computes with the temperature alone.
         # Those after top-p or top-k would make every importance ratio too small.
         raw = rollout_setting(config, "logprobs_mode") == "raw_logprobs"
@@ -82,11 +89,21 @@ class VerlServer:
             extra_fields={"global_steps": (rollout.versions or [self._server.engine.version])[-1]},
         )
 
-    async def add_weights(self, bucket: Bucket, version: int | None) -> None:
+    async def add_weights(
+        self, bucket: Bucket, version: int | None, peft_config: Any = None
+    ) -> None:
+        """With `peft_config`, the update has LoRA's factors: alone, or with their unmerged base."""
         if version is None:  # validation sends the same weights again
             version = self._server.engine.version
-        with bucket.opened() as tensors:
-            await self._server.add_weights(tensors, bucket.last, version)
+        try:
+            with bucket.opened() as tensors:
+                await self._server.add_weights(
+                    tensors, bucket.last, version, peft_config=peft_config, lora_merged=False
+                )
+        except (ArgumentError, WeightError) as error:
+            if peft_config and self._keeps_base:
+                error.add_note(f"To have verl send the whole model, {MERGE_REMEDY}.")
+            raise
         if bucket.last and not rollout_setting(self._config, "disable_log_stats"):
             print("rollout_engine:", json.dumps(await self._server.stats()), flush=True)
 
@@ -95,9 +112,9 @@ class VerlServer:
             await self.release_kv_cache()
 
     async def release_kv_cache(self) -> None:
-        """And the weights, as an update of them all comes next."""
+        """And the weights, if an update of them all comes next."""
         if self._config.free_cache_engine and rollout_setting(self._config, "enable_sleep_mode"):
-            await self._server.sleep(level=2)
+            await self._server.sleep(level=1 if self._keeps_base else 2)
 
     async def wake_up(self) -> None:
         await self._server.wake()

@@ -6,6 +6,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import pad
+from verl.utils import tensordict_utils
+from verl.utils.model import extract_multi_modal_inputs
 
 from rollout_engine.adapters.verl.exact.siblings import Rows
 from rollout_engine.training.prefix_tree import PrefixTree
@@ -17,16 +19,18 @@ class Batch:
         self.lengths = [len(ids) for ids in self._ids]
         self._scored = [mask.bool() for mask in self._over_sequences("response_mask")]
         self._routes = data["routed_experts"].unbind() if "routed_experts" in data else None
+        self._pixels = tensordict_utils.get(data, "multi_modal_inputs", [None] * len(data))
 
     def arguments(self) -> dict[str, Any]:
         """For `exact_forward`, with all the sequences in one row."""
-        # verl's own have four rows under a vision model's processor. For text, all count from 0.
+        # verl's own have four rows under a vision model's processor. Exact mode finds M-RoPE's.
         positions = [torch.arange(len(ids), device=ids.device) for ids in self._ids]
         return {
             "input_ids": torch.cat(self._ids)[None],
             "position_ids": torch.cat(positions)[None],
             "loss_mask": torch.cat(self._scored)[None, 1:],
             "routed_experts": self._routes and list(map(_recorded, self._routes, self._scored)),
+            "vision_inputs": self._vision_inputs(),
         }
 
     def nested(self, scores: Tensor) -> Tensor:
@@ -41,13 +45,24 @@ class Batch:
         return differences.where(torch.cat(self._scored)[1:], 0).max()
 
     def distinct_tokens(self, rows: Rows) -> int:
-        """A common prefix counts once, as far as it also took the same experts."""
+        """A common prefix counts once, as far as it also took the same experts and pictures."""
         keys = torch.cat([self._ids[row] for row in rows]).int()[:, None]
         if self._routes:
             routes = torch.cat([self._routes[row] for row in rows])
             keys = torch.hstack([keys, routes.flatten(1)])
+        if any(self._pixels[row] for row in rows):  # only siblings are known to have the same ones
+            uids = list(self._data["uid"])
+            groups = [torch.full_like(self._ids[row], uids.index(uids[row])) for row in rows]
+            keys = torch.hstack([keys, torch.cat(groups).int()[:, None]])
         tree = PrefixTree.of(keys.cpu().numpy(), [self.lengths[row] for row in rows])
         return len(tree.token_of)
+
+    def _vision_inputs(self) -> dict[str, Tensor]:
+        inputs: dict[str, Tensor] = extract_multi_modal_inputs(self._pixels)
+        inputs.pop("images_seqlens", None)  # for verl's count of operations
+        if "second_per_grid_ts" in inputs:  # as in the rollouts; see media.py
+            inputs["second_per_grid_ts"] = torch.ones_like(inputs["second_per_grid_ts"])
+        return inputs
 
     def _over_sequences(self, column: str) -> list[Tensor]:
         """A column that covers the responses, with 0 for the prompts."""

@@ -17,7 +17,8 @@ from rollout_engine.adapters.settings import refuse
 from rollout_engine.adapters.verl.exact.batch import Batch
 from rollout_engine.adapters.verl.exact.siblings import Rows, groups_of, packed, split_into
 from rollout_engine.training import exact_forward
-from rollout_engine.weights.modules import has_dropout, module_tensors
+from rollout_engine.weights.modules import has_dropout
+from rollout_engine.weights.tensors import StoredTensor
 
 DIFFERENCE = "rollout_log_probs_diff_max"
 
@@ -41,9 +42,9 @@ class ExactEngine(FSDPEngineWithLMHead):
             super().to(*arguments, **keywords)
 
     def _merged_lora_per_tensor_param(self) -> Iterator[tuple[str, Tensor]]:
-        """As exact mode merges them. verl's own merge rounds the weights to bf16."""
-        for name, stored in module_tensors(self.module).items():
-            yield name, stored.read()
+        """The base and the factors, since the engine must compute as exact mode does: unmerged."""
+        for name, tensor in self.module.state_dict().items():
+            yield name, StoredTensor.of(name, tensor).read()
         self.to("cpu", model=self._is_offload_param, optimizer=False, grad=False)
 
     def forward_backward_batch(self, *arguments: Any, **keywords: Any) -> Any:
