@@ -163,8 +163,8 @@ RESULT = {"role": "tool", "content": "7"}
 @pytest.mark.parametrize(
     "prompt, cause",
     [
-        ([user([{"type": "image", "image": object()}])], "part 0 of message 0 .* 'image'"),
-        ([user([{"type": "text", "text": "a"}, {"type": "video"}])], "part 1 .* 'video'"),
+        ([user([{"type": "image", "image": object()}])], "takes no image or video"),
+        ([user([{"type": "text", "text": "a"}, {"type": "audio"}])], "part 1 .* 'audio'"),
         ([user([{"type": "text", "text": "a", "cache": True}])], "field 'cache'"),
         ([user([{"type": "text", "txt": "a"}])], "field 'txt'"),
         ([user(["a"])], "part 0 of message 0 must be a mapping"),

@@ -47,7 +47,7 @@ def names_read(monkeypatch):
 def test_a_vision_model_serves_its_text(kind, tmp_path, names_read):
     old, new = make_vision_model(kind), make_vision_model(kind, seed=1)
     old.save_pretrained(tmp_path)
-    engine = RolloutEngine.from_pretrained(tmp_path)
+    engine = RolloutEngine.from_pretrained(tmp_path, language_model_only=kind.startswith("qwen"))
     before = sample(engine)
     assert error_of(engine, old) < TOLERANCE
     assert before == fresh(old) == fresh(make_model(VISION_MODELS[kind][0]))

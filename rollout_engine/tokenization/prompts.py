@@ -14,7 +14,7 @@ from rollout_engine.errors import ArgumentError, PromptWarning, warn
 from rollout_engine.media import PromptMedia, overhang
 from rollout_engine.tokenization.chat_template import ChatOptions, ChatTemplate
 from rollout_engine.tokenization.encodings import is_encoding, unpadded
-from rollout_engine.tokenization.media_parts import MEDIA_FIELDS, decoded_media
+from rollout_engine.tokenization.media_parts import MEDIA_FIELDS, decoded_media, media_parts
 from rollout_engine.tokenization.messages import Message, checked_messages
 from rollout_engine.tokenization.tables import (
     from_arrow,
@@ -120,6 +120,8 @@ class PromptEncoder:
         self, messages: list[Message], beside: Mapping[str, Any], options: ChatOptions
     ) -> list[Content]:
         """It stops at the first item that the context has no room for."""
+        if any(media_parts(messages)):  # before any complaint about a picture itself
+            self._vocabulary.require_media()
         contents, tokens = [], 0
         for decoded in decoded_media(messages, beside):
             processor = self._vocabulary.require_media()
