@@ -49,6 +49,7 @@ def serve(args: argparse.Namespace) -> None:
                     raise InputError(f"--lora-modules {name}: {error}") from error
             gc.freeze()  # or each full collection would walk through torch and transformers
             asyncio.run(_serve_until_signalled(engine, settings, port))
+            gc.unfreeze()  # or Triton's bindings would report leaks as Python exits
     if any_group_waits():  # a return from torch's C++ while Python exits would abort the process
         sys.stdout.flush()
         sys.stderr.flush()
