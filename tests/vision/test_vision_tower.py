@@ -19,6 +19,7 @@ from pictures import (
 )
 from published import edit_tensors
 from tiny import TOLERANCE, core_of
+from transformers import AutoProcessor
 
 from rollout_engine import PromptError, RolloutEngine, WeightError
 
@@ -39,7 +40,9 @@ def is_tower(name):
 def test_a_saved_folder_brings_its_tower_and_its_processor(kind, tmp_path):
     shared_model(kind).save_pretrained(tmp_path)
     shared_processor(kind).save_pretrained(tmp_path)
-    assert error_of(RolloutEngine.from_pretrained(tmp_path), shared_model(kind), kind) < TOLERANCE
+    group = RolloutEngine.from_pretrained(tmp_path).generate_group(PROMPT, **SAMPLING)
+    inputs = processed(AutoProcessor.from_pretrained(tmp_path), PROMPT)
+    assert error_against(shared_model(kind), inputs, group) < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl"])
