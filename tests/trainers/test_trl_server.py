@@ -10,10 +10,17 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 from accelerate import PartialState
 from broadcasting import Broadcaster, chunked
+from datasets import Dataset
+from peft import LoraConfig
+from pictures import NO_PLACEHOLDERS, make_picture_model, make_processor
 from serving import MODEL, serving
-from tiny import make_tokenizer, random_ids
+from sums import problems
+from test_trl_vision import assert_on_policy, ragged, vision_trainer
+from tiny import TOLERANCE, largest_error, make_tokenizer, random_ids
+from trl.chat_template_utils import qwen3_chat_template
 from trl.generation import vllm_client, vllm_generation
 from trl_runs import MISMATCH, tiny_model, tiny_trainer
 
@@ -22,8 +29,15 @@ from rollout_engine.adapters.trl import lazy_vllm
 from rollout_engine.adapters.trl.translation import TRL_HAS_SAMPLING_MASK
 
 try:
+    from trl import AsyncGRPOConfig, AsyncGRPOTrainer
     from trl.generation.async_vllm_client import AsyncVLLMClient
-except ModuleNotFoundError:  # its place in TRL 1.16
+    from trl.trainer import async_grpo_trainer as tree_attention
+
+    rollout_worker = tree_attention
+except ImportError:  # their place in TRL 1.16
+    from trl.experimental.async_grpo import AsyncGRPOConfig, AsyncGRPOTrainer
+    from trl.experimental.async_grpo import async_rollout_worker as rollout_worker
+    from trl.experimental.async_grpo import packing as tree_attention
     from trl.experimental.async_grpo.vllm_client import VLLMClient as AsyncVLLMClient
 
 KEY = "a-key"
@@ -46,6 +60,7 @@ def with_vllm(monkeypatch):
         vllm_generation,
         lazy_vllm,
         sys.modules["trl.trainer.grpo_trainer"],
+        rollout_worker,
     ):
         monkeypatch.setattr(module, "is_vllm_available", lambda **_: True, raising=False)
     monkeypatch.setattr(vllm_client, "_HAS_STATEFUL_TRAINER_ENGINE", True)
@@ -56,7 +71,8 @@ def with_vllm(monkeypatch):
 
 
 def broadcast(iterator, group, src, post_iter_func):
-    group.broadcast(None, chunked(list(map(post_iter_func, iterator)), 2**30))
+    """It copies each tensor as it comes, as vLLM does, since TRL unmerges its adapters after."""
+    group.broadcast(None, chunked([post_iter_func(each).clone() for each in iterator], 2**30))
 
 
 def join(initialise):
@@ -132,9 +148,7 @@ def test_the_asynchronous_client_pauses_and_updates(served):
     client, model = AsyncVLLMClient(served.url_with_key), tiny_model(seed=3)
     client.wait_for_server_ready()
     assert (client.get_max_model_len(), client.get_dtype()) == (256, "torch.float32")
-    assert client.get_world_size() == 1 and client.get_server_info()["lora_config"] is None
-    with pytest.raises(Exception, match="does not serve LoRA"):
-        client.load_lora_adapter("name", "folder")
+    assert client.get_world_size() == 1
     group = join(client.init_weight_transfer_engine)
     names, tensors = zip(*model.named_parameters(), strict=True)
     info = {"names": names, "dtype_names": ["float32"] * len(names)}
@@ -197,3 +211,89 @@ def test_grpo_trains_in_server_mode(served, monkeypatch, tmp_path):
     logs = [log for log in trainer.state.log_history if "grad_norm" in log]
     assert served.engine.version == version + 3 and min(log["grad_norm"] for log in logs) > 0
     assert max(log[MISMATCH] for log in logs) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [("smolvlm", "all-linear"), pytest.param("qwen3_vl", None, marks=pytest.mark.slow)],
+)
+def test_grpo_trains_on_pictures_in_server_mode(monkeypatch, tmp_path, kind, lora):
+    monkeypatch.setattr(vllm_client.VLLMClient, "init_communicator", init_communicator)
+    model = make_picture_model(kind, seed=1)  # so the tower's weights must arrive too
+    engine = RolloutEngine.from_model(model, make_processor(kind), threads=1)
+    with serving(
+        engine, trainer_vllm_version="0.35.0", logprobs_mode="tempered_logprobs"
+    ) as served:
+        settings = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": served.url}
+        settings["generation_kwargs"] = {"logit_bias": NO_PLACEHOLDERS}
+        trainer = vision_trainer(tmp_path, kind, ragged(), lora=lora, **settings)
+        trainer.train()
+    logs = trainer.state.log_history[:2]
+    assert_on_policy({name: [log[name] for log in logs] for name in logs[0]})
+    assert engine.version == 2 and engine.stats().encoded_media == 2 * 4
+
+
+def attend_in_segments(query, key, value, cu_seqlens_q, cu_seqlens_k, *_, softmax_scale, **__):
+    """Stands in for FlashAttention in the trainer's own pass, which needs a GPU."""
+    outputs = []
+    splits = zip((query, key, value), (cu_seqlens_q, cu_seqlens_k, cu_seqlens_k), strict=True)
+    segments = [rows.transpose(0, 1).split(ends.diff().tolist(), 1) for rows, ends in splits]
+    for q, k, v in zip(*segments, strict=True):
+        mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(k.shape[1] - q.shape[1])
+        outputs.append(
+            torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, mask, scale=softmax_scale, enable_gqa=True
+            )
+        )
+    return torch.cat(outputs, 1).transpose(0, 1)
+
+
+def first_token(completion_ids, **_):
+    return [float(ids[0]) for ids in completion_ids]
+
+
+@pytest.mark.slow
+def test_the_asynchronous_trainer_sends_only_its_adapter(monkeypatch, tmp_path):
+    kernels = SimpleNamespace(flash_attn_varlen_func=attend_in_segments)
+    monkeypatch.setattr(tree_attention, "_flash_attn", lambda: kernels)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a CPU")  # for its peak rate
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    tiny_model().save_pretrained(folder := str(tmp_path / "model"))
+    engine, alive = RolloutEngine.from_model(tiny_model(), make_tokenizer(), threads=1), []
+    load, base = engine.load_adapter, engine.score(*PROMPTS)
+
+    def load_and_count(*arguments, **keywords):
+        load(*arguments, **keywords)
+        alive.append(len(engine.adapters))
+
+    monkeypatch.setattr(engine, "load_adapter", load_and_count)
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = qwen3_chat_template  # TRL parses responses only under one it knows
+    with serving(engine, served_model_name=folder) as served:
+        settings = {"use_cpu": True, "bf16": False, "logging_steps": 1, "report_to": "none"}
+        settings |= {"num_generations": 4, "per_device_train_batch_size": 4, "max_steps": 5}
+        settings |= {"max_completion_length": 8, "learning_rate": 3e-2, "save_strategy": "no"}
+        settings |= {"vllm_server_base_url": served.url, "max_staleness": 2}
+        trainer = AsyncGRPOTrainer(
+            model=folder,
+            reward_funcs=first_token,
+            args=AsyncGRPOConfig(str(tmp_path / "run"), **settings),
+            train_dataset=Dataset.from_list(problems(64)),
+            processing_class=tokenizer,
+            peft_config=LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False),
+        )
+        trainer.train()
+        listed = [card["id"] for card in served.http.get("/v1/models").json()["data"]]
+    logs = [log for log in trainer.state.log_history if "grad_norm" in log]
+    versions = range(trainer.model_version - 2, trainer.model_version + 1)
+    assert listed == [folder, *(f"trl-policy-v{version}" for version in versions)]
+    assert max(alive) >= 4 and min(log["grad_norm"] for log in logs) > 0
+    first = logs[0]  # later batches are a step or two old. TRL 1.16 logs only a mean ratio
+    assert (first[MISMATCH] if MISMATCH in first else abs(first["ratio"] - 1)) < 1e-4
+    assert engine.score(*PROMPTS) == base
+    trainer.model.set_attn_implementation("sdpa")
+    earlier, last = (
+        largest_error(trainer.model, engine.generate_group(PROMPTS[0], max_new_tokens=8, adapter=n))
+        for n in (listed[1], listed[-1])
+    )
+    assert last < TOLERANCE < earlier

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from trl.extras.profiling import profiling_context
+from trl.trainer.utils import split_pixel_values_by_grid, unsplit_pixel_values_by_grid
 
 from rollout_engine import CheckpointError, RolloutEngine
 from rollout_engine.adapters.settings import refuse
@@ -13,6 +14,8 @@ from rollout_engine.training import exact_forward
 from rollout_engine.weights.checkpoint import Checkpoint
 
 Scores = tuple[Tensor, Tensor | None, Tensor | None]  # log-probabilities, entropies, router's loss
+
+_VISION_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "mm_token_type_ids")
 
 
 class ExactPass:
@@ -47,12 +50,17 @@ class ExactPass:
         batch_size: int | None = None,
         compute_entropy: bool = False,
         compute_aux_loss: bool = False,
+        num_images: list[int] | None = None,
         **others: Any,
     ) -> Scores:
-        refuse({f"exact=True with {name}": value is not None for name, value in others.items()})
+        given = {name: value for name, value in others.items() if value is not None}
+        refuse({f"exact=True with {name}": name not in _VISION_INPUTS for name in given})
+        by_row = split_pixel_values_by_grid(given | {"num_images": num_images}) if given else {}
         size, completion = batch_size or len(input_ids), slice(-logits_to_keep, None)
         outputs = []
-        for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True):
+        for start in range(0, len(input_ids), size):
+            rows = slice(start, start + size)
+            ids, mask = input_ids[rows], attention_mask[rows]
             loss_mask = torch.zeros_like(mask[:, 1:])
             loss_mask[:, completion] = 1
             output = exact_forward(
@@ -66,6 +74,7 @@ class ExactPass:
                 loss_mask=loss_mask,
                 entropy=compute_entropy,
                 router_loss=compute_aux_loss,
+                vision_inputs=unsplit_pixel_values_by_grid({k: by_row[k][rows] for k in given}),
             )
             outputs.append(output)
         entropies = [o.entropies[:, completion] for o in outputs if o.entropies is not None]

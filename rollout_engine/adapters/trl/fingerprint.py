@@ -33,7 +33,7 @@ def fingerprint(model: Module) -> Fingerprint:
         values = _local_values(parameter)
         if values.numel() and not values.is_meta:
             (factors if adapter_of_factor(name) else others).append(values)
-    return Fingerprint(_checksums(factors), (_checksums(others), adapter_state(model)))
+    return Fingerprint(checksums(factors), (checksums(others), adapter_state(model)))
 
 
 def adapter_state(model: Module) -> list[str]:
@@ -43,7 +43,7 @@ def adapter_state(model: Module) -> list[str]:
     ]
 
 
-def _checksums(tensors: list[Tensor]) -> list[int]:
+def checksums(tensors: list[Tensor]) -> list[int]:
     """Under LoRA this reads the base at every step, so on a CPU it takes a much faster hash."""
     by_device: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
     for values in tensors:

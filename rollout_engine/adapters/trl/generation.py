@@ -1,7 +1,7 @@
 """Stands in for TRL's VLLMGeneration, whose way of gathering sharded weights it keeps."""
 
 from contextlib import nullcontext
-from itertools import groupby
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,16 +10,21 @@ from transformers import TrainerCallback
 from trl.generation.vllm_generation import VLLMGeneration
 
 from rollout_engine import Group, Pruner, Rollout, RolloutEngine
-from rollout_engine.adapters.noise import NoiseLedger, digest
+from rollout_engine.adapters.noise import NoiseLedger
 from rollout_engine.adapters.settings import Settings, refuse
+from rollout_engine.adapters.trl.prompts import TrlPrompt, Wanted, in_groups, read_prompts
 from rollout_engine.adapters.trl.translation import (
     SAMPLING_SETTINGS,
     TRL_HAS_SAMPLING_MASK,
     sampling_of,
 )
 from rollout_engine.adapters.trl.weight_sync import WeightSync
+from rollout_engine.models.vision import VisionConfig
+from rollout_engine.training import cache_features
+from rollout_engine.training.feature_caching import FeatureCaching
+from rollout_engine.weights.modules import transformers_model
 
-Wanted = dict[int, tuple[list[int], int]]  # a prompt and its count, by its place in the batch
+_POOLED_TILES = "a tool's pictures with SmolVLM, since TRL gives all rows' tiles to the first row"
 
 
 class Sampled(NamedTuple):
@@ -51,8 +56,10 @@ class Generation(VLLMGeneration, TrainerCallback):
         gather = None if exact else self._iter_named_params
         self._weights = WeightSync(trainer, settings.config, gather)
         self.engine: RolloutEngine = self._weights.engine
+        self.feature_caching: FeatureCaching | None = None
+        """The policy's, if it has a tower. It counts the pictures that its passes have encoded."""
         self.groups: list[Group] = []
-        """Of the last batch, from all processes, in its order."""
+        """Of the last batch, from all processes, in its order. Only this one's have `media`."""
         self.sampled = Sampled([], [], [])
         self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=self.engine.config))
         self._tool_loop = trainer._tool_call_loop if getattr(trainer, "tools", None) else None
@@ -71,6 +78,9 @@ class Generation(VLLMGeneration, TrainerCallback):
         trainer.add_callback(self)
         if self._tool_loop:
             trainer._tool_call_loop = self._run_tool_loop
+        self.feature_caching = self._share_features(trainer.model)
+        if trainer.ref_model is not None:
+            self._share_features(trainer.ref_model)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Another `train` counts its steps from 0 again, and must not get the same noise."""
@@ -85,16 +95,16 @@ class Generation(VLLMGeneration, TrainerCallback):
         self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None
     ) -> tuple[Any, ...]:
         """One completion for each prompt. TRL has repeated them."""
-        refuse({"images": images and any(images)})
+        rows = read_prompts(prompts, images)
         sampling = sampling_of(self, self._trainer, self._exact)
         if not self._in_tool_loop:
             self.sync_weights()
         RolloutEngine.wake(self.engine)  # without checking the weights again
         with profiler or nullcontext():
             if self._in_tool_loop:
-                first, groups = 0, self._run(_in_groups(prompts, num_generations), sampling)
+                first, groups = 0, self._run(in_groups(rows, num_generations), sampling)
             else:
-                first, groups = self._share(prompts, num_generations, sampling)
+                first, groups = self._share(rows, num_generations, sampling)
         self._sleep(level=1 if self._tool_loop else 2)
         self.groups = [group for _, group in sorted(groups.items())]
         mine = [rollout for group in self.groups for rollout in group][first:][: len(prompts)]
@@ -110,13 +120,23 @@ class Generation(VLLMGeneration, TrainerCallback):
             *([masks] if TRL_HAS_SAMPLING_MASK else []),
         )
 
+    def _share_features(self, model: Any) -> FeatureCaching | None:
+        """With the model's own passes, for as long as its tower is frozen."""
+        config, inner = self.engine.config, transformers_model(model)
+        caches = config.feature_cache_bytes and not config.language_model_only
+        if not (caches and inner and VisionConfig.of(inner.config)):
+            return None
+        return cache_features(model, self.engine, config.feature_cache_bytes)
+
     def _run_tool_loop(self, *arguments: Any, **keywords: Any) -> Any:
         """Each process takes its own number of turns here, so none may wait for the others."""
         assert self._tool_loop
         self._in_tool_loop = True
         try:
             result = self._tool_loop(*arguments, **keywords)
-            _, _, completions, logprobs, *_ = result
+            _, _, completions, logprobs, *_, pictures = result
+            vision = VisionConfig.of(self.model.config)
+            refuse({_POOLED_TILES: vision and vision.tiled and any(pictures)})
             self.sampled = Sampled(self.sampled.prompts, completions, logprobs)
             return result
         finally:
@@ -124,36 +144,41 @@ class Generation(VLLMGeneration, TrainerCallback):
             self._sleep(level=2)
 
     def _share(
-        self, prompts: list[list[int]], group_size: int, sampling: dict[str, Any]
+        self, prompts: list[TrlPrompt], group_size: int, sampling: dict[str, Any]
     ) -> tuple[int, dict[int, Group]]:
         """TRL cuts groups at the edges of its processes. Each engine here gets whole ones.
 
         Returns where this process's rollouts start, and the groups of all.
         """
-        parts = gather_object([prompts])
-        wanted = _in_groups([prompt for part in parts for prompt in part], group_size)
-        mine = {
-            place: (prompt, n)
-            for place, (prompt, n) in wanted.items()
-            if (digest(prompt) if self._settings.reuses else place) % len(parts) == self._rank
-        }
-        groups = dict(gather_object(list(self._run(mine, sampling).items())))
-        return sum(map(len, parts[: self._rank])), groups
+        reuses = self._settings.reuses
+        parts = gather_object([prompts if reuses else [p.without_pixels() for p in prompts]])
+        parts[self._rank] = prompts
+        holders = [rank for rank, part in enumerate(parts) for _ in part]
+        wanted = in_groups([prompt for part in parts for prompt in part], group_size)
+        mine = {}
+        for place, (row, group) in enumerate(wanted.items()):
+            if reuses:  # the engine that has its history
+                rank = group.prompt.key % len(parts)
+            else:  # pictures stay where the trainer's pass will want their features
+                rank = holders[row] if group.prompt.picture_hashes else place % len(parts)
+            if rank == self._rank:
+                mine[row] = group
+        own = self._run(mine, sampling)
+        of_all = gather_object([(row, replace(group, media=None)) for row, group in own.items()])
+        return sum(map(len, parts[: self._rank])), dict(of_all) | own
 
     def _run(self, wanted: Wanted, sampling: dict[str, Any]) -> dict[int, Group]:
         engine, mode = self.engine, "train" if self._trainer.model.training else "eval"
         ledger, pruner = self._ledgers[mode], self._pruner if mode == "train" else None
         before, places, groups = engine.stats(), {}, []
         try:
-            for place, (prompt, n) in wanted.items():
-                noise = ledger.keywords(
-                    ledger.take(digest(prompt), n, engine.version, group_size=1)
-                )
+            for row, (prompt, n) in wanted.items():
+                noise = ledger.keywords(ledger.take(prompt.key, n, engine.version, group_size=1))
                 # The base's method, since the weights have been checked for this batch.
                 ticket = RolloutEngine.submit(
-                    engine, prompt, n=n, pruner=pruner, **noise, **sampling
+                    engine, prompt.for_the_engine(), n=n, pruner=pruner, **noise, **sampling
                 )
-                places[ticket] = place
+                places[ticket] = row
             while engine.busy:
                 groups += [group for group in engine.step() if group.ticket in places]
         finally:
@@ -192,9 +217,3 @@ class _EveryStep:
 def _as_trl_computes(rollout: Rollout) -> list[float]:
     """TRL divides its own probabilities by these, and it applies only temperature and the mask."""
     return rollout.tempered_logprobs if rollout.sampling_mask is None else rollout.logprobs
-
-
-def _in_groups(prompts: list[list[int]], size: int) -> Wanted:
-    runs = [(prompt, len(list(copies))) for prompt, copies in groupby(prompts)]
-    groups = [(prompt, min(size, n - i)) for prompt, n in runs for i in range(0, n, size)]
-    return dict(enumerate(groups))

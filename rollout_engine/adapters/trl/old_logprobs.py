@@ -63,6 +63,7 @@ class OldLogprobs:
         wants_more = keywords.get("compute_entropy") or keywords.get("compute_aux_loss")
         if (
             not (wants_more or torch.is_grad_enabled())
+            and keywords.get("pixel_values") is None  # equal ids may come with other pictures
             and self._is_sampling_policy(model)
             and self._were_sampled(
                 input_ids[:, prompt], attention_mask[:, prompt], input_ids[:, completion]

@@ -10,9 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import TrainerCallback
-from trl.trainer.utils import pad, split_tensor_dict
+from trl.trainer.utils import (
+    pad,
+    split_pixel_values_by_grid,
+    split_tensor_dict,
+    unsplit_pixel_values_by_grid,
+)
 
 from rollout_engine.adapters.trl.exact_limits import overrides
+from rollout_engine.adapters.trl.fingerprint import checksums
 
 Batch = dict[str, Any]
 
@@ -55,10 +61,21 @@ def _is_a_sum_over_rows(trainer: Any) -> bool:
 
 
 def _regrouped(batches: list[Batch]) -> list[Batch]:
-    prompts = torch.cat([batch["prompt_ids"] for batch in batches])
+    if "image_grid_thw" in batches[0]:  # SmolVLM's pixel values have a row for each rollout already
+        batches = list(map(split_pixel_values_by_grid, batches))
+    prompts = torch.cat(list(map(_prompts, batches)))
     order = prompts.unique(dim=0, return_inverse=True)[1].argsort(stable=True).tolist()
     joined = {name: _joined([batch[name] for batch in batches], order) for name in batches[0]}
-    return list(split_tensor_dict(joined, len(batches)))
+    return list(map(unsplit_pixel_values_by_grid, split_tensor_dict(joined, len(batches))))
+
+
+def _prompts(batch: Batch) -> Tensor:
+    """Each row's ids, and then a checksum of its pictures, which the ids do not tell apart."""
+    ids: Tensor = batch["prompt_ids"]
+    if "pixel_values" not in batch:
+        return ids
+    sums = [checksums([own])[0] % 2**63 if own.numel() else 0 for own in batch["pixel_values"]]
+    return torch.cat([ids, ids.new_tensor(sums)[:, None]], dim=1)
 
 
 def _joined(parts: list[Any], order: list[int]) -> Any:

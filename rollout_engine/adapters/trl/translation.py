@@ -18,6 +18,7 @@ SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penal
 
 # TRL pads a batch's masks into one tensor of int64, so this is 4 GiB.
 _MOST_MASK_ENTRIES = 2**29
+_BAN = -100  # the logit_bias that TRL itself gives a placeholder, in its later releases
 
 
 def refuse_unsupported(
@@ -88,6 +89,8 @@ def sampling_of(generation: VLLMGeneration, trainer: Any, exact: bool) -> dict[s
     refuse(_obstacles_in_sampling(trainer, checked, exact))
     eos_ids = [] if checked.ignore_eos else trainer.eos_token_ids
     keywords["stop_token_ids"] = [*checked.stop_token_ids, *(t for t in eos_ids if t is not None)]
+    if placeholders := _placeholder_ids(trainer):
+        keywords["logit_bias"] = {**(checked.logit_bias or {}), **dict.fromkeys(placeholders, _BAN)}
     keywords["sampling_mask"] = _corrects(trainer) and _can_take_mask(trainer, checked)
     return keywords
 
@@ -97,6 +100,13 @@ def _keywords(owner: Any, generation_kwargs: dict[str, Any], regex: str | None) 
     params = {name: getattr(owner, name) for name in SAMPLING_SETTINGS}
     params |= {"max_new_tokens": owner.max_completion_length, "regex": regex}
     return sampling_keywords(params | generation_kwargs)
+
+
+def _placeholder_ids(trainer: Any) -> set[int]:
+    """The trainer's pass would fail on one that was sampled, since no picture fills it."""
+    names = ("image_token_id", "video_token_id") if trainer._is_vlm else ()
+    found = (getattr(trainer.model.config, name, None) for name in names)
+    return {token for token in found if token is not None}
 
 
 def _obstacles_in_sampling(trainer: Any, params: SamplingParams, exact: bool) -> dict[str, object]:
@@ -135,7 +145,7 @@ def _can_take_mask(trainer: Any, params: SamplingParams) -> bool:
         params.repetition_penalty != 1
         or params.presence_penalty
         or params.frequency_penalty
-        or params.logit_bias
+        or set(params.logit_bias or ()) - _placeholder_ids(trainer)
     )
     if not (TRL_HAS_SAMPLING_MASK and truncated) or penalised:
         return False
