@@ -44,13 +44,29 @@ class StateFileError(RolloutEngineError, ValueError):
     """A saved state, pruner or allocator is damaged, too new, or from another model."""
 
 
-class NumericalError(RolloutEngineError, RuntimeError):
-    """The model produced logits that define no distribution."""
+class GroupError(RolloutEngineError, RuntimeError):
+    """A group cannot go on. Its call fails, and no other."""
 
     ticket: int | None = None
     """From `step`: the group that failed, and is dropped."""
     data: object = None
     """From `step` or `collect`: the `data` of the group that failed."""
+
+
+class TowerError(GroupError):
+    """The picture or clip with this `digest` could not be encoded."""
+
+    def __init__(self, digest: bytes, reason: str) -> None:
+        super().__init__(digest, reason)
+        self.digest = digest
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+class NumericalError(GroupError):
+    """The model produced logits that define no distribution."""
 
 
 class ConstraintError(NumericalError):
@@ -101,6 +117,17 @@ def about_prompt(index: int) -> Iterator[None]:
         yield
     except (ArgumentError, ArgumentTypeError) as error:
         raise PromptError(index, str(error)) from error.__cause__
+
+
+@contextmanager
+def failing_as(error_type: type[RolloutEngineError], problem: str) -> Iterator[None]:
+    """Around a library that raises many types of error, some without saying what it was doing."""
+    try:
+        yield
+    except RolloutEngineError:
+        raise
+    except Exception as error:
+        raise error_type(f"{problem}: {error}") from error
 
 
 @contextmanager

@@ -8,9 +8,9 @@ import transformers
 from lora_models import adapted
 from peft import PeftModel, get_peft_model_state_dict
 from test_lora import CALL, PROMPT, alone, sample
-from tiny import TOLERANCE, largest_error, make_model, make_tokenizer
+from tiny import TOLERANCE, drain, largest_error, make_model, make_tokenizer
 
-from rollout_engine import ArgumentError, CheckpointError, RolloutEngine, WeightError
+from rollout_engine import ArgumentError, CheckpointError, GroupError, RolloutEngine, WeightError
 
 BEYOND_THE_LAYERS = {
     "lm_head": {"target_modules": ["q_proj", "lm_head"]},
@@ -149,3 +149,56 @@ def test_an_adapter_that_was_cut_from_its_base_needs_that_base_once(route):
     engine.update_weights(policy)
     engine.load_adapter("default", source, peft_config=policy.peft_config)
     assert error(engine, policy) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"target_modules": ["q_proj", "down_proj"], "rank_pattern": {"q_proj": 2}},
+        {"target_modules": r".*\.mlp\.up_proj"},
+    ],
+)
+def test_a_part_of_an_adapter_or_anothers_config_is_refused(settings):
+    engine, policy = RolloutEngine.from_model(make_model("qwen2")), adapted(**settings)
+    state, config = get_peft_model_state_dict(policy), policy.peft_config["default"]
+    with pytest.raises(WeightError, match="factors are missing"):
+        engine.update_weights(list(state.items())[:-2], peft_config=config)
+    with pytest.raises(WeightError, match="config of another adapter"):
+        engine.update_weights(state, peft_config={"lora_alpha": 7, "r": 16})
+    assert engine.update_weights(state, peft_config=config) == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["q_proj"], "layers_to_transform": [1]},
+        {"target_modules": ["q_proj"], "exclude_modules": ["0.self_attn.q_proj"]},
+        {"target_modules": ["layers.1.mlp.up_proj"]},
+    ],
+)
+def test_an_adapter_may_leave_layers_out(settings):
+    engine, policy = RolloutEngine.from_model(make_model("qwen2")), adapted(**settings)
+    state, config = get_peft_model_state_dict(policy), policy.peft_config["default"]
+    engine.update_weights(state, peft_config=config)
+    assert largest_error(policy, engine.generate_group([1, 2], max_new_tokens=4)) < TOLERANCE
+
+
+def test_an_inactive_adapter_is_never_mistaken_for_the_active_one():
+    policy = adapted()
+    policy.add_adapter("reference", policy.peft_config["default"])
+    with pytest.raises(WeightError, match="set_adapter"):
+        RolloutEngine.from_model(policy).load_adapter("reference", policy)
+
+
+@pytest.mark.parametrize("keep_kv", [False, True])
+def test_rollouts_of_the_base_model_end_when_an_update_merges_the_adapter(keep_kv):
+    policy, keywords = adapted(), {"max_new_tokens": 30, "ignore_eos": True}
+    engine = RolloutEngine.from_model(policy, speculation="off")
+    of_base, of_policy = (engine.submit([1], adapter=a, **keywords) for a in (None, "default"))
+    engine.step()
+    policy.merge_adapter()
+    engine.update_weights(policy, keep_kv=keep_kv)
+    with pytest.raises(GroupError, match="adapter=None needs the base model") as error:
+        drain(engine)
+    assert error.value.ticket == of_base and list(drain(engine)) == [of_policy]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollout_engine.cli.errors import InputError
 from rollout_engine.cli.picture_store import with_pictures_read
-from rollout_engine.errors import NumericalError, PromptError
+from rollout_engine.errors import GroupError, PromptError
 from rollout_engine.outputs import Group, Progress
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class SamplingRun:
                 waiting += self._size
             try:
                 groups = engine.step()
-            except NumericalError as error:
+            except GroupError as error:
                 raise InputError(f"{self._places[positions[error.ticket]]}: {error}") from error
             pixel_bytes -= sum(self._pixel_bytes[positions[group.ticket]] for group in groups)
             yield from ((positions.pop(group.ticket), group) for group in groups)
@@ -79,12 +79,12 @@ class SamplingRun:
             raise InputError(f"{self._places[position]}: {error.reason}") from error
 
     def _check(self, position: int) -> tuple[bytes, int]:
-        """A digest of the prompt as the model sees it, and the size of its decoded pictures."""
+        """A digest of the prompt as the model sees it, and the memory that its pictures hold."""
         # A group that is aborted before its first step has been checked, and costs no pass.
         self.engine.abort(self._submit(position, self._keywords | {"n": 1, "seed": None}))
         [group] = self.engine.step()
         digest, pixel_bytes = blake2b(str(group.prompt_ids).encode(), digest_size=16), 0
         for item in group.media.items if group.media else ():
             digest.update(item.digest)
-            pixel_bytes += item.content.decoded.pixels.nbytes
+            pixel_bytes += item.content.nbytes
         return digest.digest(), pixel_bytes

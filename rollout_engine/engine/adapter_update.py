@@ -16,6 +16,7 @@ from rollout_engine.profiling import phase
 from rollout_engine.validation import wrong_type
 from rollout_engine.weights.adapter import read_adapter
 from rollout_engine.weights.incoming import IncomingWeights
+from rollout_engine.weights.modules import inactive_adapters
 from rollout_engine.weights.pretrained import existing_folder, read_saved_adapter
 
 AdapterSource: TypeAlias = Module | str | os.PathLike[str] | Mapping[str, Tensor]
@@ -28,6 +29,11 @@ def load_adapter(core: EngineCore, name: str, source: AdapterSource, peft_config
         source, peft_config = adapter_in_folder(source)
     if not isinstance(source, Module | Mapping):
         raise wrong_type("source", "a PEFT model, its folder, or its state dict", source)
+    if isinstance(source, Module) and name != POLICY and name in inactive_adapters(source):
+        raise WeightError(
+            f"the model's own adapter {name!r} is not active, so another would be loaded under its "
+            f"name; call set_adapter({name!r}) first"
+        )
     incoming = IncomingWeights(core.model.config, peft_config)
     incoming.view(source)
     factors = read_adapter(incoming.take_adapter(core.model.base_weights))

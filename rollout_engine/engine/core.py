@@ -7,9 +7,16 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any
 
+from rollout_engine.adapter_slots import POLICY
 from rollout_engine.engine.lock import EngineLock
 from rollout_engine.engine.model_state import ModelState
-from rollout_engine.errors import ConstraintError, EngineStateError, NumericalError
+from rollout_engine.errors import (
+    ConstraintError,
+    EngineStateError,
+    GroupError,
+    NumericalError,
+    TowerError,
+)
 from rollout_engine.kernels.formats import dtype_name
 from rollout_engine.profiling import phase
 from rollout_engine.requests.events import (
@@ -202,7 +209,7 @@ class EngineCore:
             # If these went on, one version would stand for two policies.
             for request in [r for r in self._requests.values() if version in r.earlier_versions()]:
                 self._start_over(request)
-            if keep_kv:
+            if keep_kv and not any(map(self._lacks_its_base, self._requests.values())):
                 self.scheduler.restart_prefills()
                 self.scheduler.forget_prefixes()
             else:
@@ -237,7 +244,11 @@ class EngineCore:
             self.drop_abandoned()
             return
         assert self._stepper
-        output = self._stepper.step()
+        try:
+            output = self._stepper.step()
+        except TowerError as error:
+            self._fail_with_picture(error)
+            return
         if output.failed is not None:
             self._fail(output.failed)
             return
@@ -290,8 +301,11 @@ class EngineCore:
         self._queue(request)
 
     def _queue(self, request: Request[Any]) -> None:
-        request.unfinished = 0
-        for siblings in request.unfinished_siblings():
+        request.unfinished, waiting = 0, list(request.unfinished_siblings())
+        if waiting and (error := self._lacks_its_base(request)):
+            self._finish(request, error)
+            return
+        for siblings in waiting:
             self.scheduler.add(siblings)
             request.unfinished += len(siblings)
         if not request.unfinished:
@@ -320,6 +334,24 @@ class EngineCore:
         for request_id, sequences in _by_request(failed).items():
             self._finish(self._requests[request_id], _cause_of_failure(sequences[0]))
         self.restart()
+
+    def _fail_with_picture(self, error: TowerError) -> None:
+        """Ends the requests that have it. The others take the step again."""
+        for request in list(self._requests.values()):
+            if any(s.media and error.digest in s.media.digest for s in request.sequences()):
+                own = GroupError(error.reason)  # each gets its own ticket and data
+                own.__cause__ = error.__cause__
+                self._finish(request, own)
+        self._recover()
+
+    def _lacks_its_base(self, request: Request[Any]) -> GroupError | None:
+        """An update may have merged the policy's adapter into the weights since it was made."""
+        if cause := self.model.adapters.slots.base_is_lost:
+            for name in {sequence.rules.adapter.name for sequence in request.sequences()} - {
+                POLICY
+            }:
+                return GroupError(f"adapter={name!r} needs the base model, but now {cause}")
+        return None
 
     def _finish(self, request: Request[Any], error: BaseException | None = None) -> None:
         request.error = error

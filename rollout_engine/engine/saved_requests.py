@@ -19,8 +19,8 @@ from rollout_engine.requests.generation import GroupState
 from rollout_engine.requests.sampling_setup import SamplingSetup
 from rollout_engine.scheduler.sequence import UNQUEUED, ReuseCandidate, Sequence, SequenceGroup
 from rollout_engine.vision.content import Content
-from rollout_engine.vision.decoding import Decoded
-from rollout_engine.vision.placeholders import prompt_media
+from rollout_engine.vision.decoding import Decoded, decode
+from rollout_engine.vision.placeholders import item_at, prompt_media
 
 Tree = dict[str, Any]
 
@@ -68,8 +68,9 @@ class GroupWriter:
         }
 
     def _item(self, item: MediaItem) -> Tree:
-        decoded, settings = item.content.decoded, item.content.settings
-        self.contents[item.digest] = decoded._asdict() | {"settings": settings}
+        content = item.content
+        source = content.source if isinstance(content.source, bytes) else list(content.source)
+        self.contents[item.digest] = {"source": source, "settings": content.settings}
         return {"digest": item.digest, "positions": item.positions}
 
     def _rollout(self, sequence: Sequence, route_shape: tuple[int, int] | None) -> Tree:
@@ -139,19 +140,16 @@ class GroupReader:
         return state
 
     def _content(self, saved: Tree) -> Content:
-        decoded = Decoded(saved["kind"], saved["pixels"], saved["metadata"])
+        source = saved["source"]
+        is_file = isinstance(source, bytes)
+        decoded = decode("image", source, "a saved image") if is_file else Decoded(*source)
         return self._inputs.vocabulary.require_media().content(decoded, saved["settings"])
 
     def _media(self, saved: list[Tree]) -> PromptMedia | None:
         if not saved:
             return None
-        processor, items = self._inputs.vocabulary.require_media(), []
-        for each in saved:
-            content = self._contents[each["digest"]]
-            placeholder = processor.vision.placeholder_id(content.kind)
-            if (processor.expansion(content).ids == placeholder).sum() != len(each["positions"]):
-                raise ArgumentError(f"its processor gives a saved {content.kind} another size")
-            items.append(MediaItem(content.digest, each["positions"], content))
+        processor = self._inputs.vocabulary.require_media()
+        items = [item_at(processor, self._contents[s["digest"]], s["positions"]) for s in saved]
         return prompt_media(processor, items)
 
     def _setup(self, saved: Tree) -> tuple[SamplingSetup, PrunerSnapshot | None]:

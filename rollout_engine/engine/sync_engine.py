@@ -504,6 +504,7 @@ class RolloutEngine:
         """Forgets the cached prefixes, the earlier rollouts and the features of pictures."""
         with self._core.lock.hold():
             self._core.clear_cache()
+            self._inputs.vocabulary.forget_pictures()
 
     def close(self) -> None:
         """Frees the weights and the cache, and drops submitted groups. Twice is harmless."""
@@ -512,6 +513,7 @@ class RolloutEngine:
         self._core.model.expect_close()
         with self._core.lock.hold():
             self._core.close()
+            self._inputs.vocabulary.forget_pictures()
             for call in self._conversations.calls:
                 call.fail(EngineStateError("the engine was closed"))
             self._tickets.clear()

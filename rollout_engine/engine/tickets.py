@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from rollout_engine.engine.core import EngineCore
-from rollout_engine.errors import ArgumentError, NumericalError
+from rollout_engine.errors import ArgumentError, GroupError
 from rollout_engine.interrupts import Delivery
 from rollout_engine.methods.hogwild.request import EpisodeRequest
 from rollout_engine.outputs import Group
@@ -109,7 +109,7 @@ class Tickets:
         for number, ticket in ended.items():
             if (error := ticket.request.error) is not None:
                 taken.append(ended.pop(number))
-                if isinstance(error, NumericalError):
+                if isinstance(error, GroupError):
                     error.ticket, error.data = number, ticket.data
                 raise error
             [group] = ticket.request.result()

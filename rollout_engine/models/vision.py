@@ -49,6 +49,18 @@ class VisionConfig:
         """SmolVLM gives a clip's frames the placeholder of a picture."""
         return int(getattr(self.config, "image_token_id" if self.tiled else f"{kind}_token_id"))
 
+    def feature_count(self, pixel_values: torch.Tensor, layout: torch.Tensor) -> int:
+        """The rows that the tower makes of a tile or a grid of patches, or 0 if it cannot."""
+        tower = self.config.vision_config
+        if self.tiled:
+            height, width = pixel_values.shape[-2:]
+            side, rest = divmod(height, tower.patch_size * self.config.scale_factor)
+            return 0 if rest or height != width else int(side**2)
+        (frames, height, width), merge = layout.tolist(), tower.spatial_merge_size
+        values = tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
+        fits = pixel_values.shape[-1] == values and not (height % merge or width % merge)
+        return int(frames * height * width // merge**2) if fits else 0
+
     def empty_model(self) -> nn.Module:
         """transformers' base model on the meta device, whatever a trainer chose for its own."""
         config = copy.deepcopy(self.config)

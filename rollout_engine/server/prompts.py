@@ -58,7 +58,7 @@ class RequestEncoder:
             files = files_in(name, url, kind)
             source = files[0] if kind == "image" else (files, sent.metadata_for(len(files)))
             self._decoded[kind, url] = decode(kind, source, name)
-            self._pixels += _pixels(self._decoded[kind, url])
+            self._pixels += self._decoded[kind, url].pixels[..., 0].size
             if self._pixels > self._most_pixels:  # a small file can unpack to a huge picture
                 limit = f"the limit of {self._most_pixels:,} pixels (max_queued_pixels)"
                 raise ApiError(413, f"the request's images and videos exceed {limit}", name)
@@ -75,7 +75,7 @@ class QueuedPixels:
     @contextmanager
     def holding(self, prompts: Sequence[ServedPrompt]) -> Iterator[None]:
         items = (item for prompt in prompts if prompt.media for item in prompt.media.items)
-        sizes = {item.digest: _pixels(item.content.decoded) for item in items}
+        sizes = {item.digest: item.content.pixel_count for item in items}
         added = sum(size for digest, size in sizes.items() if digest not in self._holders)
         if self._total + added > self._limit:
             raise queue_full(f"{self._limit:,} pixels of images and videos (max_queued_pixels)")
@@ -89,7 +89,3 @@ class QueuedPixels:
                 if not self._holders[digest]:
                     del self._holders[digest]
                     self._total -= size
-
-
-def _pixels(decoded: Decoded) -> int:
-    return int(decoded.pixels[..., 0].size)

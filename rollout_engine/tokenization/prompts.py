@@ -27,7 +27,13 @@ from rollout_engine.tokenization.tables import (
 from rollout_engine.tokenization.vocabulary import Vocabulary
 from rollout_engine.validation import is_list, wrong_type
 from rollout_engine.vision.content import Content
-from rollout_engine.vision.placeholders import expanded_ids, expanded_text, locate, prompt_media
+from rollout_engine.vision.placeholders import (
+    adopted,
+    expanded_ids,
+    expanded_text,
+    locate,
+    prompt_media,
+)
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[Any] | Tensor | Mapping[str, Any]
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | TokenIds
@@ -90,7 +96,7 @@ class PromptEncoder:
         media: PromptMedia | None = None
         if "media" in beside:
             media = self._checked_media(beside["media"], np.append(ids, np.array(scored, np.int32)))
-        elif processor := self._vocabulary.media:
+        elif (processor := self._vocabulary.media) and processor.has_processor:
             media = prompt_media(processor, locate(processor, ids, contents))
         self._check_room(len(ids), overhang(media))
         return EncodedPrompt(ids, media)
@@ -107,14 +113,15 @@ class PromptEncoder:
         if not isinstance(prompt := from_arrow(prompt), Mapping):
             return prompt, {}, self._options
         fields = {name: from_arrow(value) for name, value in prompt.items()}
+        says_none = "media" in fields and is_encoding(fields)  # so any placeholder was sampled
         beside = {name: v for name in MEDIA_FIELDS if not is_missing(v := fields.pop(name, None))}
+        beside = beside or ({"media": None} if says_none else {})
         if "media" in beside and (len(beside) > 1 or not is_encoding(fields)):
             raise ArgumentError("'media' goes with 'input_ids', in place of 'images' and 'videos'")
         options = self._options
         if not is_missing(settings := fields.pop("mm_processor_kwargs", None)):
             options = options.overridden_by(ChatOptions(mm_processor_kwargs=settings))
-        is_text = fields.keys() == {"prompt"} and isinstance(fields["prompt"], str)
-        return fields["prompt"] if is_text else fields, beside, options
+        return fields["prompt"] if fields.keys() == {"prompt"} else fields, beside, options
 
     def _contents(
         self, messages: list[Message], beside: Mapping[str, Any], options: ChatOptions
@@ -134,15 +141,17 @@ class PromptEncoder:
                 )
         return contents
 
-    def _checked_media(self, media: Any, ids: Ints) -> PromptMedia:
+    def _checked_media(self, media: Any, ids: Ints) -> PromptMedia | None:
+        if media is None:
+            return None
         if not isinstance(media, PromptMedia):
             raise wrong_type("'media'", "the `media` of a group or a conversation", media)
-        vision = self._vocabulary.require_media().vision
+        processor = self._vocabulary.require_media()
         for item in media.items:
-            placeholder = vision.placeholder_id(item.content.kind)
+            placeholder = processor.vision.placeholder_id(item.content.kind)
             if item.positions[-1] >= len(ids) or (ids[item.positions] != placeholder).any():
                 raise ArgumentError("its input_ids lack the placeholders that its 'media' fills")
-        return media
+        return adopted(processor, media)
 
     def _check_room(self, tokens: int, further_positions: int = 0) -> None:
         if tokens + further_positions >= self._context:

@@ -63,5 +63,9 @@ class Vocabulary:
             )
         return self.media
 
+    def forget_pictures(self) -> None:
+        if self.media:
+            self.media.clear()
+
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))

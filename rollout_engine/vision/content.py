@@ -1,17 +1,17 @@
-"""What a `MediaItem` holds: a decoded picture or clip, and how to make its pixel values."""
+"""What a `MediaItem` holds: a picture or a clip, and how to make its pixel values."""
 
 import copy
 import hashlib
 import json
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollout_engine.vision.decoding import Decoded
+from rollout_engine.vision.decoding import Decoded, decode
 from rollout_engine.vision.lru import LruCache
+from rollout_engine.vision.torch_defaults import plain_torch
 
 
 class Piece(NamedTuple):
@@ -31,39 +31,34 @@ class Content:
         preprocessor: Any,
         recent: LruCache[bytes, list[Piece]] | None = None,
     ) -> None:
-        self.decoded = decoded
+        kind, pixels, metadata, file = decoded
+        self.kind, self.pixel_count = kind, pixels[..., 0].size
+        self.source = file or decoded
+        self.nbytes = len(file) if file else pixels.nbytes
         self.settings = settings  # those of mm_processor_kwargs that concern its kind
         self.preprocessor = preprocessor  # transformers' image processor or video processor
         self.recent = recent
         self.rope_inputs: dict[str, Tensor] = {}
         """For Qwen, the processor's other outputs: its grid, and the seconds between its frames."""
+        described = [kind, pixels.dtype.name, pixels.shape, metadata, settings]
+        self.header = json.dumps(described, sort_keys=True, separators=(",", ":")).encode()
+        """All that it has but the pixels. That is enough to fix its placeholders."""
+        digest = hashlib.sha256(self.header)
+        digest.update(pixels.data)
+        self.digest = digest.digest()
+        """It is part of the noise's address, so its definition must never change."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"recent": None}
 
-    @property
-    def kind(self) -> str:
-        return self.decoded.kind
-
-    @cached_property
-    def header(self) -> bytes:
-        """All that it has but the pixels. That is enough to fix its placeholders."""
-        kind, pixels, metadata = self.decoded
-        described = [kind, pixels.dtype.name, pixels.shape, metadata, self.settings]
-        return json.dumps(described, sort_keys=True, separators=(",", ":")).encode()
-
-    @cached_property
-    def digest(self) -> bytes:
-        """It is part of the noise's address, so its definition must never change."""
-        digest = hashlib.sha256(self.header)
-        digest.update(self.decoded.pixels.data)
-        return digest.digest()
+    def decoded(self) -> Decoded:
+        return decode(self.kind, self.source, f"the {self.kind}")
 
     def processor_arguments(self) -> tuple[Any, dict[str, Any]]:
         """The picture or the clip, and its keywords, as the preprocessor takes them."""
         from PIL import Image
 
-        (kind, pixels, metadata), keywords = self.decoded, copy.deepcopy(self.settings)
+        (kind, pixels, metadata, _), keywords = self.decoded(), copy.deepcopy(self.settings)
         if kind == "image" and pixels.dtype == np.uint8:
             return Image.fromarray(pixels), keywords
         keywords["input_data_format"] = "channels_last"
@@ -84,7 +79,7 @@ class Content:
         if self.recent and (pieces := self.recent.get(self.digest)):
             return pieces
         value, keywords = self.processor_arguments()
-        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        with plain_torch("cpu"):
             return self.remember(self.preprocessor([value], **keywords, return_tensors="pt"))
 
     def remember(self, outputs: Any) -> list[Piece]:

@@ -33,6 +33,8 @@ class Decoded(NamedTuple):
     """[height, width, RGB or RGBA], after [frames] in a clip. uint8, unless it came as floats."""
     metadata: dict[str, Any]
     """A clip's, with the names that transformers' VideoMetadata has. It may be empty."""
+    file: bytes | None = None
+    """A picture's, if it came as one. It takes far less memory than the pixels."""
 
 
 def decode(kind: str, source: Any, name: str) -> Decoded:
@@ -43,7 +45,10 @@ def decode(kind: str, source: Any, name: str) -> Decoded:
         import PIL.Image  # noqa: F401
 
     if kind == "image":
-        return Decoded(kind, _picture(source, name), {})
+        source = _unwrapped(source)
+        return Decoded(
+            kind, _picture(source, name), {}, bytes(source) if _is_file(source) else None
+        )
     given = None
     if isinstance(source, tuple) and len(source) == 2 and _is_metadata(source[1]):
         source, given = source
@@ -56,10 +61,8 @@ def _picture(source: Any, name: str, most_pixels: int = MAX_PIXELS) -> Pixels:
 
     if _is_array(source):
         return _from_array(source, 3, name)
-    if isinstance(source, Mapping):  # as datasets and Parquet store a picture, beside its path
-        source = source.get("bytes") or source.get("path") or source
     _refuse_a_location(source, name)
-    is_file = isinstance(source, bytes | bytearray | memoryview)
+    is_file = _is_file(source)
     if not is_file and not isinstance(source, Image.Image):
         raise wrong_type(name, "a PIL image, an array or the bytes of a file", source)
     if is_file and len(source) > MAX_FILE_BYTES:
@@ -69,6 +72,8 @@ def _picture(source: Any, name: str, most_pixels: int = MAX_PIXELS) -> Pixels:
         _check_size(name, image.size, most_pixels)
         # transformers turns a file as its EXIF says, and takes a PIL image as it is.
         image = ImageOps.exif_transpose(image) if is_file else image
+        if image.mode.startswith(("I", "F")) and np.max(image) > 255:
+            raise ArgumentError(f"{name} has values above 255, which would turn white; scale it")
         has_alpha = "A" in image.getbands() or image.info.get("transparency") is not None
         return _without_idle_alpha(np.array(image.convert("RGBA" if has_alpha else "RGB")))
 
@@ -83,7 +88,7 @@ def _frames(source: Any, name: str) -> Pixels:
     most_pixels = min(MAX_PIXELS, MAX_CLIP_PIXELS // len(source))
     frames: list[Pixels] = []
     for number, frame in enumerate(source):
-        frames.append(_picture(frame, f"frame {number} of {name}", most_pixels))
+        frames.append(_picture(_unwrapped(frame), f"frame {number} of {name}", most_pixels))
         if frames[-1].shape[:2] != frames[0].shape[:2]:
             raise ArgumentError(f"frames 0 and {number} of {name} differ in size")
     if len({frame.shape[-1] for frame in frames}) > 1:
@@ -152,13 +157,25 @@ def _whole(value: Any) -> Any:
     return round(value) if isinstance(value, float) and math.isfinite(value) else value
 
 
+def _unwrapped(source: Any) -> Any:
+    """datasets and Parquet store a picture's bytes beside its path."""
+    if isinstance(source, Mapping):
+        return source.get("bytes") or source.get("path") or source
+    return source
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, bytes | bytearray | memoryview)
+
+
 def _is_array(value: Any) -> bool:
     numeric = isinstance(value, np.ndarray) and value.dtype != object
     return numeric or isinstance(value, torch.Tensor)
 
 
 def _is_metadata(value: Any) -> bool:
-    return value is None or (isinstance(value, Mapping) and "bytes" not in value)
+    # transformers' VideoMetadata is a Mapping whose `in` raises for a name that it lacks.
+    return value is None or (isinstance(value, Mapping) and "bytes" not in list(value))
 
 
 def _refuse_a_location(source: Any, name: str) -> None:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from rollout_engine.kernels.lora import AdapterFactors, Factors
 from rollout_engine.models.vision import VisionConfig
 from rollout_engine.vision.content import Content, Piece
+from rollout_engine.vision.torch_defaults import plain_torch
 
 _ACTIVATIONS = (functional.gelu, functional.silu, torch.sigmoid, torch.tanh)
 _GRAIN = 32_768  # torch gives a thread at least so many elements
@@ -27,7 +28,7 @@ class TowerEncoder:
 
     def __init__(self, vision: VisionConfig, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), plain_torch(device.type):
             self._modules = _Tower(vision, device)
 
     def encode(
@@ -46,7 +47,7 @@ class TowerEncoder:
             for name, own in factors.items():
                 linear = self._modules.get_submodule(name.removesuffix(".weight"))
                 stack.enter_context(linear.register_forward_hook(partial(_add_adapter, own)))
-            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            stack.enter_context(plain_torch(self.device.type))
             stack.enter_context(_WholeVectors() if self.device.type == "cpu" else nullcontext())
             arguments = values, piece.layout.to(self.device)
             features: Tensor = functional_call(self._modules, dict(weights), arguments)
@@ -64,8 +65,7 @@ class _Tower(nn.Module):
         for module in self.model.modules():
             if list(module.buffers(recurse=False)):  # the rope's frequencies, which no file has
                 module.to_empty(device=device, recurse=False).float()
-                with torch.device("cpu"):
-                    parts.visual._init_weights(module)
+                parts.visual._init_weights(module)
 
     def forward(self, values: Tensor, layout: Tensor) -> Tensor:
         if not self._vision.tiled:

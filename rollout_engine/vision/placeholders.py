@@ -60,7 +60,8 @@ def locate(
             expanded = f" (which would take {len(own)}, or {needed:,} once expanded)" * bool(own)
             raise ArgumentError(
                 f"it has {len(places):,} {kind} placeholders (id {placeholder}), but "
-                f"{len(own)} {kind}{'s' * (len(own) != 1)}{expanded}"
+                f"{len(own)} {kind}{'s' * (len(own) != 1)}{expanded}. To go on from ids that the "
+                "model has sampled, pass {'input_ids': ids, 'media': group.media}"
             )
         for number, (content, pattern) in enumerate(zip(own, patterns, strict=True)):
             positions, places = np.split(places, [len(pattern)])
@@ -71,6 +72,25 @@ def locate(
                 )
             found.append(MediaItem(content.digest, positions, content))
     return sorted(found, key=lambda item: int(item.positions[0]))
+
+
+def item_at(processor: MediaProcessor, content: Content, positions: Ints) -> MediaItem:
+    """For placeholders that another engine has found."""
+    placeholder = processor.vision.placeholder_id(content.kind)
+    if (processor.expansion(content).ids == placeholder).sum() != len(positions):
+        raise ArgumentError(f"this engine's processor gives its {content.kind} another size")
+    return MediaItem(content.digest, positions, content)
+
+
+def adopted(processor: MediaProcessor, media: PromptMedia) -> PromptMedia | None:
+    """The same pictures and clips, as this processor takes them."""
+    if all(processor.made(item.content) for item in media.items):
+        return media
+    items = []
+    for item in media.items:
+        content = processor.content(item.content.decoded(), item.content.settings)
+        items.append(item_at(processor, content, item.positions))
+    return prompt_media(processor, items)
 
 
 def prompt_media(processor: MediaProcessor, items: Sequence[MediaItem]) -> PromptMedia | None:

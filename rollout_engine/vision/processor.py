@@ -2,8 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -15,12 +14,13 @@ from packaging.version import Version
 from torch import Tensor
 
 from rollout_engine.arrays import Ints
-from rollout_engine.errors import ArgumentError, RolloutEngineError, needing_extra
+from rollout_engine.errors import ArgumentError, failing_as, needing_extra
 from rollout_engine.models.vision import VisionConfig
 from rollout_engine.validation import wrong_type
 from rollout_engine.vision.content import Content, Piece
 from rollout_engine.vision.decoding import KINDS, MAX_CLIP_PIXELS, Decoded
 from rollout_engine.vision.lru import LruCache
+from rollout_engine.vision.torch_defaults import plain_torch
 
 _OLDEST_TRANSFORMERS = "5.10"
 _RECENT_PIXEL_BYTES = 512 << 20
@@ -68,7 +68,7 @@ class MediaProcessor:
 
             if self.vision.config.model_type == "smolvlm":
                 import num2words  # noqa: F401
-        with _failing_as("the model's processor could not be loaded"):
+        with failing_as(ArgumentError, "the model's processor could not be loaded"):
             return self._load()
 
     @cached_property
@@ -96,9 +96,23 @@ class MediaProcessor:
     def content(self, decoded: Decoded, settings: Mapping[str, Any] | None) -> Content:
         """Equal ones are one object for as long as any prompt has them."""
         own = self._settings(settings or {})[decoded.kind]
-        content = Content(decoded, own, self._preprocessor(decoded.kind), self._pieces)
+        preprocessor, pixels = self._preprocessor(decoded.kind), decoded.pixels
+        rescales = own.get("do_rescale", preprocessor.do_rescale)
+        if rescales and pixels.dtype.kind == "f" and 0 < pixels.max() <= 1:
+            raise ArgumentError(
+                f"the {decoded.kind} has values from 0 to 1, which would turn black; multiply them "
+                "by 255"
+            )
+        content = Content(decoded, own, preprocessor, self._pieces)
         content.rope_inputs = self.expansion(content).rope_inputs
         return self._contents.setdefault(content.digest, content)
+
+    def made(self, content: Content) -> bool:
+        """Another engine's content may have another processor's settings."""
+        return content.recent is self._pieces
+
+    def clear(self) -> None:
+        self._pieces.clear()
 
     def expansion(self, content: Content) -> Expansion:
         if not (expansion := self._expansions.get(content.header)):
@@ -109,26 +123,34 @@ class MediaProcessor:
     def _expand(self, content: Content) -> Expansion:
         processor, kind = self.processor, content.kind
         value, keywords = content.processor_arguments()
-        with (
-            _failing_as(f"the processor refused the {kind}"),
-            torch.device("cpu"),
-            torch.autocast("cpu", enabled=False),
-        ):
+        with failing_as(ArgumentError, f"the processor refused the {kind}"), plain_torch("cpu"):
             outputs = processor(
                 text=[self.token(kind).join(self.wrapper)],
                 **{f"{kind}s": [[value]], f"{kind}s_kwargs": keywords},
                 add_special_tokens=False,
                 return_tensors="pt",
             )
-        content.remember(outputs)
+            rope = {
+                name: torch.as_tensor(outputs[name]) for name in _ROPE_INPUTS if name in outputs
+            }
+            pieces = content.remember(outputs)
         ids = outputs["input_ids"][0].tolist()
+        counts = [self.vision.feature_count(*piece) for piece in pieces]
+        fits = all(counts) and sum(counts) == ids.count(self.vision.placeholder_id(kind))
+        # Another merge_size gives the same count, with the patches in another order.
+        merge = getattr(content.preprocessor, "merge_size", None)
+        if not fits or content.settings.get("merge_size", merge) != merge:
+            raise ArgumentError(
+                f"with these settings, the processor's {kind} does not fit the model's tower; "
+                "leave the sizes of tiles and patches as the model has them"
+            )
         wrapped = [ids[0], ids[-1]] == self.wrapper_ids
         ids = ids[1:-1] if wrapped else ids
         return Expansion(
             np.array(ids, np.int32),
             processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False),
             bool(self.wrapper_ids) and not wrapped,
-            {name: torch.as_tensor(outputs[name]) for name in _ROPE_INPUTS if name in outputs},
+            rope,
         )
 
     def _preprocessor(self, kind: str) -> Any:
@@ -185,13 +207,3 @@ def checked_settings(name: str, value: Any) -> dict[str, Any]:
     except (AttributeError, TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"{name}={reprlib.repr(value)} cannot be used: {error}") from None
     return {key: item for key, item in settings.items() if item is not None}
-
-
-@contextmanager
-def _failing_as(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except RolloutEngineError:
-        raise
-    except Exception as error:  # transformers raises many types
-        raise ArgumentError(f"{problem}: {error}") from error

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout_engine.errors import TowerError
 from rollout_engine.kernels.lora import AdapterFactors, Factors
 from rollout_engine.media import FeatureRows, MediaItem, MediaRows
 from rollout_engine.models.vision import VisionConfig
@@ -78,7 +79,11 @@ class Tower:
             adapter = self._adapters.get(slot, NO_TOWER_ADAPTER)
             key = item.digest, adapter.key
             if key not in known:
-                known[key] = self._of_item(item, adapter, totals)
+                try:
+                    known[key] = self._of_item(item, adapter, totals)
+                except Exception as error:  # such as a clip for which the device has no room
+                    reason = f"its {item.content.kind} could not be encoded: {error}"
+                    raise TowerError(item.digest, reason) from error
             elif not first:
                 totals.feature_cache_hits += 1
             values.append(known[key][first : first + len(rows)])

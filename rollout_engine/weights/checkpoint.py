@@ -1,5 +1,6 @@
 """A model before it is loaded, wherever it comes from, and the loading itself."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -95,7 +96,7 @@ class Checkpoint:
             raise wrong_type("model", "a transformers model", model)
         if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
             raise wrong_type("tokenizer", "a transformers tokenizer", tokenizer)
-        processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+        processor = _snapshot(tokenizer) if hasattr(tokenizer, "image_processor") else None
         vision = VisionConfig.of(inner.config)
         generation: Any = getattr(inner, "generation_config", None)
         settings = generation.to_dict() if generation else {}
@@ -176,6 +177,14 @@ class Checkpoint:
                     raise CheckpointError(f"{piece} is stored twice, the second time as {name}")
         merge_scales(tensors)
         return unfused(tensors, model)
+
+
+def _snapshot(processor: Any) -> Any:
+    """With its own settings, since what an engine caches of a picture depends on them."""
+    own = copy.copy(processor)
+    for name in vars(own).keys() & {"image_processor", "video_processor"}:
+        setattr(own, name, copy.deepcopy(getattr(own, name)))
+    return own
 
 
 def _refuse_a_mixture(tensors: dict[str, StoredTensor], model: ModelConfig) -> None:

@@ -22,6 +22,7 @@ from rollout_engine.weights.adapter import (
     take_products,
     unmerged_products,
 )
+from rollout_engine.weights.adapter_config import check_against_config
 from rollout_engine.weights.base_weights import BaseWeights
 from rollout_engine.weights.block_fp8 import is_scale, merge_scales
 from rollout_engine.weights.fused import rows_of_parts, unfused
@@ -66,7 +67,7 @@ class IncomingWeights:
     ) -> None:
         self._may_widen = may_widen
         self._model_config = model_config
-        given = {} if peft_config is None else lora_settings(peft_config)
+        given = self._settings = {} if peft_config is None else lora_settings(peft_config)
         self._scales = scales_from_settings(given) if given else None
         self._taken_from_base = is_taken_from_base(given)
         self.rounded_by_merge = False
@@ -171,6 +172,8 @@ class IncomingWeights:
         if not products:
             raise WeightError("the source has no LoRA adapter, or none that is switched on")
         check_alone(products, self._model_config)
+        if self._scales:
+            check_against_config(products, self._settings, self._model_config)
         if self._taken_from_base and not all(map(base_weights.came_with_adapter, products)):
             raise WeightError(
                 "the adapter's init_lora_weights changes the base weights, as PiSSA does, and the "

@@ -38,7 +38,7 @@ def lora_settings(config: Any) -> Mapping[str, Any]:
         return lora_settings(*settings.values())
     if "lora_alpha" not in settings:
         raise wrong_type("peft_config", "a LoraConfig, or a mapping with 'lora_alpha'", config)
-    for variant in ("use_dora", "alora_invocation_tokens", "arrow_config"):
+    for variant in ("use_dora", "alora_invocation_tokens", "arrow_config", "layer_replication"):
         if settings.get(variant):
             raise ArgumentError(f"peft_config has {variant}; only plain LoRA is supported")
     return settings
@@ -57,7 +57,6 @@ def trained_biases(settings: Mapping[str, Any]) -> str | None:
 
 def scales_from_settings(settings: Mapping[str, Any]) -> Scales:
     alpha = real("lora_alpha", settings["lora_alpha"], -_MAX_ALPHA, _MAX_ALPHA)
-    patterns = settings.get("alpha_pattern") or {}
     first_adapter_of: dict[str, str | None] = {}
 
     def scale(adapter: Adapter, rank: int) -> float:
@@ -65,14 +64,18 @@ def scales_from_settings(settings: Mapping[str, Any]) -> Scales:
             raise WeightError(
                 f"{adapter.layer} has several adapters; pass the module, which knows the active"
             )
-        own = (
-            own_alpha
-            for key, own_alpha in patterns.items()
-            if any(re.fullmatch(rf"(.*\.)?({key})", name) for name in spellings(adapter.layer))
-        )
-        return float(next(own, alpha) / (rank**0.5 if settings.get("use_rslora") else rank))
+        own_alpha = by_pattern(settings.get("alpha_pattern"), adapter.layer, alpha)
+        return float(own_alpha / (rank**0.5 if settings.get("use_rslora") else rank))
 
     return scale
+
+
+def by_pattern(patterns: Mapping[str, Any] | None, layer: str, default: Any) -> Any:
+    """A layer's value in PEFT's `alpha_pattern` or `rank_pattern`."""
+    for key, value in (patterns or {}).items():
+        if any(re.fullmatch(rf"(.*\.)?({key})", name) for name in spellings(layer)):
+            return value
+    return default
 
 
 def take_factors(

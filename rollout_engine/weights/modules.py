@@ -74,6 +74,11 @@ def peft_settings(module: Module) -> Iterator[dict[str, Any]]:
     return (vars(c) for m in module.modules() for c in vars(m).get("peft_config", {}).values())
 
 
+def inactive_adapters(module: Module) -> set[str]:
+    layers: list[Any] = [layer for layer in module.modules() if "lora_A" in layer._modules]
+    return {name for layer in layers for name in layer.lora_A if name not in layer.active_adapters}
+
+
 def adapters_break_tie(module: Module) -> bool:
     """Whether PEFT trains the embedding or the head alone. At first, a tied pair is still equal."""
     if any(settings.get("ensure_weight_tying") for settings in peft_settings(module)):

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
-from rollout_engine.errors import CheckpointError, RolloutEngineError
+from rollout_engine.errors import CheckpointError, failing_as
 from rollout_engine.models.config import ModelConfig
 from rollout_engine.models.registry import model_spec
 from rollout_engine.models.vision import VisionConfig
@@ -27,6 +26,7 @@ from rollout_engine.weights.rope_fields import Fields
 from rollout_engine.weights.tensors import StoredTensor
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DOWNLOADS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", _WEIGHTS]
 _ADAPTER_FOLDERS = ("", "lora_adapter/")  # where PEFT saves one, and where verl does
@@ -73,6 +73,8 @@ def open_pretrained(
         ) from error
     own_tokenizer = _read_tokenizer(folder)
     tokenizer = model.tokenizer if own_tokenizer is None else own_tokenizer
+    if model.vision and any((folder / name).exists() for name in _PROCESSOR_FILES):
+        model = replace(model, load_processor=partial(_read_processor, folder))
     return replace(model, saved_adapter=adapter, tokenizer=tokenizer)
 
 
@@ -133,19 +135,10 @@ def _open_model(folder: Path, overrides: Fields) -> Checkpoint:
     )
 
 
-@contextmanager
-def _failing_as(problem: str) -> Iterator[None]:
-    # The libraries that read these files raise many types, some without the file's name.
-    try:
-        yield
-    except RolloutEngineError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{problem}: {error}") from error
-
-
 def _download(name: str, revision: str | None, overrides: Fields) -> Path:
-    with _failing_as(f"{name!r} is not a folder, and could not be fetched from the hub"):
+    with failing_as(
+        CheckpointError, f"{name!r} is not a folder, and could not be fetched from the hub"
+    ):
         # What would be refused is refused before its weights are downloaded.
         first = ["config.json", _INDEX, *(place + _ADAPTER_CONFIG for place in _ADAPTER_FOLDERS)]
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=first))
@@ -159,13 +152,15 @@ def _download(name: str, revision: str | None, overrides: Fields) -> Path:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    with _failing_as(f"cannot read {path}"):
+    with failing_as(CheckpointError, f"cannot read {path}"):
         return dict(json.loads(path.read_bytes()))
 
 
 def _read_config(folder: Path, overrides: Fields) -> Any:
     path = folder / "config.json"
-    with _failing_as(f"cannot read {path}" + (" with these hf_overrides" if overrides else "")):
+    with failing_as(
+        CheckpointError, f"cannot read {path}" + (" with these hf_overrides" if overrides else "")
+    ):
         return make_config(_read_json(path), overrides)
 
 
@@ -182,7 +177,7 @@ def _refuse_an_adapter(folder: Path) -> None:
 
 
 def _read_vision(folder: Path) -> VisionConfig | None:
-    with _failing_as(f"cannot read {folder / 'config.json'}"):
+    with failing_as(CheckpointError, f"cannot read {folder / 'config.json'}"):
         return VisionConfig.of(AutoConfig.from_pretrained(folder, trust_remote_code=False))
 
 
@@ -193,7 +188,7 @@ def _read_processor(folder: Path) -> Any:
 def _read_tokenizer(folder: Path) -> Any:
     if not any((folder / name).exists() for name in _TOKENIZER_FILES):
         return None
-    with _failing_as(f"cannot read the tokenizer in {folder}"):
+    with failing_as(CheckpointError, f"cannot read the tokenizer in {folder}"):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
@@ -212,14 +207,17 @@ def _shards(folder: Path) -> list[str]:
     """The files that the index names, if there is an index."""
     if not (index := folder / _INDEX).exists():
         return []
-    with _failing_as(f"cannot read {index}"):
+    with failing_as(CheckpointError, f"cannot read {index}"):
         return sorted({os.fspath(name) for name in _read_json(index)["weight_map"].values()})
 
 
 def _list_tensors(files: list[Path]) -> dict[str, StoredTensor]:
     tensors, reader = {}, _Reader()
     for path in files:
-        with _failing_as(f"{path} is missing, truncated or damaged"), safe_open(path, "pt") as file:
+        with (
+            failing_as(CheckpointError, f"{path} is missing, truncated or damaged"),
+            safe_open(path, "pt") as file,
+        ):
             for name in file.keys():  # noqa: SIM118 (not iterable)
                 header = file.get_slice(name)
                 dtype = _DTYPES.get(header.get_dtype(), header.get_dtype())
@@ -236,7 +234,7 @@ class _Reader:
         self._resident_bytes = 0
 
     def read(self, path: Path, name: str) -> Tensor:
-        with _failing_as(f"cannot read {name} from {path}"):
+        with failing_as(CheckpointError, f"cannot read {name} from {path}"):
             if path not in self._files:
                 self._files[path] = safe_open(path, "pt")
             tensor: Tensor = self._files[path].get_tensor(name)

@@ -13,6 +13,7 @@ from pictures import (
     chat,
     clip,
     error_against,
+    make_processor,
     open_engine,
     picture,
     processed,
@@ -20,8 +21,9 @@ from pictures import (
     shared_processor,
 )
 from PIL import Image
-from tiny import TOLERANCE, make_model
+from tiny import TOLERANCE, drain, make_model
 from transformers.image_utils import load_image
+from transformers.video_utils import VideoMetadata
 
 from rollout_engine import ArgumentError, PromptError, RolloutEngine, vision_inputs
 
@@ -151,6 +153,8 @@ def enormous_png():
         (lambda: {"bytes": None, "path": "cat.png"}, "a URL or a path, which the engine never"),
         (lambda: np.zeros((5, 5, 7), np.uint8), r"the shape \(5, 5, 7\)"),
         (lambda: np.full((8, 8, 3), np.nan), "numbers from 0 to 255"),
+        (lambda: np.full((8, 8, 3), 0.5), "from 0 to 1, which would turn black"),
+        (lambda: as_file(Image.new("I;16", (8, 8), 4000)), "would turn white"),
         (lambda: 7, "a PIL image, an array or the bytes of a file"),
     ],
 )
@@ -197,3 +201,73 @@ def test_an_engine_that_cannot_take_pictures_says_why(opened):
         assert engine.generate_group(chat("Hello"), max_new_tokens=1)[0].token_ids
     with pytest.raises((ArgumentError, PromptError), match="Hogwild! does not support images"):
         opened[0].generate_hogwild(chat(picture()), workers=2)
+
+
+def test_settings_that_do_not_fit_the_tower(opened):
+    engine, model, _ = opened
+    wrong = [{"merge_size": 1}, {"patch_size": 2}]
+    if model.config.model_type == "smolvlm":
+        wrong = [{"max_image_size": {"longest_edge": side}} for side in (8, 12, 32)]
+    for settings in wrong:
+        with pytest.raises(PromptError, match="does not fit the model's tower"):
+            engine.generate_group(chat(picture()), mm_processor_kwargs=settings)
+
+
+def test_an_engine_keeps_the_settings_that_its_processor_had():
+    model, processor = shared_model("smolvlm"), make_processor("smolvlm")
+    first = RolloutEngine.from_model(model, processor)
+    expected = open_engine("smolvlm")[0].generate_group(chat(picture()), **SAMPLING)
+    processor.image_processor.image_mean = [0.1] * 3
+    assert first.generate_group(chat(picture()), **SAMPLING) == expected
+
+    second, tokens = RolloutEngine.from_model(model, processor), expected[0].token_ids
+    borrowed = second.score({"input_ids": expected.prompt_ids, "media": expected.media}, tokens)
+    second.clear_cache()
+    assert borrowed == second.score(chat(picture()), tokens) != expected[0].tempered_logprobs
+
+
+def test_a_sampled_placeholder_is_text_when_the_prompt_comes_with_its_media(opened):
+    engine, model, processor = opened
+    for prompt in (chat(picture()), chat("Text alone")):
+        group = engine.generate_group(prompt, max_new_tokens=3, prefix=[IMAGE], seed=0)
+        ids, tokens = [*group.prompt_ids, IMAGE], group[0].token_ids
+        again = engine.score({"input_ids": ids, "media": group.media}, tokens)
+        assert again == group[0].tempered_logprobs
+    assert RolloutEngine.from_model(model, processor.tokenizer).score(ids, tokens) == again
+
+
+def test_a_clip_with_the_metadata_of_transformers(opened):
+    fields = {"total_num_frames": 40, "fps": 10.0, "frames_indices": [0, 10, 20, 30]}
+    ours, theirs = (
+        opened[0].generate_group(
+            {"prompt": chat({"type": "video"}), "videos": [(clip(), metadata)]}, **SAMPLING
+        )
+        for metadata in (fields, VideoMetadata(**fields))
+    )
+    assert ours == theirs
+
+
+def test_a_group_keeps_a_file_and_not_its_pixels(opened, tmp_path):
+    engine, file = opened[0], as_file(Image.new("RGB", (1000, 1000), "red"))
+    prompt = chat({"type": "image", "image": file})
+    group = engine.generate_group(prompt, **SAMPLING)
+    engine.submit(prompt, **SAMPLING)
+    engine.save_state(tmp_path / "state")
+    assert drain(engine).popitem()[1].rollouts == group.rollouts
+    assert len(pickle.dumps(group)) < 100_000 > (tmp_path / "state").stat().st_size
+    engine.clear_cache()
+    engine.load_state(tmp_path / "state")
+    assert drain(engine).popitem()[1].rollouts == group.rollouts
+
+
+def test_torchs_defaults_change_nothing_or_are_refused():
+    expected = open_engine("qwen2_5_vl")[0].generate_group(chat(clip()), **SAMPLING)
+    engine, prompt = open_engine("qwen2_5_vl")[0], chat(clip())
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with pytest.raises(PromptError, match="default dtype"):
+            engine.generate_group(prompt, **SAMPLING)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with torch.device("meta"), torch.autocast("cpu"):
+        assert engine.generate_group(prompt, **SAMPLING) == expected

@@ -18,10 +18,11 @@ from pictures import (
     shared_processor,
 )
 from published import edit_tensors
-from tiny import TOLERANCE, core_of
-from transformers import AutoProcessor
+from tiny import TOLERANCE, core_of, drain
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from rollout_engine import PromptError, RolloutEngine, WeightError
+from rollout_engine import GroupError, PromptError, RolloutEngine, WeightError
+from rollout_engine.vision.encoder import TowerEncoder
 
 SAMPLING = {"n": 4, "max_new_tokens": 4, "seed": 0, "logit_bias": NO_PLACEHOLDERS}
 PROMPT = chat(picture(), "What is it?")
@@ -128,3 +129,36 @@ def test_a_tower_in_bfloat16_follows_a_trainer_in_float32():
     trained = make_picture_model("smolvlm", seed=1)
     engine.update_weights(trained)
     assert error_of(engine, trained, "smolvlm") < TOLERANCE
+
+
+def test_a_picture_that_cannot_be_encoded_fails_only_its_own_group(monkeypatch):
+    engine = open_engine("qwen3_vl", async_scheduling=True)[0]
+    expected = engine.generate_group(PROMPT, **SAMPLING)
+    engine.clear_cache()
+    encode_piece = TowerEncoder.encode_piece
+
+    def with_little_room(encoder, piece, *others):
+        if len(piece.pixel_values) > 100:
+            raise torch.OutOfMemoryError("no room")
+        return encode_piece(encoder, piece, *others)
+
+    monkeypatch.setattr(TowerEncoder, "encode_piece", with_little_room)
+    small = engine.submit(PROMPT, **SAMPLING)
+    large = engine.submit(chat(picture(1, (64, 64))), data="large", **SAMPLING)
+    with pytest.raises(GroupError, match="image could not be encoded: no room") as error:
+        drain(engine)
+    assert (error.value.ticket, error.value.data) == (large, "large")
+    assert drain(engine)[small].rollouts == expected.rollouts
+
+
+def test_an_adapters_folder_may_bring_its_own_processor(tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    shared_model("smolvlm").save_pretrained(base)
+    shared_processor("smolvlm").save_pretrained(base)
+    policy = with_adapter(AutoModelForImageTextToText.from_pretrained(base), size=0.05)
+    processor = AutoProcessor.from_pretrained(base)
+    processor.image_processor.do_image_splitting = False
+    policy.save_pretrained(adapter)
+    processor.save_pretrained(adapter)
+    group = RolloutEngine.from_pretrained(adapter).generate_group(PROMPT, **SAMPLING)
+    assert error_against(policy, processed(processor, PROMPT), group) < TOLERANCE

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, Protocol
 
 from rollout_engine.config import CollectOptions
-from rollout_engine.errors import NumericalError
+from rollout_engine.errors import GroupError
 from rollout_engine.methods.partial.deadlines import Deadlines, Pace
 from rollout_engine.methods.partial.pending import Entry, PendingGroups
 from rollout_engine.outputs import Group
@@ -143,7 +143,7 @@ class Collection:
         self.needs_plan = False
 
     def _take_arrival(self, entry: Entry, error: BaseException | None) -> None:
-        if isinstance(error, NumericalError):  # or it would fail every later call too
+        if isinstance(error, GroupError):  # or it would fail every later call too
             self.withdraw([entry])
             entry.state.abort()
             error.data = entry.data
