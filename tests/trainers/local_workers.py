@@ -33,7 +33,8 @@ def saved(folder, kind="llama", **overrides):
     ids = {"vocab_size": 259, "eos_token_id": EOS, "pad_token_id": EOS}
     make_model(kind, **ids, **overrides).save_pretrained(folder)
     tokenizer = make_tokenizer()
-    tokenizer.add_tokens("<|im_end|>")  # verl asks for it under a Qwen model
+    deepseeks = "<\uff5cend\u2581of\u2581sentence\uff5c>"
+    tokenizer.add_tokens(deepseeks if kind == "deepseek_v3" else "<|im_end|>")  # verl asks for it
     tokenizer.save_pretrained(folder)
     return folder
 

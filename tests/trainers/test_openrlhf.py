@@ -18,7 +18,7 @@ from guarded import Machine
 from isolation import require_isolation
 from picture_models import save_picture_model
 from pictures import END, IMAGE, START, chat, picture
-from tiny import EOS, make_model, make_tokenizer, oracle_logits, picked
+from tiny import EOS, TOLERANCE, make_model, make_tokenizer, oracle_logits, picked
 
 require_isolation()
 
@@ -281,7 +281,7 @@ def test_pictures(tmp_path, kind, flags, settings, encoded):
         for _ in range(3):
             run.train_and_broadcast(factor=1.02)
             samples = run.generate()
-            assert run.mismatch(samples) < 1e-4 and len(distinct(samples)) == 16
+            assert run.mismatch(samples) < TOLERANCE and len(distinct(samples)) == 16
         run.train_and_broadcast(factor=1.02)
         assert run.mismatch(samples) > 1e-2
         assert run.total("encoded_media") == encoded and run.total("groups") == 3 * 4

@@ -66,11 +66,13 @@ def passes():
         f"{LORA} rollout.quantization=fp8",
         f"{LORA} rollout.dtype=bfloat16 rollout.load_format=safetensors",
         f"{MERGED} rollout.dtype=bfloat16",
-        f"{MERGED} model.target_modules=[embed_tokens,q_proj]",
+        f"{MERGED} model.target_modules=[kv_b_proj,o_proj]",
         "rollout.tensor_model_parallel_size=2",
     ],
 )
-def test_the_actor_has_the_rollouts_bits_after_every_sync(folder, overrides):
+def test_the_actor_has_the_rollouts_bits_after_every_sync(folder, tmp_path, overrides):
+    if "kv_b_proj" in overrides:  # the engine merges its adapter
+        folder = saved(tmp_path, "deepseek_v3")
     with started(folder, f"{EXACT} {overrides}", replicas=2) as run:
         worker = new_worker(run.config)
         for step in (1, 2, 3):

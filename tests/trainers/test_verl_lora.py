@@ -106,9 +106,17 @@ def test_fp8_on_both_sides(folder):
     assert before.mean() < min(after.mean(), unconverted.mean()) / 3
 
 
-def test_an_adapter_that_cannot_come_alone_names_verls_remedy(folder):
+def test_lora_on_a_tied_embedding_is_refused(folder):
     with (
-        started(folder, f"{LORA} model.target_modules=[embed_tokens,q_proj]") as run,
+        pytest.raises(ArgumentError, match="that are tied"),
+        started(folder, f"{LORA} model.lora.merge=True model.target_modules=[embed_tokens,q_proj]"),
+    ):
+        pass
+
+
+def test_an_adapter_that_cannot_come_alone_names_verls_remedy(tmp_path):
+    with (
+        started(saved(tmp_path, "deepseek_v3"), f"{LORA} model.target_modules=[kv_b_proj]") as run,
         pytest.raises(WeightError, match=r"model\.lora\.merge=True"),
     ):
         sync(run, new_worker(run.config, exact=False), 0)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from datasets import Dataset
 from local_actors import get
-from local_verl import OPTION, VLLM, started
+from local_verl import OPTION, VLLM, columns, started
 from local_workers import (
     EXACT,
     STOCK,
@@ -27,6 +27,7 @@ from local_workers import (
 from picture_models import save_picture_model
 from pictures import END, IMAGE, QWEN, START, VIDEO, chat, clip, picture
 from transformers import AutoModelForImageTextToText
+from verl import DataProto
 from verl.experimental.agent_loop import tool_agent_loop
 from verl.experimental.agent_loop.tool_parser import FunctionCall, HermesToolParser
 from verl.tools.schemas import ToolResponse
@@ -166,6 +167,16 @@ def test_a_run_repeats_and_prompts_with_the_same_tokens_are_told_apart(saved):
         run.send_weights(weights, 1)
         assert sorted(tokens(run.step(2, same_words(8)[:3:-1]))) == sorted(first[16:])
         assert run.total("encoded_media") == 8
+
+
+def test_the_legacy_trainer_draws_the_same_rollouts(saved):
+    with started(saved(), f"{LONG} rollout.ignore_eos=True") as run:
+        expected = tokens(run.step(1, same_words()))
+    with started(saved(), f"{LONG} rollout.ignore_eos=True", v1=False) as run:
+        batch = DataProto(non_tensor_batch=columns(same_words()), meta_info={"global_steps": 1})
+        output = run.manager.generate_sequences(batch.repeat(4))
+        assert list(map(tuple, output.batch["responses"].tolist())) == expected
+        assert run.total("groups") == 4
 
 
 def test_siblings_whose_pictures_differ_each_get_their_own(saved):

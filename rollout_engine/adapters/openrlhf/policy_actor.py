@@ -5,7 +5,7 @@ from unittest.mock import patch
 from openrlhf.trainer.ray.ppo_actor import PolicyModelActor
 
 
-class PolicyActor(PolicyModelActor.__ray_actor_class__):  # type: ignore[misc]
+class PolicyActor(PolicyModelActor.__ray_actor_class__):
     def broadcast_to_vllm(self) -> None:
         """OpenRLHF leaves frozen weights out only if it takes the model for a vision model."""
         actor, has_lora = self.trainer.actor, self.strategy.args.ds.lora.rank > 0

@@ -20,8 +20,14 @@ def syncs_adapter_alone(model: Any) -> bool:
 
 
 def peft_config_of(model: Any) -> dict[str, Any]:
-    """What gives the scales of an FSDP actor's adapter."""
+    """The scales and the targets of an FSDP actor's adapter."""
     if not model.lora_adapter_path:
-        return {"lora_alpha": model.lora_alpha}
+        return {"lora_alpha": model.lora_alpha, "target_modules": model.target_modules}
     folder = copy_to_local(model.lora_adapter_path, use_shm=model.use_shm)
     return dict(json.loads(Path(folder, "adapter_config.json").read_text()))
+
+
+def adapts_embedding_or_head(model: Any) -> bool:
+    """If they are tied, verl merges the adapter into both, though its actor applies it to one."""
+    targets = str(peft_config_of(model).get("target_modules")) if has_lora(model) else ""
+    return "embed_tokens" in targets or "lm_head" in targets

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from rollout_engine import ArgumentError, EngineConfig, RolloutEngine
 from rollout_engine.adapters.settings import Settings, refuse
 from rollout_engine.adapters.verl.config import replica_size, vllm_hf_overrides
+from rollout_engine.adapters.verl.lora import adapts_embedding_or_head
 from rollout_engine.distributed.placement import Placement
 from rollout_engine.distributed.sharding import check_ranks
 from rollout_engine.distributed.tensor_parallel import open_worker
@@ -48,6 +49,8 @@ def open_engine(
     stored = AutoConfig.from_pretrained(model.local_path, trust_remote_code=model.trust_remote_code)
     checkpoint = open_pretrained(model.local_path, None, hf_overrides(rollout, model, stored))
     check_model(rollout, settings, checkpoint.spec)
+    if checkpoint.config.tie_word_embeddings:
+        refuse({"LoRA on an embedding or a head that are tied": adapts_embedding_or_head(model)})
     if checkpoint.tokenizer is not None and model.tokenizer_path != model.path:
         # The engine never draws an id that the checkpoint's tokenizer lacks.
         differs = checkpoint.tokenizer.get_vocab() != model.tokenizer.get_vocab()
