@@ -15,6 +15,8 @@ from rollout_engine.cache.layout import StateMetadata, pages_for
 from rollout_engine.distributed.collectives import Collectives
 from rollout_engine.kernels.cuda.cache import CacheOptions
 from rollout_engine.kernels.cuda.kernels import CudaKernels
+from rollout_engine.kernels.cuda.lora import CudaLoraPool
+from rollout_engine.kernels.lora import Factors
 from rollout_engine.kernels.quantised import INT8
 from rollout_engine.layers.attention import SelfAttention
 from rollout_engine.layers.block import PreNormBlock
@@ -43,6 +45,19 @@ class OneLayer:
         self.cache = self.kernels.new_cache(spec.cache_shape, pages_for(_CONTEXT), rotary)
         shape = spec.recurrent_shape
         self.states = self.kernels.new_states(shape, 1) if shape else None
+        self.lora: CudaLoraPool | None = None
+
+    def add_adapter(self, rank: int) -> None:
+        """On every matrix, for all the rows of later steps."""
+        parameters = self.model.parameters
+        self.lora = self.kernels.new_lora_pool(parameters.lora_sites, _CONTEXT)
+        factors = {
+            site.weights[0][0]: Factors(
+                torch.zeros(rank, site.spec.inputs), torch.zeros(site.spec.parts[0], rank), 1
+            )
+            for site in parameters.lora_sites
+        }
+        self.lora.write(0, factors)
 
     def step(self, rows: int) -> list[Launch]:
         """Of the rows that end a sequence of at least 2,048 tokens, with the head last."""
@@ -52,8 +67,11 @@ class OneLayer:
         if self.states:
             run = np.array([[0, rows, 0]], np.int32)
             self.states.plan(StateMetadata(layout.positions, np.zeros(rows, np.int32), run))
+        if self.lora:
+            self.lora.plan(np.zeros(rows, np.int32))
         tokens, routes = torch.zeros(rows, dtype=torch.int32), self.model.new_routes(rows)
-        self.model.logits(self.model.forward(tokens, self.cache, routes, states=self.states)[:256])
+        hidden = self.model.forward(tokens, self.cache, routes, states=self.states, lora=self.lora)
+        self.model.logits(hidden[:256])
         return self._compiler.launches[first:]
 
 
@@ -62,12 +80,15 @@ def main() -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(SHAPES))
     parser.add_argument("--arch", type=int, default=90, choices=SHARED_BYTES)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 256, 8192])
+    parser.add_argument("--lora-rank", type=int, help="of an adapter on every matrix")
     args = parser.parse_args()
     if unknown := set(args.models) - set(SHAPES):
         parser.error(f"no shapes for {', '.join(sorted(unknown))}; there are {', '.join(SHAPES)}")
     compiler = Compiler(args.arch)
     for name in args.models or ["qwen3-8b", "qwen2.5-1.5b"]:
         layer = OneLayer(compiler, SHAPES[name], torch.bfloat16)
+        if args.lora_rank:
+            layer.add_adapter(args.lora_rank)
         for rows in args.rows:
             print(f"\n{name}, {rows} rows, sm_{args.arch}")
             print(f"{'kernel':<20}programs  waves  registers  spilled  shared  inner loop")

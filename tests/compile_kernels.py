@@ -1,8 +1,9 @@
 """Compiles every kernel that models launch: `python compile_kernels.py ARCH MODEL:DTYPE[:WAY]...`.
 
 WAY is a number of tensor-parallel ranks, "tuned" for every candidate configuration, "exact" for
-what exact mode adds, or "new" for one launch of each kernel that no earlier case had. It prints a
-JSON line for each launch, and needs TRITON_INTERPRET unset and the project's folder on the path.
+what exact mode adds, "lora" for steps with an adapter ("lora8" on eight ranks), "mrope" for steps
+with M-RoPE, or "new" for one launch of each kernel that no earlier case had. It prints a JSON line
+for each launch, and needs TRITON_INTERPRET unset and the project's folder on the path.
 """
 
 import json
@@ -41,6 +42,13 @@ def steps(compiler, spec, dtype, batches):
         yield from ((rows, launch) for launch in layer.step(rows))
 
 
+def adapted_steps(compiler, spec, dtype, batches):
+    layer = OneLayer(compiler, spec, dtype)
+    layer.add_adapter(rank=16)
+    for rows in batches:
+        yield from ((rows, launch) for launch in layer.step(rows))
+
+
 def the_rest(compiler, spec, dtype):
     """What runs outside a plain forward pass."""
     first, layer = len(compiler.launches), OneLayer(compiler, spec, dtype, batch_invariant=False)
@@ -73,7 +81,7 @@ def exact_mode(compiler, spec, dtype):
             torch.empty(1, size), torch.empty(size), 1e-6, torch.empty(1, size)
         )
     backward = kernels.plan_attention_backward(
-        shape, spec.rotary_tables(1)[:, : shape.rotary_dim], mask
+        shape, spec.rotary_tables(rows)[:, : shape.rotary_dim], mask
     )
     qkv = torch.empty(rows, shape.qkv_features)
     for window in (None, 50):
@@ -87,7 +95,11 @@ def new_kernels(compiler, spec, dtype):
             Compiler.launch(compiler, kernel, *arguments, **meta)
 
     with mock.patch.object(compiler, "launch", launch_if_new):
-        return [*steps(compiler, spec, dtype, [256]), *exact_mode(compiler, spec, dtype)]
+        return [*adapted_steps(compiler, spec, dtype, [256]), *exact_mode(compiler, spec, dtype)]
+
+
+def last_shard(spec, dtype, ranks):
+    return Shard(ModelConfig(spec, dtype, False), ranks - 1, ranks).model_config.spec
 
 
 def launches(compiler, name, dtype, way):
@@ -98,12 +110,21 @@ def launches(compiler, name, dtype, way):
     if way == "exact":
         yield from exact_mode(compiler, spec, dtype)
         return
+    if way and way.startswith("lora"):
+        if ranks := int(way.removeprefix("lora") or 0):
+            spec = last_shard(spec, dtype, ranks)
+        yield from adapted_steps(compiler, spec, dtype, SOME_CLASSES)
+        return
+    if way == "mrope":
+        axes = (0, 1, 2) * spec.cache_shape.rotary_dim
+        shape = replace(spec.cache_shape, mrope_axes=axes[: spec.cache_shape.rotary_dim // 2])
+        yield from steps(compiler, replace(spec, cache_shape=shape), dtype, SOME_CLASSES)
+        return
     if way == "tuned":
         for compiler.candidate in (2, 1, 0):
             yield from steps(compiler, spec, dtype, EVERY_CLASS)
     elif way:
-        shard = Shard(ModelConfig(spec, dtype, False), int(way) - 1, int(way))
-        yield from steps(compiler, shard.model_config.spec, dtype, SOME_CLASSES)
+        yield from steps(compiler, last_shard(spec, dtype, int(way)), dtype, SOME_CLASSES)
     else:
         yield from steps(compiler, spec, dtype, SOME_CLASSES)
     if name == "qwen3-8b" and dtype != torch.int8 and not (way or "").isdigit():

@@ -182,6 +182,54 @@ def test_the_other_layers_fit_and_lay_their_sums_out_alike_in_every_batch(arch, 
         check_spills(built(arch, case))
 
 
+LORA = {
+    90: [
+        *(f"{model}:bfloat16:lora" for model in (*TARGETS, EXPERTS)),
+        *(f"{case}:lora" for case in (*FP8, INT8[0], "qwen2.5-0.5b:float16")),
+        *("qwen3-8b:bfloat16:lora8", "qwen2.5-1.5b:bfloat16:lora6"),
+    ],
+    80: ["qwen3-8b:bfloat16:lora", f"{EXPERTS}:bfloat16:lora"],
+    89: [*(f"{case}:lora" for case in FP8), "odd:bfloat16:lora", "widest:float32:lora"],
+    100: ["qwen3-8b:bfloat16:lora"],
+    120: ["qwen3-8b:bfloat16:lora"],
+}
+
+
+def check_lora(launches, arch):
+    """A row's bits rest on one instruction, and on no sum across threads, in every batch."""
+    own = [launch for launch in launches if launch["kernel"] in ("_shrink", "_expand")]
+    assert {launch["kernel"] for launch in own} == {"_shrink", "_expand"}
+    for launch in own:
+        assert launch["shared"] <= SHARED_BYTES[arch] and launch["resident"], launch
+        assert not launch["sums"], launch
+        if launch["model"] in SHAPES:
+            [instruction] = launch["multiplies"]
+            assert instruction.startswith("mma.") and not launch["spilled"], launch
+            assert launch["pipelined"] or launch["kernel"] == "_expand", launch
+
+
+def test_loras_kernels_use_the_tensor_cores_and_spill_nothing():
+    check_lora(built(90), 90)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", LORA)
+def test_they_do_so_in_every_type_and_on_every_gpu(arch):
+    check_lora(built(arch, *LORA[arch]), arch)
+    assert all(launch["shared"] <= SHARED_BYTES[arch] for launch in built(arch, *LORA[arch]))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", [80, 90, 100])
+@pytest.mark.parametrize("model", ["qwen3-8b", "qwen3.5-4b"])
+def test_mrope_spills_nothing_and_lays_the_heads_norm_out_as_the_plain_rope_does(arch, model):
+    steps = built(arch, f"{model}:bfloat16", f"{model}:bfloat16:mrope")
+    stores = [launch for launch in steps if launch["kernel"] == "_store"]
+    assert {launch["way"] for launch in stores} == {None, "mrope"}
+    assert len({tuple(launch["sums"]) for launch in stores}) == 1
+    assert not any(launch["spilled"] for launch in stores)
+
+
 def test_the_recurrence_keeps_its_matrix_in_registers_and_uses_the_tensor_cores():
     [launch] = launches(90, "_recur")
     assert not launch["spilled"] and launch["resident"] >= 2, launch

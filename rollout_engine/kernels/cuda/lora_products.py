@@ -146,8 +146,8 @@ def expand(
         **_list_sizes(rows, pairs),
         num_warps=8,
         num_stages=1,
-        # It is bound by memory, so in bf16, where that spills nothing, two programs run at once.
-        maxnreg=128 if dtype == torch.bfloat16 else MAX_REGISTERS,
+        # It is bound by memory, so two programs run at once wherever that spills nothing.
+        maxnreg=128 if dtype == torch.bfloat16 and len(sums.nodes) <= 4 else MAX_REGISTERS,
     )
 
 
