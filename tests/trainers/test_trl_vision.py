@@ -11,7 +11,7 @@ from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.chat_template_utils import qwen3_vl_chat_template
 from trl_runs import MISMATCH, completions, in_two_processes, train
 
-from rollout_engine import ArgumentError
+from rollout_engine import ArgumentError, Pruner
 from rollout_engine.adapters.trl import exact_pass, use_rollout_engine
 from rollout_engine.adapters.trl.translation import TRL_HAS_SAMPLING_MASK
 from rollout_engine.training import exact_forward
@@ -103,7 +103,8 @@ def test_a_frozen_tower_encodes_a_picture_once_for_all_epochs_and_passes(tmp_pat
     assert trainer.vllm_generation.feature_caching.encoded == 0
 
 
-@pytest.mark.parametrize(("kind", "exact"), [("smolvlm", False), slow("qwen3_vl", True)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "exact"), [("smolvlm", False), ("qwen3_vl", True)])
 def test_an_adapter_on_the_tower_goes_alone_too(tmp_path, kind, exact):
     trainer = vision_trainer(tmp_path, kind, lora="all-linear", beta=0.1)
     engine = use_rollout_engine(trainer, exact=exact)
@@ -112,6 +113,33 @@ def test_an_adapter_on_the_tower_goes_alone_too(tmp_path, kind, exact):
     assert updates == [ADAPTER] * 2 and engine.stats().encoded_media == 4
     factors = (p for n, p in trainer.model.named_parameters() if ".vis" in n and "lora_B" in n)
     assert next(factors).any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl"])
+def test_trls_defaults_with_a_pruner_and_an_evaluation(tmp_path, kind, exact):
+    settings = {"bf16": True, "gradient_checkpointing": True, "per_device_eval_batch_size": 4}
+    settings["eval_dataset"] = Dataset.from_list(ragged())
+    trainer = vision_trainer(tmp_path, kind, lora=DECODER, **settings)
+    use_rollout_engine(trainer, exact=exact, pruner=Pruner(detect_at=3, warmup_steps=0))
+    run, gap = train(trainer), "sampling/sampling_logp_difference/mean"
+    assert sum(run["rollout_engine/pruned_rollouts"]) > 0 and min(run["grad_norm"]) > 0
+    assert max(*run[gap], trainer.evaluate()[f"eval_{gap}"]) <= (0 if exact else 0.05)  # of bf16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_frozen_tower_beside_a_whole_decoder_and_its_reference_model(tmp_path, cached):
+    make_picture_model("smolvlm").save_pretrained(model := str(tmp_path / "model"))
+    trainer = vision_trainer(tmp_path, model=model, beta=0.1)
+    trainer.model.model.vision_model.requires_grad_(False)
+    trainer.model.model.connector.requires_grad_(False)
+    engine = use_rollout_engine(trainer, **{} if cached else {"feature_cache_bytes": 0})
+    passes = list(map(count_towers_passes, (trainer.model, trainer.ref_model)))
+    assert_on_policy(train(trainer))
+    assert [bool(own) for own in passes] == [not cached] * 2
+    assert (engine.stats().encoded_media == 2) == cached
 
 
 @pytest.mark.parametrize("exact", [slow(False), True])
@@ -168,6 +196,7 @@ def test_batches_of_text_alternate_with_batches_of_pictures(tmp_path, exact):
     assert {group.media is None for [group] in run["groups"]} == {False, True}
 
 
+@pytest.mark.slow
 def test_each_picture_has_its_own_history(tmp_path):
     trainer = vision_trainer(tmp_path, lora=DECODER, learning_rate=0.0, max_steps=4)
     use_rollout_engine(trainer, refresh=0)
@@ -265,6 +294,7 @@ def test_what_the_engine_cannot_see_is_refused(tmp_path):
         ("DDP", {"refresh": 0.5}),
         ("DDP", {"exact": True}),
         ("FSDP2", {}),
+        ("FSDP2 without LoRA", {}),
         ("FSDP2", {"exact": True}),
     ],
     ids=str,
@@ -276,13 +306,14 @@ def test_two_processes_share_a_group_and_its_picture(tmp_path, parallelism, opti
 
 def as_a_rank(folder, parallelism, options):
     settings = {"model": f"{folder}/model", "per_device_train_batch_size": 6}
-    trainer = vision_trainer(folder, "qwen3_vl", same_ids(3), lora=DECODER, **settings)
-    if parallelism == "FSDP2":
+    lora = None if "without LoRA" in parallelism else DECODER
+    trainer = vision_trainer(folder, "qwen3_vl", same_ids(3), lora=lora, beta=0.1, **settings)
+    if "FSDP2" in parallelism:
         use_fsdp2(trainer)
     engine = use_rollout_engine(trainer, **options)
     updates, run = watch_updates(engine), train(trainer)
     assert_on_policy(run, options.get("exact"))
-    assert updates == [WHOLE] * (parallelism == "FSDP2") + [ADAPTER] * 2
+    assert updates == [WHOLE] * ("FSDP2" in parallelism) + [ADAPTER if lora else WHOLE] * 2
     assert [list(map(len, groups)) for groups in run["groups"]] == [[4, 4, 4]] * 2
 
 

@@ -79,8 +79,8 @@ class Generation(VLLMGeneration, TrainerCallback):
         if self._tool_loop:
             trainer._tool_call_loop = self._run_tool_loop
         self.feature_caching = self._share_features(trainer.model)
-        if trainer.ref_model is not None:
-            self._share_features(trainer.ref_model)
+        if trainer.ref_model is not None and self._share_features(trainer.ref_model):
+            trainer.ref_model.requires_grad_(False)  # TRL never trains it, but does not freeze it
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Another `train` counts its steps from 0 again, and must not get the same noise."""
