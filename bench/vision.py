@@ -119,8 +119,9 @@ def clip(rounds: int) -> None:
 
     def rollouts(name: str, seed: int) -> Any:
         engines[name].update_weights(model)  # which empties the prefix cache
-        keywords = {"n": GROUP, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
-        return engines[name].generate_group(chat, seed=seed + 1, **keywords)
+        return engines[name].generate_group(
+            chat, n=GROUP, max_new_tokens=NEW_TOKENS, ignore_eos=True, seed=seed + 1
+        )
 
     def step(name: str, seed: int, first_epoch: bool = False) -> None:
         engine = engines[name]

@@ -72,7 +72,7 @@ def _picture(source: Any, name: str, most_pixels: int = MAX_PIXELS) -> Pixels:
         _check_size(name, image.size, most_pixels)
         # transformers turns a file as its EXIF says, and takes a PIL image as it is.
         image = ImageOps.exif_transpose(image) if is_file else image
-        if image.mode.startswith(("I", "F")) and np.max(image) > 255:
+        if image.mode.startswith(("I", "F")) and np.array(image).max() > 255:
             raise ArgumentError(f"{name} has values above 255, which would turn white; scale it")
         has_alpha = "A" in image.getbands() or image.info.get("transparency") is not None
         return _without_idle_alpha(np.array(image.convert("RGBA" if has_alpha else "RGB")))
