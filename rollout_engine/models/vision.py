@@ -99,7 +99,8 @@ class VisionConfig:
             patches = tokens * tower.spatial_merge_size**2
         # A gated MLP holds three of its rows at once, and the rope works on copies in fp32.
         widest = max(3 * tower.intermediate_size + 4 * tower.hidden_size, 16 * tower.hidden_size)
-        features = 2 * tokens * self.levels * text.hidden_size
+        rows = max(tokens, config.max_step_tokens or _BUDGETED_TOKENS)  # of an item, or of a step
+        features = 2 * rows * self.levels * text.hidden_size
         return self.weight_bytes(own) + int(patches * widest + features) * own.itemsize
 
 

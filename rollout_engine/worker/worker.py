@@ -8,6 +8,7 @@ import torch
 from rollout_engine.arrays import Ints
 from rollout_engine.cache.limits import Limits
 from rollout_engine.config import EngineConfig
+from rollout_engine.errors import EngineStateError
 from rollout_engine.kernels.lora import AdapterFactors
 from rollout_engine.kernels.peers import Peers
 from rollout_engine.kernels.protocol import Memory
@@ -91,7 +92,10 @@ class Worker:
     def reserve(self, memory: Memory) -> None:
         self._backend.kernels.reserve(memory)
         if self.tower and memory == "weights":
-            self.tower.move_weights(self.tower.device)
+            try:
+                self.tower.move_weights(self.tower.device)
+            except torch.cuda.OutOfMemoryError as error:  # a later call moves the rest
+                raise EngineStateError(f"the GPU has no room for the tower: {error}") from None
 
     def expect_close(self) -> None:
         """It waits for no other process."""
