@@ -32,11 +32,17 @@ class ExactWorker(TrainingWorker):
             seed = tensordict_utils.get(data, "seed") + self.engine.get_data_parallel_rank()
             loader = {"sampler": GroupShuffler(groups, seed)}
             tensordict_utils.assign_non_tensor_data(data, "dataloader_kwargs", loader)
-        output = super().train_mini_batch(data)
+        output = super().train_mini_batch(_without_positions(data))
         del tensordict_utils.get(output, "metrics")[DIFFERENCE][1:]  # the weights then change
         return output
 
     def infer_batch(self, data: TensorDict) -> TensorDict:
         if self.engine_config.forward_only or tensordict_utils.get(data, "no_lora_adapter"):
             data = data.exclude("routed_experts")  # the reference policy chooses its own
-        return super().infer_batch(data)
+        return super().infer_batch(_without_positions(data))
+
+
+def _without_positions(data: TensorDict) -> TensorDict:
+    """Exact mode finds its own. verl fails on M-RoPE's if a rank's rows all have one length, as
+    siblings do that reach the limit."""
+    return data.exclude("position_ids")
