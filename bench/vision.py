@@ -25,7 +25,10 @@ Chat = list[dict[str, Any]]
 
 
 def drawn(seed: int, shift: int = 0) -> Image.Image:
-    choices, image = random.Random(seed), Image.new("RGB", (640, 480), "white")
+    """The background varies as a photograph's does, since equal tiles are encoded only once."""
+    grey = Image.linear_gradient("L")
+    image = Image.merge("RGB", [grey.rotate(turn) for turn in (0, 90, 180)]).resize((640, 480))
+    choices = random.Random(seed)
     canvas = ImageDraw.Draw(image)
     for _ in range(3):
         x, y, side = (

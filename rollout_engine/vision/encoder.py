@@ -1,6 +1,6 @@
 """Runs transformers' tower on weights that the caller holds: the engine's, or a trainer's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -9,15 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from rollout_engine.kernels.lora import AdapterFactors, Factors
 from rollout_engine.models.vision import VisionConfig
 from rollout_engine.vision.content import Content, Piece
+from rollout_engine.vision.cpu_operations import CpuOperations
 from rollout_engine.vision.torch_defaults import plain_torch
-
-_ACTIVATIONS = (functional.gelu, functional.silu, torch.sigmoid, torch.tanh)
-_GRAIN = 32_768  # torch gives a thread at least so many elements
 
 
 class TowerEncoder:
@@ -48,7 +45,7 @@ class TowerEncoder:
                 linear = self._modules.get_submodule(name.removesuffix(".weight"))
                 stack.enter_context(linear.register_forward_hook(partial(_add_adapter, own)))
             stack.enter_context(plain_torch(self.device.type))
-            stack.enter_context(_WholeVectors() if self.device.type == "cpu" else nullcontext())
+            stack.enter_context(CpuOperations() if self.device.type == "cpu" else nullcontext())
             arguments = values, piece.layout.to(self.device)
             features: Tensor = functional_call(self._modules, dict(weights), arguments)
         return features
@@ -88,22 +85,3 @@ def _add_adapter(factors: Factors, linear: nn.Module, inputs: tuple[Tensor], y: 
     a, b = (factor.to(y.device, torch.float32).contiguous() for factor in factors[:2])
     change = functional.linear(functional.linear(inputs[0].float(), a), b) * factors.scale
     return (y + change).to(y.dtype)
-
-
-class _WholeVectors(TorchFunctionMode):
-    """Keeps the number of threads from changing an activation's bits on a CPU.
-
-    Each thread computes the end of its share with scalar code, which rounds otherwise than the
-    vector code. So the input is padded until every share is a whole number of vectors.
-    """
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
-    ) -> Any:
-        if function not in _ACTIVATIONS:
-            return function(*arguments, **keywords or {})
-        x, *others = arguments
-        flat = x.reshape(-1)
-        if padding := -len(flat) % (_GRAIN * torch.get_num_threads()):
-            flat = functional.pad(flat, (0, padding))
-        return function(flat, *others, **keywords or {})[: x.numel()].view(x.shape)
