@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from lora_models import adapted
 from tiny import TOLERANCE, drain, make_model, random_ids, without_versions
 
 from rollout_engine import CheckpointError, RolloutEngine, SamplingParams, to_tensors
@@ -38,6 +39,7 @@ FOR_EACH = {
     "epoch": [0, 1, 2],
     "refresh": [None, 0.5, 1],
     "lenience": [None, None, None],
+    "adapter": [None, "other", None],
 }
 
 
@@ -47,6 +49,7 @@ def keywords_of(place):
 
 def test_every_keyword_can_have_a_value_for_each_prompt(engine, model, tokenizer, tmp_path):
     assert list(FOR_EACH) == SamplingParams.field_names()
+    engine.load_adapter("other", adapter := adapted("llama"))
     alone = [engine.generate_group(p, **keywords_of(i)) for i, p in enumerate(PROMPTS)]
     assert engine.generate_groups(PROMPTS, **FOR_EACH) == alone
     params = [SamplingParams(**keywords_of(place)) for place in range(3)]
@@ -54,6 +57,7 @@ def test_every_keyword_can_have_a_value_for_each_prompt(engine, model, tokenizer
     done = engine.collect(PROMPTS, segment_tokens=1, data=range(3), sampling_params=params)
     engine.save_state(tmp_path / "state")
     resumed = RolloutEngine.from_model(model, tokenizer)
+    resumed.load_adapter("other", adapter)
     resumed.load_state(tmp_path / "state")
     assert sorted(done + resumed.drain(), key=lambda group: group.data) == alone
 

@@ -16,7 +16,8 @@ _PACKED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(_scale_inv)?")
 
 def outputs_first(name: str, stored: StoredTensor, spec: ModelSpec) -> StoredTensor:
     """Qwen3-VL's files pack [experts, inputs, outputs]. As in transformers, the shape tells."""
-    if not (match := _PACKED.fullmatch(name)) or not spec.experts:
+    match = _PACKED.fullmatch(name)
+    if not (match and spec.experts and spec.model_type == "qwen3_vl_moe_text"):
         return stored
     sizes = spec.experts.intermediate_size, spec.hidden_size
     inner, hidden = map(ceil_div, sizes, BLOCKS) if match[3] else sizes
