@@ -1,11 +1,15 @@
 """Whole pages: copied within the pool, and swapped to the host and back."""
 
+from itertools import count
+
 import numpy as np
 import torch
 
 from rollout_engine.kernels.protocol import CacheShape
 from rollout_engine.selftest.subject import Figures, Subject, randn, require
 
+# A new host buffer may still hold an earlier call's pages, which must not pass for this one's.
+_SEEDS = count()
 # Each step's pages to swap out, to swap in and to copy, as sources and destinations.
 _STEPS: list[tuple[list[tuple[int, int]], ...]] = [
     ([(2, 3), (7, 0)], [], [(8, 2), (8, 7)]),  # the step overwrites what is leaving
@@ -23,7 +27,7 @@ def page_moves(subject: Subject, shape: CacheShape | None = None) -> Figures:
     shape = shape or (CacheShape(64, 16, 16, 250) if subject.on_gpu else CacheShape(2, 3, 3, 90))
     kernels = subject.cuda_kernels(torch.bfloat16)
     cache = kernels.new_cache(shape, 9, torch.zeros(1, shape.rotary_dim))
-    original = subject.put(randn(*cache.pool.shape).bfloat16())
+    original = subject.put(randn(*cache.pool.shape, seed=next(_SEEDS)).bfloat16())
     cache.pool.copy_(original)
     swapper = Swapper(kernels.target, cache.pool, host_pages=6, staging_pages=4)
     in_pool, on_host = np.arange(9), np.zeros(6, int)  # which of the original pages each holds
