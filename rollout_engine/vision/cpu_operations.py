@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils.dlpack import from_dlpack
 
 from rollout_engine.kernels.cpu import CpuKernels
 from rollout_engine.kernels.cpu.training import CpuTrainingKernels
@@ -49,9 +50,9 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         context.save_for_backward(x if context.needs_input_grad[2] else None, weight)
         matrix = kernels.new_matrix(MatrixSpec.of([len(weight)], x.shape[1], torch.float32))
-        matrix.write_rows(0, weight.detach())
+        matrix.write_rows(0, _alias(weight))
         if bias is not None:
-            matrix.write_bias(0, bias.detach())
+            matrix.write_bias(0, _alias(bias))
         return kernels.linear(x.detach(), matrix)
 
     @staticmethod
@@ -64,6 +65,11 @@ class _Linear(torch.autograd.Function):
             dy.T @ x if for_weight else None,
             dy.sum(0) if for_bias else None,
         )
+
+
+def _alias(weight: Tensor) -> Tensor:
+    """Once NumPy has seen a storage, it cannot be resized, which is how FSDP frees a weight."""
+    return from_dlpack(weight.detach())
 
 
 def _on_whole_vectors(
