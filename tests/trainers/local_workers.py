@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import sys
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +13,7 @@ from tiny import EOS, make_model, make_tokenizer
 from verl.trainer.ppo.padding_utils import construct_minimal_padding_template
 from verl.utils import tensordict_utils
 from verl.utils.metric import reduce_metrics
+from verl.workers.engine.base import EngineRegistry
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 from verl.workers.utils.padding import response_from_nested
 
@@ -45,6 +48,14 @@ def one_rank(tmp_path_factory):
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=0, world_size=1)
     yield
     torch.distributed.destroy_process_group()
+
+
+@contextmanager
+def undoing_the_fp8_library():
+    """Its import replaces verl's training engine, for every later test too."""
+    with patch.dict(EngineRegistry._engines["language_model"]["fsdp2"]):
+        yield
+    sys.modules.pop("rollout_engine.adapters.verl.fp8")
 
 
 def new_worker(config, role="actor_rollout", exact=True):

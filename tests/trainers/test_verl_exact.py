@@ -18,6 +18,7 @@ from local_workers import (
     saved,
     scored,
     sync,
+    undoing_the_fp8_library,
     update,
 )
 from peft import LoraConfig, get_peft_model
@@ -25,7 +26,6 @@ from transfer_queue import KVBatchMeta
 from transformers import AutoModelForCausalLM
 from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.utils import tensordict_utils
-from verl.workers.engine.base import EngineRegistry
 from verl_example import MISMATCH, train
 
 from rollout_engine import ArgumentError
@@ -241,7 +241,7 @@ REFUSED = {
 def test_the_trainer_refuses_every_obstacle_at_once_before_it_starts_a_worker(folder):
     config = configured(folder, " ".join([EXACT, *REFUSED]))
     with (
-        patch.dict(EngineRegistry._engines["language_model"]["fsdp2"]),  # FP8's import adds to it
+        undoing_the_fp8_library(),
         pytest.raises(ArgumentError) as refusal,
     ):
         get_trainer_cls("sync")(config).init()

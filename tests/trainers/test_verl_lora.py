@@ -12,10 +12,10 @@ from local_workers import (
     one_rank,  # noqa: F401
     saved,
     sync,
+    undoing_the_fp8_library,
 )
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
-from verl.workers.engine.base import EngineRegistry
 from verl_example import MISMATCH, TWO_RANKS, train
 
 from rollout_engine import ArgumentError, WeightError
@@ -93,7 +93,7 @@ def test_a_merged_adapter_comes_as_whole_weights(folder, updates):
 
 
 def test_fp8_on_both_sides(folder):
-    with patch.dict(EngineRegistry._engines["language_model"]["fsdp2"]):  # FP8's import adds to it
+    with undoing_the_fp8_library():
         with started(folder, f"{LORA} {FP8}") as run:
             assert run.engine.config.dtype == "fp8"
             before, after, _ = differences(run)
