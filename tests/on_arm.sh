@@ -24,6 +24,7 @@ test "$(python neoverse-n1 -c "$sets")" = "portable-dot portable"
 left_out='smollm2 or native_experts or (native_kernels and (linear or training))'
 left_out="$left_out or update or published or reference or fits_16_bits or two_ranks"
 python neoverse-n1 -m pytest -q -o pythonpath= \
+    "$checkout"/tests/test_lora_kernels.py "$checkout"/tests/test_mrope_kernel.py \
     "$checkout"/tests/test_kernels.py "$checkout"/tests/test_sum_trees.py \
     "$checkout"/tests/test_noise.py "$checkout"/tests/test_int8.py "$checkout"/tests/test_fp8.py \
     "$checkout"/tests/test_compute_dtype.py "$checkout"/tests/test_training_kernels.py \

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from test_sum_trees import RANKS, added_up
 
 from rollout_engine.adapter_slots import NO_ADAPTER
 from rollout_engine.kernels.cpu import CpuKernels
@@ -15,7 +16,6 @@ from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.kernels.sum_tree import SumTree
 from rollout_engine.layers.context import ForwardContext
 from rollout_engine.selftest.subject import randn
-from tests.test_sum_trees import RANKS, added_up
 
 FORMATS = ["float32", "bfloat16", "rounded", "float16", "fp8", "int8"]
 ROWS, INPUTS, EMPTY_SLOT = 70, 160, 4

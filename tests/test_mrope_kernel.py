@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from test_training_kernels import random_forest
 
 from rollout_engine.cache.layout import NO_SHIFT, SEGMENT, AttentionMetadata
 from rollout_engine.kernels.cpu import CpuKernels
@@ -13,7 +14,6 @@ from rollout_engine.kernels.protocol import CacheShape, HeadNorm
 from rollout_engine.kernels.reference import ReferenceKernels
 from rollout_engine.kernels.training import TrainingKernels
 from rollout_engine.selftest.subject import randn
-from tests.test_training_kernels import random_forest
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
