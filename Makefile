@@ -127,7 +127,7 @@ build/arm/.pins: third_party/requirements-arm.txt | .venv/.dev
 OF_VERSIONS := models checkpoints updates wrappers training conversion exact exact_sharing fp8 experts \
 	combinations tensor_parallel adapters hogwild pruning stops sleep cli examples docs constraints \
 	server server_safety server_trainers conversations configs families lora lora_sources
-test-newest: ALSO := $(CURDIR)/tests/vision --ignore-glob='*_cli.py' --ignore-glob='*_cuda.py'
+test-newest: ALSO := $(filter-out %_cli.py %_cuda.py,$(wildcard $(CURDIR)/tests/vision/test_*.py))
 test-oldest test-newest: test-%: build/envs/%/.engine
 	cd $(<D) && bin/pytest -q -o pythonpath= $(OF_VERSIONS:%=$(CURDIR)/tests/test_%.py) $(ALSO) \
 		-k "not ctrl_c and not cuda"
