@@ -83,6 +83,13 @@ class Run:
             deliver = lambda bucket: server.add_weights.remote(bucket, step)  # noqa: B023, E731
             asyncio.run(buckets.send(tensors, 1 << 20, deliver))
 
+    def abort_after(self, tokens):
+        """Aborts the running requests once they have so many tokens, and lets them come back."""
+        while self.total("generated_tokens") < tokens:
+            time.sleep(0.001)
+        self.call("abort_all_requests")
+        self.call("resume_generation")
+
     def total(self, name):
         stats = [self.cluster.call(server.instance._server.stats) for server in self.servers]
         return sum(counts[name] for counts in get(stats))

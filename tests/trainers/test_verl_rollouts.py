@@ -1,6 +1,5 @@
 """verl's configuration, managers, router and agent loops on our servers, all in one process."""
 
-import time
 from unittest.mock import patch
 
 import pytest
@@ -105,10 +104,7 @@ def test_an_aborted_request_goes_on_with_its_own_noise(folder):
         expected = tokens(run.step(1, PROMPTS[:2]))
     with started(folder, long, 2, client=llm_server.FullyAsyncLLMServerClient) as run:
         run.submit(1, PROMPTS[:2])
-        while run.total("generated_tokens") < 16:
-            time.sleep(0.001)
-        run.call("abort_all_requests")
-        run.call("resume_generation")
+        run.abort_after(tokens=16)
         assert tokens(run.results()) == expected and run.total("resumed_rollouts") > 0
 
 

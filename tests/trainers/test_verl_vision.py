@@ -1,7 +1,6 @@
 """Pictures and clips under verl: its agent loops and worker in this process, then its trainer."""
 
 import io
-import time
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
@@ -199,10 +198,7 @@ def test_an_aborted_request_goes_on_with_its_pictures(saved):
         expected = tokens(run.step(1, same_words(2)))
     with started(saved(), long, 2, client=llm_server.FullyAsyncLLMServerClient) as run:
         run.submit(1, same_words(2))
-        while run.total("generated_tokens") < 16:
-            time.sleep(0.001)
-        run.call("abort_all_requests")
-        run.call("resume_generation")
+        run.abort_after(tokens=16)
         assert tokens(run.results()) == expected and run.total("resumed_rollouts") > 0
 
 
