@@ -346,12 +346,12 @@ class EngineCore:
 
     def _lacks_its_base(self, request: Request[Any]) -> GroupError | None:
         """An update may have merged the policy's adapter into the weights since it was made."""
-        if cause := self.model.adapters.slots.base_is_lost:
-            for name in {sequence.rules.adapter.name for sequence in request.sequences()} - {
-                POLICY
-            }:
-                return GroupError(f"adapter={name!r} needs the base model, but now {cause}")
-        return None
+        if not (cause := self.model.adapters.slots.base_is_lost):
+            return None
+        names = {sequence.rules.adapter.name for sequence in request.sequences()} - {POLICY}
+        if not names:
+            return None
+        return GroupError(f"adapter={names.pop()!r} needs the base model, but now {cause}")
 
     def _finish(self, request: Request[Any], error: BaseException | None = None) -> None:
         request.error = error

@@ -58,7 +58,7 @@ class RequestEncoder:
             files = files_in(name, url, kind)
             source = files[0] if kind == "image" else (files, sent.metadata_for(len(files)))
             self._decoded[kind, url] = decode(kind, source, name)
-            self._pixels += self._decoded[kind, url].pixels[..., 0].size
+            self._pixels += self._decoded[kind, url].pixel_count
             if self._pixels > self._most_pixels:  # a small file can unpack to a huge picture
                 limit = f"the limit of {self._most_pixels:,} pixels (max_queued_pixels)"
                 raise ApiError(413, f"the request's images and videos exceed {limit}", name)

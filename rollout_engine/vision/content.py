@@ -32,7 +32,7 @@ class Content:
         recent: LruCache[bytes, list[Piece]] | None = None,
     ) -> None:
         kind, pixels, metadata, file = decoded
-        self.kind, self.pixel_count = kind, pixels[..., 0].size
+        self.kind, self.pixel_count = kind, decoded.pixel_count
         self.source = file or decoded
         self.nbytes = len(file) if file else pixels.nbytes
         self.settings = settings  # those of mm_processor_kwargs that concern its kind

@@ -36,6 +36,10 @@ class Decoded(NamedTuple):
     file: bytes | None = None
     """A picture's, if it came as one. It takes far less memory than the pixels."""
 
+    @property
+    def pixel_count(self) -> int:
+        return int(self.pixels[..., 0].size)
+
 
 def decode(kind: str, source: Any, name: str) -> Decoded:
     """`name` is for errors."""
